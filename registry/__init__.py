@@ -1,0 +1,27 @@
+"""A model registry for weight deltas over time: `registry.resolve(task="newssum", period="2015")`."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from registry.errors import RegistryError, RegistryWarning
+
+if TYPE_CHECKING:
+    from registry.api import Registry, resolve
+    from registry.plan import Plan
+    from registry.resolved import Resolved
+
+__all__ = ["Plan", "Registry", "RegistryError", "RegistryWarning", "Resolved", "resolve"]
+
+# These libraries report usage unless told not to. A value that the user has set wins.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+
+_HOMES = {"Plan": "plan", "Registry": "api", "Resolved": "resolved", "resolve": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'registry' has no attribute {name!r}")
+    return getattr(import_module(f"registry.{_HOMES[name]}"), name)

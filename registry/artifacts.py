@@ -1,0 +1,101 @@
+"""MLflow's `tvec://` artifacts, found relative to the registry so that it can be moved.
+
+`tvec://runs/...` is a folder registry's run artifacts. `tvec://vectors/<id>` is a vector as an MLflow model.
+"""
+
+import json
+import platform
+import shutil
+from tempfile import TemporaryDirectory, mkdtemp
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import mlflow
+from mlflow.entities import FileInfo
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+from registry.api import Registry
+from registry.catalog.server import RUNS_URI, VECTOR_URI
+from registry.errors import InputError
+from registry.files import read_json
+from registry.planner import Choices
+from registry.rules import Answer, term
+from registry.manifest import TaskSpec
+
+
+def repository(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
+    """The `mlflow.artifact_repository` entry point."""
+    if artifact_uri.startswith(VECTOR_URI):
+        return VectorRepository(artifact_uri, tracking_uri, registry_uri)
+    runs = Path(_location(tracking_uri or mlflow.get_tracking_uri())).resolve() / "artifacts"
+    folder = (runs / artifact_uri.removeprefix(RUNS_URI)).resolve()
+    if not artifact_uri.startswith(RUNS_URI) or not folder.is_relative_to(runs):
+        raise MlflowException(f"{artifact_uri} is not inside the registry.")
+    return LocalArtifactRepository(folder.as_uri())
+
+
+class VectorRepository(ArtifactRepository):  # type: ignore[misc]
+    """Read-only. The model is built when it is downloaded."""
+
+    def __init__(self, artifact_uri: str, tracking_uri: str | None, registry_uri: str | None) -> None:
+        super().__init__(artifact_uri, tracking_uri, registry_uri)
+        self.vector = artifact_uri.removeprefix(VECTOR_URI).strip("/")
+
+    def download_artifacts(self, artifact_path: str, dst_path: str | None = None) -> str:
+        target = Path(dst_path or mkdtemp())
+        write_mlmodel(target, __name__)
+        if artifact_path != "MLmodel":
+            registry = Registry(_location(self.registry_uri or mlflow.get_registry_uri()))
+            found = next((v for v in registry.history() if v.vector == self.vector), None)
+            if found is None:
+                raise MlflowException(f"{registry} has no vector {self.vector}.")
+            registry.build(Choices(found.span, [found]).plan(Answer("exact", (term(found, 1),), ""))).save(target / "model")
+        return str(target / artifact_path) if artifact_path else str(target)
+
+    def list_artifacts(self, path: str | None = None) -> list[Any]:
+        return [] if path else [FileInfo("MLmodel", False, None)]
+
+    def _download_file(self, remote_file_path: str, local_path: str) -> None:
+        with TemporaryDirectory() as folder:
+            shutil.copyfile(self.download_artifacts(remote_file_path, folder), local_path)
+
+    def log_artifact(self, local_file: str, artifact_path: str | None = None) -> None:
+        raise MlflowException("A vector cannot be changed. Add a new one with `tvec add`.")
+
+    log_artifacts = log_artifact
+
+
+def write_mlmodel(folder: Path, loader: str) -> None:
+    flavor = {"loader_module": loader, "data": "model", "python_version": platform.python_version()}
+    (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor}}, indent=2))
+
+
+class _Predictor:
+    def __init__(self, folder: Path) -> None:
+        from registry.tasks.loading import load_model, load_tokenizer
+        from registry.tasks.runner import Runner
+
+        self.runner = Runner(load_model(folder), load_tokenizer(folder))
+        self.spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
+
+    def predict(self, model_input: Any, params: Any = None) -> list[str]:
+        """Takes texts, or a table with the column `text` or with one column."""
+        from registry.tasks.loading import predict
+
+        if hasattr(model_input, "keys"):
+            columns = list(model_input.keys())
+            if "text" not in columns and len(columns) != 1:
+                raise InputError(f"The table has the columns {columns}. Name one of them `text`.")
+            model_input = model_input["text" if "text" in columns else columns[0]]
+        return predict(self.runner, self.spec, model_input)
+
+
+def _load_pyfunc(path: str) -> _Predictor:
+    return _Predictor(Path(path))
+
+
+def _location(uri: str) -> str:
+    return str(Path(unquote(uri.removeprefix("sqlite:///"))).parent) if uri.startswith("sqlite:///") else uri

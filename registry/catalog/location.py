@@ -1,0 +1,88 @@
+"""From a registry's location to its catalog and store."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from registry.catalog.folder import MARKER, FolderCatalog
+from registry.catalog.pushed import PushedCatalog, read_only
+from registry.catalog.records import Catalog, Snapshot
+from registry.catalog.server import MlflowCatalog
+from registry.errors import InputError, ResolveError
+from registry.files import StrPath
+from registry.index import Index
+from registry.store.folder import FolderStore
+from registry.store.objects import Store
+from registry.store.s3 import Bucket, CachedBucket
+
+
+class Location:
+    def __init__(self, location: StrPath | None = None) -> None:
+        self.address = os.fspath(location or os.environ.get("TVEC_REGISTRY") or _nearest())
+        self.catalog: Catalog
+        if self.address.startswith("s3://"):
+            self.catalog = PushedCatalog(Bucket(self.address))
+        elif self.address.startswith(("http://", "https://")):
+            self.catalog = MlflowCatalog(self.address)
+        elif "://" in self.address:
+            scheme = self.address.partition("://")[0]
+            raise InputError(f"A registry is a folder, an s3:// URL or an MLflow server's URL, not {scheme}://.")
+        else:
+            self.catalog = FolderCatalog(Path(self.address).expanduser().resolve())
+            if self.catalog.root.is_file():
+                raise InputError(f"{self.address} is a file. Name the registry's folder.")
+            self.address = str(self.catalog.root)
+
+    def __str__(self) -> str:
+        """Without any password."""
+        return re.sub(r"://[^/]*@", "://", self.address)
+
+    @cached_property
+    def store(self) -> Store:
+        if isinstance(self.catalog, FolderCatalog):
+            self.catalog.exists()  # Refuses a newer format.
+            return FolderStore(self.catalog.root / "store")
+        where = self.address if isinstance(self.catalog, PushedCatalog) else os.environ.get("TVEC_STORE")
+        if not where:
+            raise InputError(f"The MLflow server {self} holds only names. Set TVEC_STORE to its s3://bucket/prefix.")
+        return CachedBucket(where) if "://" in where else FolderStore(Path(where).resolve())
+
+    @property
+    def origin(self) -> Store:
+        """The store itself, past any cache."""
+        return self.store.origin if isinstance(self.store, CachedBucket) else self.store
+
+    def read(self) -> Snapshot:
+        """The catalog of a registry that has to exist."""
+        if isinstance(self.catalog, FolderCatalog) and not self.catalog.exists():
+            raise ResolveError(
+                f"The registry at {self} is empty or does not exist. Fill it with `tvec add`, `tvec pull` or "
+                "`dvc repro`, or name another with --registry or TVEC_REGISTRY."
+            )
+        return self.catalog.read()
+
+    def check_writable(self) -> None:
+        if isinstance(self.catalog, PushedCatalog):
+            raise read_only(self)
+
+    @contextmanager
+    def editing(self) -> Iterator[tuple[Index, Callable[[Index], Index]]]:
+        """The index, held still, and a function that replaces it and returns it as the catalog now has it."""
+        self.check_writable()
+        with self.store.lock() as still_held:
+            before = self.catalog.read().index
+
+            def commit(after: Index) -> Index:
+                still_held()
+                self.catalog.write(after.changes_since(before))
+                return self.catalog.read().index
+
+            yield before, commit
+
+
+def _nearest() -> Path:
+    folders = (folder / "mlruns" for folder in (Path.cwd(), *Path.cwd().parents))
+    return next((folder for folder in folders if (folder / MARKER).is_file()), Path("mlruns"))

@@ -1,0 +1,50 @@
+"""The catalog of a pushed registry: one index in S3, and the last copy of it for when S3 is out of reach."""
+
+from typing import NoReturn
+
+from registry.catalog.records import Catalog, Snapshot
+from registry.documents import digest
+from registry.errors import InputError, StoreError, warn
+from registry.files import read_at_most, write_file
+from registry.index import Index
+from registry.store.s3 import Bucket, UnreachableError, cache_folder
+
+INDEX_KEY = "index.json"
+
+
+class PushedCatalog(Catalog):
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
+        self._last: tuple[bytes, Snapshot] | None = None
+
+    def read(self) -> Snapshot:
+        copy = cache_folder() / "indexes" / f"{digest(self.bucket.address)}.json"
+        try:
+            data = self.bucket.read(INDEX_KEY, Index.limit)
+        except UnreachableError:
+            if not copy.is_file():
+                raise
+            warn(f"{self.bucket} cannot be reached. This answer comes from the offline cache, and may be out of date.")
+            data = read_at_most(copy, Index.limit)
+        if data is None:
+            raise not_pushed(self.bucket)
+        if not self._last or self._last[0] != data:
+            self._last = (data, Snapshot(parse_index(data, self.bucket)))
+            write_file(copy, data)
+        return self._last[1]
+
+    def write(self, changes: Index) -> NoReturn:
+        raise read_only(self.bucket)
+
+
+def parse_index(data: bytes, bucket: Bucket) -> Index:
+    remedy = "Restore it, or delete it and push again from each registry."
+    return Index.unseal(data, f"The index {bucket}/{INDEX_KEY}", remedy)
+
+
+def not_pushed(bucket: Bucket) -> StoreError:
+    return StoreError(f"{bucket} holds no registry. Check the prefix, or run `tvec push {bucket}`.")
+
+
+def read_only(bucket: object) -> InputError:
+    return InputError(f"{bucket} is a pushed registry, which is read-only. Change a local one and `tvec push` it.")

@@ -1,0 +1,74 @@
+"""Commands that take models out."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from registry.cli.shell import Base, Domain, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
+from registry.errors import InputError
+
+if TYPE_CHECKING:
+    from registry.resolved import Resolved
+
+Adapter = Annotated[bool, Option("--adapter", help="Write one PEFT adapter.")]
+Delta = Annotated[bool, Option("--delta", help="Write the summed vector as one safetensors file.")]
+MaxRank = Annotated[int | None, Option(help="Truncate the adapter to this rank, and print the error.")]
+
+
+def resolve(
+    query: Query = None,
+    out: Annotated[Path | None, Option(help="Write the model here.")] = None,
+    adapter: Adapter = False,
+    delta: Delta = False,
+    max_rank: MaxRank = None,
+    method: Annotated[str | None, Option(help="exact, soup, interpolate, analogy, nearest, scale or fitted.")] = None,
+    as_of: Annotated[str | None, Option(help="Use nothing that saw data from after this period.")] = None,
+    coefficients: Annotated[str | None, Option(help="A1,A2,A3 of an analogy.")] = None,
+    task: Task = None,
+    period: Period = None,
+    domain: Domain = None,
+    base: Base = None,
+    variant: Variant = None,
+    registry: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Print the plan for a task and a period; with --out, build it."""
+    found = opened(registry).resolve(
+        query, method=method, as_of=as_of, coefficients=coefficients, **which(task, period, domain, base, variant)
+    )
+    _write(found, out, adapter, delta, max_rank)
+    emit(as_json, found.plan.to_dict(), found.plan)
+
+
+def build(
+    plan: Annotated[Path, Argument(help="What `tvec resolve --json` printed.")],
+    out: Annotated[Path, Option(help="Write the model here.")],
+    adapter: Adapter = False,
+    delta: Delta = False,
+    max_rank: MaxRank = None,
+    registry: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Build a saved plan, whatever was registered since."""
+    found = opened(registry).build(plan)
+    _write(found, out, adapter, delta, max_rank)
+    emit(as_json, found.plan.to_dict(), found.plan)
+
+
+def _write(found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None) -> None:
+    if adapter and delta:
+        raise InputError("Give --adapter or --delta, not both.")
+    if max_rank is not None and not adapter:
+        raise InputError("--max-rank applies to an adapter. Add --adapter.")
+    if out is None:
+        if adapter or delta:
+            raise InputError("Say where to write it with --out.")
+        return
+    if adapter:
+        found.save_adapter(out, max_rank=max_rank)
+    elif delta:
+        found.save_delta(out)
+    else:
+        found.save(out)
+    say(f"Wrote {out}")

@@ -1,0 +1,82 @@
+"""What all commands share: their options, their output, and how a mistake is reported."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from registry.errors import RegistryError, RegistryWarning
+
+if TYPE_CHECKING:
+    from registry.api import Registry, Which
+
+Where = Annotated[
+    str | None,
+    typer.Option(
+        "--registry", help="A folder, an s3:// URL or an MLflow server. Default: TVEC_REGISTRY, else the nearest mlruns/."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Query = Annotated[str | None, typer.Argument(help='A task and a period, as in "PoliAff, 2018".')]
+Task = Annotated[str | None, typer.Option(help="The task.")]
+Period = Annotated[str | None, typer.Option(help="Such as 2015, 2015-Q1, 2015-03, 2015-03-14 or 2006-2008.")]
+Domain = Annotated[str | None, typer.Option(help="The domain.")]
+Base = Annotated[str | None, typer.Option(help="The base model's name, where a task has several.")]
+Variant = Annotated[str | None, typer.Option(help="Such as online or all-periods.")]
+
+_shared: dict[str, str | None] = {}
+
+
+def before_any_command(registry: Where = None) -> None:
+    """Time vectors: the right model for any date."""
+    _shared["registry"] = registry
+
+
+def opened(where: str | None) -> "Registry":
+    from registry.api import Registry
+
+    return Registry(where or _shared.get("registry"))
+
+
+def which(task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None) -> "Which":
+    return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
+
+
+def emit(as_json: bool, result: Any, text: object) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False) if as_json else text)
+
+
+def say(message: object) -> None:
+    print(message, file=sys.stderr)
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **named: Any) -> None:
+        if issubclass(category, RegistryWarning):
+            say(f"Warning: {message}")
+        else:
+            usual(message, category, *where, **named)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", RegistryWarning)
+        warnings.showwarning = show
+        try:
+            app(args=arguments, prog_name="tvec")
+        except (RegistryError, OSError) as error:
+            say(f"Error: {error}")
+            sys.exit(1)

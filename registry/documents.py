@@ -1,0 +1,88 @@
+"""JSON documents. They may come from anywhere, so each has a size limit and a format version."""
+
+import hashlib
+import json
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from registry.errors import DamagedError, InputError
+
+MIB = 1 << 20
+
+
+class Value(BaseModel):
+    """Immutable, and validated on construction."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Document(Value):
+    limit: ClassVar[int] = 16 * MIB
+    format: Literal[1] = 1
+
+    @classmethod
+    def parse(cls, data: bytes, origin: object) -> Self:
+        return cls._from_fields(parse_json(data, origin, cls.limit), origin)
+
+    def to_bytes(self) -> bytes:
+        return canonical(self.model_dump(mode="json"))
+
+    def sealed(self) -> bytes:
+        """With a checksum, for a document that is not named by its own hash."""
+        fields = self.model_dump(mode="json")
+        return canonical({**fields, "checksum": digest(fields)})
+
+    @classmethod
+    def unseal(cls, data: bytes, origin: object, remedy: str) -> Self:
+        try:
+            fields = parse_json(data, origin, cls.limit)
+        except InputError as error:
+            raise DamagedError(f"{str(error).rstrip('.')}. {remedy}") from None
+        if fields.pop("checksum", None) != digest(fields):
+            raise DamagedError(cls._too_new(fields, origin) or f"{origin} does not match its checksum. {remedy}")
+        return cls._from_fields(fields, origin)
+
+    @classmethod
+    def _too_new(cls, fields: dict[str, Any], origin: object) -> str | None:
+        version = fields.get("format")
+        if type(version) is not int or version <= 1:
+            return None
+        return f"{origin} has format {version}, and this release reads format 1. Upgrade time-vectors."
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any], origin: object) -> Self:
+        if message := cls._too_new(fields, origin):
+            raise InputError(message)
+        try:
+            return cls.model_validate({"format": None, **fields})
+        except ValidationError as error:
+            raise InputError(f"{origin} is not a valid {cls.__name__.lower()}: {first_problem(error)}") from None
+
+
+def parse_json(data: bytes, origin: object, limit: int = Document.limit) -> dict[str, Any]:
+    if len(data) > limit:
+        raise InputError(f"{origin} is larger than the limit of {limit // MIB} MiB.")
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{origin} does not hold a JSON object.")
+    return fields
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    where = ".".join(map(str, problem["loc"]))
+    return f"{where:.200}: {message}" if where else message
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+def digest(value: object) -> str:
+    """SHA-256 of a JSON value."""
+    return hashlib.sha256(canonical(value)).hexdigest()

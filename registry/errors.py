@@ -1,0 +1,52 @@
+"""One error root with a few causes. A message names the object, the value and the remedy."""
+
+import warnings
+from collections.abc import Iterable
+
+
+class RegistryError(Exception):
+    """Something that the user can put right."""
+
+
+class InputError(RegistryError, ValueError):
+    """An argument, a setting or a data file cannot be understood."""
+
+
+class ResolveError(RegistryError, LookupError):
+    """The registry has no answer to a query, or more than one."""
+
+
+class WeightsError(RegistryError, ValueError):
+    """Tensors cannot be read, or cannot be combined into a correct model."""
+
+
+class StoreError(RegistryError):
+    """A store or a catalog cannot be reached, or lacks what was asked for."""
+
+
+class DamagedError(StoreError):
+    """Stored bytes are missing or are not the ones that were written."""
+
+
+class ConflictError(RegistryError):
+    """Two registries changed the same period."""
+
+
+class RegistryWarning(UserWarning):
+    """The result is what was asked for, but may not be what was wanted."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RegistryWarning, stacklevel=3)
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """List items for a message, and count those that do not fit."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def gist(error: BaseException) -> str:
+    """The first line of another library's error."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

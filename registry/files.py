@@ -1,0 +1,125 @@
+"""Files and folders that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from registry.documents import Document, parse_json
+from registry.errors import InputError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    """One byte more than the limit, so that a parser can tell that the file is too large."""
+    with path.open("rb") as file:
+        return file.read(limit + 1)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_at_most(path, Document.limit), path)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_file(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with new_file(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Rename a finished file into place, so that it survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _sync(temporary)
+    temporary.replace(path)
+    _sync(path.parent)
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[Path]:
+    """An unused name in `folder`. Whatever has that name afterwards is removed."""
+    temporary = _unused(folder)
+    try:
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    with scratch_file(path.parent) as temporary:
+        yield temporary
+        publish(temporary, path)
+
+
+@contextmanager
+def new_folder(path: Path, marker: str) -> Iterator[Path]:
+    """Fill a folder beside `path`, then swap it in.
+
+    The file `marker` lists what was written. A folder is replaced only if it holds nothing else.
+    """
+    path = path.resolve()
+    _check_replaceable(path, marker)
+    temporary, old = _unused(path.parent), _unused(path.parent)
+    temporary.mkdir()
+    try:
+        yield temporary
+        (temporary / marker).write_text(json.dumps({"files": _contents(temporary)}))
+        _check_replaceable(path, marker)
+        if path.exists():
+            path.rename(old)
+        try:
+            temporary.rename(path)
+        except BaseException:
+            if old.exists():
+                old.rename(path)
+            raise
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _check_replaceable(path: Path, marker: str) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Name a folder that is new or empty.")
+    if Path.cwd().is_relative_to(path):
+        raise InputError(f"{path} holds the working directory, so it cannot be replaced. Name a new folder.")
+    ours = {marker, ".DS_Store"}
+    if (path / marker).is_file():
+        ours.update(read_json(path / marker).get("files", ()))
+    if foreign := [name for name in _contents(path) if name not in ours]:
+        raise InputError(
+            f"{path} holds {foreign[0]!r}, which time-vectors did not write. Name a folder that is new or empty."
+        )
+
+
+def _contents(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
+def _unused(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f".partial-{uuid.uuid4().hex}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

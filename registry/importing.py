@@ -1,0 +1,201 @@
+"""Add finetunes: find their base and task settings, store them, and register them all at once."""
+
+import glob
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pydantic import ValidationError
+from tqdm import tqdm
+
+from registry.catalog.location import Location
+from registry.documents import first_problem
+from registry.errors import DamagedError, InputError, WeightsError, some, warn
+from registry.index import Index
+from registry.manifest import TaskSpec
+from registry.names import LM, slug
+from registry.period import Period
+from registry.query import names_base
+from registry.tasks import kind_name
+from registry.vector import Version
+from registry.weights.adapter import named_base
+from registry.weights.checkpoint import is_adapter, locate
+from registry.weights.codecs import codec
+from registry.weights.export import write_base
+from registry.weights.ingest import Draft, draft_base, draft_vector
+from registry.weights.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Addition:
+    """Checkpoints for the periods of one series."""
+
+    checkpoints: Mapping[Period, str]
+    domain: str
+    task: str
+    variant: str | None
+    base: str | None
+    spec: Mapping[str, Any]
+    """The fields of the task's settings that were given."""
+    codec: str
+    promote: bool
+
+
+def add(location: Location, addition: Addition) -> list[Version]:
+    location.check_writable()
+    codec(addition.codec)
+    with ExitStack() as stack:
+        bases = _Bases(location, addition, stack)
+        edit: tuple[Index, Callable[[Index], Index]] | None = None
+        added = []
+        for period, checkpoint in tqdm(addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2):
+            folder = locate(checkpoint)
+            base, base_name = bases.of(folder)
+            version = Version(
+                domain=addition.domain,
+                task=addition.task,
+                variant=addition.variant,
+                base=base.manifest.id,
+                base_name=base_name,
+                period=period.name,
+                vector=base.manifest.id,
+                created=now(),
+                lineage={"checkpoint": checkpoint},
+            )
+            with draft_vector(folder, base, _task_spec(location, version, addition.spec)) as vector:
+                # Taken only now, so that a checkpoint that is refused creates no registry.
+                edit = edit or stack.enter_context(location.editing())
+                bases.store(base)
+                vector.write(location.origin, addition.codec)
+            added.append(version.but(vector=vector.manifest.id))
+        assert edit
+        before, commit = edit
+        after = commit(before.with_versions(_staged(before, version, addition.promote) for version in added))
+    return [after.find(version) or version for version in added]
+
+
+def expand(pattern: str) -> dict[Period, str]:
+    """The folders that fit a pattern such as `runs/poliaff-{period}`."""
+    before, *rest = str(Path(pattern).expanduser()).split("{period}")
+    shape = re.escape(before) + "(?P<period>[^/]+)" + "(?P=period)".join(map(re.escape, rest))
+    found: dict[Period, str] = {}
+    for path in sorted(glob.glob("*".join(map(glob.escape, [before, *rest])))):  # noqa: PTH207
+        if not (match := re.fullmatch(shape, path)) or not Path(path).is_dir():
+            continue
+        try:
+            period = Period.parse(match["period"])
+        except InputError:
+            warn(f"{path} is left out, since {match['period']!r} is not a period.")
+            continue
+        if found.setdefault(period, path) != path:
+            raise InputError(f"Both {found[period]} and {path} are for {period}. Add them one at a time.")
+    if not found:
+        raise InputError(f"No folder fits the pattern {pattern!r}. For hub models, add each period by name.")
+    return dict(sorted(found.items()))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def base_name_of(source: str) -> str:
+    """The last part of a hub name or a path. In the hub's cache, that would be a revision."""
+    path = Path(source).expanduser()
+    if cached := re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/", source):
+        return slug(cached[1])
+    return slug((path.resolve() if path.name in ("", "..") else path).name)
+
+
+def _staged(index: Index, version: Version, promote: bool) -> Version:
+    known = index.find(version) or version
+    return known.but(current=promote or known.current, retired=False)
+
+
+def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -> TaskSpec | None:
+    """What was given, completed from the series."""
+    kept = [v for v in location.catalog.read().index.series.get(version.series, ()) if not v.retired]
+    inherited = None
+    for sibling in sorted(kept, key=lambda v: (v.current, v.created), reverse=True):
+        with suppress(DamagedError):  # Adding again is how a damaged vector is repaired.
+            inherited = location.store.manifest(sibling.vector).task
+            break
+    fields = dict(given)
+    if "kind" in fields:
+        fields["kind"] = kind_name(fields["kind"])
+    if inherited and fields.get("kind", inherited.kind) == inherited.kind:
+        fields = inherited.model_dump() | fields
+    if "labels" in fields or version.task == LM:
+        fields.setdefault("kind", "classification" if "labels" in fields else LM)
+    if not fields:
+        return None
+    if "kind" not in fields:
+        raise InputError("A prompt needs a kind of task. Give --kind lm, classification or summarization.")
+    if fields["kind"] == "summarization":
+        fields.setdefault("input_tokens", 512)
+    try:
+        spec = TaskSpec(**fields | {"labels": _labels(fields.get("labels", ()), fields["kind"])})
+    except ValidationError as error:
+        raise InputError(f"The task's settings are not valid: {first_problem(error)}") from None
+    if spec != inherited and (others := [v.period for v in kept if v.current and v.period != version.period]):
+        warn(f"The kind, prompt or labels differ from those for {some(others)}. Until they agree, they cannot be mixed.")
+    return spec
+
+
+def _labels(given: Sequence[str] | str, kind: str) -> tuple[str, ...]:
+    labels = tuple(str(label).strip() for label in (given.split(",") if isinstance(given, str) else given))
+    if labels and kind != "classification":
+        raise InputError(f"Labels are for classification, not for {kind}. Leave them out.")
+    if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
+        raise InputError(f"The labels {given!r:.200} are not two or more different words, as in left,right.")
+    return labels
+
+
+class _Bases:
+    """Reads each base once, from a folder, the hub or the registry itself."""
+
+    def __init__(self, location: Location, addition: Addition, stack: ExitStack) -> None:
+        self.location, self.addition, self.stack = location, addition, stack
+        self.drafts: dict[object, tuple[Draft, str]] = {}
+        self.stored: set[str] = set()
+
+    def of(self, checkpoint: Path) -> tuple[Draft, str]:
+        wanted = (self.addition.base, None)
+        if self.addition.base is None and is_adapter(checkpoint):
+            wanted = named_base(checkpoint)
+        if wanted not in self.drafts:
+            folder, name = self._find(checkpoint, *wanted)
+            self.drafts[wanted] = (draft_base(folder), name)
+        return self.drafts[wanted]
+
+    def store(self, base: Draft) -> None:
+        if base.manifest.id not in self.stored:
+            base.write(self.location.origin)
+            self.stored.add(base.manifest.id)
+
+    def _find(self, checkpoint: Path, name: str | None, revision: str | None) -> tuple[Path, str]:
+        versions = [v for v in self.location.catalog.read().index.versions if not v.retired]
+        if name is None:
+            versions = [v for v in versions if (v.domain, v.task) == (self.addition.domain, self.addition.task)]
+        elif self.addition.base and "/" not in name and not Path(name).is_dir():
+            versions = [v for v in versions if names_base(name, v.base_name, v.base)]
+        else:
+            versions = []
+        known = {v.base: v.base_name for v in versions}
+        if len(known) == 1:
+            (base_id, base_name), folder = known.popitem(), Path(self.stack.enter_context(TemporaryDirectory()))
+            write_base(Shelf(self.location.store).open(base_id), folder)
+            return folder, base_name
+        if name is None:
+            several = f" This task has several: {some(known.values())}." if known else ""
+            raise InputError(f"{checkpoint} does not say which model it was finetuned from. Give --base.{several}")
+        try:
+            return locate(name, revision), base_name_of(name)
+        except WeightsError as error:
+            if self.addition.base:
+                raise
+            raise WeightsError(f"{checkpoint} names a base that cannot be had, so give --base. {error}") from None

@@ -1,0 +1,149 @@
+"""What every store does, in terms of a few operations on keys."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from tqdm import tqdm
+
+from registry.documents import Document
+from registry.errors import DamagedError
+from registry.files import file_digest, scratch_file
+from registry.manifest import Blob, Manifest
+
+Progress: TypeAlias = Callable[[int], object]
+REPAIR = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+
+
+def blob_key(sha256: str) -> str:
+    return f"blobs/{sha256}"
+
+
+def manifest_key(object_id: str) -> str:
+    return f"manifests/{object_id}.json"
+
+
+class Store(ABC):
+    """Blobs are named by their SHA-256. A manifest is written after its blobs, and makes them an object."""
+
+    scratch: Path
+    """A local folder for files on their way in."""
+
+    @abstractmethod
+    def read(self, key: str, limit: int) -> bytes | None:
+        """At most `limit + 1` bytes, or None if there is no such key."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def size(self, key: str) -> int | None: ...
+
+    @abstractmethod
+    def entries(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def take(self, key: str, finished: Path, progress: Progress | None = None) -> None:
+        """Store a file from `scratch`, which may be moved."""
+
+    @abstractmethod
+    def give(self, key: str, target: Path, progress: Progress | None = None) -> None:
+        """Copy what is under a key to a local file."""
+
+    @abstractmethod
+    def path(self, blob: Blob) -> Path:
+        """A local file with this blob's bytes."""
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[Callable[[], None]]:
+        """Keep other writers out. Gives a function that raises if the lock has since been lost."""
+
+    def prefetch(self, object_ids: Iterable[str]) -> None:  # noqa: B027
+        """Have these objects at hand."""
+
+    def damaged(self, sha256: str, problem: str) -> DamagedError:
+        return DamagedError(f"The blob {sha256} in {self} is damaged: {problem}. {REPAIR}")
+
+    def manifest(self, object_id: str) -> Manifest:
+        data = self.read(manifest_key(object_id), Manifest.limit)
+        if data is None:
+            raise DamagedError(
+                f"The object {object_id} is not in {self}: it was never pulled, or was retired and collected. "
+                "Pull it, or add its checkpoint again."
+            )
+        origin = f"The manifest {object_id} in {self}"
+        manifest = Manifest.unseal(data, origin, REPAIR)
+        if manifest.id != object_id:
+            raise DamagedError(f"{origin} is damaged: it describes another object. {REPAIR}")
+        return manifest
+
+    def put_manifest(self, manifest: Manifest) -> None:
+        self.write(manifest_key(manifest.id), manifest.sealed())
+
+    def small_blob(self, sha256: str, limit: int = Document.limit) -> bytes:
+        data = self.read(blob_key(sha256), limit)
+        if data is None or hashlib.sha256(data).hexdigest() != sha256:
+            raise self.damaged(sha256, "it is missing" if data is None else "it does not match its hash")
+        return data
+
+    def put_small_blob(self, data: bytes) -> str:
+        sha256 = hashlib.sha256(data).hexdigest()
+        if self.read(blob_key(sha256), len(data)) != data:
+            self.write(blob_key(sha256), data)
+        return sha256
+
+    def check_blob(self, blob: Blob) -> None:
+        """Hash the stored bytes, not a cached copy."""
+        with scratch_file(self.scratch) as copy:
+            self.download(blob, copy)
+
+    def download(self, blob: Blob, target: Path, progress: Progress | None = None) -> None:
+        self.check_size(blob)
+        self.give(blob_key(blob.sha256), target, progress)
+        self.check_hash(blob, target)
+
+    def check_size(self, blob: Blob) -> None:
+        if (size := self.size(blob_key(blob.sha256))) != blob.size:
+            raise self.damaged(blob.sha256, "it is missing" if size is None else f"it has {size} of {blob.size} bytes")
+
+    def check_hash(self, blob: Blob, path: Path) -> None:
+        if file_digest(path) != blob.sha256:
+            raise self.damaged(blob.sha256, "it does not match its hash")
+
+    def is_whole(self, object_id: str) -> bool:
+        try:
+            for blob in self.manifest(object_id).blobs:
+                self.check_blob(blob)
+        except DamagedError:
+            return False
+        return True
+
+
+def copy_blobs(source: Store, target: Store, blobs: Iterable[Blob], label: str) -> int:
+    """Copy in parallel. A blob is verified before it gets its name. Returns the number of bytes."""
+    distinct = {blob.sha256: blob for blob in blobs}.values()
+    total = sum(blob.size for blob in distinct)
+    if not distinct:
+        return 0
+    bar = tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False)
+
+    def copy(blob: Blob) -> None:
+        with scratch_file(target.scratch) as temporary:
+            source.download(blob, temporary, bar.update)
+            target.take(blob_key(blob.sha256), temporary, bar.update)
+
+    with bar, ThreadPoolExecutor(8) as pool:
+        list(pool.map(copy, distinct))
+    return total

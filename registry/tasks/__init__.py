@@ -1,0 +1,53 @@
+"""How each kind of task prompts a model, reads its answer and scores it. A kind is one module here."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, cast
+
+from registry.errors import InputError
+from registry.manifest import TaskSpec
+from registry.names import fold, suggestion
+
+if TYPE_CHECKING:
+    from registry.tasks.runner import Example, Runner
+    from registry.weights.tensor import Array
+
+KINDS = ("lm", "classification", "summarization")
+Row: TypeAlias = Mapping[str, str]
+
+
+class Metric(NamedTuple):
+    name: str
+    higher_is_better: bool
+
+    @property
+    def sign(self) -> int:
+        """Times a difference of scores, this gives a gain."""
+        return 1 if self.higher_is_better else -1
+
+
+class Kind(Protocol):
+    METRIC: Metric
+    ANSWER: str | None
+    """The column that holds the right answer."""
+
+    def examples(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
+        """What to train on."""
+
+    def predict(self, runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]: ...
+
+    def measure(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> "Array":
+        """A row of counts for each row of data. They add up, so any resample can be scored without the model."""
+
+    def score(self, totals: "Array") -> "Array":
+        """The metric, from summed counts along the last axis."""
+
+
+def kind_name(name: str) -> str:
+    if (known := fold(name).replace("isation", "ization")) not in KINDS:
+        raise InputError(f"There is no task kind {name!r:.40}. {suggestion(known, KINDS)}")
+    return known
+
+
+def kind(name: str) -> Kind:
+    return cast(Kind, import_module(f"{__name__}.{kind_name(name)}"))

@@ -1,0 +1,74 @@
+"""Which of some answers is likeliest, without scoring them all.
+
+An answer is never likelier than its first token. So the favourite is scored in full, and then only those
+answers whose first token alone beats it. The result is the exact maximum.
+"""
+
+import copy
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+import torch
+
+from registry.tasks.runner import Runner, batches, summed
+
+
+def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
+    """The answers are distinct, and each ends in the end-of-text token."""
+    shared = list(commonprefix([answer[:-1] for answer in answers]))
+    tails = [answer[len(shared) :] for answer in answers]
+    chosen = [0] * len(sources)
+    for batch in batches([len(source) for source in sources]):
+        state = _State(runner, [sources[number] for number in batch], shared)
+        bounds = state.next_token[:, [tail[0] for tail in tails]]
+        scores = torch.full_like(bounds, -torch.inf)
+        pending = torch.nn.functional.one_hot(bounds.argmax(1), len(tails)).bool()
+        while pending.any():
+            for pairs in pending.nonzero().split(len(batch)):
+                rows, columns = pairs.unbind(1)
+                scores[rows, columns] = bounds[rows, columns] + state.rest(rows, [tails[c] for c in columns.tolist()])
+            bounds = bounds.masked_fill(pending, -torch.inf)
+            pending = bounds > scores.max(1, keepdim=True).values
+        for number, best in zip(batch, scores.argmax(1).tolist(), strict=True):
+            chosen[number] = best
+    return chosen
+
+
+class _State:
+    """The model after it has read the sources and what all answers start with."""
+
+    def __init__(self, runner: Runner, sources: Sequence[list[int]], shared: list[int]) -> None:
+        self.runner = runner
+        inputs: dict[str, Any]
+        if runner.seq2seq:
+            ids, self.mask = runner.padded(sources)
+            fed, _ = runner.padded([[runner.decoder_start, *shared]] * len(sources))
+            inputs = {"input_ids": ids, "decoder_input_ids": fed}
+        else:
+            fed, self.mask = runner.padded([source + shared for source in sources], left=True)
+            runner.check_length(fed.shape[1])
+            inputs = {"input_ids": fed, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
+        last = torch.zeros_like(fed, dtype=torch.bool)
+        last[:, -1] = True
+        with runner.head_only_at(last):
+            self.output = runner.model(**inputs, attention_mask=self.mask, use_cache=True)
+        self.next_token = self.output.logits[0].float().log_softmax(-1)
+
+    def rest(self, rows: torch.Tensor, tails: Sequence[list[int]]) -> torch.Tensor:
+        """The log-likelihood of each tail after its first token, following the source in that row."""
+        if max(map(len, tails)) == 1:
+            return torch.zeros(len(tails), device=rows.device)
+        fed, scored = self.runner.padded([tail[:-1] for tail in tails])
+        targets, _ = self.runner.padded([tail[1:] for tail in tails])
+        cache, mask = copy.deepcopy(self.output.past_key_values), self.mask[rows]
+        cache.reorder_cache(rows)
+        inputs: dict[str, Any]
+        if self.runner.seq2seq:
+            inputs = {"encoder_outputs": (self.output.encoder_last_hidden_state[rows],), "decoder_input_ids": fed}
+        else:
+            self.runner.check_length(mask.shape[1] + fed.shape[1])
+            mask = torch.cat([mask, torch.ones_like(scored)], 1)
+            inputs = {"input_ids": fed, "position_ids": (mask.cumsum(1) - 1)[:, -fed.shape[1] :]}
+        logits = self.runner.logits_at(scored, **inputs, attention_mask=mask, past_key_values=cache, use_cache=True)
+        return summed(logits, targets, scored)

@@ -1,0 +1,154 @@
+"""Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from registry.errors import InputError
+
+TOKENS_PER_PASS = 2048
+_CHARACTERS_PER_TOKEN = 32
+"""More than any real token has. Text beyond that is cut before it is tokenised."""
+
+
+class Example(NamedTuple):
+    source: list[int]
+    target: list[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.source) + len(self.target)
+
+
+class Runner:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.seq2seq = bool(model.config.is_encoder_decoder)
+        self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
+
+    def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
+        cut = [text[: most * _CHARACTERS_PER_TOKEN] for text in texts] if most else list(texts)
+        encoded = self.tokenizer(cut, add_special_tokens=False, verbose=False)["input_ids"] if cut else []
+        return [ids[:most] for ids in encoded]
+
+    def sources(self, prompt: str, texts: Sequence[str], most: int) -> list[list[int]]:
+        """The prompt goes before the text, or around it where it holds `{text}`. Only the text is cut."""
+        before, marked, after = prompt.partition("{text}")
+        if not marked and not self.seq2seq and not self.has_classifier:
+            after = "\n"
+        ending = self.tokens([after])[0]
+        room = most - len(self.framed(ending))
+        if room <= len(self.tokens([before])[0]):
+            raise InputError(f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text.")
+        return [self.framed(ids + ending) for ids in self.tokens([before + text for text in texts], room)]
+
+    def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
+        follows_a_word = not self.seq2seq and "{text}" in prompt and not prompt[-1].isspace()
+        spelled = [" " + answer if follows_a_word else answer for answer in answers]
+        if self.tokenizer.eos_token_id is None:
+            raise InputError("The tokenizer has no end-of-text token, so the model cannot end an answer.")
+        opening = self._frame[0] if self.seq2seq else []
+        return [[*opening, *ids, self.tokenizer.eos_token_id][:most] for ids in self.tokens(spelled, most)]
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """With the tokenizer's special tokens. A decoder's input stays open at the end, and is never empty."""
+        opening, closing = self._frame
+        if self.seq2seq or self.has_classifier:
+            return opening + ids + closing
+        start = self.tokenizer.bos_token_id
+        return opening + ids or [self.tokenizer.eos_token_id if start is None else start]
+
+    def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
+        """Of each target, in one pass. Gradients flow if they are enabled."""
+        targets, scored = self.padded([example.target for example in examples])
+        if self.seq2seq:
+            ids, mask = self.padded([example.source for example in examples])
+            shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])
+            logits = self.logits_at(scored, input_ids=ids, attention_mask=mask, decoder_input_ids=shifted)
+        else:
+            self.check_length(max(example.length for example in examples) - 1)
+            # Padding is on the right, where a causal model cannot see it, so it needs no mask.
+            ids, _ = self.padded([example.source + example.target[:-1] for example in examples])
+            wanted, _ = self.padded([[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0)
+            logits = self.logits_at(wanted.bool(), input_ids=ids)
+        return summed(logits, targets, scored)
+
+    def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        with self.head_only_at(wanted):
+            logits: torch.Tensor = self.model(**{"use_cache": False, **inputs}).logits[0]
+        return logits
+
+    @contextmanager
+    def head_only_at(self, wanted: torch.Tensor) -> Iterator[None]:
+        """The output layer is the largest in a small model, so it is spared padding and prompts."""
+        self._check_generative()
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][wanted][None],)):
+            yield
+
+    def generate(self, sources: Sequence[list[int]], most: int) -> list[str]:
+        self._check_generative()
+        answers = [""] * len(sources)
+        for batch in batches([len(source) + most for source in sources], 2 * TOKENS_PER_PASS):
+            ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
+            self.check_length(ids.shape[1] + (0 if self.seq2seq else most))
+            output = self.model.generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=most, do_sample=False, pad_token_id=self._filler
+            )
+            texts = self.tokenizer.batch_decode(output if self.seq2seq else output[:, ids.shape[1] :], skip_special_tokens=True)
+            for number, text in zip(batch, texts, strict=True):
+                answers[number] = text.strip()
+        return answers
+
+    def padded(
+        self, rows: Sequence[Sequence[int]], left: bool = False, filler: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Token ids, and where they are real."""
+        width, fill = max(map(len, rows)), [self._filler if filler is None else filler]
+        ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
+        mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
+        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(self.model.device)
+
+    def check_length(self, tokens: int) -> None:
+        if tokens > (limit := getattr(self.model.config, "max_position_embeddings", None) or tokens):
+            raise InputError(f"An example has {tokens} tokens and the model takes {limit}. Lower the task's input_tokens.")
+
+    @property
+    def decoder_start(self) -> int:
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        return int(self._filler if start is None else start)
+
+    @cached_property
+    def _filler(self) -> int:
+        options = (getattr(self.model.config, "pad_token_id", None), self.tokenizer.pad_token_id, self.tokenizer.eos_token_id)
+        return next((int(option) for option in options if option is not None), 0)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        whole, (body,) = self.tokenizer("a")["input_ids"], self.tokens(["a"])
+        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
+        return whole[:start], whole[start + len(body) :]
+
+    def _check_generative(self) -> None:
+        if not self.model.can_generate():
+            raise InputError(f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly.")
+
+
+def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
+    """Each row's log-likelihood, from the logits at its scored positions."""
+    losses = torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="none")
+    return -losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1)
+
+
+def batches(lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1) -> list[list[int]]:
+    """Positions grouped by length, so that little is padding, up to about this many tokens a group."""
+    groups: list[list[int]] = []
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        if groups and (len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens):
+            groups[-1].append(number)
+        else:
+            groups.append([number])
+    return groups

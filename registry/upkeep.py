@@ -1,0 +1,66 @@
+"""Verify a registry, and collect what no kept version needs."""
+
+import re
+from typing import NamedTuple
+
+from registry.catalog.location import Location
+from registry.catalog.pushed import INDEX_KEY
+from registry.errors import DamagedError, StoreError, warn
+from registry.integrity import damaged_evidence, damaged_objects, objects_of
+from registry.store.objects import blob_key, manifest_key
+
+_COLLECTABLE = re.compile(r"blobs/[0-9a-f]{64}|manifests/[0-9a-f]{64}\.json|tmp/\.partial-.*")
+
+
+class Problem(NamedTuple):
+    object: str | None
+    affects: list[str]
+    problem: str
+
+
+class Collected(NamedTuple):
+    files: list[str]
+    bytes: int
+
+
+def verify(location: Location) -> list[Problem]:
+    snapshot = location.read()
+    index, store = snapshot.index, location.origin
+    damaged = damaged_objects(store, objects_of(index)) | damaged_evidence(store, index)
+    return [Problem(None, [], fault) for fault in snapshot.faults.values()] + [
+        Problem(
+            object_id,
+            [f"{v.name} {v.period}" for v in index.versions if not v.retired and object_id in (v.vector, v.base)],
+            problem,
+        )
+        for object_id, problem in damaged.items()
+    ]
+
+
+def collect(location: Location, dry_run: bool) -> Collected:
+    location.check_writable()
+    location.read()
+    store = location.origin
+    # `add` and `pull` hold this lock from their first stored byte until they have registered it.
+    with store.lock() as still_held:
+        snapshot = location.read()
+        entries = store.entries()
+        if snapshot.faults:
+            raise StoreError(f"Nothing is collected while the catalog has a fault. {next(iter(snapshot.faults.values()))}")
+        if INDEX_KEY in entries:
+            raise StoreError(f"{store} also holds a pushed registry, whose objects this catalog may not know.")
+        if not snapshot.index.versions:
+            warn(f"The catalog of {location} lists no version, so it may not be this store's. Nothing is collected.")
+            return Collected([], 0)
+        needed = {blob_key(reference.id) for reference in snapshot.index.evidence}
+        for object_id in objects_of(snapshot.index):
+            try:
+                needed |= {manifest_key(object_id), *(blob_key(b.sha256) for b in store.manifest(object_id).blobs)}
+            except DamagedError as error:
+                raise DamagedError(f"Nothing is collected while a kept object cannot be read. {error}") from None
+        # Manifests go first, so that a kill leaves no object without its blobs.
+        garbage = sorted((key for key in entries.keys() - needed if _COLLECTABLE.fullmatch(key)), reverse=True)
+        for key in () if dry_run else garbage:
+            still_held()
+            store.delete(key)
+    return Collected(garbage, sum(entries[key].size for key in garbage))

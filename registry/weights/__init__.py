@@ -1,0 +1,1 @@
+"""Checkpoints and adapters in, merged tensors out. Nothing here knows of time."""

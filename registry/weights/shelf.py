@@ -1,0 +1,125 @@
+"""Stored objects, opened for reading. Every read is verified."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from registry.errors import DamagedError, WeightsError
+from registry.manifest import Manifest, Stored
+from registry.store.objects import Store
+from registry.weights.codecs import codec
+from registry.weights.tensor import Array, Tensor, chunk_check, raw
+from registry.weights.tensorfile import InFile, read_tensors
+
+
+class Verified(Tensor):
+    """Raises once its last unread chunk shows that the bytes are not those described."""
+
+    def __init__(self, inner: Tensor, stored: Stored, complaint: Callable[[str], Exception]) -> None:
+        self.dtype, self.shape, self.stored = stored.dtype, stored.shape, stored
+        self._inner, self._complaint = inner, complaint
+        self._checks: dict[int, int] = {}
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        try:
+            chunk = self._inner.chunk(index, slot)
+        except (WeightsError, FileNotFoundError) as error:
+            raise self._complaint(f"cannot be read ({error})") from None
+        check = chunk_check(chunk, index)
+        with self._lock:
+            self._total += check - self._checks.get(index, 0)
+            self._checks[index] = check
+            if len(self._checks) == len(self.chunks) and self._total % (1 << 64) != self.stored.check:
+                self._checks, self._total = {}, 0
+                raise self._complaint("does not match its checksum")
+        return chunk
+
+    def check_hash(self) -> None:
+        sha256 = hashlib.sha256()
+        for index in self.chunks:
+            sha256.update(raw(self.chunk(index)))
+        if sha256.hexdigest() != self.stored.sha256:
+            raise self._complaint("does not match its hash")
+
+
+class StoredModel:
+    """A base, or a vector with its base."""
+
+    def __init__(self, store: Store, manifest: Manifest, base: "StoredModel | None") -> None:
+        self.store, self.manifest, self.base = store, manifest, base
+        self._tensors: dict[str, Verified] = {}
+        self._factors: dict[str, tuple[Array, Array]] = {}
+
+    def tensor(self, name: str) -> Verified:
+        if name not in self._tensors:
+            self._tensors[name] = self._open(name)
+        return self._tensors[name]
+
+    def base_tensor(self, name: str) -> Verified | None:
+        """What the base has in the place of this weight, whatever its shape."""
+        weight = self.manifest.weights.get(name)
+        if not (self.base and weight and weight.base):
+            return None
+        tensor = self.base.tensor(weight.base)
+        if name not in self.manifest.stored and tensor.shape != weight.shape:
+            raise DamagedError(f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not.")
+        return tensor
+
+    def factors(self, name: str) -> tuple[Array, Array]:
+        """`left @ right` is the unscaled LoRA update, in the orientation of the weight."""
+        if name not in self._factors:
+            a, b = (self.tensor(f"{name}/{side}").whole().astype(np.float32, copy=False) for side in "AB")
+            lora = self.manifest.weights[name].lora
+            self._factors[name] = (b, a) if lora and lora.module == "linear" else (a.T, b.T)
+        return self._factors[name]
+
+    def file(self, name: str) -> bytes:
+        file = self.manifest.files[name]
+        return self.store.small_blob(file.sha256, min(file.size, FILE_LIMIT))
+
+    @cached_property
+    def _entries(self) -> dict[str, InFile]:
+        if not (blob := self.manifest.blob):
+            return {}
+        try:
+            return read_tensors(self.store.path(blob))
+        except WeightsError:
+            raise self.store.damaged(blob.sha256, "its header cannot be read") from None
+
+    def _open(self, name: str) -> Verified:
+        def complaint(problem: str) -> Exception:
+            blob = self.manifest.blob.sha256 if self.manifest.blob else self.manifest.id
+            vars(self).pop("_entries", None)  # The next attempt looks at the store afresh.
+            self._tensors.clear()
+            return self.store.damaged(blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}")
+
+        if name not in self.manifest.stored or name not in self._entries:
+            raise complaint("is missing")
+        stored, reference = self.manifest.stored[name], self.base_tensor(name)
+        if reference and reference.shape != stored.shape:
+            reference = None
+        try:
+            return Verified(codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint)
+        except WeightsError as error:
+            raise complaint(f"cannot be read ({error})") from None
+
+
+FILE_LIMIT = 128 << 20
+"""For a tokenizer or config file."""
+
+
+class Shelf:
+    """Keeps recently used objects open."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.open = lru_cache(maxsize=128)(self._open)
+
+    def _open(self, object_id: str) -> StoredModel:
+        manifest = self.store.manifest(object_id)
+        return StoredModel(self.store, manifest, self.open(manifest.base) if manifest.base else None)

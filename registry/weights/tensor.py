@@ -1,0 +1,132 @@
+"""Tensors that are read a chunk at a time, so that memory does not grow with the model."""
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any, TypeAlias, TypeVar
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from registry.manifest import DType
+
+Array: TypeAlias = NDArray[Any]
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+CHUNK = 1 << 18
+"""Elements. Part of the stored format; 1 MiB of float32, which stays in a core's cache."""
+
+NUMPY: dict[DType, np.dtype[Any]] = {
+    "F64": np.dtype("<f8"),
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "I64": np.dtype("<i8"),
+    "I32": np.dtype("<i4"),
+    "I16": np.dtype("<i2"),
+    "I8": np.dtype("i1"),
+    "U64": np.dtype("<u8"),
+    "U32": np.dtype("<u4"),
+    "U16": np.dtype("<u2"),
+    "U8": np.dtype("u1"),
+    "BOOL": np.dtype("?"),
+}
+DTYPES = {numpy: name for name, numpy in NUMPY.items()}
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+_thread = threading.local()
+
+
+class Tensor(ABC):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        """Flat elements. They last until this thread uses `slot` again, and must not be modified."""
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * NUMPY[self.dtype].itemsize
+
+    @property
+    def chunks(self) -> range:
+        return range(-(-self.count // CHUNK))
+
+    def extent(self, index: int) -> slice:
+        return slice(index * CHUNK, min(self.count, (index + 1) * CHUNK))
+
+    def buffer(self, index: int, slot: str, dtype: np.dtype[Any] | None = None) -> Array:
+        """Reused memory for one chunk. Fresh memory would cost a page fault every 4 KiB."""
+        if slot not in vars(_thread):
+            setattr(_thread, slot, np.empty(8 * CHUNK, np.uint8))
+        memory: Array = getattr(_thread, slot)
+        return memory.view(NUMPY[self.dtype] if dtype is None else dtype)[: min(CHUNK, self.count - index * CHUNK)]
+
+    def whole(self) -> Array:
+        flat = np.empty(self.count, NUMPY[self.dtype])
+
+        def fill(index: int) -> None:
+            flat[self.extent(index)] = self.chunk(index)
+
+        on_all_cores(fill, self.chunks)
+        return flat.reshape(self.shape)
+
+
+class InMemory(Tensor):
+    def __init__(self, array: Array) -> None:
+        self.dtype, self.shape, self._flat = DTYPES[array.dtype], array.shape, array.reshape(-1)
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        return self._flat[self.extent(index)]
+
+
+def raw(chunk: Array) -> memoryview:
+    return chunk.view(np.uint8).data
+
+
+def chunk_check(chunk: Array, index: int) -> int:
+    """A tensor's check is the sum of these modulo 2^64, so its chunks can be read in any order."""
+    return xxhash.xxh3_64_intdigest(raw(chunk), seed=index)
+
+
+def widest(dtypes: Iterable[DType]) -> DType:
+    """The narrowest float type that holds all of these."""
+    distinct = set(dtypes)
+    return distinct.pop() if len(distinct) == 1 else "F64" if "F64" in distinct else "F32"
+
+
+def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
+    """`map` on threads. File reads, hashes and numpy all release the GIL."""
+    todo = list(jobs)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, 16, len(todo))
+    if workers <= 1:
+        return [work(job) for job in todo]
+    results: dict[int, Result] = {}
+    numbers, stop = count(), threading.Event()
+
+    def worker() -> None:
+        try:
+            while not stop.is_set() and (number := next(numbers)) < len(todo):
+                results[number] = work(todo[number])
+        finally:
+            stop.set()
+
+    with ThreadPoolExecutor(workers - 1) as pool:
+        others = [pool.submit(worker) for _ in range(workers - 1)]
+        worker()
+        for other in others:
+            other.result()
+    return [results[number] for number in range(len(todo))]
