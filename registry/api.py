@@ -123,7 +123,7 @@ class Registry:
                 variant=None if variant is None else slug(variant),
                 base=None if base is None else os.fspath(base),
                 spec={field: value for field, value in {**spec, **spec_sizes}.items() if value is not None},
-                codec="raw" if codec == "default" else codec,
+                codec=codec,
                 promote=promote,
             )
         )
@@ -141,7 +141,9 @@ class Registry:
             warn(fault)
         return selection.versions_of(snapshot.index, asked)
 
-    def show(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> dict[str, Any]:
+    def show(
+        self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
+    ) -> dict[str, Any]:
         """A version's lineage, run, scores and size."""
         from registry.inspection import describe
 
@@ -152,29 +154,45 @@ class Registry:
         from registry.inspection import compare
 
         index = self._location.read().index
-        return compare(self._select(index, first, None, which), self._select(index, second, None, which), self._shelf)
+        return compare(
+            self._select(index, first, None, which), self._select(index, second, None, which), self._shelf
+        )
 
-    def promote(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
+    def promote(
+        self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
+    ) -> Version:
         """Make a version current: by default, the period's newest."""
         self._location.read()
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which, newest=True)
             if chosen.retired and damaged_objects(self._location.origin, [chosen.base, chosen.vector]):
-                raise DamagedError(f"Version {chosen.number} was retired and collected. Add its checkpoint again.")
-            return commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
+                raise DamagedError(
+                    f"Version {chosen.number} was retired and collected. Add its checkpoint again."
+                )
+            return (
+                commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
+            )
 
-    def retire(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
+    def retire(
+        self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
+    ) -> Version:
         """Withdraw a version, by default the current one, so that `gc` may collect it. No other takes its place."""
         self._location.read()
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which)
-            return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
+            return (
+                commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
+            )
 
     def push(self, url: str, *, prefer: Prefer = None, repair: bool = False) -> sync.Transfer:
         """Publish to `s3://bucket/prefix`. With `repair`, what is there is hashed and replaced if damaged."""
-        return sync.push(self._location, Bucket(url), _winner(prefer, ours="incoming", theirs="target"), repair)
+        return sync.push(
+            self._location, Bucket(url), _winner(prefer, ours="incoming", theirs="target"), repair
+        )
 
-    def pull(self, url: str, query: str | None = None, *, prefer: Prefer = None, **which: Unpack[Which]) -> sync.Transfer:
+    def pull(
+        self, url: str, query: str | None = None, *, prefer: Prefer = None, **which: Unpack[Which]
+    ) -> sync.Transfer:
         """Fetch and register everything at `url`, or what one query needs. Damaged objects are fetched again."""
         remote, asked = Bucket(url), Query.of(query, **which)
 
@@ -184,8 +202,10 @@ class Registry:
             ours = self._location.catalog.read().index
             return selection.needed_for(asked, theirs, ours, lambda series: _evidence(remote, theirs, series))
 
-        transfer = sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
-        self._shelf.open.cache_clear()
+        transfer = sync.pull(
+            self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted
+        )
+        self._shelf.forget()
         return transfer
 
     def verify(self) -> builtins.list[upkeep.Problem]:
@@ -194,7 +214,7 @@ class Registry:
 
     def gc(self, *, dry_run: bool = False) -> upkeep.Collected:
         """Delete what no kept version needs."""
-        self._shelf.open.cache_clear()
+        self._shelf.forget()
         return upkeep.collect(self._location, dry_run)
 
     # What follows is internal, and shared with the pipelines.
@@ -225,17 +245,23 @@ class Registry:
     def _record(self, findings: Iterable[Evidence]) -> None:
         with self._location.editing() as (index, commit):
             store = self._location.origin
-            commit(index.with_evidence([EvidenceRef(series=e.series, id=store.put_small_blob(e.to_bytes())) for e in findings]))
+            commit(
+                index.with_evidence(
+                    [EvidenceRef(series=e.series, id=store.put_small_blob(e.to_bytes())) for e in findings]
+                )
+            )
 
     def _add(self, addition: "Addition") -> builtins.list[Version]:
         from registry.importing import add
 
         versions = add(self._location, addition)
-        self._shelf.open.cache_clear()
+        self._shelf.forget()
         return versions
 
     @staticmethod
-    def _select(index: Index, query: str | None, version: int | str | None, which: Which, newest: bool = False) -> Version:
+    def _select(
+        index: Index, query: str | None, version: int | str | None, which: Which, newest: bool = False
+    ) -> Version:
         query, named = selection.split_version(query, version)
         return selection.one_version(index, Query.of(query, **which), named, newest)
 

@@ -6,8 +6,8 @@
 import json
 import platform
 import shutil
-from tempfile import TemporaryDirectory, mkdtemp
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 from urllib.parse import unquote
 
@@ -21,9 +21,9 @@ from registry.api import Registry
 from registry.catalog.server import RUNS_URI, VECTOR_URI
 from registry.errors import InputError
 from registry.files import read_json
+from registry.manifest import TaskSpec
 from registry.planner import Choices
 from registry.rules import Answer, term
-from registry.manifest import TaskSpec
 
 
 def repository(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
@@ -52,7 +52,9 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
             found = next((v for v in registry.history() if v.vector == self.vector), None)
             if found is None:
                 raise MlflowException(f"{registry} has no vector {self.vector}.")
-            registry.build(Choices(found.span, [found]).plan(Answer("exact", (term(found, 1),), ""))).save(target / "model")
+            registry.build(Choices(found.span, [found]).plan(Answer("exact", (term(found, 1),), ""))).save(
+                target / "model"
+            )
         return str(target / artifact_path) if artifact_path else str(target)
 
     def list_artifacts(self, path: str | None = None) -> list[Any]:

@@ -53,7 +53,9 @@ def add(location: Location, addition: Addition) -> list[Version]:
         bases = _Bases(location, addition, stack)
         edit: tuple[Index, Callable[[Index], Index]] | None = None
         added = []
-        for period, checkpoint in tqdm(addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2):
+        for period, checkpoint in tqdm(
+            addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2
+        ):
             folder = locate(checkpoint)
             base, base_name = bases.of(folder)
             version = Version(
@@ -142,7 +144,9 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
     except ValidationError as error:
         raise InputError(f"The task's settings are not valid: {first_problem(error)}") from None
     if spec != inherited and (others := [v.period for v in kept if v.current and v.period != version.period]):
-        warn(f"The kind, prompt or labels differ from those for {some(others)}. Until they agree, they cannot be mixed.")
+        warn(
+            f"The kind, prompt or labels differ from those for {some(others)}. Until they agree, they cannot be mixed."
+        )
     return spec
 
 
@@ -180,22 +184,31 @@ class _Bases:
     def _find(self, checkpoint: Path, name: str | None, revision: str | None) -> tuple[Path, str]:
         versions = [v for v in self.location.catalog.read().index.versions if not v.retired]
         if name is None:
-            versions = [v for v in versions if (v.domain, v.task) == (self.addition.domain, self.addition.task)]
+            versions = [
+                v for v in versions if (v.domain, v.task) == (self.addition.domain, self.addition.task)
+            ]
         elif self.addition.base and "/" not in name and not Path(name).is_dir():
             versions = [v for v in versions if names_base(name, v.base_name, v.base)]
         else:
             versions = []
         known = {v.base: v.base_name for v in versions}
         if len(known) == 1:
-            (base_id, base_name), folder = known.popitem(), Path(self.stack.enter_context(TemporaryDirectory()))
+            (base_id, base_name), folder = (
+                known.popitem(),
+                Path(self.stack.enter_context(TemporaryDirectory())),
+            )
             write_base(Shelf(self.location.store).open(base_id), folder)
             return folder, base_name
         if name is None:
             several = f" This task has several: {some(known.values())}." if known else ""
-            raise InputError(f"{checkpoint} does not say which model it was finetuned from. Give --base.{several}")
+            raise InputError(
+                f"{checkpoint} does not say which model it was finetuned from. Give --base.{several}"
+            )
         try:
             return locate(name, revision), base_name_of(name)
         except WeightsError as error:
             if self.addition.base:
                 raise
-            raise WeightsError(f"{checkpoint} names a base that cannot be had, so give --base. {error}") from None
+            raise WeightsError(
+                f"{checkpoint} names a base that cannot be had, so give --base. {error}"
+            ) from None

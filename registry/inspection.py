@@ -19,14 +19,16 @@ def describe(version: Version, shelf: Shelf) -> dict[str, Any]:
         "collected": False,
         "storage": "lora" if manifest.adapter else "dense",
         "codec": manifest.codec,
-        "changed_tensors": sum(bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()),
+        "changed_tensors": sum(
+            bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()
+        ),
         "tensors": len(manifest.weights),
         **(manifest.task.model_dump(mode="json") if manifest.task else {"kind": None}),
     }
 
 
 def compare(first: Version, second: Version, shelf: Shelf) -> dict[str, Any]:
-    shelf.store.prefetch({first.base, first.vector, second.vector})
+    shelf.prefetch({first.base, first.vector, second.vector})
     groups = {}
     for group, products in by_group(gram([shelf.open(first.vector), shelf.open(second.vector)]), 2).items():
         (aa, ab), (_, bb) = products.tolist()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from registry import rules
 from registry.errors import InputError, ResolveError, some
-from registry.evidence import Evidence
+from registry.evidence import Evidence, Scope
 from registry.index import Index
 from registry.names import LM
 from registry.period import Period
@@ -46,9 +46,20 @@ class Choices:
         order = ("exact", "soup", "interpolate", "analogy", "nearest")
         return next(answer for method in order if (answer := self.by(method, coefficients)))
 
+    @property
+    def scope(self) -> Scope | None:
+        """The backtest that speaks for this period, if any does."""
+        method = self.default().method
+        if method == "interpolate":
+            return "gap"
+        later = all(v.span.position < self.period.position for v in self.vectors)
+        return "future" if later and method in ("analogy", "nearest") else None
+
     def plan(self, answer: Answer, evidence: Evidence | None = None) -> Plan:
         if len(answer.terms) > MAX_TERMS:
-            raise ResolveError(f"{self.period} needs more than {MAX_TERMS} vectors. Ask for a shorter period.")
+            raise ResolveError(
+                f"{self.period} needs more than {MAX_TERMS} vectors. Ask for a shorter period."
+            )
         first = self.vectors[0]
         return Plan(
             domain=first.domain,
@@ -61,14 +72,18 @@ class Choices:
         )
 
 
-def plan(query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> Plan:
+def plan(
+    query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()
+) -> Plan:
     choices = choices_for(query, index)
     expected = 1 if query.method == "scale" else 3
     if query.coefficients and len(query.coefficients) != expected:
         raise InputError(
             f"{len(query.coefficients)} coefficients were given. An analogy takes three, and `scale` takes one."
         )
-    answer = choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
+    answer = (
+        choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
+    )
     if answer and query.coefficients and answer.method not in ("analogy", "scale"):
         raise InputError(
             f"{query.period} resolves by {answer.method}, which takes no coefficients. "
@@ -137,8 +152,6 @@ def _by_evidence(evidence: Evidence, choices: Choices, default: Answer) -> Answe
         )
         reason = f"No vector for {choices.period}; these weights were tuned for it."
         return Answer(evidence.method, evidence.terms, reason) if holds else None
-    future = all(v.span.position < choices.period.position for v in choices.vectors)
-    scope = "gap" if default.method == "interpolate" else "future" if future and default.method != "soup" else None
-    if evidence.scope != scope or not evidence.saw(default.terms):
+    if evidence.scope != choices.scope or not evidence.saw(default.terms):
         return None
     return choices.by(evidence.method, evidence.coefficients)

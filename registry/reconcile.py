@@ -34,7 +34,9 @@ def reconcile(target: Index, incoming: Index, seen: Index, winner: Side | None =
             "Repeat with --ours to keep the local choice, or --theirs for the remote one."
         )
     index = target.with_versions(sorted(merged, key=lambda v: v.created))
-    return index.with_evidence(reference for reference in incoming.evidence if reference.series in index.series)
+    return index.with_evidence(
+        reference for reference in incoming.evidence if reference.series in index.series
+    )
 
 
 _CONFLICT = "conflict"
@@ -47,7 +49,11 @@ def _merge_period(
     flags: dict[str, set[bool]] = {}
     for version in (*here, *arriving):
         flags.setdefault(version.vector, set()).add(version.retired)
-    retired = {vector for vector, both in flags.items() if both == {True} or (True in both and vector not in was_retired)}
+    retired = {
+        vector
+        for vector, both in flags.items()
+        if both == {True} or (True in both and vector not in was_retired)
+    }
 
     was = _current(before)
     opinions = {

@@ -16,7 +16,7 @@ from registry.plan import Plan
 from registry.weights import export
 from registry.weights.export_adapter import write_adapter
 from registry.weights.merge import Merge, Part
-from registry.weights.shelf import Shelf
+from registry.weights.shelf import Objects
 
 EXPORT_MARKER = ".tvec-export"
 
@@ -24,7 +24,7 @@ EXPORT_MARKER = ".tvec-export"
 class Resolved:
     """Nothing is read until it is needed."""
 
-    def __init__(self, plan: Plan, shelf: Shelf) -> None:
+    def __init__(self, plan: Plan, shelf: Objects) -> None:
         self.plan = plan
         self._shelf = shelf
 
@@ -72,7 +72,9 @@ class Resolved:
             rank, error = write_adapter(self._merge, temporary, max_rank)
         print(f"The adapter has rank {rank}.", file=sys.stderr)
         if error:
-            warn(f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm).")
+            warn(
+                f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm)."
+            )
         return Path(folder)
 
     def save_delta(self, file: StrPath) -> Path:
@@ -100,13 +102,15 @@ class Resolved:
                 (temporary / "task.json").write_text(self.task.model_dump_json(indent=2) + "\n")
 
 
-def merge_of(plan: Plan, shelf: Shelf) -> Merge:
-    shelf.store.prefetch({plan.base, *(term.vector for term in plan.terms)})
+def merge_of(plan: Plan, shelf: Objects) -> Merge:
+    shelf.prefetch({plan.base, *(term.vector for term in plan.terms)})
     parts = []
     for term in plan.terms:
         model, label = shelf.open(term.vector), f"{term.task}@{term.period}"
         if model.manifest.base != plan.base:
-            raise WeightsError(f"The vector {label} is not of the plan's base, {plan.base[:12]}. Resolve the query again.")
+            raise WeightsError(
+                f"The vector {label} is not of the plan's base, {plan.base[:12]}. Resolve the query again."
+            )
         only = None if term.only is None else frozenset(term.only)
         parts.append(Part(model, term.weight, term.task == plan.task, only, label))
     return Merge(parts)

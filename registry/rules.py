@@ -21,7 +21,7 @@ class Answer(NamedTuple):
 
 def exact(period: Period, vectors: Sequence[Version]) -> Answer | None:
     """τ_t"""
-    if not (found := _containing(period, vectors)):
+    if not (found := containing(period, vectors)):
         return None
     relation = "has its own vector" if found.span == period else f"lies within {found.period}"
     return Answer("exact", (term(found, 1),), f"{period} {relation}.")
@@ -48,7 +48,9 @@ def interpolate(period: Period, vectors: Sequence[Version]) -> Answer | None:
     if not before or not after:
         return None
     if before.span.position == after.span.position:
-        return Answer("interpolate", (term(before, 1),), f"{period} has the same midpoint as {before.period}.")
+        return Answer(
+            "interpolate", (term(before, 1),), f"{period} has the same midpoint as {before.period}."
+        )
     alpha = after.span.distance(period) / after.span.distance(before.span)
     return Answer(
         "interpolate",
@@ -65,7 +67,7 @@ def analogy(
     if not source or not lm:
         return None
     warnings = []
-    lm_j, lm_k = _containing(source.span, lm), _containing(period, lm)
+    lm_j, lm_k = containing(source.span, lm), containing(period, lm)
     newest = max(lm, key=lambda v: (v.span.end, v.span.start))
     if period.start >= newest.span.end:
         lm_k = newest
@@ -104,7 +106,9 @@ def nearest(period: Period, vectors: Sequence[Version]) -> Answer | None:
         "nearest",
         (term(source, 1),),
         f"The closest vector to {period} is {source.period}.",
-        () if source.span.contains(period) else (f"The vector used, {source.period}, is {away} from {period}.",),
+        ()
+        if source.span.contains(period)
+        else (f"The vector used, {source.period}, is {away} from {period}.",),
     )
 
 
@@ -116,7 +120,7 @@ def term(version: Version, weight: float | Fraction) -> Term:
     return Term(vector=version.vector, task=version.task, period=version.period, weight=float(weight) + 0.0)
 
 
-def _containing(period: Period, vectors: Sequence[Version]) -> Version | None:
+def containing(period: Period, vectors: Sequence[Version]) -> Version | None:
     around = (v for v in vectors if v.span.contains(period))
     return min(around, key=lambda v: (v.span.length, v.span.start), default=None)
 

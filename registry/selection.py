@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from registry import planner
-from registry.evidence import Evidence
 from registry.errors import InputError, ResolveError, some
+from registry.evidence import Evidence
 from registry.index import Index
 from registry.query import Query
 from registry.vector import Series, Version
@@ -41,7 +41,9 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
         found = [v for v in found if v.series == series]
     if not found and query.task:
         periods = dict.fromkeys(v.period for v in versions_of(index, replace(query, period=None)))
-        raise ResolveError(f"The task {query.task!r} has no version for {query.period}. It has {some(periods, 12)}.")
+        raise ResolveError(
+            f"The task {query.task!r} has no version for {query.period}. It has {some(periods, 12)}."
+        )
     if version is not None:
         chosen = [v for v in found if str(v.number) == version]
         chosen = chosen or [v for v in found if len(version) >= 6 and v.vector.startswith(version)]
@@ -49,20 +51,27 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
         chosen = [v for v in found if not v.retired][-1:] if newest else [v for v in found if v.current]
     if len(chosen) == 1:
         return chosen[0]
-    listing = some((f"{v.number or v.vector[:12]} ({v.name} {v.period}, {v.status})" for v in chosen or found), 8)
+    listing = some(
+        (f"{v.number or v.vector[:12]} ({v.name} {v.period}, {v.status})" for v in chosen or found), 8
+    )
     wanted = f"version {version!r}" if version else "kept version" if newest else "current version"
     problem = f"There is more than one {wanted}" if chosen else f"There is no {wanted}"
     raise ResolveError(f"{problem}. Name one of: {listing}.")
 
 
-def needed_for(query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[Evidence]]) -> Index:
+def needed_for(
+    query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[Evidence]]
+) -> Index:
     """The part of a remote index with which a query resolves as it does there. Without a period, its whole series."""
     if query.period is None:
         slots = {version.slot for version in versions_of(theirs, query)}
     else:
         choices = planner.choices_for(query, theirs)
         # Evidence holds only while the default terms are the same, so those come too.
-        terms = {(t.task, t.period) for t in (*planner.plan(query, theirs, evidence_of).terms, *choices.default().terms)}
+        terms = {
+            (t.task, t.period)
+            for t in (*planner.plan(query, theirs, evidence_of).terms, *choices.default().terms)
+        }
         slots = {v.slot for v in (*choices.vectors, *choices.lm) if (v.task, v.period) in terms}
     versions = [v for slot in slots for v in theirs.slots[slot] if v.current or ours.find(v)]
     series = {version.series for version in versions}

@@ -54,7 +54,9 @@ class MlflowCatalog(Catalog):
                     f"`mlflow db upgrade {self}`. Reading works as it is."
                 ) from None
             if "Max retries exceeded" in str(error) and "Connection" in str(error):
-                raise StoreError(f"The MLflow server {self} cannot be reached. Check the URL and the network.") from None
+                raise StoreError(
+                    f"The MLflow server {self} cannot be reached. Check the URL and the network."
+                ) from None
             raise StoreError(f"MLflow at {self} failed: {gist(error).replace(self.uri, str(self))}") from None
 
     def read(self) -> Snapshot:
@@ -77,7 +79,6 @@ class MlflowCatalog(Catalog):
             for series, versions in changes.series.items():
                 if series not in before.series:
                     self._create_model(versions[0])
-            # A period's new current version comes first, so that the period is never without one.
             numbers = [(version, self._record(version, before.find(version))) for version in changes.versions]
             for version, number in numbers:
                 if version.current:
@@ -88,9 +89,15 @@ class MlflowCatalog(Catalog):
                     self.client.delete_registered_model_alias(version.name, version.period)
                 if version.retired and not (old and old.retired):
                     self.client.set_model_version_tag(version.name, number, "retired", "true")
-            names = {series: versions[0].name for index in (changes, before) for series, versions in index.series.items()}
+            names = {
+                series: versions[0].name
+                for index in (changes, before)
+                for series, versions in index.series.items()
+            }
             for reference in changes.evidence:
-                self.client.set_registered_model_tag(names[reference.series], EVIDENCE_TAG + reference.id, "recorded")
+                self.client.set_registered_model_tag(
+                    names[reference.series], EVIDENCE_TAG + reference.id, "recorded"
+                )
             # MLflow does not date a change of a version's tags, so readers learn of one from this tag.
             for series in changes.series:
                 self.client.set_registered_model_tag(names[series], "revision", os.urandom(4).hex())
@@ -121,7 +128,9 @@ class MlflowCatalog(Catalog):
                 await_creation_for=0,
             )
             return str(created.version)
-        for tag, value in tags_of(version.but(retired=version.retired and old.retired)).items() - tags_of(old).items():
+        for tag, value in (
+            tags_of(version.but(retired=version.retired and old.retired)).items() - tags_of(old).items()
+        ):
             self.client.set_model_version_tag(version.name, str(old.number), tag, value)
         return str(old.number)
 
@@ -129,8 +138,13 @@ class MlflowCatalog(Catalog):
         stamp = (model.last_updated_timestamp, model.tags.get("revision"), dict(model.aliases))
         if self._versions.get(model.name, (None,))[0] != stamp:
             # Our names hold no quotes. A model that was renamed to have one matches nothing.
-            search = partial(self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000)
-            self._versions[model.name] = (stamp, [VersionRecord(int(v.version), v.run_id, v.tags) for v in paged(search)])
+            search = partial(
+                self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000
+            )
+            self._versions[model.name] = (
+                stamp,
+                [VersionRecord(int(v.version), v.run_id, v.tags) for v in paged(search)],
+            )
         return self._versions[model.name][1]
 
 

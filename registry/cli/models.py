@@ -5,7 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from registry.cli.shell import Base, Domain, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
+from registry.cli.shell import (
+    Base,
+    Domain,
+    Json,
+    Period,
+    Query,
+    Task,
+    Variant,
+    Where,
+    emit,
+    opened,
+    say,
+    which,
+)
 from registry.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,7 +35,9 @@ def resolve(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
-    method: Annotated[str | None, Option(help="exact, soup, interpolate, analogy, nearest, scale or fitted.")] = None,
+    method: Annotated[
+        str | None, Option(help="exact, soup, interpolate, analogy, nearest, scale or fitted.")
+    ] = None,
     as_of: Annotated[str | None, Option(help="Use nothing that saw data from after this period.")] = None,
     coefficients: Annotated[str | None, Option(help="A1,A2,A3 of an analogy.")] = None,
     task: Task = None,
@@ -35,7 +50,11 @@ def resolve(
 ) -> None:
     """Print the plan for a task and a period; with --out, build it."""
     found = opened(registry).resolve(
-        query, method=method, as_of=as_of, coefficients=coefficients, **which(task, period, domain, base, variant)
+        query,
+        method=method,
+        as_of=as_of,
+        coefficients=coefficients,
+        **which(task, period, domain, base, variant),
     )
     _write(found, out, adapter, delta, max_rank)
     emit(as_json, found.plan.to_dict(), found.plan)

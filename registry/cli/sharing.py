@@ -20,13 +20,19 @@ def push(
     url: Url,
     ours: Ours = False,
     theirs: Theirs = False,
-    repair: Annotated[bool, Option("--repair", help="Hash what is there, and replace what is damaged.")] = False,
+    repair: Annotated[
+        bool, Option("--repair", help="Hash what is there, and replace what is damaged.")
+    ] = False,
     registry: Where = None,
     as_json: Json = False,
 ) -> None:
     """Publish the registry to S3."""
     done = opened(registry).push(url, prefer=_prefer(ours, theirs), repair=repair)
-    emit(as_json, done._asdict(), f"Uploaded {done.objects} objects ({megabytes(done.bytes)}); {done.versions} versions changed.")
+    emit(
+        as_json,
+        done._asdict(),
+        f"Uploaded {done.objects} objects ({megabytes(done.bytes)}); {done.versions} versions changed.",
+    )
 
 
 def pull(
@@ -41,15 +47,25 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Fetch a pushed registry, or only what one query needs."""
-    done = opened(registry).pull(url, query, prefer=_prefer(ours, theirs), domain=domain, base=base, variant=variant)
-    emit(as_json, done._asdict(), f"Downloaded {done.objects} objects ({megabytes(done.bytes)}); {done.versions} versions changed.")
+    done = opened(registry).pull(
+        url, query, prefer=_prefer(ours, theirs), domain=domain, base=base, variant=variant
+    )
+    emit(
+        as_json,
+        done._asdict(),
+        f"Downloaded {done.objects} objects ({megabytes(done.bytes)}); {done.versions} versions changed.",
+    )
 
 
 def verify(registry: Where = None, as_json: Json = False) -> None:
     """Hash every kept object, and name those that are damaged."""
     problems = opened(registry).verify()
     lines = [f"{', '.join(p.affects) or 'The catalog'} (object {p.object}): {p.problem}" for p in problems]
-    emit(as_json, {"ok": not problems, "problems": [p._asdict() for p in problems]}, "\n".join(lines) or "All is whole.")
+    emit(
+        as_json,
+        {"ok": not problems, "problems": [p._asdict() for p in problems]},
+        "\n".join(lines) or "All is whole.",
+    )
     if problems:
         raise Exit(1)
 
@@ -71,10 +87,21 @@ def ui(host: Host = "127.0.0.1", port: Port = 5000, registry: Where = None) -> N
 
     location = opened(registry)._location
     if not isinstance(location.catalog, FolderCatalog):
-        raise InputError(f"{location} is not a folder. An MLflow server is its own UI; pull a pushed registry first.")
+        raise InputError(
+            f"{location} is not a folder. An MLflow server is its own UI; pull a pushed registry first."
+        )
     location.read()
     say(f"The MLflow UI is starting at http://{host}:{port}/#/models")
-    command = ["mlflow", "server", "--backend-store-uri", location.catalog.uri, "--host", host, "--port", str(port)]
+    command = [
+        "mlflow",
+        "server",
+        "--backend-store-uri",
+        location.catalog.uri,
+        "--host",
+        host,
+        "--port",
+        str(port),
+    ]
     # By default MLflow starts 16 processes, and a folder for artifacts wherever it is run.
     command += ["--workers", "1", "--no-serve-artifacts", "--default-artifact-root", "tvec://runs/"]
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 Where = Annotated[
     str | None,
     typer.Option(
-        "--registry", help="A folder, an s3:// URL or an MLflow server. Default: TVEC_REGISTRY, else the nearest mlruns/."
+        "--registry",
+        help="A folder, an s3:// URL or an MLflow server. Default: TVEC_REGISTRY, else the nearest mlruns/.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -41,7 +42,9 @@ def opened(where: str | None) -> "Registry":
     return Registry(where or _shared.get("registry"))
 
 
-def which(task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None) -> "Which":
+def which(
+    task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None
+) -> "Which":
     return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
 
 

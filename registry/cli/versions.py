@@ -7,14 +7,29 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from registry.cli.shell import (
-    Base, Domain, Json, Period, Query, Task, Variant, Where, emit, megabytes, opened, say, table, which,
+    Base,
+    Domain,
+    Json,
+    Period,
+    Query,
+    Task,
+    Variant,
+    Where,
+    emit,
+    megabytes,
+    opened,
+    say,
+    table,
+    which,
 )
 
 if TYPE_CHECKING:
     from registry.vector import Version
 
 Selector = Annotated[str | None, Argument(help='"TASK, PERIOD", "TASK, PERIOD@VERSION" or a vector\'s id.')]
-Number = Annotated[str | None, Option("--version", help="A version's number, or the start of its vector's id.")]
+Number = Annotated[
+    str | None, Option("--version", help="A version's number, or the start of its vector's id.")
+]
 
 
 def list_versions(

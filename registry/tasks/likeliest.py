@@ -27,7 +27,9 @@ def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[li
         while pending.any():
             for pairs in pending.nonzero().split(len(batch)):
                 rows, columns = pairs.unbind(1)
-                scores[rows, columns] = bounds[rows, columns] + state.rest(rows, [tails[c] for c in columns.tolist()])
+                scores[rows, columns] = bounds[rows, columns] + state.rest(
+                    rows, [tails[c] for c in columns.tolist()]
+                )
             bounds = bounds.masked_fill(pending, -torch.inf)
             pending = bounds > scores.max(1, keepdim=True).values
         for number, best in zip(batch, scores.argmax(1).tolist(), strict=True):
@@ -65,10 +67,15 @@ class _State:
         cache.reorder_cache(rows)
         inputs: dict[str, Any]
         if self.runner.seq2seq:
-            inputs = {"encoder_outputs": (self.output.encoder_last_hidden_state[rows],), "decoder_input_ids": fed}
+            inputs = {
+                "encoder_outputs": (self.output.encoder_last_hidden_state[rows],),
+                "decoder_input_ids": fed,
+            }
         else:
             self.runner.check_length(mask.shape[1] + fed.shape[1])
             mask = torch.cat([mask, torch.ones_like(scored)], 1)
             inputs = {"input_ids": fed, "position_ids": (mask.cumsum(1) - 1)[:, -fed.shape[1] :]}
-        logits = self.runner.logits_at(scored, **inputs, attention_mask=mask, past_key_values=cache, use_cache=True)
+        logits = self.runner.logits_at(
+            scored, **inputs, attention_mask=mask, past_key_values=cache, use_cache=True
+        )
         return summed(logits, targets, scored)

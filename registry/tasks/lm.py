@@ -27,7 +27,9 @@ def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Exa
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
     prompt = _prompt(runner, spec)
     ends = runner.tokens([text[-32 * spec.input_tokens :] for text in texts])
-    return runner.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens)
+    return runner.generate(
+        [runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens
+    )
 
 
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:

@@ -42,7 +42,9 @@ class Runner:
         ending = self.tokens([after])[0]
         room = most - len(self.framed(ending))
         if room <= len(self.tokens([before])[0]):
-            raise InputError(f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text.")
+            raise InputError(
+                f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text."
+            )
         return [self.framed(ids + ending) for ids in self.tokens([before + text for text in texts], room)]
 
     def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
@@ -72,7 +74,9 @@ class Runner:
             self.check_length(max(example.length for example in examples) - 1)
             # Padding is on the right, where a causal model cannot see it, so it needs no mask.
             ids, _ = self.padded([example.source + example.target[:-1] for example in examples])
-            wanted, _ = self.padded([[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0)
+            wanted, _ = self.padded(
+                [[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0
+            )
             logits = self.logits_at(wanted.bool(), input_ids=ids)
         return summed(logits, targets, scored)
 
@@ -96,9 +100,15 @@ class Runner:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
             self.check_length(ids.shape[1] + (0 if self.seq2seq else most))
             output = self.model.generate(
-                input_ids=ids, attention_mask=mask, max_new_tokens=most, do_sample=False, pad_token_id=self._filler
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=most,
+                do_sample=False,
+                pad_token_id=self._filler,
             )
-            texts = self.tokenizer.batch_decode(output if self.seq2seq else output[:, ids.shape[1] :], skip_special_tokens=True)
+            texts = self.tokenizer.batch_decode(
+                output if self.seq2seq else output[:, ids.shape[1] :], skip_special_tokens=True
+            )
             for number, text in zip(batch, texts, strict=True):
                 answers[number] = text.strip()
         return answers
@@ -108,13 +118,20 @@ class Runner:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids, and where they are real."""
         width, fill = max(map(len, rows)), [self._filler if filler is None else filler]
-        ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
+        ids = [
+            fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row))
+            for row in rows
+        ]
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(self.model.device)
+        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(
+            self.model.device
+        )
 
     def check_length(self, tokens: int) -> None:
         if tokens > (limit := getattr(self.model.config, "max_position_embeddings", None) or tokens):
-            raise InputError(f"An example has {tokens} tokens and the model takes {limit}. Lower the task's input_tokens.")
+            raise InputError(
+                f"An example has {tokens} tokens and the model takes {limit}. Lower the task's input_tokens."
+            )
 
     @property
     def decoder_start(self) -> int:
@@ -123,7 +140,11 @@ class Runner:
 
     @cached_property
     def _filler(self) -> int:
-        options = (getattr(self.model.config, "pad_token_id", None), self.tokenizer.pad_token_id, self.tokenizer.eos_token_id)
+        options = (
+            getattr(self.model.config, "pad_token_id", None),
+            self.tokenizer.pad_token_id,
+            self.tokenizer.eos_token_id,
+        )
         return next((int(option) for option in options if option is not None), 0)
 
     @cached_property
@@ -134,7 +155,9 @@ class Runner:
 
     def _check_generative(self) -> None:
         if not self.model.can_generate():
-            raise InputError(f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly.")
+            raise InputError(
+                f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly."
+            )
 
 
 def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
@@ -147,7 +170,9 @@ def batches(lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int
     """Positions grouped by length, so that little is padding, up to about this many tokens a group."""
     groups: list[list[int]] = []
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and (len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens):
+        if groups and (
+            len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens
+        ):
             groups[-1].append(number)
         else:
             groups.append([number])

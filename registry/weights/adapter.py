@@ -41,7 +41,9 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
     saved = {
-        re.sub(r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")): tensor
+        re.sub(
+            r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")
+        ): tensor
         for name, tensor in load_tensors(folder).items()
     }
     files = load_files(folder, base.files)
@@ -50,7 +52,9 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     source = Source(folder, base.architecture, files, {})
     source.set_config(_adapted_config(config_in(files, folder), options, saved, folder))
     if not source.architecture.model:
-        raise WeightsError(f"transformers does not know the base's architecture, so {folder} cannot be applied to it.")
+        raise WeightsError(
+            f"transformers does not know the base's architecture, so {folder} cannot be applied to it."
+        )
     plain = options.get("peft_type") == "LORA" and all(
         _PLAIN_OPTIONS.fullmatch(option) or not value for option, value in options.items()
     )
@@ -60,7 +64,9 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     try:
         _fill(source, base, options, saved)
     except (KeyError, TypeError, AttributeError, re.error) as error:
-        raise WeightsError(f"{folder}/adapter_config.json is not a valid LoRA config: {gist(error)}") from None
+        raise WeightsError(
+            f"{folder}/adapter_config.json is not a valid LoRA config: {gist(error)}"
+        ) from None
     return source
 
 
@@ -103,7 +109,11 @@ def _adapted_config(
 
 def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:
     numbered = {str(number): label for number, label in enumerate(labels)}
-    return {**config, "id2label": numbered, "label2id": {label: number for number, label in enumerate(labels)}}
+    return {
+        **config,
+        "id2label": numbered,
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }
 
 
 def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str, Tensor]) -> None:
@@ -134,7 +144,9 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
             raise WeightsError(f"{folder} has only one LoRA factor for {module!r}. Save it again.")
         rank = pair["A"].shape[0]
         if rank != _for_module(options, "rank_pattern", "r", module):
-            raise WeightsError(f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's.")
+            raise WeightsError(
+                f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's."
+            )
         alpha = _for_module(options, "alpha_pattern", "lora_alpha", module)
         lora = LowRank(
             scale=alpha / (math.sqrt(rank) if options.get("use_rslora") else rank),
@@ -146,7 +158,9 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
             raise _misfit(name, folder)
         source.lora[name] = (lora, pair["A"], pair["B"])
     source.adapter = AdapterOrigin(
-        base_model=options.get("base_model_name_or_path"), task_type=options.get("task_type"), modules_to_save=whole
+        base_model=options.get("base_model_name_or_path"),
+        task_type=options.get("task_type"),
+        modules_to_save=whole,
     )
 
 
@@ -157,7 +171,9 @@ def _placed(source: Source, key: str) -> str:
 
 
 def _misfit(name: str, folder: Path) -> WeightsError:
-    return WeightsError(f"The tensor {name!r} of {folder} does not fit the base. Name the model that it adapts.")
+    return WeightsError(
+        f"The tensor {name!r} of {folder} does not fit the base. Name the model that it adapts."
+    )
 
 
 def _for_module(options: dict[str, Any], patterns: str, default: str, module: str) -> float:
@@ -171,7 +187,13 @@ def _module_kind(module: Any) -> Literal["linear", "conv1d", "embedding"]:
     import torch
     from transformers.pytorch_utils import Conv1D
 
-    return "embedding" if isinstance(module, torch.nn.Embedding) else "conv1d" if isinstance(module, Conv1D) else "linear"
+    return (
+        "embedding"
+        if isinstance(module, torch.nn.Embedding)
+        else "conv1d"
+        if isinstance(module, Conv1D)
+        else "linear"
+    )
 
 
 def _merge_with_peft(source: Source, base: Source, target: Path) -> None:
@@ -200,7 +222,9 @@ def _merge_with_peft(source: Source, base: Source, target: Path) -> None:
     if unset := [name for name in loading["missing_keys"] if not any(key.endswith(name) for key in kept)]:
         raise WeightsError(f"Neither {source.folder} nor its base has the tensor {some(sorted(unset), 3)}.")
     if (before - after).norm() > 1e-3 * before.norm():
-        raise WeightsError(f"Merging {source.folder} changes its output, so it has no vector. Add a merged model.")
+        raise WeightsError(
+            f"Merging {source.folder} changes its output, so it has no vector. Add a merged model."
+        )
     for name, data in source.files.items():
         (target / name).write_bytes(data)
 
@@ -211,4 +235,6 @@ def _probe(model: Any) -> Any:
     if model.main_input_name != "input_ids":
         return torch.zeros(1)
     tokens = torch.tensor([[3, 4, 5, 6]])
-    return model(input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0]
+    return model(
+        input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
+    )[0]

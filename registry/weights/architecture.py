@@ -12,7 +12,9 @@ from typing import Any
 
 from registry.errors import WeightsError, gist
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
+)
 # Settings that only matter in training, or that say how the model was saved.
 _INCIDENTAL = re.compile(
     r"^_|drop|dtype|version|use_cache|tie_word_embeddings|problem_type|label2id|task_specific_params|token_id"
@@ -59,7 +61,9 @@ class Architecture:
         owner = saved.rpartition(".")[0]
         modules = dict(self.model.named_modules())
         return _matches(self.model._keys_to_ignore_on_load_unexpected, saved) or any(
-            any(modules[name].children()) for name in (owner, f"{self.model.base_model_prefix}.{owner}") if name in modules
+            any(modules[name].children())
+            for name in (owner, f"{self.model.base_model_prefix}.{owner}")
+            if name in modules
         )
 
     def missing(self, present: Iterable[str]) -> list[str]:
@@ -77,13 +81,19 @@ class Architecture:
         """Each saved name without what compiled or distributed training put around it."""
         also = set(known)
         attempts = [{name: _WRAPPERS.sub("", name) for name in saved}]
-        while len({name.partition(".")[0] for name in attempts[-1].values()} - {""}) == 1 and len(attempts) < 5:
+        while (
+            len({name.partition(".")[0] for name in attempts[-1].values()} - {""}) == 1 and len(attempts) < 5
+        ):
             attempts.append({old: name.partition(".")[2] for old, name in attempts[-1].items()})
         return max(attempts, key=lambda names: sum(n in also or self.knows(n) for n in names.values()))
 
 
 def architecture_of(config: dict[str, Any]) -> Architecture:
-    return _built(json.dumps(config)) if config.get("model_type") and config.get("architectures") else Architecture(None, config)
+    return (
+        _built(json.dumps(config))
+        if config.get("model_type") and config.get("architectures")
+        else Architecture(None, config)
+    )
 
 
 def model_class(config: dict[str, Any]) -> Any:
@@ -138,7 +148,9 @@ def _built(text: str) -> Architecture:
         with quietly(), torch.device("meta"):
             return Architecture(cls(cls.config_class.from_dict(config)))
     except Exception as error:  # Each architecture validates its config in its own way.
-        raise WeightsError(f"transformers cannot build a {cls.__name__} from this config: {gist(error)}") from None
+        raise WeightsError(
+            f"transformers cannot build a {cls.__name__} from this config: {gist(error)}"
+        ) from None
 
 
 def _matches(patterns: Iterable[str] | None, name: str) -> bool:

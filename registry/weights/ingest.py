@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,7 +15,7 @@ from registry.weights.architecture import architecture_of
 from registry.weights.checkpoint import is_adapter
 from registry.weights.codecs import codec
 from registry.weights.identity import Scan, describe_file, scan, vocabulary_of
-from registry.weights.shelf import Verified
+from registry.weights.shelf import StoredModel, Verified
 from registry.weights.source import Source, counterparts, read_full
 from registry.weights.tensor import FLOATS, Tensor, on_all_cores, widest
 
@@ -24,14 +23,21 @@ IMPLAUSIBLE = 0.5
 """Unrelated weights of equal size are √2 apart; finetunes are usually under 0.1."""
 
 
-@dataclass
-class Draft:
-    """An object that is checked and has its id, but is not yet stored."""
+class Draft(StoredModel):
+    """An object that is checked and has its id, but still lies in its checkpoint's folder."""
 
-    manifest: Manifest
-    source: Source
-    tensors: dict[str, Tensor]
-    references: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(
+        self, manifest: Manifest, source: Source, tensors: dict[str, Tensor], base: "Draft | None" = None
+    ) -> None:
+        super().__init__(manifest, base)
+        self.source, self.tensors = source, tensors
+
+    def file(self, name: str) -> bytes:
+        return self.source.files[name]
+
+    def _open(self, name: str) -> Verified:
+        changed = f"{self.source.folder} changed while it was read. Use it once it is fully saved."
+        return Verified(self.tensors[name], self.manifest.stored[name], lambda _: WeightsError(changed))
 
     def write(self, store: Store, codec_name: str = "raw") -> None:
         """Store it, unless it is there and whole."""
@@ -42,10 +48,10 @@ class Draft:
             store.put_small_blob(data)
         blob = None
         if self.tensors:
-            changed = WeightsError(f"{self.source.folder} changed while it was read. Add it once it is fully saved.")
-            checked = {n: Verified(t, self.manifest.stored[n], lambda _: changed) for n, t in self.tensors.items()}
+            checked = {name: self._open(name) for name in self.tensors}
+            references = {name: found for name in self.tensors if (found := self.reference(name))}
             with scratch_file(store.scratch) as temporary:
-                encoder.write(temporary, checked, self.references)
+                encoder.write(temporary, checked, references)
                 blob = Blob(sha256=file_digest(temporary), size=temporary.stat().st_size)
                 store.take(blob_key(blob.sha256), temporary)
         store.put_manifest(self.manifest.model_copy(update={"blob": blob, "codec": codec_name}))
@@ -81,10 +87,21 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
     for alias, first in source.architecture.ties.items():
         if first in source.tensors:
             source.tensors.setdefault(alias, source.tensors[first])
-    references = {n: t for n, t in originals.items() if n in source.tensors and t.shape == source.tensors[n].shape}
-    factors = {f"{name}/{side}": t for name, (_, *pair) in source.lora.items() for side, t in zip("AB", pair, strict=True)}
-    own = {name: tensor for name, tensor in source.tensors.items() if tensor is not originals.get(name)} | factors
-    scans = {name: Scan(base.manifest.stored[inherited[name]], True, None) for name in source.tensors.keys() - own.keys()}
+    references = {
+        n: t for n, t in originals.items() if n in source.tensors and t.shape == source.tensors[n].shape
+    }
+    factors = {
+        f"{name}/{side}": t
+        for name, (_, *pair) in source.lora.items()
+        for side, t in zip("AB", pair, strict=True)
+    }
+    own = {
+        name: tensor for name, tensor in source.tensors.items() if tensor is not originals.get(name)
+    } | factors
+    scans = {
+        name: Scan(base.manifest.stored[inherited[name]], True, None)
+        for name in source.tensors.keys() - own.keys()
+    }
     scans |= _scan_all(source, own, references)
     _warn_if_implausible(source, scans)
 
@@ -115,10 +132,12 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
         task=task,
         adapter=source.adapter,
     )
-    return Draft(manifest, source, kept, references)
+    return Draft(manifest, source, kept, base)
 
 
-def _scan_all(source: Source, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> dict[str, Scan]:
+def _scan_all(
+    source: Source, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]
+) -> dict[str, Scan]:
     pairs = {(tensor, references.get(name)): name for name, tensor in tensors.items()}
     scans = on_all_cores(lambda pair: scan(*pair, f"{pairs[pair]!r} of {source.folder}"), pairs)
     found = dict(zip(pairs, scans, strict=True))
@@ -142,7 +161,9 @@ def _settle_ties(source: Source, scans: Mapping[str, Scan]) -> dict[str, str]:
 
 def _check_shapes(source: Source, originals: Mapping[str, Tensor]) -> None:
     """Rows may be added, as for new tokens or labels. Any other difference means another model."""
-    shapes = {name: (t.shape, originals[name].shape) for name, t in source.tensors.items() if name in originals}
+    shapes = {
+        name: (t.shape, originals[name].shape) for name, t in source.tensors.items() if name in originals
+    }
     for name, (own, original) in shapes.items():
         if len(own) != len(original) or own[1:] != original[1:]:
             raise WeightsError(

@@ -2,8 +2,10 @@
 
 import hashlib
 import threading
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from registry.store.objects import Store
 from registry.weights.codecs import codec
 from registry.weights.tensor import Array, Tensor, chunk_check, raw
 from registry.weights.tensorfile import InFile, read_tensors
+
+FILE_LIMIT = 128 << 20
+"""For a tokenizer or config file."""
 
 
 class Verified(Tensor):
@@ -47,11 +52,11 @@ class Verified(Tensor):
             raise self._complaint("does not match its hash")
 
 
-class StoredModel:
+class StoredModel(ABC):
     """A base, or a vector with its base."""
 
-    def __init__(self, store: Store, manifest: Manifest, base: "StoredModel | None") -> None:
-        self.store, self.manifest, self.base = store, manifest, base
+    def __init__(self, manifest: Manifest, base: "StoredModel | None") -> None:
+        self.manifest, self.base = manifest, base
         self._tensors: dict[str, Verified] = {}
         self._factors: dict[str, tuple[Array, Array]] = {}
 
@@ -67,8 +72,15 @@ class StoredModel:
             return None
         tensor = self.base.tensor(weight.base)
         if name not in self.manifest.stored and tensor.shape != weight.shape:
-            raise DamagedError(f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not.")
+            raise DamagedError(
+                f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not."
+            )
         return tensor
+
+    def reference(self, name: str) -> Verified | None:
+        """The base's tensor, if it has the shape of this stored one."""
+        tensor = self.base_tensor(name)
+        return tensor if tensor and tensor.shape == self.manifest.stored[name].shape else None
 
     def factors(self, name: str) -> tuple[Array, Array]:
         """`left @ right` is the unscaled LoRA update, in the orientation of the weight."""
@@ -77,6 +89,18 @@ class StoredModel:
             lora = self.manifest.weights[name].lora
             self._factors[name] = (b, a) if lora and lora.module == "linear" else (a.T, b.T)
         return self._factors[name]
+
+    @abstractmethod
+    def file(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def _open(self, name: str) -> Verified: ...
+
+
+class _InStore(StoredModel):
+    def __init__(self, store: Store, manifest: Manifest, base: StoredModel | None) -> None:
+        super().__init__(manifest, base)
+        self.store = store
 
     def file(self, name: str) -> bytes:
         file = self.manifest.files[name]
@@ -96,21 +120,27 @@ class StoredModel:
             blob = self.manifest.blob.sha256 if self.manifest.blob else self.manifest.id
             vars(self).pop("_entries", None)  # The next attempt looks at the store afresh.
             self._tensors.clear()
-            return self.store.damaged(blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}")
+            return self.store.damaged(
+                blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}"
+            )
 
         if name not in self.manifest.stored or name not in self._entries:
             raise complaint("is missing")
-        stored, reference = self.manifest.stored[name], self.base_tensor(name)
-        if reference and reference.shape != stored.shape:
-            reference = None
+        stored, reference = self.manifest.stored[name], self.reference(name)
         try:
-            return Verified(codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint)
+            return Verified(
+                codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint
+            )
         except WeightsError as error:
             raise complaint(f"cannot be read ({error})") from None
 
 
-FILE_LIMIT = 128 << 20
-"""For a tokenizer or config file."""
+class Objects(Protocol):
+    """Bases and vectors, by id."""
+
+    def open(self, object_id: str) -> StoredModel: ...
+
+    def prefetch(self, object_ids: Iterable[str]) -> None: ...
 
 
 class Shelf:
@@ -118,8 +148,17 @@ class Shelf:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.open = lru_cache(maxsize=128)(self._open)
+        self._recent = lru_cache(maxsize=128)(self._open)
+
+    def open(self, object_id: str) -> StoredModel:
+        return self._recent(object_id)
+
+    def prefetch(self, object_ids: Iterable[str]) -> None:
+        self.store.prefetch(object_ids)
+
+    def forget(self) -> None:
+        self._recent.cache_clear()
 
     def _open(self, object_id: str) -> StoredModel:
         manifest = self.store.manifest(object_id)
-        return StoredModel(self.store, manifest, self.open(manifest.base) if manifest.base else None)
+        return _InStore(self.store, manifest, self.open(manifest.base) if manifest.base else None)

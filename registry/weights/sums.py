@@ -68,7 +68,9 @@ class Sum(Tensor):
         except FloatingPointError:
             for tensor in (self.pivot, *(tensor for _, tensor in self.dense)):
                 tensor.check_hash()  # Damage can overflow before its checksum is complete.
-            raise WeightsError(f"The tensor {self.name!r} overflows {self.dtype}. Use smaller weights.") from None
+            raise WeightsError(
+                f"The tensor {self.name!r} overflows {self.dtype}. Use smaller weights."
+            ) from None
 
     def _chunk(self, index: int, slot: str) -> Array:
         if self.with_pivot and not self.dense and not self.updates:

@@ -1,0 +1,45 @@
+"""The `tvec` command."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import typer
+
+from pipelines.cli import adding, projects, serving, stages, studies
+from registry.cli import models, sharing, shell, versions
+
+_EXTRAS = {
+    "ray": "ray",
+    **dict.fromkeys(("datasets", "dvc", "python_calamine", "rouge_score", "ruamel", "umap"), "pipeline"),
+}
+_COMMANDS: list[Callable[..., None]] = [
+    *(models.resolve, models.build, adding.add),
+    *(
+        versions.list_versions,
+        versions.show,
+        versions.history,
+        versions.diff,
+        versions.promote,
+        versions.retire,
+    ),
+    *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.ui),
+    *(serving.serve, serving.predict),
+    *(projects.init, projects.split, projects.repro),
+    *(studies.analyze, studies.report, studies.soup, studies.backtest, studies.tune),
+]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(shell.before_any_command)
+    for command in _COMMANDS:
+        app.command(command.__name__.partition("_")[0])(command)
+    app.command(hidden=True)(stages.stage)
+    try:
+        shell.run(app, arguments)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
+            raise
+        sys.exit(f"Error: this needs {error.name}. Install time-vectors with its `{extra}` extra.")

@@ -1,0 +1,142 @@
+"""Commands that start a project, split its data and run it."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pipelines.cli.adding import Kind, Preset, Size
+from pipelines.cli.options import (
+    SOURCE,
+    By,
+    DateColumn,
+    DateFormat,
+    Encoding,
+    LabelColumn,
+    SummaryColumn,
+    TextColumn,
+    data_at,
+)
+from registry.cli.shell import Domain, Json, emit, say
+from registry.errors import InputError
+
+Cap = Annotated[int | None, Option(help="The most rows that each period keeps of this split.", min=1)]
+
+
+def init(
+    folder: Annotated[
+        Path, Argument(help="The project's folder. In an existing project, dvc.yaml is regenerated.")
+    ],
+    data: Annotated[str | None, Option(help=SOURCE)] = None,
+    by: By = "year",
+    task: Annotated[str | None, Option(help="The task's name.")] = None,
+    kind: Kind = None,
+    base: Annotated[str | None, Option(help="A hub name or a folder. Default: google-t5/t5-small.")] = None,
+    domain: Domain = None,
+    date: DateColumn = None,
+    text: TextColumn = None,
+    label: LabelColumn = None,
+    summary: SummaryColumn = None,
+    date_format: DateFormat = None,
+    encoding: Encoding = "utf-8-sig",
+    preset: Preset = None,
+    size: Size = None,
+    as_json: Json = False,
+) -> None:
+    """Write a DVC project that trains, scores and registers time vectors."""
+    from pipelines import dvcfile, scaffold
+    from pipelines.project import Project
+    from registry.tasks import kind_name
+
+    params, own = None, any((data, task, kind, base, domain, date, text, label, summary))
+    if (preset and own) or (size and not preset):
+        raise InputError("--preset takes --size and no other setting, and --size needs --preset.")
+    if (folder / "params.yaml").exists():
+        if preset or own:
+            raise InputError(
+                f"{folder} has a params.yaml. Edit it and run `tvec init` with no options, or choose a new folder."
+            )
+    elif preset:
+        from pipelines import paper
+
+        sizes = "".join(
+            f"#   t5-{name}: method {s.method}, learning_rate {s.learning_rate}\n"
+            for name, s in paper.SIZES.items()
+        )
+        params = f"# The paper's settings for each size of T5:\n{sizes}" + dvcfile.to_yaml(
+            paper.params(size or "small")
+        )
+    else:
+        source = data and data_at(
+            data, date_format, encoding, date=date, text=text, label=label, summary=summary
+        )
+        model = str(Path(base).resolve()) if base and Path(base).is_dir() else base or "google-t5/t5-small"
+        params = scaffold.starter(
+            folder, source or None, by, task, kind and kind_name(kind), base=model, domain=domain or "default"
+        )
+    scaffold.write_project(folder, params)
+    periods = {entry: found.periods for entry, found in Project(folder).params.tasks.items()}
+    emit(
+        as_json,
+        {"folder": str(folder), "tasks": periods},
+        f"Check {folder / 'params.yaml'}, then run `dvc repro` in that folder.",
+    )
+
+
+def split(
+    file: Annotated[str, Argument(help=SOURCE)],
+    out: Annotated[Path, Option(help="Gets PERIOD/train.jsonl, validation.jsonl and test.jsonl.")],
+    by: By = "year",
+    date: DateColumn = None,
+    text: TextColumn = None,
+    label: LabelColumn = None,
+    summary: SummaryColumn = None,
+    date_format: DateFormat = None,
+    encoding: Encoding = "utf-8-sig",
+    max_train: Cap = None,
+    max_validation: Cap = None,
+    max_test: Cap = None,
+    balance: Annotated[bool, Option("--balance", help="Within a cap, take the labels in turn.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Split dated text by period, and into train, validation and test."""
+    from datetime import date as day
+
+    from pipelines.data import split as splitting
+    from pipelines.data.periods import period_of
+    from pipelines.data.rows import Reader
+    from pipelines.params import MaxRows
+    from registry.files import new_folder
+
+    period_of(by, day(2000, 1, 1))  # Refuse a bad length before a long read.
+    data = data_at(file, date_format, encoding, date=date, text=text, label=label, summary=summary)
+    caps = MaxRows(train=max_train, validation=max_validation, test=max_test)
+    named = {"label": label, "summary": summary}
+    reader = Reader(
+        data.model_copy(update={"max_rows": caps, "balance": balance}),
+        needs=[role for role, column in named.items() if column],
+        may_have=[role for role, column in named.items() if not column],
+    )
+    with new_folder(out, ".tvec-splits") as temporary:
+        done = splitting.split(reader, by, temporary)
+    emit(as_json, done.counts, done)
+    if as_json:
+        say(done)
+
+
+def repro(
+    ray: Annotated[str | None, Option(help="The address of a Ray cluster, or `local`.")] = None,
+    store: Annotated[
+        str | None, Option(help="s3://bucket/prefix for the workers. Default: ray.store, TVEC_STORE.")
+    ] = None,
+) -> None:
+    """Run `dvc repro`; with --ray, its finetunes, evaluations and sweeps as Ray tasks."""
+    from pipelines.project import Project
+    from pipelines.scaffold import dvc
+
+    project = Project()
+    if ray:
+        from pipelines.cluster.driver import run_on
+
+        run_on(project, ray, store)
+    dvc(project.root, "repro")

@@ -1,0 +1,72 @@
+"""What a Ray task does: fetch its inputs, call the stage's own function, and deliver the result."""
+
+from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
+from safetensors.numpy import save_file
+
+from pipelines.cluster.parcels import Parcel, deliver, finished, store_at, unpack
+from pipelines.data.samples import Sample
+from pipelines.scoring import Scorer, Trial
+from pipelines.training.jobs import Job
+from registry.documents import parse_json
+from registry.files import new_folder
+from registry.manifest import Blob, TaskSpec
+from registry.plan import Plan
+from registry.store.s3 import cache_folder
+from registry.weights.export import write_base
+from registry.weights.shelf import Shelf
+
+COUNTS = "counts.safetensors"
+
+
+def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: str | None) -> None:
+    from pipelines.training import finetune as training
+
+    store = _shelf(address).store
+    if finished(store, job.key):
+        return
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        unpack(store, splits, folder / "splits")
+        training.finetune(job, _base_folder(address, base_id), folder / "splits", folder / "work", git_commit)
+        deliver(store, job.key, folder / "work" / "result")
+
+
+def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob) -> None:
+    shelf = _shelf(address)
+    with _node_lock():
+        shelf.prefetch([plan.base])
+    sample = Sample(parse_json(shelf.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
+    trial = Trial(plan, spec, sample)
+    with TemporaryDirectory() as folder:
+        save_file({"counts": _scorer(address).measure(trial)}, Path(folder) / COUNTS)
+        deliver(shelf.store, trial.key, Path(folder))
+
+
+@lru_cache(maxsize=1)
+def _shelf(address: str) -> Shelf:
+    return Shelf(store_at(address))
+
+
+@lru_cache(maxsize=1)
+def _scorer(address: str) -> Scorer:
+    """A worker keeps its model from one task to the next."""
+    return Scorer(_shelf(address), cache_folder() / "scores")
+
+
+def _base_folder(address: str, base_id: str) -> Path:
+    folder = cache_folder() / "bases" / base_id
+    with _node_lock():
+        if not folder.exists():
+            with new_folder(folder, ".tvec-base") as temporary:
+                write_base(_shelf(address).open(base_id), temporary)
+    return folder
+
+
+def _node_lock() -> FileLock:
+    """Of a node's workers, only the first fetches the base."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    return FileLock(cache_folder() / "base.lock")

@@ -1,0 +1,1 @@
+"""From dated text, as people keep it, to splits by period."""

@@ -1,0 +1,42 @@
+"""The periods of one length that cover some dates."""
+
+import re
+from collections.abc import Sequence
+from datetime import date
+
+from registry.errors import InputError
+from registry.period import Period
+
+MAX_PERIODS = 20_000
+
+
+def period_of(by: str, day: date, first_year: int = 0) -> Period:
+    """Ranges of years, such as `3y`, count from `first_year`."""
+    length = by.strip().lower()
+    if match := re.fullmatch(r"([1-9]\d?)y", length):
+        start = day.year - (day.year - first_year) % int(match[1])
+        return Period.parse(f"{start}-{start + int(match[1]) - 1}")
+    names = {
+        "year": f"{day.year}",
+        "quarter": f"{day.year}-Q{(day.month + 2) // 3}",
+        "month": f"{day.year}-{day.month}",
+        "day": day.isoformat(),
+    }
+    if length not in names:
+        raise InputError(
+            f"Data cannot be split by {by!r:.40}. Choose year, quarter, month, day, or years as in 3y."
+        )
+    return Period.parse(names[length])
+
+
+def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
+    """From the first date to the last, empty ones too."""
+    first, last = min(dates).start, max(dates).start
+    periods = [period_of(by, first, first.year)]
+    while periods[-1].end <= last:
+        periods.append(period_of(by, periods[-1].end, first.year))
+        if len(periods) > MAX_PERIODS:
+            raise InputError(
+                f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones."
+            )
+    return periods

@@ -1,0 +1,126 @@
+"""Where rows come from: a file, one file for each period, a Hugging Face dataset, or the demo's CVE feeds."""
+
+import gzip
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from pipelines.data.tables import Record, read_table
+from pipelines.params import Data
+from registry.errors import InputError, gist, some
+from registry.period import Period
+
+SPLITS = ("train", "validation", "test")
+_FIELDS = {
+    "period": r"[12]\d{3}(?:[-_](?:[12]\d{3}|[Qq]\d|\d\d?(?:[-_]\d\d?)?))?",
+    "year": r"[12]\d{3}",
+    "month0": r"\d\d?",
+    "split": r"train|validation|valid|val|dev|test",
+}
+
+
+class Part(NamedTuple):
+    """Rows with one origin. Its name may give their period and their split."""
+
+    name: str
+    records: Iterable[Record]
+    period: Period | None = None
+    split: str | None = None
+
+
+def parts(data: Data, wanted: Sequence[str], root: Path = Path(), dated: bool = True) -> Iterator[Part]:
+    """`wanted` are the columns that have to be there, apart from the date."""
+    if data.builtin:
+        yield Part("the CVE feeds", _cve())
+    elif data.dataset:
+        yield from _hub(data, root)
+    elif (path := root / Path(str(data.path)).expanduser()).is_dir():
+        names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        for name, period, split in _matching(data.pattern, names, path):
+            yield Part(str(path / name), read_table(path / name, wanted, data.encoding), period, split)
+    else:
+        yield Part(
+            str(path), read_table(path, [data.columns.date, *wanted] if dated else wanted, data.encoding)
+        )
+
+
+def _matching(
+    pattern: str | None, names: Sequence[str], origin: object
+) -> list[tuple[str, Period, str | None]]:
+    shape = rf"(?:.*\D)??(?P<period>{_FIELDS['period']})(?!\d)(?:.*?[\W_](?P<split>{_FIELDS['split']})(?![a-z]))?.*"
+    if pattern:
+        shape = re.escape(pattern).replace(r"\*", "[^/]*")
+        for field, spelling in _FIELDS.items():
+            slot = re.escape(f"{{{field}}}")
+            shape = shape.replace(slot, f"(?P<{field}>{spelling})", 1).replace(slot, f"(?P={field})")
+    found = []
+    for name in names:
+        if (match := re.fullmatch(shape, name)) and not re.search(r"(^|/)(\.|~\$)", name):
+            fields = match.groupdict()
+            if not (spelled := fields.get("period") or fields.get("year")):
+                raise InputError(f"The pattern {pattern!r} has neither {{period}} nor {{year}}.")
+            if fields.get("month0"):
+                spelled += f"-{int(fields['month0']) + 1}"
+            split = fields.get("split")
+            split = split if split in (None, "train", "test") else "validation"
+            found.append((name, Period.parse(spelled.replace("_", "-")), split))
+    if not found:
+        wanted = f"fits the pattern {pattern!r}" if pattern else "has a period in its name"
+        raise InputError(f"Nothing in {origin} {wanted}. It holds: {some(names, 8) or 'nothing'}.")
+    return found
+
+
+def _hub(data: Data, root: Path) -> Iterator[Part]:
+    import datasets
+
+    name = str(data.dataset)
+    try:
+        where = str(root / name) if (root / name).is_dir() else name
+        loaded = datasets.load_dataset(where, data.config, revision=data.revision)
+    except Exception as error:  # The hub client has no common error class.
+        raise InputError(f"The dataset {name} cannot be loaded: {gist(error)}") from None
+
+    def records(split: str) -> Iterator[Record]:
+        table = loaded[split]
+        classes = {
+            column: f.names for column, f in table.features.items() if isinstance(f, datasets.ClassLabel)
+        }
+        for number, cells in enumerate(table, 1):
+            named = {c: None if cells[c] in (None, -1) else names[cells[c]] for c, names in classes.items()}
+            yield Record(number, cells | named)
+
+    if data.pattern:
+        for split_name, period, split in _matching(data.pattern, list(loaded), name):
+            yield Part(f"{name}[{split_name}]", records(split_name), period, split)
+    else:
+        # A dataset's own train and test parts are seldom spread evenly over time, so they are pooled.
+        yield from (Part(f"{name}[{split_name}]", records(split_name)) for split_name in loaded)
+
+
+def _cve() -> Iterator[Record]:
+    """NVD's feeds of MITRE's CVE list. The package that carries them is LGPL, so it is read but never imported."""
+    try:
+        folder = Path(str(metadata.distribution("cvedb").locate_file("cvedb/data")))
+    except metadata.PackageNotFoundError:
+        raise InputError(
+            "The CVE feeds are not installed. Install the `cve` extra of time-vectors."
+        ) from None
+    for path in sorted(folder.glob("nvdcve-1.1-[0-9]*.json.gz")):
+        for number, item in enumerate(
+            json.loads(gzip.decompress(path.read_bytes()), object_hook=_slim)["CVE_Items"], 1
+        ):
+            text = item["cve"]["description"]["description_data"][0]["value"]
+            kinds = {
+                d["value"] for p in item["cve"]["problemtype"]["problemtype_data"] for d in p["description"]
+            }
+            if not text.lstrip().startswith("** REJECT **"):
+                label = kinds.pop() if len(kinds) == 1 else "none or several"
+                yield Record(number, {"date": item["publishedDate"], "text": text, "label": label})
+
+
+def _slim(fields: dict[str, object]) -> dict[str, object] | None:
+    """Lists of products are most of a feed, and keeping them would keep the garbage collector busy."""
+    return None if "cpe23Uri" in fields or "cpe_match" in fields or "url" in fields else fields

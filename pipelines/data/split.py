@@ -1,0 +1,173 @@
+"""Split dated rows by period, then into train, validation and test.
+
+A row's split and its place in the file follow from a hash of its text, so the order of the input does not matter
+and later rows change no earlier file. Texts wait on disk; memory holds a few numbers for each row.
+"""
+
+import json
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+from tqdm import tqdm
+from xxhash import xxh3_64_intdigest
+
+from pipelines.data.overlap import WORDS, Overlap
+from pipelines.data.periods import periods_by
+from pipelines.data.rows import Reader
+from pipelines.data.sources import SPLITS
+from registry.cli.shell import table
+from registry.errors import InputError, some, warn
+from registry.files import write_json
+from registry.period import Period
+from registry.weights.tensor import Array
+
+THIN = {"train": 50, "test": 10}
+MAX_LABELS = 1000
+_TRAIN, _VALIDATION, _TEST, _UNASSIGNED = range(4)
+_PACKING = struct.Struct("<QQIIIIB")
+_ROW = np.dtype(
+    [("text", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("rest", "<u4"), ("date", "<u4"), ("label", "<u4"), ("split", "u1")]
+)  # fmt: skip
+
+
+@dataclass
+class Summary:
+    counts: dict[str, dict[str, int]]
+    overlap: dict[str, float | None]
+    labels: list[str]
+    """Those that were written. Beyond `MAX_LABELS`, only some."""
+
+    def __str__(self) -> str:
+        shares = {period: None if share is None else f"{share:.1%}" for period, share in self.overlap.items()}
+        rows = [(period, *counts.values(), shares[period]) for period, counts in self.counts.items()]
+        return table(("period", *SPLITS, f"test texts with a {WORDS}-gram from train"), rows)
+
+
+def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True) -> Summary:
+    """`periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named."""
+    with TemporaryFile(dir=out) as spool:
+        rows, labels = _spool(reader, spool)
+        dates = reader.dates.periods()
+        starts, ends = (
+            np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end")
+        )
+        order = _earliest_of_each_text(rows, starts)
+        reader.dropped.add("a text that came earlier", count=len(rows) - len(order))
+        days = starts[rows["date"][order]]
+        wanted = periods_by(periods, dates) if isinstance(periods, str) else periods
+        summary, written = Summary({}, {}, []), set()
+        placed = np.zeros(len(order), bool)
+        for period in tqdm(wanted, "Splitting", leave=False, delay=1):
+            span = slice(*np.searchsorted(days, [period.start.toordinal(), period.end.toordinal()]))
+            inside = ends[rows["date"][order[span]]] <= period.end.toordinal()
+            placed[span] |= inside
+            if inside.any():
+                chosen = _choose(rows[order[span][inside]], reader)
+                written.update(np.unique(np.concatenate([part["label"] for part in chosen])).tolist())
+                summary.counts[period.name] = dict(zip(SPLITS, map(len, chosen), strict=True))
+                summary.overlap[period.name] = _write(chosen, spool, dates, out / period.name)
+    for code, count in zip(*np.unique(rows["date"][order[~placed]], return_counts=True), strict=True):
+        if any(dates[code].start < period.end and period.start < dates[code].end for period in wanted):
+            reader.dropped.add("a date that spans more than one period", dates[code].name, int(count))
+    reader.dropped.report()
+    if not summary.counts:
+        first, last = date.fromordinal(int(starts.min())), date.fromordinal(int(ends.max()) - 1)
+        raise InputError(
+            f"No row lies within {some(wanted)}. The data runs from {first} to {last}, as in {dates[0]}."
+        )
+    if thin:
+        _name_thin_periods(wanted, summary, reader)
+    summary.labels = sorted(label for code, label in labels.items() if code in written)
+    return summary
+
+
+def _spool(reader: Reader, spool: IO[bytes]) -> tuple[Array, dict[int, str]]:
+    packed, offset = bytearray(), 0
+    labels: dict[int, str] = {}
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    for row in tqdm(reader.rows(), "Reading", unit=" rows", leave=False, delay=1):
+        line = encode(row.fields).encode()
+        label = xxh3_64_intdigest(row.fields.get("label", "").encode()) >> 32
+        if "label" in row.fields and len(labels) <= MAX_LABELS:
+            labels[label] = row.fields["label"]
+        text = xxh3_64_intdigest(" ".join(row.fields["text"].split()).encode())
+        given = SPLITS.index(row.split) if row.split else _UNASSIGNED
+        packed += _PACKING.pack(
+            text, offset, len(line), xxh3_64_intdigest(line) >> 32, row.date, label, given
+        )
+        offset += spool.write(line)
+    spool.flush()
+    return np.frombuffer(packed, _ROW), labels
+
+
+def _earliest_of_each_text(rows: Array, starts: Array) -> Array:
+    """Their positions, in order of date."""
+    order = np.lexsort((rows["rest"], rows["split"], starts[rows["date"]], rows["text"]))
+    texts = rows["text"][order]
+    kept: Array = order[np.concatenate([[True], texts[1:] != texts[:-1]])]
+    return kept[np.argsort(starts[rows["date"][kept]], kind="stable")]
+
+
+def _choose(rows: Array, reader: Reader) -> list[Array]:
+    """A period's three splits: 80, 10 and 10 in a hundred, unless the source has its own."""
+    tenth, splits = rows["text"] % 10, rows["split"].copy()
+    carved = [wanted for wanted in (_VALIDATION, _TEST) if not (splits == wanted).any()]
+    for wanted in (_VALIDATION, _TEST):
+        donors = (_TRAIN, _UNASSIGNED) if wanted in carved else (_UNASSIGNED,)
+        splits[np.isin(splits, donors) & (tenth == wanted)] = wanted
+    splits[splits == _UNASSIGNED] = _TRAIN
+    chosen = []
+    for number, name in enumerate(SPLITS):
+        part = rows[splits == number]
+        part = part[np.argsort(part["text"])]
+        if reader.data.balance:
+            part = part[np.argsort(_rank_within(part["label"]), kind="stable")]
+        chosen.append(part[: getattr(reader.data.max_rows, name)])
+    return chosen
+
+
+def _rank_within(groups: Array) -> Array:
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
+def _write(chosen: Sequence[Array], spool: IO[bytes], dates: Sequence[Period], folder: Path) -> float | None:
+    def lines(part: Array) -> Iterator[bytes]:
+        for start in range(0, len(part), 10_000):
+            for offset, size, code in part[start : start + 10_000][["offset", "size", "date"]].tolist():
+                yield b'{"date": "%s", %s\n' % (
+                    dates[code].name.encode(),
+                    os.pread(spool.fileno(), size - 1, offset + 1),
+                )
+
+    folder.mkdir(parents=True)
+    overlap = Overlap(json.loads(line)["text"] for line in lines(chosen[_TEST]))
+    for name, part in zip(SPLITS, chosen, strict=True):
+        with (folder / f"{name}.jsonl").open("wb") as file:
+            for line in lines(part):
+                file.write(line)
+                if name == "train":
+                    overlap.see(json.loads(line)["text"])
+    write_json(folder / "overlap.json", overlap.to_dict())
+    return overlap.share
+
+
+def _name_thin_periods(wanted: Sequence[Period], summary: Summary, reader: Reader) -> None:
+    if empty := [period for period in wanted if period.name not in summary.counts]:
+        warn(f"No rows for {some(empty, 12)}.")
+    least = {name: min(rows, getattr(reader.data.max_rows, name) or rows) for name, rows in THIN.items()}
+    if thin := [
+        period for period, counts in summary.counts.items() if any(counts[n] < least[n] for n in least)
+    ]:
+        warn(
+            f"Thin periods, with under {least['train']} training or {least['test']} test rows: {some(thin, 12)}."
+        )

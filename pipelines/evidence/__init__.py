@@ -1,0 +1,1 @@
+"""Measure which weights are best for periods that nobody trained on, for `resolve` to use."""

@@ -1,0 +1,78 @@
+"""The mixture of `lm` vectors under which some text is likeliest, by gradient descent on its weights.
+
+The slope along a weight is the inner product of the loss's gradient with that vector, so one backward pass gives
+the slopes of all.
+"""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tqdm import trange
+
+from pipelines.data.samples import Sample
+from pipelines.study import Study, alone
+from registry.rules import term
+from registry.tasks.runner import Example, Runner, batches
+from registry.weights.merge import Merge, Part
+from registry.weights.tensor import Array
+
+_BATCH = 16
+_SHARE_RATE, _SIZE_RATE = 0.15, 0.05
+
+
+def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
+    """Starts from equal shares, so it knows nothing of the calendar.
+
+    The loss is far steeper in the mixture's overall size than in its shares, so each has its own step length.
+    """
+    vectors, scorer = language.vectors, language.scorer
+    merges = [Merge([Part(scorer.objects.open(version.vector))]) for version in vectors]
+    examples = language.kind.examples(
+        scorer.runner(language.plan(alone(vectors[0]))), language.spec, texts.rows
+    )
+    shuffler = random.Random(0)
+    shares, size = np.full(len(vectors), 1 / len(vectors)), 1.0
+    momentum, squares = np.zeros(len(vectors) + 1), np.zeros(2)
+    for step in trange(steps if examples else 0, desc="Fitting", leave=False):
+        runner = scorer.runner(
+            language.plan([term(v, w) for v, w in zip(vectors, size * shares, strict=True)])
+        )
+        along = slopes(runner, merges, shuffler.sample(examples, min(_BATCH, len(examples))))
+        slope = np.append(along - along.mean(), shares @ along)
+        momentum = (momentum + slope) / 2
+        squares += (slope[:-1] @ slope[:-1], slope[-1] ** 2)
+        typical, decay = np.sqrt(squares / (step + 1)) + 1e-12, 1 - step / steps
+        shares = shares - _SHARE_RATE * decay * momentum[:-1] / typical[0]
+        size -= _SIZE_RATE * decay * momentum[-1] / typical[1]
+    return np.asarray(np.round(size * shares, 3))
+
+
+def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example]) -> Array:
+    """Of the mean loss for each token, along each merge's delta."""
+    deltas = [merge.deltas() for merge in merges]
+    parameters = {
+        name: p
+        for name, p in runner.model.named_parameters(remove_duplicate=False)
+        if any(name in d for d in deltas)
+    }
+    found = np.zeros(len(merges))
+    try:
+        for parameter in parameters.values():
+            parameter.requires_grad_(True)
+        for batch in batches([example.length for example in examples]) if parameters else ():
+            (-runner.log_likelihoods([examples[number] for number in batch]).sum()).backward()
+        for name, parameter in parameters.items():
+            if parameter.grad is None:
+                continue
+            gradient = parameter.grad.float().cpu()
+            for number, (merge, delta) in enumerate(zip(merges, deltas, strict=True)):
+                if name in delta and merge.lead.manifest.stored.get(name):
+                    found[number] += float((gradient * torch.from_numpy(delta[name].whole())).sum())
+                elif name in delta:
+                    left, right = map(torch.from_numpy, merge.tensors[name].factors())
+                    found[number] += float((left.T @ gradient * right).sum())
+    finally:
+        runner.model.requires_grad_(False).zero_grad()
+    return found / sum(len(example.target) for example in examples)

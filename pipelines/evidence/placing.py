@@ -1,0 +1,100 @@
+"""Place a period among the trained ones by what its raw text looks like, and carry that to the task vectors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import nnls
+
+from pipelines.data.samples import Sample
+from pipelines.evidence.inputs import spec_of
+from pipelines.prepare import RECIPES
+from pipelines.study import Study, Terms, alone
+from registry import rules
+from registry.documents import digest
+from registry.files import read_json, write_json
+from registry.names import LM
+from registry.planner import Choices
+from registry.vector import Version
+from registry.weights.geometry import total
+from registry.weights.tensor import Array
+
+APPROACHES = {
+    "mixture": "lm loss of mixtures",
+    "vote": "likeliest lm for each text",
+    "geometry": "geometry of its lm vector",
+}
+_MOST_VECTORS = 8
+
+
+class Placing:
+    """The closest task vectors that each have an `lm` vector. For language modelling, the two are the same."""
+
+    def __init__(self, study: Study, choices: Choices) -> None:
+        self.is_lm = study.spec.kind == LM
+        pairs: dict[str, tuple[Version, Version]] = {}
+        for version in sorted(choices.vectors, key=lambda v: (v.span.distance(choices.period), v.span)):
+            if (partner := version if self.is_lm else rules.containing(version.span, choices.lm)) and len(
+                pairs
+            ) < _MOST_VECTORS:
+                pairs.setdefault(partner.vector, (version, partner))
+        ordered = sorted(pairs.values(), key=lambda pair: pair[0].span)
+        self.vectors, partners = [version for version, _ in ordered], [partner for _, partner in ordered]
+        self.language = (
+            replace(study, vectors=partners, spec=spec_of(study, partners[0])) if partners else study
+        )
+        self.own = None if self.is_lm else rules.containing(choices.period, choices.lm)
+
+    @property
+    def approaches(self) -> list[str]:
+        """Those that apply."""
+        if len(self.vectors) < 2:
+            return ["mixture"] if self.is_lm else []
+        return [name for name in APPROACHES if name != "geometry" or self.own]
+
+    def weights(self, approach: str, texts: Sample, budget: int) -> Array:
+        weights = (
+            self._geometry()
+            if approach == "geometry"
+            else self._vote(texts)
+            if approach == "vote"
+            else self._mixture(texts, budget)
+        )
+        if self.is_lm and approach == "mixture":
+            return weights
+        # The size and the signs of a mixture of lm vectors say nothing about task vectors. Only its shares carry over.
+        shares = np.maximum(weights, 0) if weights.max() > 0 else np.ones(len(weights))
+        return np.asarray(shares / shares.sum())
+
+    def terms(self, weights: Array, vectors: Sequence[Version] | None = None) -> Terms:
+        return [
+            rules.term(v, weight)
+            for v, weight in zip(vectors or self.vectors, weights, strict=True)
+            if weight
+        ]
+
+    def _mixture(self, texts: Sample, budget: int) -> Array:
+        ids = [version.vector for version in self.language.vectors]
+        path = (
+            self.language.scorer.cache
+            / f"{digest(['mixture', ids, texts.id, budget, RECIPES['sweeps']])}.json"
+        )
+        if not path.exists():
+            from pipelines.evidence.mixture import fit_mixture
+
+            write_json(path, {"weights": fit_mixture(self.language, texts, budget).tolist()})
+        return np.array(read_json(path)["weights"])
+
+    def _vote(self, texts: Sample) -> Array:
+        counts = np.array(self.language.counts((alone(version), texts) for version in self.language.vectors))
+        return np.bincount(counts[:, counts[0, :, 1] > 0, 0].argmin(0), minlength=len(counts))
+
+    def _geometry(self) -> Array:
+        """The sum of the others, with no negative weight, that is closest to the period's own `lm` vector."""
+        assert self.own
+        products = total(
+            self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1
+        )
+        values, directions = np.linalg.eigh(products)
+        points = np.sqrt(np.maximum(values, 0))[:, None] * directions.T
+        return np.asarray(nnls(points[:, :-1], points[:, -1])[0])

@@ -1,0 +1,70 @@
+"""4.3, Table 2: the periods between the first and the last, from those two vectors alone."""
+
+import numpy as np
+
+from pipelines.bootstrap import Estimate
+from pipelines.experiments import Setting
+from pipelines.findings import Curves, Finding, Table
+from pipelines.study import Terms, alone
+from registry.rules import term
+
+_TUNED = "best α for each period (upper bound)"
+
+
+def run(setting: Setting) -> Finding:
+    study, steps = setting.study, setting.task.sweeps.steps
+    first, last = study.vectors[0], study.vectors[-1]
+    between = [v for v in study.vectors if first.span.position < v.span.position < last.span.position]
+    if not between:
+        return Finding(title="Interpolation", paper="4.3", sentence="This needs three or more periods.")
+
+    def mix(alpha: float) -> Terms:
+        return term(first, alpha), term(last, 1 - alpha)
+
+    alphas = [step / steps for step in range(steps + 1)]
+    sweep = np.reshape(
+        study.scores((mix(alpha), study.sample(v.period, "validation")) for v in between for alpha in alphas),
+        (len(between), -1),
+    )
+    best = [alphas[column] for column in (study.metric.sign * sweep).argmax(1)]
+    methods = {
+        f"first vector ({first.period})": [alone(first)] * len(between),
+        f"last vector ({last.period})": [alone(last)] * len(between),
+        "half of each": [mix(0.5)] * len(between),
+        "α by the calendar": [
+            mix(float(v.span.distance(last.span) / first.span.distance(last.span))) for v in between
+        ],
+        _TUNED: [mix(alpha) for alpha in best],
+        "the period's own vector": [alone(version) for version in between],
+    }
+    tests = [study.sample(version.period, "test") for version in between]
+    means = {
+        name: np.mean(study.draws(zip(plans, tests, strict=True)), axis=0) for name, plans in methods.items()
+    }
+    end = max(list(means.values())[:2], key=lambda draws: study.metric.sign * draws[0])
+    half, tuned = (Estimate.of(study.metric.sign * (means[name] - end)) for name in ("half of each", _TUNED))
+    return Finding(
+        title="Interpolation",
+        paper="4.3",
+        sentence=f"On the periods between {first.period} and {last.period}, half of each vector is {half.verdict} "
+        f"against the better end: a gain of {half}. With α tuned on each period's own labels, the gain is {tuned}.",
+        values={
+            "test": {name: Estimate.of(draws) for name, draws in means.items()},
+            "best_alpha": {version.period: alpha for version, alpha in zip(between, best, strict=True)},
+        },
+        figures=[
+            Curves(
+                title="interpolation sweep, on validation splits",
+                x_label=f"α, the weight of {first.period}",
+                y_label=study.metric.name,
+                x=alphas,
+                lines={version.period: row for version, row in zip(between, sweep.tolist(), strict=True)},
+            )
+        ],
+        tables=[
+            Table(
+                header=["model", f"mean test {study.metric.name}"],
+                rows=[[n, str(Estimate.of(d))] for n, d in means.items()],
+            )
+        ],
+    )

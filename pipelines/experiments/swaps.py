@@ -1,0 +1,59 @@
+"""A.7, Table 5: the first model on the last period, with some of its parameters taken from the last model."""
+
+from pipelines.bootstrap import Estimate
+from pipelines.experiments import Setting
+from pipelines.findings import Finding, Table
+from pipelines.study import Terms, alone
+from registry.rules import term
+from registry.weights.geometry import group_of
+
+
+def run(setting: Setting) -> Finding:
+    study = setting.study
+    first, last = study.vectors[0], study.vectors[-1]
+    changed = set(study.gram([first, last]))
+    groups = {
+        group: {name for name in changed if group_of(name) == group}
+        for group in ("feed-forward", "attention", "embeddings")
+    }
+    groups["non-embedding"] = changed - groups["embeddings"]
+
+    def swapped(names: set[str]) -> Terms:
+        if not names or names == changed:
+            return alone(last if names else first)
+        shares = ((first, changed - names), (last, names))
+        return [term(version, 1).model_copy(update={"only": tuple(sorted(only))}) for version, only in shares]
+
+    models = {
+        "none": alone(first),
+        **{group: swapped(names) for group, names in groups.items()},
+        "all": alone(last),
+    }
+    draws = dict(
+        zip(
+            models,
+            study.draws((terms, study.sample(last.period, "test")) for terms in models.values()),
+            strict=True,
+        )
+    )
+    gains = {name: Estimate.of(study.metric.sign * (found - draws["none"])) for name, found in draws.items()}
+    parts = [
+        f"{group} gains {gains[group].value:.3g}"
+        for group, names in groups.items()
+        if names and names != changed
+    ]
+    detail = (
+        f"Alone, {', '.join(parts)}." if parts else "Training changed one group only, so no swap is partial."
+    )
+    return Finding(
+        title="Parameter swaps",
+        paper="A.7",
+        sentence=f"On {last.period}, swapping all of the {first.period} model's parameters gains {gains['all']}. {detail}",
+        values={"test": {name: Estimate.of(found) for name, found in draws.items()}},
+        tables=[
+            Table(
+                header=[f"taken from {last.period}", f"test {study.metric.name}", "gain"],
+                rows=[[name, str(Estimate.of(found)), str(gains[name])] for name, found in draws.items()],
+            )
+        ],
+    )

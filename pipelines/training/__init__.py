@@ -1,0 +1,1 @@
+"""Finetuning. It needs torch, transformers and peft, and neither MLflow nor DVC."""

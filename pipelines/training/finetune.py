@@ -1,0 +1,132 @@
+"""Run a job from its start, or from where it was interrupted."""
+
+import json
+import math
+import random
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import safe_open
+from tqdm import tqdm
+
+from pipelines.data.periods import period_of
+from pipelines.data.samples import read_split
+from pipelines.training.jobs import RECORD, Job, Run
+from pipelines.training.learner import Learner
+from registry.documents import digest
+from registry.errors import InputError, WeightsError
+from registry.files import new_file, write_file
+from registry.period import Period
+from registry.tasks import Row, kind
+from registry.tasks.runner import Example
+
+DIVERGED = 1.25
+"""A run has diverged if its loss on its own first examples ends this many times as high as the base's."""
+
+
+class Step(NamedTuple):
+    examples: list[Example]
+    completes: str | None = None
+    """The period whose checkpoint is saved after this step."""
+
+
+def finetune(
+    job: Job,
+    base: Path,
+    splits: Path,
+    work: Path,
+    git_commit: str | None,
+    watch: Callable[[Run], None] = lambda _: None,
+) -> None:
+    """Leave the checkpoints and the record in `work/result`. `watch` is shown the record after every step."""
+    learner, state, result = Learner(base, job.training), work / "state.safetensors", work / "result"
+    steps = _schedule(job, learner, splits)
+    probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
+    untrained = learner.loss(probe)
+    run = Run(
+        id=uuid.uuid4().hex,
+        key=job.key,
+        name=job.name,
+        parameters=job.parameters,
+        data_hash=job.data.get(job.name) or digest(job.data),
+        git_commit=git_commit,
+        started=int(time.time() * 1000),
+        device=learner.device.type,
+        examples=sum(len(step.examples) for step in steps),
+        checkpoints={s.completes: s.completes if job.name == "online" else "." for s in steps if s.completes},
+    )
+    if state.exists():
+        learner.load_state(state)
+        with safe_open(state, "pt") as file:
+            run = Run.parse(file.metadata()["run"].encode(), state)
+
+    def refuse(finding: str) -> WeightsError:
+        shutil.rmtree(work, ignore_errors=True)
+        return WeightsError(
+            f"The finetune for {job.name} diverged: {finding}. Lower `training.learning_rate`."
+        )
+
+    last_saved = last_step = time.monotonic()
+    with tqdm(desc=f"Training {job.name}", total=len(steps), initial=len(run.losses), mininterval=1) as bar:
+        for number, step in list(enumerate(steps))[len(run.losses) :]:
+            decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
+            loss = learner.step(step.examples, job.training.learning_rate * decay)
+            if not math.isfinite(loss):
+                raise refuse(f"its loss is {loss} at step {number + 1}")
+            if step.completes:
+                if not (trained := learner.loss(probe)) <= DIVERGED * untrained:
+                    raise refuse(f"its loss rose from {untrained:.3g} to {trained:.3g}")
+                learner.save(
+                    result / run.checkpoints[step.completes], job.base["model"], job.base["revision"]
+                )
+            now = time.monotonic()
+            run = run.model_copy(
+                update={"losses": (*run.losses, loss), "seconds": run.seconds + now - last_step}
+            )
+            last_step = now
+            if now - last_saved >= job.training.checkpoint_seconds:
+                with new_file(state) as temporary:
+                    learner.save_state(temporary, {"run": run.to_bytes().decode()})
+                last_saved = time.monotonic()
+            watch(run)
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            bar.update()
+    write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
+
+
+def _schedule(job: Job, learner: Learner, splits: Path) -> list[Step]:
+    """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
+    training, shuffler = job.training, random.Random(job.training.seed)
+    size, task = training.batch_size * training.accumulation, kind(job.spec.kind)
+    periods = [read_split(splits, period, "train").rows for period in job.data]
+    phases: dict[str, list[Sequence[Row]]] = {job.period: periods}
+    if job.name == "online":
+        rows = sorted((row for rows in periods for row in rows), key=_month)
+        phases = {month.name: [list(group)] for month, group in groupby(rows, _month)}
+    steps = []
+    for period, groups in phases.items():
+        examples = [
+            e
+            for rows in groups
+            for e in task.examples(learner.runner, job.spec, rows)[: training.max_examples]
+        ]
+        if not examples:
+            raise InputError(
+                f"The texts of {period} are too short to train on. Add data for it, or leave it out."
+            )
+        for _ in range(training.epochs):
+            shuffler.shuffle(examples)
+            steps += [Step(examples[start : start + size]) for start in range(0, len(examples), size)]
+        steps[-1] = steps[-1]._replace(completes=period)
+    return steps
+
+
+def _month(row: Row) -> Period:
+    """A row that is dated only by its year stays so."""
+    date = Period.parse(row["date"])
+    return date if date.length > 1 else period_of("month", date.start)
