@@ -18,6 +18,9 @@ training:
   accumulation: 1
   learning_rate: 0.003
 
+evaluation:
+  precision: auto  # bf16 where the hardware has it
+
 tasks:
   weakness:
     kind: classification

@@ -25,9 +25,7 @@ def pipeline(project: Project) -> dict[str, Any]:
     stages["report"] = _stage("report", [_HERE.settings("all"), *results], [_HERE.report])
     # DVC's run cache passes over a stage with a persistent output, so an emptied registry is filled again.
     receipt = {_HERE.receipt.as_posix(): {"cache": False, "persist": True}}
-    stages["register"] = _stage(
-        "register", [_HERE.settings("all"), *vectors, *results, _HERE.report], [receipt]
-    )
+    stages["register"] = _stage("register", [_HERE.settings("all"), *vectors, *results, _HERE.report], [receipt])
     heatmap = {"template": "heatmap", "x": "eval_period", "y": "train_period"}
     return {
         "stages": stages,

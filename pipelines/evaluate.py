@@ -38,12 +38,6 @@ def evaluate(trained: Trained, entry: str, scorer: Scorer) -> None:
 
 def estimate_all(trained: Trained, entry: str, scorer: Scorer) -> dict[tuple[str, str], Estimate]:
     study = study_of(trained, entry, scorer)
-    cells = [
-        (version, period.name)
-        for version in study.vectors
-        for period in trained.project.task(entry).all_periods
-    ]
+    cells = [(version, period.name) for version in study.vectors for period in trained.project.task(entry).all_periods]
     draws = study.draws((alone(version), study.sample(period, "test")) for version, period in cells)
-    return {
-        (version.period, period): Estimate.of(d) for (version, period), d in zip(cells, draws, strict=True)
-    }
+    return {(version.period, period): Estimate.of(d) for (version, period), d in zip(cells, draws, strict=True)}

@@ -23,9 +23,7 @@ class LiveModel:
             self._model = (None, None)
             self._model = (architecture, found.model.to(best_device()).requires_grad_(False))
             del found.model  # It is about to become other plans.
-        files = {
-            name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"
-        }
+        files = {name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"}
         if self._tokenizer[0] != files:
             self._tokenizer = (files, found.tokenizer)
         return Runner(found.apply(self._model[1]), self._tokenizer[1])

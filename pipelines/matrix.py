@@ -99,13 +99,11 @@ def read_matrix(path: Path, metric: str | None = None, higher_is_better: bool | 
             if record.fault:
                 raise InputError(f"It has {record.fault}.")
             pair = tuple(Period.parse(cell_text(row.get(name))) for name in _KEYS)
-            values = (_number(row.get(metric)), _number(row.get("cosine")))
+            values = (parse_number(row.get(metric)), parse_number(row.get("cosine")))
         except InputError as error:
             raise InputError(f"Line {record.line} of {path}: {error}") from None
         if not math.isnan(values[0]) and cells.setdefault(pair, values)[0] != values[0]:
-            raise InputError(
-                f"Line {record.line} of {path} has a second score for {pair[0]} on {pair[1]}. Keep one."
-            )
+            raise InputError(f"Line {record.line} of {path} has a second score for {pair[0]} on {pair[1]}. Keep one.")
     trained, tested = (sorted({pair[side] for pair in cells}) for side in (0, 1))
     if not cells or max(len(trained), len(tested)) > MAX_PERIODS:
         raise InputError(f"{path} needs scores in {metric!r}, for at most {MAX_PERIODS} periods.")
@@ -115,26 +113,20 @@ def read_matrix(path: Path, metric: str | None = None, higher_is_better: bool | 
 
 
 def _only_metric(records: list[Record], path: Path) -> str:
-    filled = {
-        column_key(name) for record in records for name, value in record.cells.items() if cell_text(value)
-    }
+    filled = {column_key(name) for record in records for name, value in record.cells.items() if cell_text(value)}
     others = sorted(name for name in filled - set(_NOT_METRICS) if not re.fullmatch(r"column \d+", name))
     known = [name for name in others if _LOWER.search(name) or _HIGHER.search(name)]
     if len(known or others) != 1:
-        raise InputError(
-            f"{path} needs one metric column, and has: {some(others) or 'none'}. Name it with --metric."
-        )
+        raise InputError(f"{path} needs one metric column, and has: {some(others) or 'none'}. Name it with --metric.")
     return (known or others)[0]
 
 
-def _number(value: object) -> float:
+def parse_number(value: object) -> float:
     text = cell_text(value).replace("−", "-")
     if text.lower() in ("", "-", "na", "n/a", "#n/a", "nan", "null", "none"):
         return math.nan
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise InputError(
-            f"The comma in {text!r} may mark decimals or thousands. Write decimals with a point."
-        )
+        raise InputError(f"The comma in {text!r} may mark decimals or thousands. Write decimals with a point.")
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d\d?)?", text, re.IGNORECASE):
         raise InputError(f"{text!r:.40} is not a finite number. Write a plain one, or leave the cell empty.")
     return float(text.replace(",", "."))

@@ -12,9 +12,7 @@ OWNER = "KaiNylund"
 _NEWS, _TWITTER = ([str(year) for year in years] for years in (range(2012, 2017), range(2015, 2021)))
 _SCIENCE = [f"{year}-{year + 2}" for year in range(2006, 2019, 3)]
 # The authors count months from zero, and have no data for August 2012 and June 2016.
-_MONTHS = {
-    f"{y}-{m + 1:02}": f"{y}-{m}" for y in _NEWS for m in range(12) if f"{y}-{m}" not in ("2012-7", "2016-5")
-}
+_MONTHS = {f"{y}-{m + 1:02}": f"{y}-{m}" for y in _NEWS for m in range(12) if f"{y}-{m}" not in ("2012-7", "2016-5")}
 _PROMPTS = {"lm": "lm:", "summarization": "summarize: ", "classification": "text:"}
 _LUU = "https://github.com/Temporal-Misalignment/time-waits-for-no-one"
 _NEWSROOM = {
@@ -109,7 +107,7 @@ def params(size: str) -> dict[str, Any]:
     return {
         "base": {"model": f"google-t5/t5-{size}", "revision": None},
         "training": training | {"lora": {"rank": 8, "alpha": 32, "dropout": 0.1, "targets": ["q", "v"]}},
-        "sweeps": {"budget": 324},
+        "evaluation": {"budget": 324},
         "ray": {"cpus": 4, "gpus": 1},
         "tasks": tasks,
     }
@@ -119,18 +117,12 @@ def released(
     task: str, domain: str | None, size: str, period: str | None, monthly: bool, mirror: str | None
 ) -> Addition:
     """The authors' models of one task. `mirror` is a folder that holds them under their own names."""
-    found = [
-        d
-        for entry, d in DATASETS.items()
-        if key(task) in (d.task, entry) and key(domain or d.domain) == d.domain
-    ]
+    found = [d for entry, d in DATASETS.items() if key(task) in (d.task, entry) and key(domain or d.domain) == d.domain]
     if not found:
         where = f" in the domain {domain!r}" if domain else ""
         raise InputError(f"The paper has no task {task!r}{where}. {suggestion(key(task), ['lm', *DATASETS])}")
     if len(found) > 1:
-        raise InputError(
-            f"The paper has an lm for each of {some(d.domain for d in found)}. Choose one with --domain."
-        )
+        raise InputError(f"The paper has an lm for each of {some(d.domain for d in found)}. Choose one with --domain.")
     dataset = found[0]
     years, months = (
         {name: name for name in dataset.periods},
@@ -140,14 +132,11 @@ def released(
     if period is not None:
         times = {name: time for name, time in (years | months).items() if name == Period.parse(period).name}
     if not times:
-        raise InputError(
-            f"The paper's {dataset.task} has no model for {period or 'months'}. It has {some(years, 6)}."
-        )
+        raise InputError(f"The paper's {dataset.task} has no model for {period or 'months'}. It has {some(years, 6)}.")
     owner = OWNER if mirror is None else Path(mirror).resolve()
     return Addition(
         checkpoints={
-            Period.parse(name): f"{owner}/t5-{SIZES[size].tag}-{dataset.model}-{time}"
-            for name, time in times.items()
+            Period.parse(name): f"{owner}/t5-{SIZES[size].tag}-{dataset.model}-{time}" for name, time in times.items()
         },
         domain=dataset.domain,
         task=dataset.task,

@@ -33,6 +33,7 @@ Experiment = Literal[
     "swaps",
     "layers",
 ]
+Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
 _SOURCES = ("path", "dataset", "builtin")
 
@@ -125,7 +126,7 @@ class Training(Section):
     learning_rate: PositiveFloat = 8e-4
     schedule: Literal["linear", "constant"] = "linear"
     dropout: bool = True
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     max_examples: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 42
     tokens_per_pass: PositiveInt = 2048
@@ -137,7 +138,8 @@ class Training(Section):
         return self.model_dump(mode="json", exclude=ignored)
 
 
-class Sweeps(Section):
+class Evaluation(Section):
+    precision: Precision = "fp32"
     rows: PositiveInt | None = None
     budget: PositiveInt = 24
     steps: PositiveInt = 10
@@ -163,15 +165,13 @@ class Task(Section):
     experiments: Annotated[tuple[Experiment, ...], AfterValidator(_distinct)] = ()
     data: Data = Data()
     training: Training = Training()
-    sweeps: Sweeps = Sweeps()
+    evaluation: Evaluation = Evaluation()
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         words = list(dict.fromkeys(self.labels.values()))
         if sum(getattr(self.data, source) is not None for source in _SOURCES) != 1:
-            raise ValueError(
-                "its data needs one source. Set `data.path` to a file, or `data.dataset` to a hub name"
-            )
+            raise ValueError("its data needs one source. Set `data.path` to a file, or `data.dataset` to a hub name")
         if self.labels and self.kind != "classification":
             raise ValueError(f"`labels` are for classification, not for {self.kind}. Remove them")
         if len(words) == 1 or "" in words or len({word.lower() for word in words}) < len(words):
@@ -187,19 +187,17 @@ class Task(Section):
         return sorted(map(Period.parse, {*self.periods, *self.test_periods}))
 
     def spec(self, labels: list[str]) -> TaskSpec:
-        return TaskSpec(
-            labels=tuple(labels), **self.model_dump(include=set(TaskSpec.model_fields) - {"labels"})
-        )
+        return TaskSpec(labels=tuple(labels), **self.model_dump(include=set(TaskSpec.model_fields) - {"labels"}))
 
 
 class _Shared(Section):
-    """The top level. A task inherits `domain`, `data`, `training` and `sweeps`, and may override any part."""
+    """The top level. A task inherits `domain`, `data`, `training` and `evaluation`, and may override any part."""
 
     domain: Key = DEFAULT_DOMAIN
     base: Base
     data: Data = Data()
     training: Training = Training()
-    sweeps: Sweeps = Sweeps()
+    evaluation: Evaluation = Evaluation()
     ray: Ray = Ray()
 
 
@@ -215,18 +213,12 @@ class Params(_Shared):
         owners: dict[tuple[str, str, str], str] = {}
         for entry, task in self.tasks.items():
             if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", entry):
-                raise ValueError(
-                    f"tasks: {entry!r} names stages and folders, so use letters, digits, - and _"
-                )
+                raise ValueError(f"tasks: {entry!r} names stages and folders, so use letters, digits, - and _")
             for made in (*task.periods, *task.variants):
                 if (other := owners.setdefault((task.domain, task.name, made), entry)) != entry:
-                    raise ValueError(
-                        f"tasks: both {other} and {entry} train {made} of {task.name}. Remove one"
-                    )
+                    raise ValueError(f"tasks: both {other} and {entry} train {made} of {task.name}. Remove one")
             if "analogy" in task.experiments and not self.language_models(entry):
-                raise ValueError(
-                    f"tasks.{entry}.experiments: `analogy` needs another task, named lm, in its domain"
-                )
+                raise ValueError(f"tasks.{entry}.experiments: `analogy` needs another task, named lm, in its domain")
         return self
 
     def language_models(self, entry: str) -> list[str]:
@@ -258,11 +250,9 @@ def parse_params(fields: Any) -> Params:
         typed = _AsTyped.model_validate(fields)
         tasks = {}
         for entry, own in typed.tasks.items():
-            shared = {name: fields[name] for name in ("data", "training", "sweeps") if name in fields}
+            shared = {name: fields[name] for name in ("data", "training", "evaluation") if name in fields}
             if isinstance(own.get("data"), dict) and own["data"].keys() & _SOURCES:
-                shared["data"] = {
-                    k: v for k, v in shared.get("data", {}).items() if k not in (*_SOURCES, "pattern")
-                }
+                shared["data"] = {k: v for k, v in shared.get("data", {}).items() if k not in (*_SOURCES, "pattern")}
             defaults = {"name": entry, "domain": typed.domain, **({"kind": LM} if key(entry) == LM else {})}
             tasks[entry] = _overlaid(defaults | shared, own)
         return Params.model_validate(fields | {"tasks": tasks})

@@ -41,14 +41,10 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Load the model, and fail now if the task cannot predict."""
-        versions = self.registry.list(
-            task=self.query.task, domain=self.query.domain, variant=self.query.variant
-        )
+        versions = self.registry.list(task=self.query.task, domain=self.query.domain, variant=self.query.variant)
         self.answer(["a"], [versions[-1].span if versions else Period.parse(2000)])
 
-    def answer(
-        self, texts: Sequence[str], dates: Sequence[Period], progress: bool = False
-    ) -> list[dict[str, Any]]:
+    def answer(self, texts: Sequence[str], dates: Sequence[Period], progress: bool = False) -> list[dict[str, Any]]:
         answers: list[dict[str, Any]] = [{} for _ in texts]
         # There is one set of weights, so it is held from the switch until the last prediction.
         with self._lock:
@@ -65,9 +61,7 @@ class Predictor:
                 groups[plans[date].terms].append(number)
             for numbers in tqdm(groups.values(), "Predicting", disable=not progress, delay=1):
                 found = self.registry.build(plans[dates[numbers[0]]])
-                predictions = predict(
-                    self._live.become(found), found.task, [texts[number] for number in numbers]
-                )
+                predictions = predict(self._live.become(found), found.task, [texts[number] for number in numbers])
                 for number, prediction in zip(numbers, predictions, strict=True):
                     plan = plans[dates[number]]
                     answers[number] = {
@@ -80,9 +74,7 @@ class Predictor:
         return answers
 
 
-def dated_texts(
-    records: Sequence[Record], data: Data, origin: str, unit: str
-) -> tuple[list[str], list[Period]]:
+def dated_texts(records: Sequence[Record], data: Data, origin: str, unit: str) -> tuple[list[str], list[Period]]:
     """No row may be dropped, so any that cannot be read is an error."""
     wanted = (data.columns.text, data.columns.date)
     present = {column_key(name): name for record in records for name in record.cells}
@@ -120,9 +112,6 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data) -> Cou
         warn(message)
     write_table(
         out,
-        [
-            record.cells | {name: a[name] for name in _ADDED}
-            for record, a in zip(records, answers, strict=True)
-        ],
+        [record.cells | {name: a[name] for name in _ADDED} for record, a in zip(records, answers, strict=True)],
     )
     return Counter(answer["method"] for answer in answers)

@@ -6,11 +6,9 @@ from pathlib import Path
 from pipelines import dvcfile
 from pipelines.params import read_yaml
 from pipelines.project import Project
+from pipelines.recipes import RECIPES
 from registry.errors import InputError, some, warn
 from registry.files import write_json
-
-RECIPES = {"split": 1, "train": 1, "score": 1, "sweeps": 1}
-"""Stages depend on these and not on the source. Raise one when a change of the code changes that stage's result."""
 
 
 def configure(project: Project) -> None:
@@ -18,9 +16,7 @@ def configure(project: Project) -> None:
     params = project.params
     own, wanted = read_yaml(project.root / "dvc.yaml"), dvcfile.pipeline(project)
     if own.get("stages") != wanted["stages"]:
-        raise InputError(
-            "dvc.yaml no longer fits the tasks in params.yaml. Run `tvec init .` to regenerate it."
-        )
+        raise InputError("dvc.yaml no longer fits the tasks in params.yaml. Run `tvec init .` to regenerate it.")
     _check_sources(project)
     write_json(project.settings("all"), params.model_dump(mode="json", exclude={"ray"}))
     write_json(project.settings("base"), params.base.model_dump())
@@ -31,8 +27,9 @@ def configure(project: Project) -> None:
             "split": {name: fields[name] for name in ("data", "kind", "labels", "periods", "test_periods")},
             "train": {"task": task.spec([]).model_dump(), "training": task.training.recipe()},
             "periods": {"periods": sorted(task.periods)},
-            "score": {name: fields[name] for name in ("name", "periods", "test_periods")},
-            "sweeps": {**fields["sweeps"], "variants": task.variants, "lm": language},
+            "score": {name: fields[name] for name in ("name", "periods", "test_periods")}
+            | {"precision": task.evaluation.precision},
+            "sweeps": {**fields["evaluation"], "variants": task.variants, "lm": language},
         }
         for stage, values in settings.items():
             write_json(project.settings(f"{entry}.{stage}"), {"recipe": RECIPES.get(stage), **values})
@@ -63,14 +60,10 @@ def split_task(project: Project, entry: str) -> None:
     reader = Reader(task.data, [answer] if answer else [], labels=task.labels, root=project.root)
     summary = split(reader, task.all_periods, out)
     needs = [(p, "train", "periods") for p in task.periods]
-    needs += [
-        (p.name, "test", "periods" if p.name in task.periods else "test_periods") for p in task.all_periods
-    ]
+    needs += [(p.name, "test", "periods" if p.name in task.periods else "test_periods") for p in task.all_periods]
     for period, part, key in needs:
         if not summary.counts.get(period, {}).get(part):
-            raise InputError(
-                f"params.yaml: tasks.{entry}.{key}: {period} has no {part} rows. Remove it, or add data."
-            )
+            raise InputError(f"params.yaml: tasks.{entry}.{key}: {period} has no {part} rows. Remove it, or add data.")
     labels = list(dict.fromkeys(task.labels.values())) or summary.labels
     if answer == "label" and not 2 <= len(summary.labels) <= MAX_LABELS:
         raise InputError(

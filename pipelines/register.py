@@ -19,11 +19,7 @@ from registry.vector import Version
 def register(project: Project) -> None:
     location, trained = location_of(project), Trained(project)
     tracker = Tracker(location)
-    jobs = [
-        (entry, name)
-        for entry, task in project.params.tasks.items()
-        for name in (*task.periods, *task.variants)
-    ]
+    jobs = [(entry, name) for entry, task in project.params.tasks.items() for name in (*task.periods, *task.variants)]
     versions = [v for job in tqdm(jobs, "Registering", leave=False) for v in _logged(trained, tracker, *job)]
     log_report(tracker, project, project.report)
     last = read_json(project.receipt).get("vectors", {}) if project.receipt.exists() else {}
@@ -58,10 +54,7 @@ def _logged(trained: Trained, tracker: Tracker, entry: str, name: str) -> list[V
         "parameters": record.parameters,
     }
     lineage |= {"metric": metric, "scores": scores}
-    return [
-        version.but(created=now(), lineage=lineage, run=run.info.run_id)
-        for version in trained.of(entry, name)
-    ]
+    return [version.but(created=now(), lineage=lineage, run=run.info.run_id) for version in trained.of(entry, name)]
 
 
 def _settled(version: Version, index: Index, last: str | None) -> Version | None:

@@ -27,9 +27,7 @@ _DVC_CONFIG = """[core]
 _HEATMAP = {
     "data": {"values": "<DVC_METRIC_DATA>"},
     "title": "<DVC_METRIC_TITLE>",
-    "transform": [
-        {"calculate": "toNumber(datum.perplexity || datum.macro_f1 || datum.rouge_l)", "as": "score"}
-    ],
+    "transform": [{"calculate": "toNumber(datum.perplexity || datum.macro_f1 || datum.rouge_l)", "as": "score"}],
     "mark": {"type": "rect", "tooltip": True},
     "encoding": {
         "x": {"field": "<DVC_METRIC_X>", "type": "ordinal"},
@@ -40,9 +38,7 @@ _HEATMAP = {
 }
 
 
-def starter(
-    root: Path, data: Data | None, by: str, task: str | None, task_kind: str | None, **fields: Any
-) -> str:
+def starter(root: Path, data: Data | None, by: str, task: str | None, task_kind: str | None, **fields: Any) -> str:
     """The text of a first `params.yaml`. With data, it lists the periods found there."""
     periods, source = ["2019", "2020", "2021"], {"path": "data.csv"}
     if data:
@@ -51,9 +47,7 @@ def starter(
         if data.path:
             source["path"] = os.path.relpath(data.path, root)
     task_kind = task_kind or "lm"
-    templates = Environment(
-        loader=PackageLoader(__package__, ""), keep_trailing_newline=True, trim_blocks=True
-    )
+    templates = Environment(loader=PackageLoader(__package__, ""), keep_trailing_newline=True, trim_blocks=True)
     templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)
     columns = (data or Data()).columns.model_dump()
     name = task or {"lm": "lm", "classification": "classify", "summarization": "summarize"}[task_kind]
@@ -70,9 +64,7 @@ def write_project(root: Path, params: str | None) -> None:
 
     pipeline = root / "dvc.yaml"
     if pipeline.exists() and not dvcfile.is_generated(pipeline):
-        raise InputError(
-            f"{pipeline} was not written by `tvec init`. Move it away, or choose another folder."
-        )
+        raise InputError(f"{pipeline} was not written by `tvec init`. Move it away, or choose another folder.")
     if params is not None:
         parse_params(YAML(typ="safe", pure=True).load(params))
         write_file(root / "params.yaml", params.encode())
@@ -113,9 +105,7 @@ def _survey(data: Data, by: str, task_kind: str | None) -> tuple[str, list[str]]
 
     if task_kind is None:
         fields = next(Reader(data, may_have=("label", "summary")).rows()).fields
-        task_kind = (
-            "classification" if "label" in fields else "summarization" if "summary" in fields else "lm"
-        )
+        task_kind = "classification" if "label" in fields else "summarization" if "summary" in fields else "lm"
     answer = kind(task_kind).ANSWER
     with TemporaryDirectory() as folder:
         counts = split(Reader(data, [answer] if answer else []), by, Path(folder)).counts

@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 from tqdm import tqdm
 
 from pipelines.data.samples import Sample
-from pipelines.prepare import RECIPES
+from pipelines.params import Precision
+from pipelines.recipes import RECIPES
 from registry.documents import digest
 from registry.files import new_file
 from registry.manifest import TaskSpec
@@ -29,6 +30,7 @@ class Trial(NamedTuple):
     plan: Plan
     spec: TaskSpec
     sample: Sample
+    precision: Precision
 
     @property
     def model_key(self) -> str:
@@ -37,7 +39,7 @@ class Trial(NamedTuple):
 
     @property
     def key(self) -> str:
-        return digest([self.model_key, self.spec.model_dump(), self.sample.id, RECIPES["score"]])
+        return digest([self.model_key, self.spec.model_dump(), self.sample.id, self.precision, RECIPES["score"]])
 
 
 class Scorer:
@@ -60,10 +62,12 @@ class Scorer:
     def measure(self, trial: Trial) -> Array:
         import torch
 
+        from pipelines.precision import autocast
         from registry.weights.architecture import quietly
 
-        with torch.no_grad(), quietly():
-            counts = kind(trial.spec.kind).measure(self.runner(trial.plan), trial.spec, trial.sample.rows)
+        runner = self.runner(trial.plan)
+        with torch.no_grad(), quietly(), autocast(trial.precision):
+            counts = kind(trial.spec.kind).measure(runner, trial.spec, trial.sample.rows)
         return np.ascontiguousarray(counts)
 
     def runner(self, plan: Plan) -> "Runner":

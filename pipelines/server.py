@@ -47,9 +47,7 @@ class _Flavor:
         except (ValueError, TypeError):
             rows = pandas.DataFrame()
         if len(rows) > MAX_ROWS:
-            raise _Refusal(
-                f"The request has {len(rows)} rows, and the limit is {MAX_ROWS}. Send it in parts.", 413
-            )
+            raise _Refusal(f"The request has {len(rows)} rows, and the limit is {MAX_ROWS}. Send it in parts.", 413)
         if not {"text", "date"} <= {str(name).strip().lower() for name in rows.columns}:
             raise _Refusal(f"Each row needs a `text` and a `date`, as in {_SHAPE}.", 400)
         records = [Record(number, cells) for number, cells in enumerate(rows.to_dict("records"), 1)]
@@ -85,11 +83,7 @@ def serve(predictor: Predictor, host: str, port: int) -> None:
                 _error(f"The request is over the limit of {MAX_BYTES // MIB} MiB. Send it in parts.", 413),
                 413,
             )
-        elif (
-            not dict(scope["headers"])
-            .get(b"content-type", b"")
-            .startswith((b"application/json", b"text/csv"))
-        ):
+        elif not dict(scope["headers"]).get(b"content-type", b"").startswith((b"application/json", b"text/csv")):
             handler = JSONResponse(_error("Set Content-Type to application/json or text/csv.", 415), 415)
         await handler(scope, replay, send)
 

@@ -6,6 +6,7 @@ from functools import cache
 
 from pipelines.bootstrap import Draws, resampled, score
 from pipelines.data.samples import Sample, read_split
+from pipelines.params import Precision
 from pipelines.scoring import Scorer, Trial
 from pipelines.trained import Trained
 from registry.manifest import TaskSpec
@@ -28,6 +29,7 @@ class Study:
     scorer: Scorer
     sample: Callable[[str, str], Sample]
     """Of a period and a split."""
+    precision: Precision = "fp32"
 
     @property
     def kind(self) -> Kind:
@@ -49,7 +51,9 @@ class Study:
         )
 
     def counts(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[Array]:
-        return self.scorer.counts([Trial(self.plan(terms), self.spec, sample) for terms, sample in pairs])
+        return self.scorer.counts(
+            [Trial(self.plan(terms), self.spec, sample, self.precision) for terms, sample in pairs]
+        )
 
     def scores(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[float]:
         return [float(score(self.kind, counts.sum(0))) for counts in self.counts(pairs)]
@@ -71,7 +75,7 @@ def alone(version: Version) -> Terms:
 
 def study_of(trained: Trained, entry: str, scorer: Scorer, with_lm: bool = False) -> Study:
     project = trained.project
-    most = {"validation": project.task(entry).sweeps.rows, "test": None}
+    most = {"validation": project.task(entry).evaluation.rows, "test": None}
     language = project.params.language_models(entry) if with_lm else []
     return Study(
         vectors=trained.series(entry),
@@ -79,4 +83,5 @@ def study_of(trained: Trained, entry: str, scorer: Scorer, with_lm: bool = False
         spec=project.spec(entry),
         scorer=scorer,
         sample=cache(lambda period, split: read_split(project.splits(entry), period, split, most[split])),
+        precision=project.task(entry).evaluation.precision,
     )

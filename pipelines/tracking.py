@@ -35,16 +35,12 @@ class Tracker:
                 self.catalog.create()
         self.client = self.catalog.client
 
-    def run(
-        self, experiment: str, record: str, name: str, tags: Mapping[str, str], started: int | None = None
-    ) -> Any:
+    def run(self, experiment: str, record: str, name: str, tags: Mapping[str, str], started: int | None = None) -> Any:
         with self.catalog.explained():
             experiment_id = self._experiment(experiment)
             found = self.client.search_runs([experiment_id], f"tags.record = '{record}'", max_results=1)
             return (
-                found[0]
-                if found
-                else self.client.create_run(experiment_id, started, {**tags, "record": record}, name)
+                found[0] if found else self.client.create_run(experiment_id, started, {**tags, "record": record}, name)
             )
 
     def log(self, run: Any, parameters: Mapping[str, object], metrics: Mapping[str, float]) -> None:
@@ -55,16 +51,8 @@ class Tracker:
         with self.catalog.explained():
             self.client.log_batch(
                 run.info.run_id,
-                [
-                    Metric(name, value, now, 0)
-                    for name, value in metrics.items()
-                    if run.data.metrics.get(name) != value
-                ],
-                [
-                    Param(name, str(value)[:6000])
-                    for name, value in parameters.items()
-                    if name not in run.data.params
-                ],
+                [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
+                [Param(name, str(value)[:6000]) for name, value in parameters.items() if name not in run.data.params],
             )
 
     def finetune(self, experiment: str, record: Run) -> Any:
@@ -76,9 +64,7 @@ class Tracker:
             **commit,
         }
         run = self.run(experiment, record.id, record.name, tags, record.started)
-        self.log(
-            run, record.parameters | {"data_hash": record.data_hash, "git_commit": record.git_commit}, {}
-        )
+        self.log(run, record.parameters | {"data_hash": record.data_hash, "git_commit": record.git_commit}, {})
         return run
 
     def log_losses(self, run_id: str, record: Run, start: int | None = None) -> None:
@@ -86,9 +72,7 @@ class Tracker:
 
         with self.catalog.explained():
             if start is None:
-                start = max(
-                    (point.step for point in self.client.get_metric_history(run_id, "loss")), default=0
-                )
+                start = max((point.step for point in self.client.get_metric_history(run_id, "loss")), default=0)
             when = record.started + int(record.seconds * 1000)
             self.client.log_batch(
                 run_id, [Metric("loss", x, when, n) for n, x in enumerate(record.losses[start:], start + 1)]
@@ -98,9 +82,7 @@ class Tracker:
         with self.catalog.explained():
             self.client.set_terminated(run_id, status, when)
 
-    def log_file(
-        self, experiment: str, record: str, name: str, path: Path, metrics: Mapping[str, float]
-    ) -> None:
+    def log_file(self, experiment: str, record: str, name: str, path: Path, metrics: Mapping[str, float]) -> None:
         run = self.run(experiment, record, name, {})
         if run.info.status != "FINISHED":
             self.log(run, {}, metrics)

@@ -154,41 +154,27 @@ class Registry:
         from registry.inspection import compare
 
         index = self._location.read().index
-        return compare(
-            self._select(index, first, None, which), self._select(index, second, None, which), self._shelf
-        )
+        return compare(self._select(index, first, None, which), self._select(index, second, None, which), self._shelf)
 
-    def promote(
-        self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
-    ) -> Version:
+    def promote(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
         """Make a version current: by default, the period's newest."""
         self._location.read()
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which, newest=True)
             if chosen.retired and damaged_objects(self._location.origin, [chosen.base, chosen.vector]):
-                raise DamagedError(
-                    f"Version {chosen.number} was retired and collected. Add its checkpoint again."
-                )
-            return (
-                commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
-            )
+                raise DamagedError(f"Version {chosen.number} was retired and collected. Add its checkpoint again.")
+            return commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
 
-    def retire(
-        self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
-    ) -> Version:
+    def retire(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
         """Withdraw a version, by default the current one, so that `gc` may collect it. No other takes its place."""
         self._location.read()
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which)
-            return (
-                commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
-            )
+            return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
 
     def push(self, url: str, *, prefer: Prefer = None, repair: bool = False) -> sync.Transfer:
         """Publish to `s3://bucket/prefix`. With `repair`, what is there is hashed and replaced if damaged."""
-        return sync.push(
-            self._location, Bucket(url), _winner(prefer, ours="incoming", theirs="target"), repair
-        )
+        return sync.push(self._location, Bucket(url), _winner(prefer, ours="incoming", theirs="target"), repair)
 
     def pull(
         self, url: str, query: str | None = None, *, prefer: Prefer = None, **which: Unpack[Which]
@@ -202,9 +188,7 @@ class Registry:
             ours = self._location.catalog.read().index
             return selection.needed_for(asked, theirs, ours, lambda series: _evidence(remote, theirs, series))
 
-        transfer = sync.pull(
-            self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted
-        )
+        transfer = sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
         self._shelf.forget()
         return transfer
 

@@ -40,9 +40,7 @@ class Document(Value):
         except InputError as error:
             raise DamagedError(f"{str(error).rstrip('.')}. {remedy}") from None
         if fields.pop("checksum", None) != digest(fields):
-            raise DamagedError(
-                cls._too_new(fields, origin) or f"{origin} does not match its checksum. {remedy}"
-            )
+            raise DamagedError(cls._too_new(fields, origin) or f"{origin} does not match its checksum. {remedy}")
         return cls._from_fields(fields, origin)
 
     @classmethod
@@ -59,9 +57,7 @@ class Document(Value):
         try:
             return cls.model_validate({"format": None, **fields})
         except ValidationError as error:
-            raise InputError(
-                f"{origin} is not a valid {cls.__name__.lower()}: {first_problem(error)}"
-            ) from None
+            raise InputError(f"{origin} is not a valid {cls.__name__.lower()}: {first_problem(error)}") from None
 
 
 def parse_json(data: bytes, origin: object, limit: int = Document.limit) -> dict[str, Any]:

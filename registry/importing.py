@@ -30,6 +30,9 @@ from registry.weights.export import write_base
 from registry.weights.ingest import Draft, draft_base, draft_vector
 from registry.weights.shelf import Shelf
 
+IMPLAUSIBLE = 0.5
+"""Unrelated weights of equal size are √2 apart; finetunes are usually under 0.1."""
+
 
 @dataclass(frozen=True)
 class Addition:
@@ -53,9 +56,7 @@ def add(location: Location, addition: Addition) -> list[Version]:
         bases = _Bases(location, addition, stack)
         edit: tuple[Index, Callable[[Index], Index]] | None = None
         added = []
-        for period, checkpoint in tqdm(
-            addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2
-        ):
+        for period, checkpoint in tqdm(addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2):
             folder = locate(checkpoint)
             base, base_name = bases.of(folder)
             version = Version(
@@ -70,6 +71,11 @@ def add(location: Location, addition: Addition) -> list[Version]:
                 lineage={"checkpoint": checkpoint},
             )
             with draft_vector(folder, base, _task_spec(location, version, addition.spec)) as vector:
+                if vector.distance > IMPLAUSIBLE:
+                    warn(
+                        f"The delta of {checkpoint} is implausibly large: {vector.distance:.0%} of the base's norm. "
+                        "Check that this is the base that it was finetuned from."
+                    )
                 # Taken only now, so that a checkpoint that is refused creates no registry.
                 edit = edit or stack.enter_context(location.editing())
                 bases.store(base)
@@ -184,9 +190,7 @@ class _Bases:
     def _find(self, checkpoint: Path, name: str | None, revision: str | None) -> tuple[Path, str]:
         versions = [v for v in self.location.catalog.read().index.versions if not v.retired]
         if name is None:
-            versions = [
-                v for v in versions if (v.domain, v.task) == (self.addition.domain, self.addition.task)
-            ]
+            versions = [v for v in versions if (v.domain, v.task) == (self.addition.domain, self.addition.task)]
         elif self.addition.base and "/" not in name and not Path(name).is_dir():
             versions = [v for v in versions if names_base(name, v.base_name, v.base)]
         else:
@@ -201,14 +205,10 @@ class _Bases:
             return folder, base_name
         if name is None:
             several = f" This task has several: {some(known.values())}." if known else ""
-            raise InputError(
-                f"{checkpoint} does not say which model it was finetuned from. Give --base.{several}"
-            )
+            raise InputError(f"{checkpoint} does not say which model it was finetuned from. Give --base.{several}")
         try:
             return locate(name, revision), base_name_of(name)
         except WeightsError as error:
             if self.addition.base:
                 raise
-            raise WeightsError(
-                f"{checkpoint} names a base that cannot be had, so give --base. {error}"
-            ) from None
+            raise WeightsError(f"{checkpoint} names a base that cannot be had, so give --base. {error}") from None

@@ -19,9 +19,7 @@ def describe(version: Version, shelf: Shelf) -> dict[str, Any]:
         "collected": False,
         "storage": "lora" if manifest.adapter else "dense",
         "codec": manifest.codec,
-        "changed_tensors": sum(
-            bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()
-        ),
+        "changed_tensors": sum(bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()),
         "tensors": len(manifest.weights),
         **(manifest.task.model_dump(mode="json") if manifest.task else {"kind": None}),
     }

@@ -11,9 +11,7 @@ from registry.names import Digest
 
 FloatType = Literal["F64", "F32", "F16", "BF16"]
 DType = Literal[FloatType, "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"]
-FileName = Annotated[
-    str, StringConstraints(pattern=r"^[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$")
-]
+FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$")]
 Size = Annotated[int, Field(ge=0, lt=1 << 48)]
 Shape = Annotated[tuple[Size, ...], Field(max_length=8)]
 
@@ -115,9 +113,7 @@ class Manifest(Document):
             {
                 "tensors": tensors,
                 "files": {name: file.meaning for name, file in self.files.items()},
-                **self.model_dump(
-                    mode="json", include={"base", "weights", "ties", "settings", "vocabulary", "task"}
-                ),
+                **self.model_dump(mode="json", include={"base", "weights", "ties", "settings", "vocabulary", "task"}),
             }
         )
 

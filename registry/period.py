@@ -15,9 +15,7 @@ from registry.errors import InputError
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
 MONTHS = {
-    spelling: number
-    for number, name in enumerate(_MONTH_NAMES.split(), 1)
-    for spelling in (name, name[:3], name[:4])
+    spelling: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for spelling in (name, name[:3], name[:4])
 }
 
 _YEAR = r"(?P<year>[12]\d{3})"

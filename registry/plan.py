@@ -56,9 +56,7 @@ class Plan(Document):
 
     @property
     def formula(self) -> str:
-        terms = (
-            f"{'-' if t.weight < 0 else '+'} {abs(t.weight):.4g} {t.task}@{t.period}" for t in self.terms
-        )
+        terms = (f"{'-' if t.weight < 0 else '+'} {abs(t.weight):.4g} {t.task}@{t.period}" for t in self.terms)
         return "base " + " ".join(terms)
 
     def __str__(self) -> str:

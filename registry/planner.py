@@ -57,9 +57,7 @@ class Choices:
 
     def plan(self, answer: Answer, evidence: Evidence | None = None) -> Plan:
         if len(answer.terms) > MAX_TERMS:
-            raise ResolveError(
-                f"{self.period} needs more than {MAX_TERMS} vectors. Ask for a shorter period."
-            )
+            raise ResolveError(f"{self.period} needs more than {MAX_TERMS} vectors. Ask for a shorter period.")
         first = self.vectors[0]
         return Plan(
             domain=first.domain,
@@ -72,18 +70,14 @@ class Choices:
         )
 
 
-def plan(
-    query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()
-) -> Plan:
+def plan(query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> Plan:
     choices = choices_for(query, index)
     expected = 1 if query.method == "scale" else 3
     if query.coefficients and len(query.coefficients) != expected:
         raise InputError(
             f"{len(query.coefficients)} coefficients were given. An analogy takes three, and `scale` takes one."
         )
-    answer = (
-        choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
-    )
+    answer = choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
     if answer and query.coefficients and answer.method not in ("analogy", "scale"):
         raise InputError(
             f"{query.period} resolves by {answer.method}, which takes no coefficients. "

@@ -72,9 +72,7 @@ class Query:
             names = {series: everything[series][0].base_name for series in found}
             found = [series for series in found if names_base(self.base, names[series], series.base)]
             if not found:
-                raise ResolveError(
-                    f"No vector has the base {self.base!r}. {suggestion(self.base, names.values())}"
-                )
+                raise ResolveError(f"No vector has the base {self.base!r}. {suggestion(self.base, names.values())}")
         return found
 
     def series(self, everything: Mapping[Series, Sequence[Version]]) -> Series:
@@ -86,16 +84,12 @@ class Query:
         names = some(sorted(everything[series][0].name for series in found or matching), 20)
         if not found:
             raise ResolveError(f"The task {self.task!r} has only variants: {names}. Name the variant.")
-        raise ResolveError(
-            f"The task {self.task!r} fits several series: {names}. Name the domain or the base."
-        )
+        raise ResolveError(f"The task {self.task!r} fits several series: {names}. Name the domain or the base.")
 
 
 def names_base(given: str, name: str, base_id: str) -> bool:
     """Whether `given` is this base's name, its hub name, or the start of its id."""
-    return fold(given.rstrip("/").rsplit("/", 1)[-1]) == fold(name) or (
-        len(given) >= 8 and base_id.startswith(given)
-    )
+    return fold(given.rstrip("/").rsplit("/", 1)[-1]) == fold(name) or (len(given) >= 8 and base_id.startswith(given))
 
 
 def _split(query: str) -> tuple[str, Period | None]:
@@ -114,9 +108,7 @@ def _split(query: str) -> tuple[str, Period | None]:
 
 def _numbers(coefficients: Sequence[float] | str) -> tuple[float, ...]:
     try:
-        numbers = tuple(
-            map(float, coefficients.split(",") if isinstance(coefficients, str) else coefficients)
-        )
+        numbers = tuple(map(float, coefficients.split(",") if isinstance(coefficients, str) else coefficients))
     except (TypeError, ValueError):
         numbers = ()
     if not numbers or not all(map(math.isfinite, numbers)):

@@ -34,9 +34,7 @@ def reconcile(target: Index, incoming: Index, seen: Index, winner: Side | None =
             "Repeat with --ours to keep the local choice, or --theirs for the remote one."
         )
     index = target.with_versions(sorted(merged, key=lambda v: v.created))
-    return index.with_evidence(
-        reference for reference in incoming.evidence if reference.series in index.series
-    )
+    return index.with_evidence(reference for reference in incoming.evidence if reference.series in index.series)
 
 
 _CONFLICT = "conflict"
@@ -50,15 +48,11 @@ def _merge_period(
     for version in (*here, *arriving):
         flags.setdefault(version.vector, set()).add(version.retired)
     retired = {
-        vector
-        for vector, both in flags.items()
-        if both == {True} or (True in both and vector not in was_retired)
+        vector for vector, both in flags.items() if both == {True} or (True in both and vector not in was_retired)
     }
 
     was = _current(before)
-    opinions = {
-        _current(side) for side in (here, arriving) if _current(side) or any(v.vector == was for v in side)
-    }
+    opinions = {_current(side) for side in (here, arriving) if _current(side) or any(v.vector == was for v in side)}
     changed = opinions - {was} or opinions or {None}
     return (changed.pop() if len(changed) == 1 else _CONFLICT), retired
 

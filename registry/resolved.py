@@ -72,9 +72,7 @@ class Resolved:
             rank, error = write_adapter(self._merge, temporary, max_rank)
         print(f"The adapter has rank {rank}.", file=sys.stderr)
         if error:
-            warn(
-                f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm)."
-            )
+            warn(f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm).")
         return Path(folder)
 
     def save_delta(self, file: StrPath) -> Path:

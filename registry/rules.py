@@ -48,9 +48,7 @@ def interpolate(period: Period, vectors: Sequence[Version]) -> Answer | None:
     if not before or not after:
         return None
     if before.span.position == after.span.position:
-        return Answer(
-            "interpolate", (term(before, 1),), f"{period} has the same midpoint as {before.period}."
-        )
+        return Answer("interpolate", (term(before, 1),), f"{period} has the same midpoint as {before.period}.")
     alpha = after.span.distance(period) / after.span.distance(before.span)
     return Answer(
         "interpolate",
@@ -106,9 +104,7 @@ def nearest(period: Period, vectors: Sequence[Version]) -> Answer | None:
         "nearest",
         (term(source, 1),),
         f"The closest vector to {period} is {source.period}.",
-        ()
-        if source.span.contains(period)
-        else (f"The vector used, {source.period}, is {away} from {period}.",),
+        () if source.span.contains(period) else (f"The vector used, {source.period}, is {away} from {period}.",),
     )
 
 

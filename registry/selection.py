@@ -26,7 +26,7 @@ def versions_of(index: Index, query: Query) -> list[Version]:
     """All versions that fit, by series, period and age."""
     found = (v for series in query.matching(index.series) for v in index.series[series])
     fitting = (v for v in found if query.period is None or v.period == query.period.name)
-    return sorted(fitting, key=lambda v: (v.name, v.span, v.number or 0, v.created))
+    return sorted(fitting, key=lambda v: (v.name, v.span, v.number is None, v.number, v.created))
 
 
 def one_version(index: Index, query: Query, version: str | None, newest: bool = False) -> Version:
@@ -41,9 +41,7 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
         found = [v for v in found if v.series == series]
     if not found and query.task:
         periods = dict.fromkeys(v.period for v in versions_of(index, replace(query, period=None)))
-        raise ResolveError(
-            f"The task {query.task!r} has no version for {query.period}. It has {some(periods, 12)}."
-        )
+        raise ResolveError(f"The task {query.task!r} has no version for {query.period}. It has {some(periods, 12)}.")
     if version is not None:
         chosen = [v for v in found if str(v.number) == version]
         chosen = chosen or [v for v in found if len(version) >= 6 and v.vector.startswith(version)]
@@ -51,17 +49,13 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
         chosen = [v for v in found if not v.retired][-1:] if newest else [v for v in found if v.current]
     if len(chosen) == 1:
         return chosen[0]
-    listing = some(
-        (f"{v.number or v.vector[:12]} ({v.name} {v.period}, {v.status})" for v in chosen or found), 8
-    )
+    listing = some((f"{v.number or v.vector[:12]} ({v.name} {v.period}, {v.status})" for v in chosen or found), 8)
     wanted = f"version {version!r}" if version else "kept version" if newest else "current version"
     problem = f"There is more than one {wanted}" if chosen else f"There is no {wanted}"
     raise ResolveError(f"{problem}. Name one of: {listing}.")
 
 
-def needed_for(
-    query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[Evidence]]
-) -> Index:
+def needed_for(query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[Evidence]]) -> Index:
     """The part of a remote index with which a query resolves as it does there. Without a period, its whole series."""
     if query.period is None:
         slots = {version.slot for version in versions_of(theirs, query)}
@@ -69,8 +63,7 @@ def needed_for(
         choices = planner.choices_for(query, theirs)
         # Evidence holds only while the default terms are the same, so those come too.
         terms = {
-            (t.task, t.period)
-            for t in (*planner.plan(query, theirs, evidence_of).terms, *choices.default().terms)
+            (t.task, t.period) for t in (*planner.plan(query, theirs, evidence_of).terms, *choices.default().terms)
         }
         slots = {v.slot for v in (*choices.vectors, *choices.lm) if (v.task, v.period) in terms}
     versions = [v for slot in slots for v in theirs.slots[slot] if v.current or ours.find(v)]

@@ -42,18 +42,14 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
             merged = reconcile(theirs, ours, seen, winner)
             wanted = objects_of(Index(versions=tuple(v for v in merged.versions if ours.find(v))))
             sizes = {key: entry.size for key, entry in remote.entries().items()}
-            missing = (
-                list(damaged_objects(remote, wanted)) if repair else _absent(store, remote, wanted, sizes)
-            )
+            missing = list(damaged_objects(remote, wanted)) if repair else _absent(store, remote, wanted, sizes)
             size += _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
             objects += len(missing)
             for reference in ours.evidence:
                 if repair or blob_key(reference.id) not in sizes:
                     remote.put_small_blob(store.small_blob(reference.id))
             if len(data := merged.sealed()) > Index.limit:
-                raise StoreError(
-                    f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix."
-                )
+                raise StoreError(f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix.")
             if (found and data == found[0]) or remote.write_if(INDEX_KEY, data, found[1] if found else None):
                 # What the remote changed has not reached this registry, so only our side counts as seen.
                 _remember(location, remote, seen.with_versions(ours.versions))
@@ -62,9 +58,7 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
     raise StoreError(f"The index of {remote} changed under {_ATTEMPTS} attempts to push. Try again.")
 
 
-def pull(
-    location: Location, remote: Bucket, winner: Side | None, select: Callable[[Index], Index]
-) -> Transfer:
+def pull(location: Location, remote: Bucket, winner: Side | None, select: Callable[[Index], Index]) -> Transfer:
     location.check_writable()
     if (data := remote.read(INDEX_KEY, Index.limit)) is None:
         raise not_pushed(remote)
@@ -101,9 +95,7 @@ def _absent(store: Store, remote: Store, object_ids: Iterable[str], sizes: dict[
             return all(_is_listed(sizes, blob) for blob in side.manifest(object_id).blobs)
         return False
 
-    return [
-        i for i in object_ids if manifest_key(i) not in sizes or not (listed(store, i) or listed(remote, i))
-    ]
+    return [i for i in object_ids if manifest_key(i) not in sizes or not (listed(store, i) or listed(remote, i))]
 
 
 def _is_listed(sizes: dict[str, int], blob: Blob) -> bool:

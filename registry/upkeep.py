@@ -30,11 +30,7 @@ def verify(location: Location) -> list[Problem]:
     return [Problem(None, [], fault) for fault in snapshot.faults.values()] + [
         Problem(
             object_id,
-            [
-                f"{v.name} {v.period}"
-                for v in index.versions
-                if not v.retired and object_id in (v.vector, v.base)
-            ],
+            [f"{v.name} {v.period}" for v in index.versions if not v.retired and object_id in (v.vector, v.base)],
             problem,
         )
         for object_id, problem in damaged.items()
@@ -54,13 +50,9 @@ def collect(location: Location, dry_run: bool) -> Collected:
                 f"Nothing is collected while the catalog has a fault. {next(iter(snapshot.faults.values()))}"
             )
         if INDEX_KEY in entries:
-            raise StoreError(
-                f"{store} also holds a pushed registry, whose objects this catalog may not know."
-            )
+            raise StoreError(f"{store} also holds a pushed registry, whose objects this catalog may not know.")
         if not snapshot.index.versions:
-            warn(
-                f"The catalog of {location} lists no version, so it may not be this store's. Nothing is collected."
-            )
+            warn(f"The catalog of {location} lists no version, so it may not be this store's. Nothing is collected.")
             return Collected([], 0)
         needed = {blob_key(reference.id) for reference in snapshot.index.evidence}
         for object_id in objects_of(snapshot.index):
@@ -70,13 +62,9 @@ def collect(location: Location, dry_run: bool) -> Collected:
                     *(blob_key(b.sha256) for b in store.manifest(object_id).blobs),
                 }
             except DamagedError as error:
-                raise DamagedError(
-                    f"Nothing is collected while a kept object cannot be read. {error}"
-                ) from None
+                raise DamagedError(f"Nothing is collected while a kept object cannot be read. {error}") from None
         # Manifests go first, so that a kill leaves no object without its blobs.
-        garbage = sorted(
-            (key for key in entries.keys() - needed if _COLLECTABLE.fullmatch(key)), reverse=True
-        )
+        garbage = sorted((key for key in entries.keys() - needed if _COLLECTABLE.fullmatch(key)), reverse=True)
         for key in () if dry_run else garbage:
             still_held()
             store.delete(key)

@@ -30,9 +30,7 @@ _COMMANDS: list[Callable[..., None]] = [
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    app = typer.Typer(
-        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-    )
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(shell.before_any_command)
     for command in _COMMANDS:
         app.command(command.__name__.partition("_")[0])(command)

@@ -10,9 +10,7 @@ from registry.cli.versions import print_versions, version_table
 from registry.errors import InputError
 
 Preset = Annotated[Literal["paper"] | None, Option(help="The paper's own models, data and settings.")]
-Size = Annotated[
-    Literal["small", "large", "3b"] | None, Option(help="The size of T5, with --preset. Default: small.")
-]
+Size = Annotated[Literal["small", "large", "3b"] | None, Option(help="The size of T5, with --preset. Default: small.")]
 Kind = Annotated[str | None, Option(help="lm, classification or summarization.")]
 
 
@@ -22,9 +20,7 @@ def add(
         str | None, Argument(help="A folder, a hub name, or a pattern: 'runs/poliaff-{period}'.")
     ] = None,
     period: Period = None,
-    base: Annotated[
-        str | None, Option(help="The model it was finetuned from, unless an adapter names it.")
-    ] = None,
+    base: Annotated[str | None, Option(help="The model it was finetuned from, unless an adapter names it.")] = None,
     domain: Domain = None,
     variant: Variant = None,
     codec: Annotated[str, Option(help="raw (fastest) or zstd (smallest). Both are bit-exact.")] = "raw",

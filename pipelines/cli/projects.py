@@ -24,9 +24,7 @@ Cap = Annotated[int | None, Option(help="The most rows that each period keeps of
 
 
 def init(
-    folder: Annotated[
-        Path, Argument(help="The project's folder. In an existing project, dvc.yaml is regenerated.")
-    ],
+    folder: Annotated[Path, Argument(help="The project's folder. In an existing project, dvc.yaml is regenerated.")],
     data: Annotated[str | None, Option(help=SOURCE)] = None,
     by: By = "year",
     task: Annotated[str | None, Option(help="The task's name.")] = None,
@@ -60,16 +58,13 @@ def init(
         from pipelines import paper
 
         sizes = "".join(
-            f"#   t5-{name}: method {s.method}, learning_rate {s.learning_rate}\n"
-            for name, s in paper.SIZES.items()
+            f"#   t5-{name}: method {s.method}, learning_rate {s.learning_rate}\n" for name, s in paper.SIZES.items()
         )
         params = f"# The paper's settings for each size of T5:\n{sizes}" + dvcfile.to_yaml(
             paper.params(size or "small")
         )
     else:
-        source = data and data_at(
-            data, date_format, encoding, date=date, text=text, label=label, summary=summary
-        )
+        source = data and data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
         model = str(Path(base).resolve()) if base and Path(base).is_dir() else base or "google-t5/t5-small"
         params = scaffold.starter(
             folder, source or None, by, task, kind and kind_name(kind), base=model, domain=domain or "default"

@@ -40,8 +40,6 @@ def predict(
     from registry.query import Query
 
     predictor = Predictor(opened(registry), Query.of(task=task, domain=domain, base=base, variant=variant))
-    methods = predict_file(
-        predictor, file, out, data_at(str(file), date_format, encoding, date=date, text=text)
-    )
+    methods = predict_file(predictor, file, out, data_at(str(file), date_format, encoding, date=date, text=text))
     summary = ", ".join(f"{count} {method}" for method, count in methods.items())
     emit(as_json, {"out": str(out), "rows": methods.total(), "methods": methods}, f"Wrote {out}: {summary}.")

@@ -20,9 +20,7 @@ from registry.errors import InputError
 
 SCORES = "A table with train_period, eval_period, one metric and optionally cosine."
 Metric = Annotated[str | None, Option(help="The metric's column, if there are several.")]
-Direction = Annotated[
-    bool | None, Option("--higher-is-better/--lower-is-better", help="If its name does not say.")
-]
+Direction = Annotated[bool | None, Option("--higher-is-better/--lower-is-better", help="If its name does not say.")]
 Budget = Annotated[int, Option(help="Evaluations for each search.", min=1)]
 Rows = Annotated[int, Option(help="The most rows to use of each split.", min=1)]
 
@@ -52,9 +50,7 @@ def report(
     from pipelines.report import page
 
     if scores:
-        page.write_page(
-            out, scores.name, {scores.stem: page.findings_in(read_matrix(scores, metric, higher))}
-        )
+        page.write_page(out, scores.name, {scores.stem: page.findings_in(read_matrix(scores, metric, higher))})
     else:
         from pipelines.evidence.shown import findings_by_entry
         from pipelines.project import Project
@@ -78,10 +74,7 @@ def soup(
     from registry.files import read_json
 
     project = Project()
-    if (
-        "soups" not in project.task(task).experiments
-        or not (path := project.results(task) / "soups.json").is_file()
-    ):
+    if "soups" not in project.task(task).experiments or not (path := project.results(task) / "soups.json").is_file():
         raise InputError(f"Add `soups` to tasks.{task}.experiments in params.yaml, and run `dvc repro`.")
     found = opened(registry).build(read_json(path)["values"]["plans"]["greedy" if greedy else "uniform"])
     if out:
@@ -104,11 +97,7 @@ def backtest(
     from registry.query import Query
 
     subject = Subject(opened(registry), Query.of(task=task, domain=domain, base=base))
-    source = (
-        data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
-        if data
-        else None
-    )
+    source = data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary) if data else None
     found = backtesting.backtest(*subject.study(source, rows), budget)
     subject.record(found)
     emit(

@@ -137,21 +137,17 @@ class _Cluster(Scorer):
                 continue
             for object_id in (trial.plan.base, *(term.vector for term in trial.plan.terms)):
                 self._send(object_id)
-            calls.append((trial, (trial.plan, trial.spec, self._rows(trial))))
+            calls.append((trial, (trial.plan, trial.spec, self._rows(trial), trial.precision)))
         for trials_ready in (done, self._run(worker.measure, calls)):
             for trial in trials_ready:
                 with TemporaryDirectory() as folder:
                     self._fetch(trial.key, Path(folder))
                     yield trial, load_file(Path(folder) / worker.COUNTS)["counts"]
 
-    def _run(
-        self, function: Callable[..., None], calls: Sequence[tuple[Label, tuple[Any, ...]]]
-    ) -> Iterator[Label]:
+    def _run(self, function: Callable[..., None], calls: Sequence[tuple[Label, tuple[Any, ...]]]) -> Iterator[Label]:
         """The labels of the calls, as they finish."""
         needs = self.project.params.ray
-        remote = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_retries=_RETRIES, max_calls=0)(
-            function
-        )
+        remote = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_retries=_RETRIES, max_calls=0)(function)
         pending = {remote.remote(self.address, *arguments): label for label, arguments in calls}
         with self._lock:
             self.bar.total += len(pending)
@@ -163,9 +159,7 @@ class _Cluster(Scorer):
             except ray.exceptions.RayError as error:
                 cause = getattr(error, "cause", error)
                 raise (
-                    cause
-                    if isinstance(cause, RegistryError)
-                    else StoreError(f"A Ray task failed: {gist(cause)}")
+                    cause if isinstance(cause, RegistryError) else StoreError(f"A Ray task failed: {gist(cause)}")
                 ) from None
             self.bar.update()
             yield pending.pop(ready)
@@ -185,7 +179,5 @@ class _Cluster(Scorer):
 
     def _fetch(self, key: str, folder: Path) -> None:
         if not (parcel := finished(self.store, key)):
-            raise StoreError(
-                f"A worker's result is not in {self.store}. Give every node the same AWS endpoint."
-            )
+            raise StoreError(f"A worker's result is not in {self.store}. Give every node the same AWS endpoint.")
         unpack(self.store, parcel, folder)

@@ -28,9 +28,7 @@ def store_at(address: str) -> Store:
 def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
     files = {}
     for path in filter(Path.is_file, paths):
-        blob = files[path.relative_to(folder).as_posix()] = Blob(
-            sha256=file_digest(path), size=path.stat().st_size
-        )
+        blob = files[path.relative_to(folder).as_posix()] = Blob(sha256=file_digest(path), size=path.stat().st_size)
         if store.size(blob_key(blob.sha256)) != blob.size:
             with scratch_file(store.scratch) as copy:
                 shutil.copyfile(path, copy)
@@ -47,11 +45,7 @@ def unpack(store: Store, parcel: Parcel, folder: Path) -> None:
 def finished(store: Store, key: str) -> Parcel | None:
     """The result of a finetune or a trial, if any worker has delivered it."""
     data = store.read(_result_key(key), Parcel.limit)
-    return (
-        None
-        if data is None
-        else Parcel.unseal(data, f"{store}/{_result_key(key)}", "Delete it and run again.")
-    )
+    return None if data is None else Parcel.unseal(data, f"{store}/{_result_key(key)}", "Delete it and run again.")
 
 
 def deliver(store: Store, key: str, folder: Path) -> None:

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from pipelines.cluster.parcels import Parcel, deliver, finished, store_at, unpack
 from pipelines.data.samples import Sample
+from pipelines.params import Precision
 from pipelines.scoring import Scorer, Trial
 from pipelines.training.jobs import Job
 from registry.documents import parse_json
@@ -35,12 +36,12 @@ def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: s
         deliver(store, job.key, folder / "work" / "result")
 
 
-def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob) -> None:
+def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Precision) -> None:
     shelf = _shelf(address)
     with _node_lock():
         shelf.prefetch([plan.base])
     sample = Sample(parse_json(shelf.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
-    trial = Trial(plan, spec, sample)
+    trial = Trial(plan, spec, sample, precision)
     with TemporaryDirectory() as folder:
         save_file({"counts": _scorer(address).measure(trial)}, Path(folder) / COUNTS)
         deliver(shelf.store, trial.key, Path(folder))

@@ -17,9 +17,7 @@ _TIME = re.compile(
 )
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +", re.IGNORECASE)
 _EITHER_ORDER = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?([12]\d{3})")
-_COMPACT = re.compile(
-    r"((?:19|20)\d\d)(\d\d)(?:(\d\d)(?:T\d{4,6}Z?|\d{4}|\d{6}|\d{9})?)?|(20\d\d)(\d\d)(\d\d)\d\d"
-)
+_COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(?:(\d\d)(?:T\d{4,6}Z?|\d{4}|\d{6}|\d{9})?)?|(20\d\d)(\d\d)(\d\d)\d\d")
 _UNIX = re.compile(r"(\d{9,10})(?:\.\d+|(?:\d{3}){0,3})")
 
 
@@ -35,9 +33,7 @@ class DateColumn:
 
     def __init__(self, date_format: str | None = None) -> None:
         if date_format and not re.search("%[Yy]", date_format):
-            raise InputError(
-                f"The date format {date_format!r} has no year. Write it as for strptime: %d/%m/%Y."
-            )
+            raise InputError(f"The date format {date_format!r} has no year. Write it as for strptime: %d/%m/%Y.")
         self._format = date_format
         self._codes: dict[Reading, int] = {}
         self._examples: list[str] = []

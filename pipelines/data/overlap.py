@@ -19,9 +19,7 @@ class Overlap:
 
     @property
     def share(self) -> float | None:
-        return (
-            sum(not test <= self._unseen for test in self._tests) / len(self._tests) if self._tests else None
-        )
+        return sum(not test <= self._unseen for test in self._tests) / len(self._tests) if self._tests else None
 
     def to_dict(self) -> dict[str, float | None]:
         return {"words": WORDS, "test_texts": len(self._tests), "share": self.share}

@@ -23,9 +23,7 @@ def period_of(by: str, day: date, first_year: int = 0) -> Period:
         "day": day.isoformat(),
     }
     if length not in names:
-        raise InputError(
-            f"Data cannot be split by {by!r:.40}. Choose year, quarter, month, day, or years as in 3y."
-        )
+        raise InputError(f"Data cannot be split by {by!r:.40}. Choose year, quarter, month, day, or years as in 3y.")
     return Period.parse(names[length])
 
 
@@ -36,7 +34,5 @@ def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
     while periods[-1].end <= last:
         periods.append(period_of(by, periods[-1].end, first.year))
         if len(periods) > MAX_PERIODS:
-            raise InputError(
-                f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones."
-            )
+            raise InputError(f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones.")
     return periods

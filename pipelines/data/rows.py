@@ -38,9 +38,7 @@ class Dropped:
 
     def describe(self, reason: str) -> str:
         count, examples = self.counts[reason], "; ".join(self.examples[reason])
-        return f"{count} {'row' if count == 1 else 'rows'} with {reason}" + (
-            f" ({examples})" if examples else ""
-        )
+        return f"{count} {'row' if count == 1 else 'rows'} with {reason}" + (f" ({examples})" if examples else "")
 
     def report(self) -> None:
         for reason in +self.counts:
@@ -73,9 +71,7 @@ class Reader:
                 self.seen += 1
                 keys = _keys(tuple(record.cells))
                 present |= keys
-                cells = {
-                    role: record.cells[keys[k]] for role, n in names.items() if (k := column_key(n)) in keys
-                }
+                cells = {role: record.cells[keys[k]] for role, n in names.items() if (k := column_key(n)) in keys}
                 date = part.period or cells.get("date", period)
                 if row := self._clean(part, record, date, cells):
                     yield row

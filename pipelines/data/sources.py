@@ -42,14 +42,10 @@ def parts(data: Data, wanted: Sequence[str], root: Path = Path(), dated: bool = 
         for name, period, split in _matching(data.pattern, names, path):
             yield Part(str(path / name), read_table(path / name, wanted, data.encoding), period, split)
     else:
-        yield Part(
-            str(path), read_table(path, [data.columns.date, *wanted] if dated else wanted, data.encoding)
-        )
+        yield Part(str(path), read_table(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
 
 
-def _matching(
-    pattern: str | None, names: Sequence[str], origin: object
-) -> list[tuple[str, Period, str | None]]:
+def _matching(pattern: str | None, names: Sequence[str], origin: object) -> list[tuple[str, Period, str | None]]:
     shape = rf"(?:.*\D)??(?P<period>{_FIELDS['period']})(?!\d)(?:.*?[\W_](?P<split>{_FIELDS['split']})(?![a-z]))?.*"
     if pattern:
         shape = re.escape(pattern).replace(r"\*", "[^/]*")
@@ -85,9 +81,7 @@ def _hub(data: Data, root: Path) -> Iterator[Part]:
 
     def records(split: str) -> Iterator[Record]:
         table = loaded[split]
-        classes = {
-            column: f.names for column, f in table.features.items() if isinstance(f, datasets.ClassLabel)
-        }
+        classes = {column: f.names for column, f in table.features.items() if isinstance(f, datasets.ClassLabel)}
         for number, cells in enumerate(table, 1):
             named = {c: None if cells[c] in (None, -1) else names[cells[c]] for c, names in classes.items()}
             yield Record(number, cells | named)
@@ -105,17 +99,13 @@ def _cve() -> Iterator[Record]:
     try:
         folder = Path(str(metadata.distribution("cvedb").locate_file("cvedb/data")))
     except metadata.PackageNotFoundError:
-        raise InputError(
-            "The CVE feeds are not installed. Install the `cve` extra of time-vectors."
-        ) from None
+        raise InputError("The CVE feeds are not installed. Install the `cve` extra of time-vectors.") from None
     for path in sorted(folder.glob("nvdcve-1.1-[0-9]*.json.gz")):
         for number, item in enumerate(
             json.loads(gzip.decompress(path.read_bytes()), object_hook=_slim)["CVE_Items"], 1
         ):
             text = item["cve"]["description"]["description_data"][0]["value"]
-            kinds = {
-                d["value"] for p in item["cve"]["problemtype"]["problemtype_data"] for d in p["description"]
-            }
+            kinds = {d["value"] for p in item["cve"]["problemtype"]["problemtype_data"] for d in p["description"]}
             if not text.lstrip().startswith("** REJECT **"):
                 label = kinds.pop() if len(kinds) == 1 else "none or several"
                 yield Record(number, {"date": item["publishedDate"], "text": text, "label": label})

@@ -55,9 +55,7 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
     with TemporaryFile(dir=out) as spool:
         rows, labels = _spool(reader, spool)
         dates = reader.dates.periods()
-        starts, ends = (
-            np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end")
-        )
+        starts, ends = (np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end"))
         order = _earliest_of_each_text(rows, starts)
         reader.dropped.add("a text that came earlier", count=len(rows) - len(order))
         days = starts[rows["date"][order]]
@@ -79,9 +77,7 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
     reader.dropped.report()
     if not summary.counts:
         first, last = date.fromordinal(int(starts.min())), date.fromordinal(int(ends.max()) - 1)
-        raise InputError(
-            f"No row lies within {some(wanted)}. The data runs from {first} to {last}, as in {dates[0]}."
-        )
+        raise InputError(f"No row lies within {some(wanted)}. The data runs from {first} to {last}, as in {dates[0]}.")
     if thin:
         _name_thin_periods(wanted, summary, reader)
     summary.labels = sorted(label for code, label in labels.items() if code in written)
@@ -99,9 +95,7 @@ def _spool(reader: Reader, spool: IO[bytes]) -> tuple[Array, dict[int, str]]:
             labels[label] = row.fields["label"]
         text = xxh3_64_intdigest(" ".join(row.fields["text"].split()).encode())
         given = SPLITS.index(row.split) if row.split else _UNASSIGNED
-        packed += _PACKING.pack(
-            text, offset, len(line), xxh3_64_intdigest(line) >> 32, row.date, label, given
-        )
+        packed += _PACKING.pack(text, offset, len(line), xxh3_64_intdigest(line) >> 32, row.date, label, given)
         offset += spool.write(line)
     spool.flush()
     return np.frombuffer(packed, _ROW), labels
@@ -165,9 +159,5 @@ def _name_thin_periods(wanted: Sequence[Period], summary: Summary, reader: Reade
     if empty := [period for period in wanted if period.name not in summary.counts]:
         warn(f"No rows for {some(empty, 12)}.")
     least = {name: min(rows, getattr(reader.data.max_rows, name) or rows) for name, rows in THIN.items()}
-    if thin := [
-        period for period, counts in summary.counts.items() if any(counts[n] < least[n] for n in least)
-    ]:
-        warn(
-            f"Thin periods, with under {least['train']} training or {least['test']} test rows: {some(thin, 12)}."
-        )
+    if thin := [period for period, counts in summary.counts.items() if any(counts[n] < least[n] for n in least)]:
+        warn(f"Thin periods, with under {least['train']} training or {least['test']} test rows: {some(thin, 12)}.")

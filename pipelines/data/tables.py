@@ -169,9 +169,7 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:
             except (ValueError, RecursionError):
                 cells = None
             if not isinstance(cells, dict):
-                raise InputError(
-                    f"Line {number} of {path} is not a JSON object. Put one whole object on each line."
-                )
+                raise InputError(f"Line {number} of {path} is not a JSON object. Put one whole object on each line.")
             yield Record(number, cells)
 
 
@@ -191,16 +189,12 @@ def _sheet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
 
     try:
         book = CalamineWorkbook.from_path(path)
-        sheets = {
-            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names
-        }
+        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"{path} cannot be read as a workbook: {gist(error)}") from None
     fitting = [name for name, rows in sheets.items() if any(_has(row, wanted) for row in rows[:_HEADER_ROWS])]
     if len(fitting) > 1:
-        raise InputError(
-            f"The sheets {some(fitting)} of {path} all hold such a table. Save one as a file of its own."
-        )
+        raise InputError(f"The sheets {some(fitting)} of {path} all hold such a table. Save one as a file of its own.")
     rows = sheets[fitting[0]] if fitting else next(iter(sheets.values()))
     start = _header_among(rows[:_HEADER_ROWS], wanted, path)
     return _records(path, enumerate(rows[start:], start + 1))
@@ -218,9 +212,7 @@ def _header_among(rows: Sequence[Sequence[Any]], wanted: Sequence[str], path: Pa
 
     if fitting := [number for number, cells in enumerate(rows) if _has(cells, wanted)]:
         return max(fitting, key=lambda number: width(rows[number]))
-    likeliest = max(
-        rows, key=lambda cells: (sum(_has(cells, [n]) for n in wanted), width(cells) > 1), default=()
-    )
+    likeliest = max(rows, key=lambda cells: (sum(_has(cells, [n]) for n in wanted), width(cells) > 1), default=())
     raise no_columns(path, wanted, likeliest)
 
 
@@ -230,13 +222,9 @@ def _records(path: Path, rows: Iterator[tuple[int, Sequence[Any]]]) -> Iterator[
         header.pop()
     keys = [column_key(name) for name in header if name]
     if twice := {key for key in keys if keys.count(key) > 1}:
-        raise InputError(
-            f"{path} has more than one column named {some(map(repr, sorted(twice)))}. Rename one."
-        )
+        raise InputError(f"{path} has more than one column named {some(map(repr, sorted(twice)))}. Rename one.")
     header = [name or f"column {number}" for number, name in enumerate(header, 1)]
     for line, cells in rows:
         if any(map(cell_text, cells)):
             fault = "more fields than the header" if any(map(cell_text, cells[len(header) :])) else None
-            yield Record(
-                line, dict(zip(header, [*cells, *[""] * (len(header) - len(cells))], strict=False)), fault
-            )
+            yield Record(line, dict(zip(header, [*cells, *[""] * (len(header) - len(cells))], strict=False)), fault)

@@ -29,9 +29,7 @@ class Option(NamedTuple):
     coefficients: tuple[float, ...] | None = None
 
     def __str__(self) -> str:
-        return APPROACHES.get(self.name, self.name) + (
-            f" {list(self.coefficients)}" if self.coefficients else ""
-        )
+        return APPROACHES.get(self.name, self.name) + (f" {list(self.coefficients)}" if self.coefficients else "")
 
 
 NEAREST = Option("nearest")
@@ -92,19 +90,13 @@ def backtest(study: Study, hideable: Sequence[Version], budget: int) -> list[Evi
 
 def favourite(cases: Sequence[Case], options: Sequence[Option]) -> Option:
     """The best on validation splits. Without cases, the first."""
-    return options[
-        int(np.mean([case.validation_gains(options) for case in cases], axis=0).argmax()) if cases else 0
-    ]
+    return options[int(np.mean([case.validation_gains(options) for case in cases], axis=0).argmax()) if cases else 0]
 
 
 def confirmed(cases: Sequence[Case], option: Option) -> bool:
     """On test splits: better than `nearest` on average, and worse in no period, both beyond noise."""
     gains = [case.gain(option) for case in cases]
-    return (
-        bool(gains)
-        and Estimate.of(np.mean(gains, axis=0)).low > 0
-        and all(Estimate.of(g).high >= 0 for g in gains)
-    )
+    return bool(gains) and Estimate.of(np.mean(gains, axis=0)).low > 0 and all(Estimate.of(g).high >= 0 for g in gains)
 
 
 def decided(cases: Sequence[Case], options: Sequence[Option]) -> Option:
@@ -120,41 +112,28 @@ def _case(study: Study, hidden: Version, scope: Scope, budget: int) -> Case | No
     period = hidden.span
     # A vector that overlaps the hidden period has seen its data.
     vectors = [
-        v
-        for v in study.vectors
-        if v.span.end <= period.start or (scope == "gap" and v.span.start >= period.end)
+        v for v in study.vectors if v.span.end <= period.start or (scope == "gap" and v.span.start >= period.end)
     ]
     choices = Choices(period, vectors, [v for v in study.lm if scope == "gap" or v.span.start < period.end])
     if not vectors or choices.scope != scope:
         return None
-    plans: dict[Option, Terms] = {
-        o: answer.terms for o in PLAIN if (answer := choices.by(o.name, o.coefficients))
-    }
+    plans: dict[Option, Terms] = {o: answer.terms for o in PLAIN if (answer := choices.by(o.name, o.coefficients))}
     placing, texts = Placing(study, choices), study.sample(hidden.period, "validation").texts()
-    plans |= {
-        Option(name): placing.terms(placing.weights(name, texts, budget)) for name in placing.approaches
-    }
+    plans |= {Option(name): placing.terms(placing.weights(name, texts, budget)) for name in placing.approaches}
     return Case(study, hidden, plans)
 
 
 def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
-    plain, fitted = (
-        [o for o in options if any(o in case.plans for case in cases)] for options in (PLAIN, FITTED)
-    )
-    families = {
-        o.name: [other for other in (*plain, *fitted) if other.name == o.name] for o in (*plain, *fitted)
-    }
+    plain, fitted = ([o for o in options if any(o in case.plans for case in cases)] for options in (PLAIN, FITTED))
+    families = {o.name: [other for other in (*plain, *fitted) if other.name == o.name] for o in (*plain, *fitted)}
     others = [[other for other in cases if other is not case] for case in cases]
     rows = {
-        APPROACHES.get(name, name): [favourite(rest, options) for rest in others]
-        for name, options in families.items()
+        APPROACHES.get(name, name): [favourite(rest, options) for rest in others] for name, options in families.items()
     }
     rows["chosen, without text"] = [decided(rest, plain) for rest in others]
     if fitted:
         rows["chosen, with raw text"] = [_with_text(rest, plain, fitted) for rest in others]
-    table = [
-        _row(name, cases, options) for name, options in {**rows, "hidden vector": [None] * len(cases)}.items()
-    ]
+    table = [_row(name, cases, options) for name, options in {**rows, "hidden vector": [None] * len(cases)}.items()]
 
     option, rival = decided(cases, plain), favourite(cases, plain[1:])
     gain = Estimate.of(np.mean([case.gain(option) for case in cases], axis=0))
@@ -162,7 +141,9 @@ def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
     outcome = f"{option} beat nearest by {gain} in {study.metric.name}"
     if option == NEAREST:
         lead = Estimate.of(np.mean([case.gain(rival) for case in cases], axis=0))
-        outcome = f"nothing was shown to beat nearest in {study.metric.name}; the best on validation, {rival}, gained {lead}"
+        outcome = (
+            f"nothing was shown to beat nearest in {study.metric.name}; the best on validation, {rival}, gained {lead}"
+        )
         outcome += ", but not in every period" * (lead.low > 0 and not confirmed(cases, rival))
     text = _with_text(cases, plain, fitted) if fitted else option
     used = [*study.vectors, *filter(None, (containing(version.span, study.lm) for version in study.vectors))]

@@ -31,17 +31,14 @@ class Subject:
     def __init__(self, registry: Registry, query: Query) -> None:
         registry._location.check_writable()
         self.registry, self.index = registry, registry._location.read().index
-        self.choices = planner.choices_for(
-            replace(query, period=query.period or Period.parse(2000)), self.index
-        )
+        self.choices = planner.choices_for(replace(query, period=query.period or Period.parse(2000)), self.index)
         self.series, self.project = self.choices.vectors[0].series, Project()
         inside = (self.project.root / "params.yaml").is_file()
         tasks = self.project.params.tasks if inside else {}
-        self.entries = [
-            e for e, t in tasks.items() if (t.domain, t.name) == (self.series.domain, self.series.task)
-        ]
+        self.entries = [e for e, t in tasks.items() if (t.domain, t.name) == (self.series.domain, self.series.task)]
         self.scorer = Scorer(registry._shelf, self.project.scores if inside else cache_folder() / "scores")
-        bare = Study(self.choices.vectors, self.choices.lm, TaskSpec(kind="lm"), self.scorer, _no_sample)
+        precision = tasks[self.entries[0]].evaluation.precision if self.entries else "fp32"
+        bare = Study(self.choices.vectors, self.choices.lm, TaskSpec(kind="lm"), self.scorer, _no_sample, precision)
         self.bare = replace(bare, spec=spec_of(bare, self.choices.vectors[-1]))
         """The series without data."""
 
@@ -70,9 +67,7 @@ class Subject:
 
     def recorded(self) -> list[Evidence]:
         """What still holds, newest first."""
-        held = [
-            e for e in self.registry._evidence(self.index, self.series) if not planner.lapsed(e, self.index)
-        ]
+        held = [e for e in self.registry._evidence(self.index, self.series) if not planner.lapsed(e, self.index)]
         return sorted(held, key=lambda evidence: evidence.created, reverse=True)
 
     def record(self, findings: Iterable[Evidence]) -> None:
@@ -80,9 +75,7 @@ class Subject:
         self.registry._record(listed)
         tracker = Tracker(self.registry._location)
         for evidence in listed:
-            metrics = dict(
-                zip(("gain", "gain_low", "gain_high"), (evidence.gain, *evidence.interval), strict=True)
-            )
+            metrics = dict(zip(("gain", "gain_low", "gain_high"), (evidence.gain, *evidence.interval), strict=True))
             name = f"tune {evidence.period}" if evidence.period else f"backtest {evidence.scope}"
             with TemporaryDirectory() as folder:
                 (path := Path(folder) / "evidence.json").write_bytes(evidence.to_bytes())
@@ -96,9 +89,7 @@ class Subject:
 
     def _from_project(self, rows: int) -> dict[tuple[str, str], Sequence[Row]]:
         if not self.entries:
-            raise InputError(
-                f"No params.yaml here trains {self.choices.vectors[0].name}. Give dated data with --data."
-            )
+            raise InputError(f"No params.yaml here trains {self.choices.vectors[0].name}. Give dated data with --data.")
         return {
             (period.name, part): read_split(self.project.splits(entry), period.name, part, rows).rows
             for entry in self.entries
@@ -116,9 +107,7 @@ class Subject:
             for period, counts in split(
                 reader, [v.span for v in self.bare.vectors], Path(folder), thin=False
             ).counts.items():
-                parts = (
-                    read_split(Path(folder), period, part).rows for part, count in counts.items() if count
-                )
+                parts = (read_split(Path(folder), period, part).rows for part, count in counts.items() if count)
                 pool = [row for part in parts for row in part][: 2 * rows]
                 if len(pool) > 1:
                     samples |= {(period, "validation"): pool[::2], (period, "test"): pool[1::2]}

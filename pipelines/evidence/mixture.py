@@ -12,6 +12,8 @@ import torch
 from tqdm import trange
 
 from pipelines.data.samples import Sample
+from pipelines.params import Precision
+from pipelines.precision import autocast
 from pipelines.study import Study, alone
 from registry.rules import term
 from registry.tasks.runner import Example, Runner, batches
@@ -29,17 +31,13 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
     """
     vectors, scorer = language.vectors, language.scorer
     merges = [Merge([Part(scorer.objects.open(version.vector))]) for version in vectors]
-    examples = language.kind.examples(
-        scorer.runner(language.plan(alone(vectors[0]))), language.spec, texts.rows
-    )
+    examples = language.kind.examples(scorer.runner(language.plan(alone(vectors[0]))), language.spec, texts.rows)
     shuffler = random.Random(0)
     shares, size = np.full(len(vectors), 1 / len(vectors)), 1.0
     momentum, squares = np.zeros(len(vectors) + 1), np.zeros(2)
     for step in trange(steps if examples else 0, desc="Fitting", leave=False):
-        runner = scorer.runner(
-            language.plan([term(v, w) for v, w in zip(vectors, size * shares, strict=True)])
-        )
-        along = slopes(runner, merges, shuffler.sample(examples, min(_BATCH, len(examples))))
+        runner = scorer.runner(language.plan([term(v, w) for v, w in zip(vectors, size * shares, strict=True)]))
+        along = slopes(runner, merges, shuffler.sample(examples, min(_BATCH, len(examples))), language.precision)
         slope = np.append(along - along.mean(), shares @ along)
         momentum = (momentum + slope) / 2
         squares += (slope[:-1] @ slope[:-1], slope[-1] ** 2)
@@ -49,20 +47,20 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
     return np.asarray(np.round(size * shares, 3))
 
 
-def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example]) -> Array:
+def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example], precision: Precision) -> Array:
     """Of the mean loss for each token, along each merge's delta."""
     deltas = [merge.deltas() for merge in merges]
     parameters = {
-        name: p
-        for name, p in runner.model.named_parameters(remove_duplicate=False)
-        if any(name in d for d in deltas)
+        name: p for name, p in runner.model.named_parameters(remove_duplicate=False) if any(name in d for d in deltas)
     }
     found = np.zeros(len(merges))
     try:
         for parameter in parameters.values():
             parameter.requires_grad_(True)
         for batch in batches([example.length for example in examples]) if parameters else ():
-            (-runner.log_likelihoods([examples[number] for number in batch]).sum()).backward()
+            with autocast(precision):
+                loss = -runner.log_likelihoods([examples[number] for number in batch]).sum()
+            loss.backward()
         for name, parameter in parameters.items():
             if parameter.grad is None:
                 continue

@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import spec_of
-from pipelines.prepare import RECIPES
+from pipelines.recipes import RECIPES
 from pipelines.study import Study, Terms, alone
 from registry import rules
 from registry.documents import digest
@@ -40,9 +40,7 @@ class Placing:
                 pairs.setdefault(partner.vector, (version, partner))
         ordered = sorted(pairs.values(), key=lambda pair: pair[0].span)
         self.vectors, partners = [version for version, _ in ordered], [partner for _, partner in ordered]
-        self.language = (
-            replace(study, vectors=partners, spec=spec_of(study, partners[0])) if partners else study
-        )
+        self.language = replace(study, vectors=partners, spec=spec_of(study, partners[0])) if partners else study
         self.own = None if self.is_lm else rules.containing(choices.period, choices.lm)
 
     @property
@@ -67,17 +65,13 @@ class Placing:
         return np.asarray(shares / shares.sum())
 
     def terms(self, weights: Array, vectors: Sequence[Version] | None = None) -> Terms:
-        return [
-            rules.term(v, weight)
-            for v, weight in zip(vectors or self.vectors, weights, strict=True)
-            if weight
-        ]
+        return [rules.term(v, weight) for v, weight in zip(vectors or self.vectors, weights, strict=True) if weight]
 
     def _mixture(self, texts: Sample, budget: int) -> Array:
         ids = [version.vector for version in self.language.vectors]
         path = (
             self.language.scorer.cache
-            / f"{digest(['mixture', ids, texts.id, budget, RECIPES['sweeps']])}.json"
+            / f"{digest(['mixture', ids, texts.id, budget, self.language.precision, RECIPES['sweeps']])}.json"
         )
         if not path.exists():
             from pipelines.evidence.mixture import fit_mixture
@@ -92,9 +86,7 @@ class Placing:
     def _geometry(self) -> Array:
         """The sum of the others, with no negative weight, that is closest to the period's own `lm` vector."""
         assert self.own
-        products = total(
-            self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1
-        )
+        products = total(self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1)
         values, directions = np.linalg.eigh(products)
         points = np.sqrt(np.maximum(values, 0))[:, None] * directions.T
         return np.asarray(nnls(points[:, :-1], points[:, -1])[0])

@@ -39,9 +39,7 @@ def findings_by_entry(project: Project, registry: Registry) -> dict[str, list[Fi
     index, findings = registry._location.catalog.read().index, {}
     for entry, task in project.params.tasks.items():
         own = [series for series in index.series if (series.domain, series.task) == (task.domain, task.name)]
-        held = [
-            e for series in own for e in registry._evidence(index, series) if not planner.lapsed(e, index)
-        ]
+        held = [e for series in own for e in registry._evidence(index, series) if not planner.lapsed(e, index)]
         newest = {(e.series, e.scope, e.period): e for e in sorted(held, key=lambda e: e.created)}
         findings[entry] = list(map(as_finding, newest.values()))
     return findings

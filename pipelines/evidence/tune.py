@@ -38,19 +38,13 @@ class Outcome(NamedTuple):
 def tune(subject: Subject, period: Period, data: Data, most: int, budget: int) -> Evidence:
     study, choices = subject.bare, subject.choices
     if choices.by("exact"):
-        raise InputError(
-            f"{period} has its own vector, and evidence never overrides that. Tune a period without one."
-        )
+        raise InputError(f"{period} has its own vector, and evidence never overrides that. Tune a period without one.")
     rows = subject.rows_of(period, data, 2 * most)
     if len(rows) < LEAST_ROWS:
-        raise InputError(
-            f"{data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}."
-        )
+        raise InputError(f"{data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}.")
     fit, held = Sample(rows[::2]), Sample(rows[1::2])
     labelled = study.kind.ANSWER in rows[0]
-    outcome = (
-        _by_labels(study, choices, fit, held, budget) if labelled else _by_text(subject, fit, held, budget)
-    )
+    outcome = _by_labels(study, choices, fit, held, budget) if labelled else _by_text(subject, fit, held, budget)
     stale = rules.nearest(period, choices.vectors)
     assert stale
     used = [*choices.vectors, *choices.lm]
@@ -91,9 +85,7 @@ def _by_labels(study: Study, choices: Choices, fit: Sample, held: Sample, budget
         size, share, *a = grid[row]
         weighted = [(rules.term(stale, 1), size * (1 - share))]
         weighted += [(t, size * share * t.weight / sum(other.weight for other in others)) for t in others]
-        weighted += (
-            [(t, shift * t.weight) for t, shift in zip(analogy.terms[1:], a, strict=True)] if analogy else []
-        )
+        weighted += [(t, shift * t.weight) for t, shift in zip(analogy.terms[1:], a, strict=True)] if analogy else []
         return [t.model_copy(update={"weight": round(weight, 12)}) for t, weight in weighted if weight]
 
     if any(w.base is None for w in study.scorer.objects.open(stale.vector).manifest.weights.values()):
@@ -104,9 +96,7 @@ def _by_labels(study: Study, choices: Choices, fit: Sample, held: Sample, budget
         lambda row: study.metric.sign * study.scores([(terms(row), fit)])[0],
         budget,
     )
-    how = (
-        f"Weights searched on {len(fit.rows)} labelled rows of {choices.period}, in {len(tried)} evaluations,"
-    )
+    how = f"Weights searched on {len(fit.rows)} labelled rows of {choices.period}, in {len(tried)} evaluations,"
     return _confirm(study, terms(best(tried)), alone(stale), held, how)._replace(evaluations=len(tried))
 
 
@@ -118,21 +108,15 @@ def _by_text(subject: Subject, fit: Sample, held: Sample, budget: int) -> Outcom
             f"The data has no {study.kind.ANSWER} column, and raw text alone needs lm vectors for two or more of the "
             "task's periods. Add either."
         )
-    past = next(
-        (e for e in subject.recorded() if e.scope == choices.scope and e.details.get("text_tried")), None
-    )
+    past = next((e for e in subject.recorded() if e.scope == choices.scope and e.details.get("text_tried")), None)
     if past and not placing.is_lm:
         approach, gain = past.details["text_approach"], Estimate(*past.details["text_gain"])
         if approach in placing.approaches:
             how = f"Weights fitted to {len(fit.rows)} raw texts by the {APPROACHES[approach]}, which in a backtest"
             terms = placing.terms(placing.weights(approach, fit, budget))
-            return Outcome(
-                terms, gain, past.metric, past.examples, f"{how} beat nearest by {gain} in {past.metric}."
-            )
+            return Outcome(terms, gain, past.metric, past.examples, f"{how} beat nearest by {gain} in {past.metric}.")
         answer = choices.by(past.method, past.coefficients)
-        summary = (
-            f"Weights from raw text were not shown to help, so the backtest's choice stands. {past.summary}"
-        )
+        summary = f"Weights from raw text were not shown to help, so the backtest's choice stands. {past.summary}"
         return Outcome(
             answer.terms if answer else None,
             Estimate(past.gain, *past.interval),

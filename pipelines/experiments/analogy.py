@@ -33,15 +33,12 @@ def run(setting: Setting) -> Finding:
         sentence = f"This needs lm vectors for {source.period} and for a later period."
         return Finding(title="Analogy", paper="4.4, A.6", sentence=sentence)
     chosen = {
-        name: [_tune(study, p, grid, setting.task.sweeps.budget) for p in targets]
-        for name, grid in _GRIDS.items()
+        name: [_tune(study, p, grid, setting.task.evaluation.budget) for p in targets] for name, grid in _GRIDS.items()
     }
     tests = [study.sample(period.name, "test") for period in targets]
 
     def tested(settings: list[tuple[float, ...]]) -> Draws:
-        return np.array(
-            study.draws((_terms(study, p, a), t) for p, a, t in zip(targets, settings, tests, strict=True))
-        )
+        return np.array(study.draws((_terms(study, p, a), t) for p, a, t in zip(targets, settings, tests, strict=True)))
 
     stale = np.array(study.draws((alone(source), test) for test in tests))
     scores = {f"{name} (upper bound)": tested(settings) for name, settings in chosen.items()}
@@ -90,9 +87,7 @@ def _terms(study: Study, period: Period, coefficients: tuple[float, ...]) -> Ter
     return answer.terms
 
 
-def _tune(
-    study: Study, period: Period, grid: list[tuple[float, float, float]], budget: int
-) -> tuple[float, ...]:
+def _tune(study: Study, period: Period, grid: list[tuple[float, float, float]], budget: int) -> tuple[float, ...]:
     """The best of the paper's grid on the validation split. A budget as large as the grid sweeps all of it."""
     sample = study.sample(period.name, "validation")
     if budget >= len(grid):

@@ -12,7 +12,7 @@ _TUNED = "best α for each period (upper bound)"
 
 
 def run(setting: Setting) -> Finding:
-    study, steps = setting.study, setting.task.sweeps.steps
+    study, steps = setting.study, setting.task.evaluation.steps
     first, last = study.vectors[0], study.vectors[-1]
     between = [v for v in study.vectors if first.span.position < v.span.position < last.span.position]
     if not between:
@@ -31,16 +31,12 @@ def run(setting: Setting) -> Finding:
         f"first vector ({first.period})": [alone(first)] * len(between),
         f"last vector ({last.period})": [alone(last)] * len(between),
         "half of each": [mix(0.5)] * len(between),
-        "α by the calendar": [
-            mix(float(v.span.distance(last.span) / first.span.distance(last.span))) for v in between
-        ],
+        "α by the calendar": [mix(float(v.span.distance(last.span) / first.span.distance(last.span))) for v in between],
         _TUNED: [mix(alpha) for alpha in best],
         "the period's own vector": [alone(version) for version in between],
     }
     tests = [study.sample(version.period, "test") for version in between]
-    means = {
-        name: np.mean(study.draws(zip(plans, tests, strict=True)), axis=0) for name, plans in methods.items()
-    }
+    means = {name: np.mean(study.draws(zip(plans, tests, strict=True)), axis=0) for name, plans in methods.items()}
     end = max(list(means.values())[:2], key=lambda draws: study.metric.sign * draws[0])
     half, tuned = (Estimate.of(study.metric.sign * (means[name] - end)) for name in ("half of each", _TUNED))
     return Finding(

@@ -15,9 +15,7 @@ def of_matrix(matrix: Matrix) -> Finding:
         sentence = "There are too few periods to measure a trend."
     else:
         trend = "worse" if slope > 0 else "better, so this model shows no decay"
-        sentence = (
-            f"For each year between training and testing, {matrix.metric} is {abs(slope):.3g}% {trend}."
-        )
+        sentence = f"For each year between training and testing, {matrix.metric} is {abs(slope):.3g}% {trend}."
         if fit is not None and fit < 0.5:
             sentence += f" A straight line describes this poorly (R² {fit:.2f})."
     rows, columns = ([period.name for period in side] for side in (matrix.trained, matrix.tested))

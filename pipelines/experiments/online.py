@@ -12,11 +12,8 @@ from registry.weights.geometry import cosines, total
 def run(setting: Setting) -> Finding:
     study, months = setting.study, setting.variant("online")
     periods = [version.period for version in study.vectors]
-    ends = [
-        max(n for n, month in enumerate(months) if not n or month.span.end <= v.span.end)
-        for v in study.vectors
-    ]
-    spaced = np.linspace(0, len(months) - 1, setting.task.sweeps.steps + 1).round().astype(int).tolist()
+    ends = [max(n for n, month in enumerate(months) if not n or month.span.end <= v.span.end) for v in study.vectors]
+    spaced = np.linspace(0, len(months) - 1, setting.task.evaluation.steps + 1).round().astype(int).tolist()
     scored = sorted({*spaced, *ends})
     pairs = [(alone(months[n]), study.sample(period, "test")) for period in periods for n in scored]
     draws = np.reshape(study.draws(pairs), (len(periods), len(scored), -1))
@@ -62,10 +59,7 @@ def run(setting: Setting) -> Finding:
         tables=[
             Table(
                 header=["period", "gain from its last month to the end of the run", "cosine peaks at"],
-                rows=[
-                    [p, str(change), peak.period]
-                    for p, change, peak in zip(periods, changes, peaks, strict=True)
-                ],
+                rows=[[p, str(change), peak.period] for p, change, peak in zip(periods, changes, peaks, strict=True)],
             )
         ],
     )

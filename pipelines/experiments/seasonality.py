@@ -16,9 +16,7 @@ def run(setting: Setting) -> Finding:
 def of_matrix(matrix: Matrix) -> Finding:
     seasons, means = matrix.seasons(), matrix.summary()["seasonality"]
     if not seasons or means["same_month"] is None or means["other"] is None:
-        return Finding(
-            title="Seasonality", paper="3.2", sentence="This needs monthly vectors from more than one year."
-        )
+        return Finding(title="Seasonality", paper="3.2", sentence="This needs monthly vectors from more than one year.")
     lead = means["other"] - means["same_month"]
     noise = 1.96 * np.sqrt(sum(seasons[name].var() / len(seasons[name]) for name in ("same_month", "other")))
     verdict = "a seasonal pattern" if lead > noise else "no seasonal pattern beyond the scatter of the cells"
@@ -31,9 +29,7 @@ def of_matrix(matrix: Matrix) -> Finding:
         tables=[
             Table(
                 header=["trained and tested on", "mean degradation, %", "cells"],
-                rows=[
-                    [label, number(means[name]), str(len(seasons[name]))] for name, label in _GROUPS.items()
-                ],
+                rows=[[label, number(means[name]), str(len(seasons[name]))] for name, label in _GROUPS.items()],
             )
         ],
     )

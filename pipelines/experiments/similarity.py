@@ -17,10 +17,7 @@ UMAP_AT_LEAST = 6
 def run(setting: Setting) -> Finding:
     vectors, matrix = setting.study.vectors, setting.matrix
     names = [version.period for version in vectors]
-    groups = {
-        group: cosines(products)
-        for group, products in by_group(setting.study.gram(vectors), len(names)).items()
-    }
+    groups = {group: cosines(products) for group, products in by_group(setting.study.gram(vectors), len(names)).items()}
     rows = []
     for group, similar in groups.items():
         cells = np.full_like(matrix.scores, np.nan)
@@ -36,17 +33,14 @@ def run(setting: Setting) -> Finding:
     whole = of_matrix(matrix)
     figures = list(whole.figures)
     if len(groups) > 2:
-        figures += [
-            _heatmap(f"cosine, {g}", names, names, similar) for g, similar in groups.items() if g != "all"
-        ]
+        figures += [_heatmap(f"cosine, {g}", names, names, similar) for g, similar in groups.items() if g != "all"]
     if len(names) >= UMAP_AT_LEAST:
         x, y = umap(groups["all"]).T.tolist()
         figures.append(Points(title="UMAP of the vectors", x_label="", y_label="", x=x, y=y, names=names))
     return whole.model_copy(
         update={
             "figures": figures,
-            "values": whole.values
-            | {"periods": names, "cosines": {g: with_gaps(c) for g, c in groups.items()}},
+            "values": whole.values | {"periods": names, "cosines": {g: with_gaps(c) for g, c in groups.items()}},
             "tables": [Table(header=["parameters", "mean cosine between periods", "Pearson r"], rows=rows)],
         }
     )
@@ -55,13 +49,9 @@ def run(setting: Setting) -> Finding:
 def of_matrix(matrix: Matrix) -> Finding:
     r, known = matrix.pearson_r(), ~np.isnan(matrix.cosines + matrix.degradation)
     if r is None:
-        return Finding(
-            title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate."
-        )
+        return Finding(title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate.")
     verdict = (
-        "closer vectors score better"
-        if r <= -0.3
-        else "closeness in weight space does not predict a better score"
+        "closer vectors score better" if r <= -0.3 else "closeness in weight space does not predict a better score"
     )
     shown = known.any(0)
     return Finding(
@@ -104,6 +94,4 @@ def umap(similar: Array) -> Array:
 def _heatmap(title: str, rows: list[str], columns: list[str], values: Array) -> Heatmap:
     """The diagonal is always 1, and would take up the whole range of colours."""
     shown = np.where(np.equal.outer(rows, columns), np.nan, values)
-    return Heatmap(
-        title=title, rows=rows, columns=columns, values=with_gaps(shown), row_label="", column_label=""
-    )
+    return Heatmap(title=title, rows=rows, columns=columns, values=with_gaps(shown), row_label="", column_label="")

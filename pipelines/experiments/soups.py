@@ -14,20 +14,13 @@ from registry.rules import term
 
 def run(setting: Setting) -> Finding:
     study = setting.study
-    validation, tests = (
-        [study.sample(v.period, split) for v in study.vectors] for split in ("validation", "test")
-    )
+    validation, tests = ([study.sample(v.period, split) for v in study.vectors] for split in ("validation", "test"))
 
     def average(members: Sequence[int]) -> Terms:
-        return [
-            term(study.vectors[member], times / len(members))
-            for member, times in sorted(Counter(members).items())
-        ]
+        return [term(study.vectors[member], times / len(members)) for member, times in sorted(Counter(members).items())]
 
     def gain(members: Sequence[int]) -> float:
-        return study.metric.sign * float(
-            np.mean(study.scores((average(members), sample) for sample in validation))
-        )
+        return study.metric.sign * float(np.mean(study.scores((average(members), sample) for sample in validation)))
 
     everyone = range(len(study.vectors))
     study.counts((average([member]), sample) for member in everyone for sample in validation)
@@ -37,17 +30,14 @@ def run(setting: Setting) -> Finding:
         "uniform soup": average(everyone),
         "greedy soup": average(members),
     }
-    models |= {"trained on all periods": alone(version) for version in setting.variant("all-periods")}
-    means = {
-        name: np.mean(study.draws((terms, test) for test in tests), axis=0) for name, terms in models.items()
-    }
+    for version in setting.variant("all-periods"):
+        models["trained on all periods"] = alone(version)
+    means = {name: np.mean(study.draws((terms, test) for test in tests), axis=0) for name, terms in models.items()}
     gains = {
-        name: Estimate.of(study.metric.sign * (draws - means["best single period"]))
-        for name, draws in means.items()
+        name: Estimate.of(study.metric.sign * (draws - means["best single period"])) for name, draws in means.items()
     }
     plans = {
-        name: study.plan(terms).model_copy(update={"method": "soup", "reason": name})
-        for name, terms in models.items()
+        name: study.plan(terms).model_copy(update={"method": "soup", "reason": name}) for name, terms in models.items()
     }
     verdicts = "; ".join(f"{name}, {found.verdict}" for name, found in list(gains.items())[1:])
     return Finding(

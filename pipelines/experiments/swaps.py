@@ -37,14 +37,8 @@ def run(setting: Setting) -> Finding:
         )
     )
     gains = {name: Estimate.of(study.metric.sign * (found - draws["none"])) for name, found in draws.items()}
-    parts = [
-        f"{group} gains {gains[group].value:.3g}"
-        for group, names in groups.items()
-        if names and names != changed
-    ]
-    detail = (
-        f"Alone, {', '.join(parts)}." if parts else "Training changed one group only, so no swap is partial."
-    )
+    parts = [f"{group} gains {gains[group].value:.3g}" for group, names in groups.items() if names and names != changed]
+    detail = f"Alone, {', '.join(parts)}." if parts else "Training changed one group only, so no swap is partial."
     return Finding(
         title="Parameter swaps",
         paper="A.7",

@@ -15,9 +15,7 @@ _MOST_TICKS, _MOST_NUMBERS = 24, 120
 
 def png(spec: Heatmap | Curves | Points) -> bytes:
     # A dollar sign in a label is text, not mathematics.
-    with rc_context(
-        {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         large = isinstance(spec, Heatmap) and (len(spec.rows) > 12 or max(map(len, spec.rows)) > 20)
         figure = Figure((7.5, 6.2) if large else (5.2, 3.7), dpi=130, layout="constrained")
         axes = figure.subplots()
@@ -40,9 +38,7 @@ def _heatmap(figure: Figure, axes: Axes, spec: Heatmap) -> None:
     norm = Normalize()
     if spec.centred and known.size:
         # In a large matrix the diagonal would take up the whole range of colours.
-        norm = CenteredNorm(
-            0, float(np.percentile(np.abs(known), 97 if known.size > _MOST_NUMBERS else 100)) or 1
-        )
+        norm = CenteredNorm(0, float(np.percentile(np.abs(known), 97 if known.size > _MOST_NUMBERS else 100)) or 1)
     colours = colormaps["RdBu" if spec.centred else "Blues"]
     image = axes.imshow(values, colours if spec.higher_is_better else colours.reversed(), norm, aspect="auto")
     for axis, names in ((axes.xaxis, spec.columns), (axes.yaxis, spec.rows)):
@@ -56,9 +52,7 @@ def _heatmap(figure: Figure, axes: Axes, spec: Heatmap) -> None:
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
             dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
-            axes.text(
-                column, row, f"{value:.3g}", ha="center", va="center", color="white" if dark else "black"
-            )
+            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color="white" if dark else "black")
 
 
 def _curves(figure: Figure, axes: Axes, spec: Curves) -> None:

@@ -67,9 +67,7 @@ def finetune(
 
     def refuse(finding: str) -> WeightsError:
         shutil.rmtree(work, ignore_errors=True)
-        return WeightsError(
-            f"The finetune for {job.name} diverged: {finding}. Lower `training.learning_rate`."
-        )
+        return WeightsError(f"The finetune for {job.name} diverged: {finding}. Lower `training.learning_rate`.")
 
     last_saved = last_step = time.monotonic()
     with tqdm(desc=f"Training {job.name}", total=len(steps), initial=len(run.losses), mininterval=1) as bar:
@@ -81,13 +79,9 @@ def finetune(
             if step.completes:
                 if not (trained := learner.loss(probe)) <= DIVERGED * untrained:
                     raise refuse(f"its loss rose from {untrained:.3g} to {trained:.3g}")
-                learner.save(
-                    result / run.checkpoints[step.completes], job.base["model"], job.base["revision"]
-                )
+                learner.save(result / run.checkpoints[step.completes], job.base["model"], job.base["revision"])
             now = time.monotonic()
-            run = run.model_copy(
-                update={"losses": (*run.losses, loss), "seconds": run.seconds + now - last_step}
-            )
+            run = run.model_copy(update={"losses": (*run.losses, loss), "seconds": run.seconds + now - last_step})
             last_step = now
             if now - last_saved >= job.training.checkpoint_seconds:
                 with new_file(state) as temporary:
@@ -111,14 +105,10 @@ def _schedule(job: Job, learner: Learner, splits: Path) -> list[Step]:
     steps = []
     for period, groups in phases.items():
         examples = [
-            e
-            for rows in groups
-            for e in task.examples(learner.runner, job.spec, rows)[: training.max_examples]
+            e for rows in groups for e in task.examples(learner.runner, job.spec, rows)[: training.max_examples]
         ]
         if not examples:
-            raise InputError(
-                f"The texts of {period} are too short to train on. Add data for it, or leave it out."
-            )
+            raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
         for _ in range(training.epochs):
             shuffler.shuffle(examples)
             steps += [Step(examples[start : start + size]) for start in range(0, len(examples), size)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.params import Training
-from pipelines.prepare import RECIPES
+from pipelines.recipes import RECIPES
 from pipelines.project import Project
 from registry.documents import Document, Value, digest
 from registry.errors import InputError

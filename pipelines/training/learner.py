@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipelines.params import Training
+from pipelines.precision import autocast, uses_bf16
 from registry.errors import InputError, gist
 from registry.tasks.loading import best_device, load_tokenizer
 from registry.tasks.runner import Example, Runner, batches
@@ -19,14 +19,11 @@ from registry.weights.architecture import quietly
 class Learner:
     def __init__(self, base: Path, training: Training) -> None:
         self.training, self.device = training, best_device()
-        self.bf16 = training.precision == "bf16" or (
-            training.precision == "auto" and _has_fast_bf16(self.device)
-        )
-        model = _load(base)
+        model = _load(base, self.device)
         # Seeded here, on the CPU, so that every run of a series starts from the same LoRA factors.
         torch.manual_seed(training.seed)
         self.saved = _with_lora(model, training) if training.method == "lora" else model
-        if self.bf16:
+        if uses_bf16(training.precision):
             _cast_frozen_layers(model)
         self.runner = Runner(model.to(self.device), load_tokenizer(base))
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -40,7 +37,7 @@ class Learner:
         self.runner.model.train(self.training.dropout)
         tokens, total = sum(len(example.target) for example in examples), torch.zeros((), device=self.device)
         for batch in self._passes(examples):
-            with self._autocast():
+            with autocast(self.training.precision):
                 loss = -self.runner.log_likelihoods(batch).sum() / tokens
             loss.backward()
             total += loss.detach()
@@ -53,7 +50,7 @@ class Learner:
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         self.runner.model.eval()
-        with self._autocast():
+        with autocast(self.training.precision):
             total = sum(float(self.runner.log_likelihoods(batch).sum()) for batch in self._passes(examples))
         return -total / sum(len(example.target) for example in examples)
 
@@ -93,34 +90,27 @@ class Learner:
         groups = batches(lengths, self.training.tokens_per_pass, at_least=self.training.batch_size)
         return [[examples[number] for number in group] for group in groups]
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
-
-def _has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def _load(base: Path) -> Any:
+def _load(base: Path, device: torch.device) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+    # On a CPU, the backward pass of fused attention takes a fifth of a step.
+    attention = "eager" if device.type == "cpu" else None
     try:
         with quietly():
             seq2seq = AutoConfig.from_pretrained(base, trust_remote_code=False).is_encoder_decoder
             cls = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
             model, loading = cls.from_pretrained(
-                base, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                base,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+                attn_implementation=attention,
             )
     except ValueError as error:
-        raise InputError(
-            f"params.yaml: base.model is not a model that generates text: {gist(error)}"
-        ) from None
+        raise InputError(f"params.yaml: base.model is not a model that generates text: {gist(error)}") from None
     if loading["missing_keys"] or not (seq2seq or getattr(model.config, "is_decoder", True)):
-        raise InputError(
-            "params.yaml: base.model must be a whole encoder-decoder or decoder-only language model."
-        )
+        raise InputError("params.yaml: base.model must be a whole encoder-decoder or decoder-only language model.")
     return model
 
 

@@ -33,7 +33,4 @@ def git_commit(project: Project) -> str | None:
     if not shutil.which("git"):
         return None
     command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    return (
-        subprocess.run(command, cwd=project.root, capture_output=True, text=True, check=False).stdout.strip()
-        or None
-    )
+    return subprocess.run(command, cwd=project.root, capture_output=True, text=True, check=False).stdout.strip() or None

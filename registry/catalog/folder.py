@@ -49,9 +49,7 @@ class FolderCatalog(MlflowCatalog):
         early, snapshot, late = self._pending(), self._committed(), self._pending()
         if not (pending := late or early):
             return snapshot
-        return Snapshot(
-            snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), snapshot.faults
-        )
+        return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), snapshot.faults)
 
     def write(self, changes: Index) -> None:
         """A change takes several calls to MLflow. The journal makes it count from the first, all at once."""
@@ -81,15 +79,10 @@ class FolderCatalog(MlflowCatalog):
             return Snapshot()
         try:
             # Read-write mode creates nothing, and lets SQLite roll back what a killed writer left.
-            with closing(
-                sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)
-            ) as connection:
+            with closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)) as connection:
                 connection.execute("BEGIN")
                 connection.execute("SELECT 1 FROM registered_models LIMIT 1")
-                stamp = [
-                    (s.st_ino, s.st_size, s.st_mtime_ns)
-                    for s in map(Path.stat, self.root.glob(f"{DATABASE}*"))
-                ]
+                stamp = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, self.root.glob(f"{DATABASE}*"))]
                 stamp.append(connection.execute(_ALIASES_AND_REVISIONS).fetchone())
                 cached = _cache(self.database)
                 if cached.get("stamp") != stamp:
@@ -119,21 +112,16 @@ def _cache(database: Path) -> dict[str, object]:
 
 def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
     models = {
-        name: ModelRecord(name, {}, {}, [])
-        for (name,) in connection.execute("SELECT name FROM registered_models")
+        name: ModelRecord(name, {}, {}, []) for (name,) in connection.execute("SELECT name FROM registered_models")
     }
     tags: dict[str, dict[str, str]] = defaultdict(dict)
     aliases: dict[str, dict[str, int]] = defaultdict(dict)
     version_tags: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     for name, tag, value in connection.execute("SELECT name, key, value FROM registered_model_tags"):
         tags[name][tag] = value
-    for name, alias, number in connection.execute(
-        "SELECT name, alias, version FROM registered_model_aliases"
-    ):
+    for name, alias, number in connection.execute("SELECT name, alias, version FROM registered_model_aliases"):
         aliases[name][alias] = number
-    for name, number, tag, value in connection.execute(
-        "SELECT name, version, key, value FROM model_version_tags"
-    ):
+    for name, number, tag, value in connection.execute("SELECT name, version, key, value FROM model_version_tags"):
         version_tags[name, number][tag] = value
     live = "SELECT name, version, run_id FROM model_versions WHERE current_stage != 'Deleted_Internal'"
     for name, number, run in connection.execute(live):

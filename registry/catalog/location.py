@@ -29,9 +29,7 @@ class Location:
             self.catalog = MlflowCatalog(self.address)
         elif "://" in self.address:
             scheme = self.address.partition("://")[0]
-            raise InputError(
-                f"A registry is a folder, an s3:// URL or an MLflow server's URL, not {scheme}://."
-            )
+            raise InputError(f"A registry is a folder, an s3:// URL or an MLflow server's URL, not {scheme}://.")
         else:
             self.catalog = FolderCatalog(Path(self.address).expanduser().resolve())
             if self.catalog.root.is_file():
@@ -49,9 +47,7 @@ class Location:
             return FolderStore(self.catalog.root / "store")
         where = self.address if isinstance(self.catalog, PushedCatalog) else os.environ.get("TVEC_STORE")
         if not where:
-            raise InputError(
-                f"The MLflow server {self} holds only names. Set TVEC_STORE to its s3://bucket/prefix."
-            )
+            raise InputError(f"The MLflow server {self} holds only names. Set TVEC_STORE to its s3://bucket/prefix.")
         return CachedBucket(where) if "://" in where else FolderStore(Path(where).resolve())
 
     @property

@@ -24,9 +24,7 @@ class PushedCatalog(Catalog):
         except UnreachableError:
             if not copy.is_file():
                 raise
-            warn(
-                f"{self.bucket} cannot be reached. This answer comes from the offline cache, and may be out of date."
-            )
+            warn(f"{self.bucket} cannot be reached. This answer comes from the offline cache, and may be out of date.")
             data = read_at_most(copy, Index.limit)
         if data is None:
             raise not_pushed(self.bucket)
@@ -49,6 +47,4 @@ def not_pushed(bucket: Bucket) -> StoreError:
 
 
 def read_only(bucket: object) -> InputError:
-    return InputError(
-        f"{bucket} is a pushed registry, which is read-only. Change a local one and `tvec push` it."
-    )
+    return InputError(f"{bucket} is a pushed registry, which is read-only. Change a local one and `tvec push` it.")

@@ -104,15 +104,11 @@ def snapshot_of(models: Iterable[ModelRecord]) -> Snapshot:
                 )
         # Of two versions with one vector and period, the one with the alias counts.
         versions += {(v.period, v.vector): v for v in sorted(own.values(), key=lambda v: v.current)}.values()
-        tagged = (
-            tag.removeprefix(EVIDENCE_TAG) for tag in sorted(model.tags) if tag.startswith(EVIDENCE_TAG)
-        )
+        tagged = (tag.removeprefix(EVIDENCE_TAG) for tag in sorted(model.tags) if tag.startswith(EVIDENCE_TAG))
         evidence += [EvidenceRef(series=series, id=evidence_id) for evidence_id in tagged]
     index = Index(versions=tuple(sorted(versions, key=lambda v: v.number or 0)), evidence=tuple(evidence))
     # A copy of a version under another name is harmless while the original is there.
-    return Snapshot(
-        index, {series: fault for series, fault in misnamed.items() if series not in index.series} | faults
-    )
+    return Snapshot(index, {series: fault for series, fault in misnamed.items() if series not in index.series} | faults)
 
 
 def _version(model: ModelRecord, record: VersionRecord) -> Version:
@@ -144,9 +140,7 @@ def _version(model: ModelRecord, record: VersionRecord) -> Version:
 def _alias_fault(alias: str, version: Version | None) -> str | None:
     if version is None:
         return "is not a vector of this series"
-    return (
-        f"is for {version.period}" if version.period != alias else "is retired" if version.retired else None
-    )
+    return f"is for {version.period}" if version.period != alias else "is retired" if version.retired else None
 
 
 def _is_period(alias: str) -> bool:

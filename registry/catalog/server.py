@@ -90,14 +90,10 @@ class MlflowCatalog(Catalog):
                 if version.retired and not (old and old.retired):
                     self.client.set_model_version_tag(version.name, number, "retired", "true")
             names = {
-                series: versions[0].name
-                for index in (changes, before)
-                for series, versions in index.series.items()
+                series: versions[0].name for index in (changes, before) for series, versions in index.series.items()
             }
             for reference in changes.evidence:
-                self.client.set_registered_model_tag(
-                    names[reference.series], EVIDENCE_TAG + reference.id, "recorded"
-                )
+                self.client.set_registered_model_tag(names[reference.series], EVIDENCE_TAG + reference.id, "recorded")
             # MLflow does not date a change of a version's tags, so readers learn of one from this tag.
             for series in changes.series:
                 self.client.set_registered_model_tag(names[series], "revision", os.urandom(4).hex())
@@ -128,9 +124,7 @@ class MlflowCatalog(Catalog):
                 await_creation_for=0,
             )
             return str(created.version)
-        for tag, value in (
-            tags_of(version.but(retired=version.retired and old.retired)).items() - tags_of(old).items()
-        ):
+        for tag, value in tags_of(version.but(retired=version.retired and old.retired)).items() - tags_of(old).items():
             self.client.set_model_version_tag(version.name, str(old.number), tag, value)
         return str(old.number)
 
@@ -138,9 +132,7 @@ class MlflowCatalog(Catalog):
         stamp = (model.last_updated_timestamp, model.tags.get("revision"), dict(model.aliases))
         if self._versions.get(model.name, (None,))[0] != stamp:
             # Our names hold no quotes. A model that was renamed to have one matches nothing.
-            search = partial(
-                self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000
-            )
+            search = partial(self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000)
             self._versions[model.name] = (
                 stamp,
                 [VersionRecord(int(v.version), v.run_id, v.tags) for v in paged(search)],

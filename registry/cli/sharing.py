@@ -20,9 +20,7 @@ def push(
     url: Url,
     ours: Ours = False,
     theirs: Theirs = False,
-    repair: Annotated[
-        bool, Option("--repair", help="Hash what is there, and replace what is damaged.")
-    ] = False,
+    repair: Annotated[bool, Option("--repair", help="Hash what is there, and replace what is damaged.")] = False,
     registry: Where = None,
     as_json: Json = False,
 ) -> None:
@@ -47,9 +45,7 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Fetch a pushed registry, or only what one query needs."""
-    done = opened(registry).pull(
-        url, query, prefer=_prefer(ours, theirs), domain=domain, base=base, variant=variant
-    )
+    done = opened(registry).pull(url, query, prefer=_prefer(ours, theirs), domain=domain, base=base, variant=variant)
     emit(
         as_json,
         done._asdict(),
@@ -87,9 +83,7 @@ def ui(host: Host = "127.0.0.1", port: Port = 5000, registry: Where = None) -> N
 
     location = opened(registry)._location
     if not isinstance(location.catalog, FolderCatalog):
-        raise InputError(
-            f"{location} is not a folder. An MLflow server is its own UI; pull a pushed registry first."
-        )
+        raise InputError(f"{location} is not a folder. An MLflow server is its own UI; pull a pushed registry first.")
     location.read()
     say(f"The MLflow UI is starting at http://{host}:{port}/#/models")
     command = [

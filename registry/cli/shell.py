@@ -42,9 +42,7 @@ def opened(where: str | None) -> "Registry":
     return Registry(where or _shared.get("registry"))
 
 
-def which(
-    task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None
-) -> "Which":
+def which(task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None) -> "Which":
     return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
 
 

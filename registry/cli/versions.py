@@ -27,9 +27,7 @@ if TYPE_CHECKING:
     from registry.vector import Version
 
 Selector = Annotated[str | None, Argument(help='"TASK, PERIOD", "TASK, PERIOD@VERSION" or a vector\'s id.')]
-Number = Annotated[
-    str | None, Option("--version", help="A version's number, or the start of its vector's id.")
-]
+Number = Annotated[str | None, Option("--version", help="A version's number, or the start of its vector's id.")]
 
 
 def list_versions(

@@ -116,9 +116,7 @@ class Store(ABC):
 
     def check_size(self, blob: Blob) -> None:
         if (size := self.size(blob_key(blob.sha256))) != blob.size:
-            raise self.damaged(
-                blob.sha256, "it is missing" if size is None else f"it has {size} of {blob.size} bytes"
-            )
+            raise self.damaged(blob.sha256, "it is missing" if size is None else f"it has {size} of {blob.size} bytes")
 
     def check_hash(self, blob: Blob, path: Path) -> None:
         if file_digest(path) != blob.sha256:

@@ -34,9 +34,7 @@ class Bucket(Store):
         match = re.fullmatch(r"s3://([\w.-]+)(?:/([^?#]*))?", url)
         if not match:
             # The text is not repeated, since a malformed URL may hold keys.
-            raise InputError(
-                "An S3 location is written s3://bucket/prefix. Keys go in the AWS configuration."
-            )
+            raise InputError("An S3 location is written s3://bucket/prefix. Keys go in the AWS configuration.")
         self.name = match[1]
         self.prefix = "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
         self.scratch = cache_folder() / "store" / "tmp"
@@ -51,9 +49,7 @@ class Bucket(Store):
 
         patient = "AWS_MAX_ATTEMPTS" in os.environ
         retries = None if patient else {"mode": "standard", "total_max_attempts": 3}
-        return boto3.Session().client(
-            "s3", config=Config(connect_timeout=5, retries=retries, max_pool_connections=32)
-        )
+        return boto3.Session().client("s3", config=Config(connect_timeout=5, retries=retries, max_pool_connections=32))
 
     @property
     def address(self) -> str:
@@ -84,9 +80,7 @@ class Bucket(Store):
         condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
         with self._explained():
             try:
-                response = self.client.put_object(
-                    Bucket=self.name, Key=self.prefix + key, Body=data, **condition
-                )
+                response = self.client.put_object(Bucket=self.name, Key=self.prefix + key, Body=data, **condition)
             except self.client.exceptions.ClientError as error:
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412):
                     return None
@@ -112,9 +106,7 @@ class Bucket(Store):
 
     def entries(self) -> dict[str, Entry]:
         with self._explained():
-            pages = self.client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.name, Prefix=self.prefix
-            )
+            pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=self.prefix)
             return {
                 item["Key"].removeprefix(self.prefix): Entry(item["Size"], item["LastModified"].timestamp())
                 for page in pages
@@ -149,9 +141,7 @@ class Bucket(Store):
         try:
             yield
         except (exceptions.ConnectionError, exceptions.HTTPClientError):
-            raise UnreachableError(
-                f"{self} cannot be reached. Check the network and AWS_ENDPOINT_URL."
-            ) from None
+            raise UnreachableError(f"{self} cannot be reached. Check the network and AWS_ENDPOINT_URL.") from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise StoreError(
                 f"There are no keys for {self}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
@@ -160,9 +150,7 @@ class Bucket(Store):
             response = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
             code = response.get("Error", {}).get("Code", type(error).__name__)
             if code == "NoSuchBucket":
-                raise StoreError(
-                    f"The bucket {self.name!r} does not exist. Create it, or check the name."
-                ) from None
+                raise StoreError(f"The bucket {self.name!r} does not exist. Create it, or check the name.") from None
             if response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (401, 403):
                 raise StoreError(f"{self} refused the keys ({code}). Check the AWS credentials.") from None
             raise StoreError(f"A request to {self} failed ({code}). Check the AWS configuration.") from None

@@ -26,9 +26,7 @@ def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Exa
 
     answers = _answers(runner, spec)
     sources = runner.sources(spec.prompt, [row["text"] for row in rows], spec.input_tokens)
-    return [
-        Example(source, answers[gold]) for source, gold in zip(sources, _gold(spec.labels, rows), strict=True)
-    ]
+    return [Example(source, answers[gold]) for source, gold in zip(sources, _gold(spec.labels, rows), strict=True)]
 
 
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
@@ -61,29 +59,21 @@ def _labels(runner: "Runner", spec: TaskSpec) -> Sequence[str]:
     if not spec.labels or {label.lower() for label in own} == {label.lower() for label in spec.labels}:
         return own
     if len(spec.labels) != len(own):
-        raise InputError(
-            f"The vector records {len(spec.labels)} labels, but its head has {len(own)} outputs."
-        )
+        raise InputError(f"The vector records {len(spec.labels)} labels, but its head has {len(own)} outputs.")
     return spec.labels
 
 
 def _gold(labels: Sequence[str], rows: Sequence[Row]) -> list[int]:
     numbers = {label.lower(): number for number, label in enumerate(labels)}
     if unknown := {row["label"] for row in rows if row["label"].lower() not in numbers}:
-        raise InputError(
-            f"The data has the label {some(sorted(unknown))}, but the task has only {some(labels, 20)}."
-        )
+        raise InputError(f"The data has the label {some(sorted(unknown))}, but the task has only {some(labels, 20)}.")
     return [numbers[row["label"].lower()] for row in rows]
 
 
 def _answers(runner: "Runner", spec: TaskSpec) -> list[list[int]]:
     answers = runner.targets(spec.prompt, spec.labels)
-    if alike := [
-        label for label, answer in zip(spec.labels, answers, strict=True) if answers.count(answer) > 1
-    ]:
-        raise InputError(
-            f"The tokenizer cannot tell the labels {some(alike)} apart. Map them to words that it knows."
-        )
+    if alike := [label for label, answer in zip(spec.labels, answers, strict=True) if answers.count(answer) > 1]:
+        raise InputError(f"The tokenizer cannot tell the labels {some(alike)} apart. Map them to words that it knows.")
     return answers
 
 
@@ -92,20 +82,14 @@ def _choose(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[int]
     from registry.tasks.runner import batches
 
     if not runner.has_classifier:
-        return likeliest(
-            runner, runner.sources(spec.prompt, texts, spec.input_tokens), _answers(runner, spec)
-        )
+        return likeliest(runner, runner.sources(spec.prompt, texts, spec.input_tokens), _answers(runner, spec))
     config = runner.model.config
     room = min(spec.input_tokens, getattr(config, "max_position_embeddings", spec.input_tokens))
     sources, chosen = runner.sources(spec.prompt, texts, room), [0] * len(texts)
     # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
     unpadded = getattr(config, "pad_token_id", None) is None
-    for batch in (
-        [[n] for n in range(len(texts))] if unpadded else batches([len(source) for source in sources])
-    ):
+    for batch in [[n] for n in range(len(texts))] if unpadded else batches([len(source) for source in sources]):
         ids, mask = runner.padded([sources[number] for number in batch])
-        for number, best in zip(
-            batch, runner.model(input_ids=ids, attention_mask=mask).logits.argmax(-1), strict=True
-        ):
+        for number, best in zip(batch, runner.model(input_ids=ids, attention_mask=mask).logits.argmax(-1), strict=True):
             chosen[number] = int(best)
     return chosen

@@ -16,7 +16,7 @@ from registry.tasks.runner import Runner, batches, summed
 
 def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
     """The answers are distinct, and each ends in the end-of-text token."""
-    shared = list(commonprefix([answer[:-1] for answer in answers]))
+    shared = list(commonprefix([answer[:-1] for answer in answers]))  # noqa: RUF071 - these are tokens, not paths
     tails = [answer[len(shared) :] for answer in answers]
     chosen = [0] * len(sources)
     for batch in batches([len(source) for source in sources]):
@@ -27,9 +27,7 @@ def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[li
         while pending.any():
             for pairs in pending.nonzero().split(len(batch)):
                 rows, columns = pairs.unbind(1)
-                scores[rows, columns] = bounds[rows, columns] + state.rest(
-                    rows, [tails[c] for c in columns.tolist()]
-                )
+                scores[rows, columns] = bounds[rows, columns] + state.rest(rows, [tails[c] for c in columns.tolist()])
             bounds = bounds.masked_fill(pending, -torch.inf)
             pending = bounds > scores.max(1, keepdim=True).values
         for number, best in zip(batch, scores.argmax(1).tolist(), strict=True):
@@ -63,7 +61,7 @@ class _State:
             return torch.zeros(len(tails), device=rows.device)
         fed, scored = self.runner.padded([tail[:-1] for tail in tails])
         targets, _ = self.runner.padded([tail[1:] for tail in tails])
-        cache, mask = copy.deepcopy(self.output.past_key_values), self.mask[rows]
+        cache, mask = copy.deepcopy(self.output.cache), self.mask[rows]
         cache.reorder_cache(rows)
         inputs: dict[str, Any]
         if self.runner.seq2seq:
@@ -75,7 +73,5 @@ class _State:
             self.runner.check_length(mask.shape[1] + fed.shape[1])
             mask = torch.cat([mask, torch.ones_like(scored)], 1)
             inputs = {"input_ids": fed, "position_ids": (mask.cumsum(1) - 1)[:, -fed.shape[1] :]}
-        logits = self.runner.logits_at(
-            scored, **inputs, attention_mask=mask, past_key_values=cache, use_cache=True
-        )
+        logits = self.runner.logits_at(scored, **inputs, attention_mask=mask, cache=cache, use_cache=True)
         return summed(logits, targets, scored)

@@ -27,9 +27,7 @@ def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Exa
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
     prompt = _prompt(runner, spec)
     ends = runner.tokens([text[-32 * spec.input_tokens :] for text in texts])
-    return runner.generate(
-        [runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens
-    )
+    return runner.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens)
 
 
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
@@ -61,7 +59,7 @@ def _windows(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list[tupl
     for row, ids in enumerate(runner.tokens([row["text"] for row in rows])):
         for window in (ids[start : start + size] for start in range(0, len(ids), size)):
             # A short window is divided in the same proportion as a full one.
-            given = -(-len(window) * spec.input_tokens // size) if runner.seq2seq else 0
-            if given < len(window):
+            given = min(-(-len(window) * spec.input_tokens // size), len(window) - 1) if runner.seq2seq else 0
+            if given or not runner.seq2seq:
                 windows.append((row, Example(runner.framed(prompt + window[:given]), window[given:])))
     return windows

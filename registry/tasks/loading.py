@@ -30,9 +30,7 @@ def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     if not has_vocabulary({path.name: path for path in folder.iterdir()}):
-        raise WeightsError(
-            "Neither the checkpoint nor its base has a tokenizer. Save one beside it and add it again."
-        )
+        raise WeightsError("Neither the checkpoint nor its base has a tokenizer. Save one beside it and add it again.")
     with quietly():
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 

@@ -42,9 +42,7 @@ class Runner:
         ending = self.tokens([after])[0]
         room = most - len(self.framed(ending))
         if room <= len(self.tokens([before])[0]):
-            raise InputError(
-                f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text."
-            )
+            raise InputError(f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text.")
         return [self.framed(ids + ending) for ids in self.tokens([before + text for text in texts], room)]
 
     def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
@@ -74,9 +72,7 @@ class Runner:
             self.check_length(max(example.length for example in examples) - 1)
             # Padding is on the right, where a causal model cannot see it, so it needs no mask.
             ids, _ = self.padded([example.source + example.target[:-1] for example in examples])
-            wanted, _ = self.padded(
-                [[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0
-            )
+            wanted, _ = self.padded([[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0)
             logits = self.logits_at(wanted.bool(), input_ids=ids)
         return summed(logits, targets, scored)
 
@@ -118,14 +114,9 @@ class Runner:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids, and where they are real."""
         width, fill = max(map(len, rows)), [self._filler if filler is None else filler]
-        ids = [
-            fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row))
-            for row in rows
-        ]
+        ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(
-            self.model.device
-        )
+        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(self.model.device)
 
     def check_length(self, tokens: int) -> None:
         if tokens > (limit := getattr(self.model.config, "max_position_embeddings", None) or tokens):
@@ -155,9 +146,7 @@ class Runner:
 
     def _check_generative(self) -> None:
         if not self.model.can_generate():
-            raise InputError(
-                f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly."
-            )
+            raise InputError(f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly.")
 
 
 def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
@@ -170,9 +159,7 @@ def batches(lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int
     """Positions grouped by length, so that little is padding, up to about this many tokens a group."""
     groups: list[list[int]] = []
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and (
-            len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens
-        ):
+        if groups and (len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens):
             groups[-1].append(number)
         else:
             groups.append([number])

@@ -41,9 +41,7 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
     saved = {
-        re.sub(
-            r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")
-        ): tensor
+        re.sub(r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")): tensor
         for name, tensor in load_tensors(folder).items()
     }
     files = load_files(folder, base.files)
@@ -52,9 +50,7 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     source = Source(folder, base.architecture, files, {})
     source.set_config(_adapted_config(config_in(files, folder), options, saved, folder))
     if not source.architecture.model:
-        raise WeightsError(
-            f"transformers does not know the base's architecture, so {folder} cannot be applied to it."
-        )
+        raise WeightsError(f"transformers does not know the base's architecture, so {folder} cannot be applied to it.")
     plain = options.get("peft_type") == "LORA" and all(
         _PLAIN_OPTIONS.fullmatch(option) or not value for option, value in options.items()
     )
@@ -64,9 +60,7 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     try:
         _fill(source, base, options, saved)
     except (KeyError, TypeError, AttributeError, re.error) as error:
-        raise WeightsError(
-            f"{folder}/adapter_config.json is not a valid LoRA config: {gist(error)}"
-        ) from None
+        raise WeightsError(f"{folder}/adapter_config.json is not a valid LoRA config: {gist(error)}") from None
     return source
 
 
@@ -133,7 +127,8 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
         source.tensors |= dict.fromkeys([name] if is_saved_whole(name, whole) else group, tensor)
     if missing := architecture.missing(source.tensors):
         raise WeightsError(
-            f"Neither {folder} nor its base has the tensor {some(missing, 3)}. List it in `modules_to_save`."
+            f"Neither {folder} nor its base has the tensor {some(missing, 3)}. "
+            "Name the model that it adapts, or list a new head in `modules_to_save`."
         )
     for name, tensor in source.tensors.items():
         if name in architecture.state and tensor.shape != tuple(architecture.state[name].shape):
@@ -144,9 +139,7 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
             raise WeightsError(f"{folder} has only one LoRA factor for {module!r}. Save it again.")
         rank = pair["A"].shape[0]
         if rank != _for_module(options, "rank_pattern", "r", module):
-            raise WeightsError(
-                f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's."
-            )
+            raise WeightsError(f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's.")
         alpha = _for_module(options, "alpha_pattern", "lora_alpha", module)
         lora = LowRank(
             scale=alpha / (math.sqrt(rank) if options.get("use_rslora") else rank),
@@ -171,9 +164,7 @@ def _placed(source: Source, key: str) -> str:
 
 
 def _misfit(name: str, folder: Path) -> WeightsError:
-    return WeightsError(
-        f"The tensor {name!r} of {folder} does not fit the base. Name the model that it adapts."
-    )
+    return WeightsError(f"The tensor {name!r} of {folder} does not fit the base. Name the model that it adapts.")
 
 
 def _for_module(options: dict[str, Any], patterns: str, default: str, module: str) -> float:
@@ -188,11 +179,7 @@ def _module_kind(module: Any) -> Literal["linear", "conv1d", "embedding"]:
     from transformers.pytorch_utils import Conv1D
 
     return (
-        "embedding"
-        if isinstance(module, torch.nn.Embedding)
-        else "conv1d"
-        if isinstance(module, Conv1D)
-        else "linear"
+        "embedding" if isinstance(module, torch.nn.Embedding) else "conv1d" if isinstance(module, Conv1D) else "linear"
     )
 
 
@@ -222,9 +209,7 @@ def _merge_with_peft(source: Source, base: Source, target: Path) -> None:
     if unset := [name for name in loading["missing_keys"] if not any(key.endswith(name) for key in kept)]:
         raise WeightsError(f"Neither {source.folder} nor its base has the tensor {some(sorted(unset), 3)}.")
     if (before - after).norm() > 1e-3 * before.norm():
-        raise WeightsError(
-            f"Merging {source.folder} changes its output, so it has no vector. Add a merged model."
-        )
+        raise WeightsError(f"Merging {source.folder} changes its output, so it has no vector. Add a merged model.")
     for name, data in source.files.items():
         (target / name).write_bytes(data)
 
@@ -235,6 +220,4 @@ def _probe(model: Any) -> Any:
     if model.main_input_name != "input_ids":
         return torch.zeros(1)
     tokens = torch.tensor([[3, 4, 5, 6]])
-    return model(
-        input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
-    )[0]
+    return model(input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0]

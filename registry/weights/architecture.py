@@ -12,9 +12,7 @@ from typing import Any
 
 from registry.errors import WeightsError, gist
 
-_WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
-)
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 # Settings that only matter in training, or that say how the model was saved.
 _INCIDENTAL = re.compile(
     r"^_|drop|dtype|version|use_cache|tie_word_embeddings|problem_type|label2id|task_specific_params|token_id"
@@ -81,9 +79,7 @@ class Architecture:
         """Each saved name without what compiled or distributed training put around it."""
         also = set(known)
         attempts = [{name: _WRAPPERS.sub("", name) for name in saved}]
-        while (
-            len({name.partition(".")[0] for name in attempts[-1].values()} - {""}) == 1 and len(attempts) < 5
-        ):
+        while len({name.partition(".")[0] for name in attempts[-1].values()} - {""}) == 1 and len(attempts) < 5:
             attempts.append({old: name.partition(".")[2] for old, name in attempts[-1].items()})
         return max(attempts, key=lambda names: sum(n in also or self.knows(n) for n in names.values()))
 
@@ -148,9 +144,7 @@ def _built(text: str) -> Architecture:
         with quietly(), torch.device("meta"):
             return Architecture(cls(cls.config_class.from_dict(config)))
     except Exception as error:  # Each architecture validates its config in its own way.
-        raise WeightsError(
-            f"transformers cannot build a {cls.__name__} from this config: {gist(error)}"
-        ) from None
+        raise WeightsError(f"transformers cannot build a {cls.__name__} from this config: {gist(error)}") from None
 
 
 def _matches(patterns: Iterable[str] | None, name: str) -> bool:

@@ -18,9 +18,7 @@ _FULL = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
-_VOCABULARY = re.compile(
-    r"tokenizer\.json|tekken\.json|(\w+[-_])?vocab\.(json|txt)|merges\.txt|\w[\w.-]*\.(model|spm)"
-)
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|(\w+[-_])?vocab\.(json|txt)|merges\.txt|\w[\w.-]*\.(model|spm)")
 _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens)\.json|bpe\.codes|dict\.txt"
     r"|chat_template\.(jinja|json)"
@@ -40,17 +38,11 @@ def locate(source: str, revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     def download(*patterns: str) -> Path:
-        return Path(
-            snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
     try:
         folder = download("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*model*.safetensors")
-        return (
-            folder
-            if any(folder.glob("*.safetensors"))
-            else download("pytorch_model*.bin", "adapter_model.bin")
-        )
+        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin", "adapter_model.bin")
     except Exception as error:  # The hub client has no common error class.
         raise WeightsError(
             f"{source} is not a folder, and the hub does not give a model of that name: {gist(error)}"
@@ -67,9 +59,7 @@ def load_tensors(folder: Path) -> dict[str, Tensor]:
         raise WeightsError(f"{folder} holds both an adapter and full weights. Move one of them elsewhere.")
     if not (found := adapter if is_adapter(folder) else full):
         inner = sorted(path.parent.name for name in (*_FULL, *_ADAPTER) for path in folder.glob(f"*/{name}"))
-        remedy = (
-            f"Name one of its folders: {some(inner)}." if inner else "Save the model with `save_pretrained`."
-        )
+        remedy = f"Name one of its folders: {some(inner)}." if inner else "Save the model with `save_pretrained`."
         wanted = _ADAPTER[0] if is_adapter(folder) else "adapter_config.json" if adapter else _FULL[0]
         raise WeightsError(f"{folder} holds no {wanted}. {remedy}")
     path = folder / found[0]
@@ -87,9 +77,7 @@ def load_files(folder: Path, fallback: dict[str, bytes] | None = None) -> dict[s
             if len(own[path.name]) > FILE_LIMIT:
                 raise WeightsError(f"{path} is larger than the limit of {FILE_LIMIT >> 20} MiB.")
     complete = has_vocabulary(own)
-    return {
-        n: data for n, data in (fallback or {}).items() if not (complete and _TOKENIZER.fullmatch(n))
-    } | own
+    return {n: data for n, data in (fallback or {}).items() if not (complete and _TOKENIZER.fullmatch(n))} | own
 
 
 def has_vocabulary(files: dict[str, Any]) -> bool:

@@ -38,9 +38,7 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
     rest = {name: total for name, total in merge.tensors.items() if _PREFIX + name not in tensors}
     # PEFT needs a target even when the terms cancel, so the leading term's targets always stay.
     adapted = [(name, weight) for name, weight in merge.lead.manifest.weights.items() if name in rest]
-    adapted += [
-        (name, u.model.manifest.weights[u.name]) for name, total in rest.items() for u in total.updates
-    ]
+    adapted += [(name, u.model.manifest.weights[u.name]) for name, total in rest.items() for u in total.updates]
     kinds = {name: weight.lora.module for name, weight in adapted if weight.lora}
     factors = {name: _truncated(rest[name], max_rank) for name in kinds}
     rank = max((left.shape[1] for left, _, _, _ in factors.values()), default=1)
@@ -53,9 +51,7 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
         pair = (right, left) if kinds[name] == "linear" else (left.T, right.T)
         for side, factor in zip("AB", pair, strict=True):
             suffix = f"lora_embedding_{side}" if kinds[name] == "embedding" else f"lora_{side}.weight"
-            tensors[f"{_PREFIX}{name.removesuffix('weight')}{suffix}"] = InMemory(
-                np.ascontiguousarray(factor)
-            )
+            tensors[f"{_PREFIX}{name.removesuffix('weight')}{suffix}"] = InMemory(np.ascontiguousarray(factor))
     for name in merge.changed_densely() & rest.keys():
         module, _, leaf = name.rpartition(".")
         key = f"{module}.base_layer.{leaf}" if module in targets else name
@@ -73,9 +69,7 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
         "lora_alpha": rank,
         "target_modules": sorted(targets),
         "fan_in_fan_out": "conv1d" in kinds.values(),
-        "bias": "all"
-        if any(key.endswith(".bias") and not is_saved_whole(key, saved) for key in tensors)
-        else "none",
+        "bias": "all" if any(key.endswith(".bias") and not is_saved_whole(key, saved) for key in tensors) else "none",
         "modules_to_save": saved or None,
         "inference_mode": True,
     }

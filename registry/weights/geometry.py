@@ -86,9 +86,7 @@ def _factored(name: str, models: Sequence[StoredModel]) -> Array:
     left = np.concatenate([left for left, _ in pairs], axis=1, dtype=np.float64)
     right = np.concatenate([right for _, right in pairs], dtype=np.float64)
     starts = np.cumsum([0, *(len(right) for _, right in pairs[:-1])])
-    return np.add.reduceat(
-        np.add.reduceat((left.T @ left) * (right @ right.T), starts, axis=0), starts, axis=1
-    )
+    return np.add.reduceat(np.add.reduceat((left.T @ left) * (right @ right.T), starts, axis=0), starts, axis=1)
 
 
 def _dense(name: str, base: Verified, models: Sequence[StoredModel], index: int) -> Array:

@@ -49,16 +49,12 @@ def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
             )
         if reference:
             other = reference.chunk(index, "reference")
-            unchanged = unchanged and np.array_equal(
-                chunk.view("u1"), other.astype(chunk.dtype, copy=False).view("u1")
-            )
+            unchanged = unchanged and np.array_equal(chunk.view("u1"), other.astype(chunk.dtype, copy=False).view("u1"))
             if floats and index < 4:  # A sample is enough to tell a wrong base.
                 other = other.astype(np.float64)
                 change += float(np.square(values - other).sum())
                 norm += float(np.square(other).sum())
-    stored = Stored(
-        dtype=tensor.dtype, shape=tensor.shape, sha256=sha256.hexdigest(), check=check % (1 << 64)
-    )
+    stored = Stored(dtype=tensor.dtype, shape=tensor.shape, sha256=sha256.hexdigest(), check=check % (1 << 64))
     return Scan(stored, unchanged, math.sqrt(change / norm) if norm else None)
 
 
@@ -87,7 +83,5 @@ def vocabulary_of(files: dict[str, bytes], described: dict[str, File]) -> str | 
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 _vocabularies[key] = digest([tokenizer.get_vocab(), tokenizer(_PROBE)["input_ids"]])
             except Exception:  # A tokenizer that needs its own code can only be compared by its files.
-                return digest(
-                    {name: file.meaning for name, file in described.items() if has_vocabulary({name: file})}
-                )
+                return digest({name: file.meaning for name, file in described.items() if has_vocabulary({name: file})})
     return _vocabularies[key]

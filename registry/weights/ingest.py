@@ -19,12 +19,12 @@ from registry.weights.shelf import StoredModel, Verified
 from registry.weights.source import Source, counterparts, read_full
 from registry.weights.tensor import FLOATS, Tensor, on_all_cores, widest
 
-IMPLAUSIBLE = 0.5
-"""Unrelated weights of equal size are √2 apart; finetunes are usually under 0.1."""
-
 
 class Draft(StoredModel):
     """An object that is checked and has its id, but still lies in its checkpoint's folder."""
+
+    distance: float = 0
+    """Of a typical matrix from the base's, as a share of the base's norm."""
 
     def __init__(
         self, manifest: Manifest, source: Source, tensors: dict[str, Tensor], base: "Draft | None" = None
@@ -87,23 +87,15 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
     for alias, first in source.architecture.ties.items():
         if first in source.tensors:
             source.tensors.setdefault(alias, source.tensors[first])
-    references = {
-        n: t for n, t in originals.items() if n in source.tensors and t.shape == source.tensors[n].shape
-    }
+    references = {n: t for n, t in originals.items() if n in source.tensors and t.shape == source.tensors[n].shape}
     factors = {
-        f"{name}/{side}": t
-        for name, (_, *pair) in source.lora.items()
-        for side, t in zip("AB", pair, strict=True)
+        f"{name}/{side}": t for name, (_, *pair) in source.lora.items() for side, t in zip("AB", pair, strict=True)
     }
-    own = {
-        name: tensor for name, tensor in source.tensors.items() if tensor is not originals.get(name)
-    } | factors
+    own = {name: tensor for name, tensor in source.tensors.items() if tensor is not originals.get(name)} | factors
     scans = {
-        name: Scan(base.manifest.stored[inherited[name]], True, None)
-        for name in source.tensors.keys() - own.keys()
+        name: Scan(base.manifest.stored[inherited[name]], True, None) for name in source.tensors.keys() - own.keys()
     }
     scans |= _scan_all(source, own, references)
-    _warn_if_implausible(source, scans)
 
     ties = _settle_ties(source, scans)
     base_dtype = widest(tensor.dtype for tensor in base.tensors.values() if tensor.dtype in FLOATS)
@@ -132,13 +124,13 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
         task=task,
         adapter=source.adapter,
     )
-    return Draft(manifest, source, kept, base)
+    draft = Draft(manifest, source, kept, base)
+    draft.distance = 0 if source.adapter else _typical_distance(scans)
+    return draft
 
 
-def _scan_all(
-    source: Source, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]
-) -> dict[str, Scan]:
-    pairs = {(tensor, references.get(name)): name for name, tensor in tensors.items()}
+def _scan_all(source: Source, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> dict[str, Scan]:
+    pairs = {(tensor, references.get(name)): name for name, tensor in reversed(list(tensors.items()))}
     scans = on_all_cores(lambda pair: scan(*pair, f"{pairs[pair]!r} of {source.folder}"), pairs)
     found = dict(zip(pairs, scans, strict=True))
     return {name: found[tensor, references.get(name)] for name, tensor in tensors.items()}
@@ -161,9 +153,7 @@ def _settle_ties(source: Source, scans: Mapping[str, Scan]) -> dict[str, str]:
 
 def _check_shapes(source: Source, originals: Mapping[str, Tensor]) -> None:
     """Rows may be added, as for new tokens or labels. Any other difference means another model."""
-    shapes = {
-        name: (t.shape, originals[name].shape) for name, t in source.tensors.items() if name in originals
-    }
+    shapes = {name: (t.shape, originals[name].shape) for name, t in source.tensors.items() if name in originals}
     for name, (own, original) in shapes.items():
         if len(own) != len(original) or own[1:] != original[1:]:
             raise WeightsError(
@@ -172,10 +162,5 @@ def _check_shapes(source: Source, originals: Mapping[str, Tensor]) -> None:
             )
 
 
-def _warn_if_implausible(source: Source, scans: Mapping[str, Scan]) -> None:
-    distances = [s.distance for s in scans.values() if s.distance is not None and len(s.stored.shape) > 1]
-    if distances and not source.adapter and median(distances) > IMPLAUSIBLE:
-        warn(
-            f"The delta of {source.folder} is implausibly large: {median(distances):.0%} of the base's norm. "
-            "Check that this is the base that it was finetuned from."
-        )
+def _typical_distance(scans: Mapping[str, Scan]) -> float:
+    return median([s.distance for s in scans.values() if s.distance is not None and len(s.stored.shape) > 1] or [0])

@@ -108,9 +108,7 @@ class Merge:
                 )
             if own in part.manifest.stored:
                 tensor = part.model.tensor(own)
-                if part.manifest.vocabulary != self.lead.manifest.vocabulary and self._is_resized(
-                    name, tensor
-                ):
+                if part.manifest.vocabulary != self.lead.manifest.vocabulary and self._is_resized(name, tensor):
                     raise WeightsError(
                         f"The added rows of {name!r} stand for other tokens in {part.label} than in "
                         f"{self.lead.label}. Vectors with different vocabularies cannot be mixed."
@@ -120,9 +118,7 @@ class Merge:
             if weight.lora:
                 so_far, *_ = updates.get(part.manifest.id, (0.0,))
                 updates[part.manifest.id] = Update(so_far + part.weight * weight.lora.scale, part.model, own)
-        return [term for term in dense.values() if term[0]], [
-            update for update in updates.values() if update.weight
-        ]
+        return [term for term in dense.values() if term[0]], [update for update in updates.values() if update.weight]
 
     def _is_resized(self, name: str, tensor: Tensor) -> bool:
         base = self._base(name)
@@ -137,9 +133,7 @@ class Merge:
         if dtype in FLOATS:
             dtype = widest(weight.dtype for weight in (*described, *others))
         elif len(dense) > whole:
-            raise WeightsError(
-                f"The tensor {name!r} holds integers that differ among the terms, so it has no sum."
-            )
+            raise WeightsError(f"The tensor {name!r} holds integers that differ among the terms, so it has no sum.")
         if whole:
             return Sum(name, dtype, dense[0][1], dense[1:], updates)
         base = self._base(name)
@@ -154,9 +148,7 @@ class Merge:
 def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     """A setting that only one side has comes from another release of transformers, and is let pass."""
     shared = sorted(first.keys() & second.keys())
-    return [
-        f"{key} ({first[key]!r:.80} and {second[key]!r:.80})" for key in shared if first[key] != second[key]
-    ]
+    return [f"{key} ({first[key]!r:.80} and {second[key]!r:.80})" for key in shared if first[key] != second[key]]
 
 
 def _check_agreement(first: Part, second: Part) -> None:
@@ -164,14 +156,10 @@ def _check_agreement(first: Part, second: Part) -> None:
     both = f"{first.label} and {second.label} cannot be mixed:"
     if lone := {*a.weights, *a.ties} ^ {*b.weights, *b.ties}:
         raise WeightsError(f"{both} only one has the tensor {some(sorted(lone), 3)}. Their heads differ.")
-    reshaped = [
-        name for name in a.weights if name in b.weights and a.weights[name].shape != b.weights[name].shape
-    ]
+    reshaped = [name for name in a.weights if name in b.weights and a.weights[name].shape != b.weights[name].shape]
     if reshaped or a.vocabulary != b.vocabulary:
         where = (
-            f"labels or vocabularies differ, in {some(reshaped, 3)}"
-            if reshaped
-            else "tokenizers' vocabularies differ"
+            f"labels or vocabularies differ, in {some(reshaped, 3)}" if reshaped else "tokenizers' vocabularies differ"
         )
         raise WeightsError(f"{both} their {where}.")
     if differences := differing_settings(a.settings, b.settings):

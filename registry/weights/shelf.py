@@ -72,9 +72,7 @@ class StoredModel(ABC):
             return None
         tensor = self.base.tensor(weight.base)
         if name not in self.manifest.stored and tensor.shape != weight.shape:
-            raise DamagedError(
-                f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not."
-            )
+            raise DamagedError(f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not.")
         return tensor
 
     def reference(self, name: str) -> Verified | None:
@@ -120,17 +118,13 @@ class _InStore(StoredModel):
             blob = self.manifest.blob.sha256 if self.manifest.blob else self.manifest.id
             vars(self).pop("_entries", None)  # The next attempt looks at the store afresh.
             self._tensors.clear()
-            return self.store.damaged(
-                blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}"
-            )
+            return self.store.damaged(blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}")
 
         if name not in self.manifest.stored or name not in self._entries:
             raise complaint("is missing")
         stored, reference = self.manifest.stored[name], self.reference(name)
         try:
-            return Verified(
-                codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint
-            )
+            return Verified(codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint)
         except WeightsError as error:
             raise complaint(f"cannot be read ({error})") from None
 

@@ -102,6 +102,4 @@ def _check_complete(source: Source, base: Source, unused: list[str]) -> None:
     if missing:
         raise WeightsError(f"{source.folder} lacks the tensor {some(missing, 3)}. Save the whole model.")
     if foreign := [name for name in unused if name not in inherited]:
-        warn(
-            f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out."
-        )
+        warn(f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out.")

@@ -68,13 +68,13 @@ class Sum(Tensor):
         except FloatingPointError:
             for tensor in (self.pivot, *(tensor for _, tensor in self.dense)):
                 tensor.check_hash()  # Damage can overflow before its checksum is complete.
-            raise WeightsError(
-                f"The tensor {self.name!r} overflows {self.dtype}. Use smaller weights."
-            ) from None
+            raise WeightsError(f"The tensor {self.name!r} overflows {self.dtype}. Use smaller weights.") from None
 
     def _chunk(self, index: int, slot: str) -> Array:
         if self.with_pivot and not self.dense and not self.updates:
             return self.pivot.chunk(index, slot).astype(NUMPY[self.dtype], copy=False)
+        # First, because reading the factors uses this thread's buffers.
+        product = product_chunk(*self._factors, self.extent(index)) if self.updates else None
         working = NUMPY["F64" if self.dtype == "F64" else "F32"]
         pivot = self.pivot.chunk(index, "pivot").astype(working, copy=False)
         total = self.buffer(index, slot, working)
@@ -86,8 +86,8 @@ class Sum(Tensor):
             change *= weight
             if number:
                 total += change
-        if self.updates:
-            total += product_chunk(*self._factors, self.extent(index))
+        if product is not None:
+            total += product
         if self.with_pivot:
             total += pivot
         return total.astype(NUMPY[self.dtype], copy=False)

@@ -105,9 +105,7 @@ def _adopt_configs(model: Any, merge: Merge, memory: _Memory) -> None:
     own = settings_of(model.config.to_dict())
     labels = own.pop("id2label", None)
     if differences := differing_settings(own, manifest.settings):
-        raise WeightsError(
-            f"The model's config and the plan's differ in {some(differences, 3)}. Use `.model`."
-        )
+        raise WeightsError(f"The model's config and the plan's differ in {some(differences, 3)}. Use `.model`.")
     if labels != (wanted := manifest.settings.get("id2label", labels)):
         model.config.id2label = {int(number): label for number, label in wanted.items()}
         model.config.label2id = {label: int(number) for number, label in wanted.items()}

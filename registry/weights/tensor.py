@@ -72,9 +72,7 @@ class Tensor(ABC):
         if slot not in vars(_thread):
             setattr(_thread, slot, np.empty(8 * CHUNK, np.uint8))
         memory: Array = getattr(_thread, slot)
-        return memory.view(NUMPY[self.dtype] if dtype is None else dtype)[
-            : min(CHUNK, self.count - index * CHUNK)
-        ]
+        return memory.view(NUMPY[self.dtype] if dtype is None else dtype)[: min(CHUNK, self.count - index * CHUNK)]
 
     def whole(self) -> Array:
         flat = np.empty(self.count, NUMPY[self.dtype])

@@ -66,26 +66,18 @@ def read_tensors(path: Path) -> dict[str, InFile]:
         except (KeyError, TypeError, ValueError):
             raise WeightsError(f"{path} describes the tensor {name!r:.200} wrongly. Save it again.") from None
         if start + end > size:
-            raise WeightsError(
-                f"{path} is truncated: it ends before the tensor {name!r}. Copy or download it again."
-            )
+            raise WeightsError(f"{path} is truncated: it ends before the tensor {name!r}. Copy or download it again.")
     return tensors
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
-) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
     # Wider types come first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-NUMPY[tensors[name].dtype].itemsize, name))
-    header = encode_header(
-        {n: (tensors[n].dtype, tensors[n].shape, tensors[n].nbytes) for n in names}, metadata
-    )
+    header = encode_header({n: (tensors[n].dtype, tensors[n].shape, tensors[n].nbytes) for n in names}, metadata)
     jobs: list[tuple[Tensor, int, int]] = []
     offset = len(header)
     for tensor in (tensors[name] for name in names):
-        jobs += [
-            (tensor, index, offset + index * CHUNK * NUMPY[tensor.dtype].itemsize) for index in tensor.chunks
-        ]
+        jobs += [(tensor, index, offset + index * CHUNK * NUMPY[tensor.dtype].itemsize) for index in tensor.chunks]
         offset += tensor.nbytes
     with path.open("wb", buffering=0) as file:
 
@@ -115,6 +107,4 @@ def encode_header(
 
 
 def quantised(finding: str) -> WeightsError:
-    return WeightsError(
-        f"{finding}: quantised weights cannot be summed. Add the model in float32, bf16 or fp16."
-    )
+    return WeightsError(f"{finding}: quantised weights cannot be summed. Add the model in float32, bf16 or fp16.")

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.services/bin:$(PATH)
+
+.PHONY: demo test test-services lint ui bench
+
+demo: .venv/demo
+	"$(BIN)/dvc" repro
+	"$(BIN)/python" examples/demo.py
+	@echo "The report is outputs/report.html. Browse runs and vectors with: make ui"
+
+test: .venv/dev
+	"$(BIN)/pytest" -n 2 --dist worksteal
+
+test-services: .venv/dev
+	"$(BIN)/pytest" -n 2 --dist loadfile -m services
+
+lint: .venv/dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+ui: .venv/demo
+	"$(BIN)/tvec" ui
+
+bench: .venv/dev
+	"$(BIN)/python" -m benchmarks $(ONLY)
+
+.venv/demo: EXTRAS = pipeline,cve
+.venv/dev: EXTRAS = pipeline,cve,ray,dev
+.venv/demo .venv/dev: pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@ .venv/demo

@@ -1,0 +1,115 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# Before any library reads them: no test reaches beyond this machine, or finds the user's own keys and registry.
+for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DVC_NO_ANALYTICS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ACCESS_KEY_ID="testing-key",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+    PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+)
+
+from hypothesis import settings  # noqa: E402
+
+from pipelines.cli import main  # noqa: E402
+from registry import Registry  # noqa: E402
+from tests import tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caches")
+    os.environ.update({name: str(folder / name) for name in ("TVEC_CACHE", "HF_DATASETS_CACHE", "DVC_SITE_CACHE_DIR")})
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TVEC_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bases")
+    return {kind: tiny.save_base(kind, root / kind) for kind in tiny.ARCHITECTURES}
+
+
+@pytest.fixture(scope="session")
+def finetunes(bases, tmp_path_factory):
+    """Four full finetunes of the T5."""
+    root = tmp_path_factory.mktemp("finetunes")
+    return [tiny.save_finetune(bases["t5"], root / f"run-{seed}", seed) for seed in range(4)]
+
+
+@pytest.fixture(scope="session")
+def new_registry(tmp_path_factory):
+    """Copies an empty registry, since MLflow takes seconds to create its tables."""
+    empty = Registry(tmp_path_factory.mktemp("empty"))._location.catalog
+    empty.create()
+    return lambda folder: Registry(shutil.copytree(empty.root, folder))
+
+
+@pytest.fixture
+def reg(new_registry, tmp_path):
+    return new_registry(tmp_path / "mlruns")
+
+
+@pytest.fixture
+def add(reg, bases, finetunes):
+    """Add one of the finetunes for a period of the task `news`."""
+
+    def add(number, period, to=reg, **options):
+        return to.add(finetunes[number], **{"task": "news", "period": period, "base": bases["t5"]} | options)
+
+    return add
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        assert self.code != 0
+        assert self.out == ""
+        return self.err
+
+
+@pytest.fixture
+def tvec(capfd):
+    """Runs the command in this process. A traceback fails the test."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        return Outcome(ended.value.code or 0, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,120 @@
+"""Versions, and their life in MLflow."""
+
+import shutil
+
+import mlflow
+import pytest
+import torch
+
+import registry
+from registry import Registry, RegistryError
+from tests import tiny
+
+MODEL = "default.news.t5"
+
+
+def current(reg, period=2015):
+    return reg.resolve("news", period).plan.terms[0].vector
+
+
+@pytest.fixture
+def client(reg):
+    uri = reg._location.catalog.uri
+    return mlflow.MlflowClient(uri, uri)
+
+
+def test_new_weights_make_a_version_and_old_ones_come_back(add, reg):
+    first, second = add(0, 2015), add(1, 2015)
+    assert [(v.number, v.status) for v in reg.history()] == [(1, "kept"), (2, "current")]
+    before = reg.history()
+    assert add(1, 2015) == second
+    assert reg.history() == before
+    assert add(0, 2015).number == 1
+    assert (current(reg), len(reg.history())) == (first.vector, 2)
+
+
+def test_a_staged_candidate_waits_for_its_promotion(add, reg, tvec):
+    first, candidate = add(0, 2015), add(1, 2015, promote=False)
+    assert current(reg) == first.vector
+    assert tvec("promote", "news, 2015", "--json").json["vector"] == candidate.vector == current(reg)
+    assert tvec("promote", "news, 2015", "--version", "1", "--json").json["vector"] == first.vector == current(reg)
+    assert "There is no version '7'" in tvec("promote", "news, 2015@7").error
+
+
+def test_a_plan_builds_until_its_vector_is_retired_and_collected(add, reg, tvec, finetunes):
+    add(0, 2015)
+    plan = reg.resolve("news, 2015").plan
+    add(1, 2015)
+    assert tvec("gc", "--json").json["files"] == []
+    assert tvec("retire", "news, 2015@1", "--json").json["status"] == "retired"
+    dry = tvec("gc", "--dry-run", "--json").json
+    assert len(dry["files"]) == 2
+    tiny.assert_same_weights(reg.build(plan).model, tiny.load(finetunes[0]), tolerance=0)
+    assert reg.gc().bytes == dry["bytes"]
+    assert reg.verify() == []
+    for attempt in (lambda: reg.build(plan).model, lambda: reg.promote("news, 2015@1")):
+        with pytest.raises(RegistryError, match="retired and collected"):
+            attempt()
+    assert add(0, 2015).status == "current"
+    tiny.assert_same_weights(reg.build(plan).model, tiny.load(finetunes[0]), tolerance=0)
+
+
+def test_a_vector_that_another_period_uses_is_not_collected(add, reg):
+    add(0, 2015)
+    add(0, 2016)
+    reg.retire("news, 2015")
+    assert reg.gc().files == []
+
+
+def test_diff_matches_torch(add, bases, finetunes, tvec, tmp_path, reg):
+    adapters = [tiny.save_adapter(bases["t5"], tmp_path / str(seed), seed, r=seed) for seed in (2, 3)]
+    folders = dict(zip((2015, 2016, 2017), (finetunes[0], *adapters), strict=True))
+    base, deltas = dict(tiny.load(bases["t5"]).named_parameters()), {}
+    for period, folder in folders.items():
+        reg.add(folder, task="news", period=period, base=bases["t5"])
+        state = tiny.weights64(bases["t5"], folder)
+        deltas[period] = {name: (state[name] - tensor.detach()).flatten() for name, tensor in base.items()}
+    for pair in ((2015, 2016), (2016, 2017)):
+        found = tvec("diff", *(f"news, {period}" for period in pair), "--json").json
+        for row, part in ((found, ""), (found["groups"]["attention"], "Attention.")):
+            a, b = (torch.cat([t for name, t in deltas[period].items() if part in name]) for period in pair)
+            assert row["cosine"] == pytest.approx(float(torch.cosine_similarity(a, b, 0)), abs=1e-6)
+            assert [*row["norms"], row["distance"]] == pytest.approx([float(t.norm()) for t in (a, b, a - b)], rel=1e-5)
+
+
+def test_mlflow_holds_the_names_and_an_alias_moved_there_is_obeyed(add, reg, client):
+    first, _ = add(0, 2015), add(1, 2015)
+    version = client.get_model_version(MODEL, "1")
+    wanted = {"domain": "default", "task": "news", "period": "2015", "base": "t5", "vector_id": first.vector}
+    assert wanted.items() <= version.tags.items()
+    assert current(reg) != first.vector
+    client.set_registered_model_alias(MODEL, "2015", "1")
+    client.set_registered_model_alias(MODEL, "champion", "2")
+    line = version.description.split("`")[1]
+    assert eval(line, {"registry": registry}).plan.terms[0].vector == first.vector == current(reg)
+
+
+def test_an_alias_on_another_periods_version_is_an_error_until_it_is_put_right(add, reg, client):
+    first, _ = add(0, 2015), add(1, 2016)
+    client.set_registered_model_alias(MODEL, "2015", "2")
+    with pytest.raises(RegistryError, match=r"alias 2015 .* is for 2016"):
+        current(reg)
+    reg.promote("news, 2015")
+    assert current(reg) == first.vector
+
+
+def test_pyfunc_predicts_from_a_moved_registry(add, reg, tmp_path, monkeypatch):
+    add(0, 2014, labels=tiny.WORDS[10:40])
+    texts = [row["text"] for row in tiny.corpus([2014], 5)]
+    wanted = reg.resolve("news, 2014").predict(texts)
+    moved = shutil.move(tmp_path / "mlruns", tmp_path / "my 100% moved registry")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Registry(moved)._location.catalog.uri)
+    assert mlflow.pyfunc.load_model(f"models:/{MODEL}@2014").predict(texts) == wanted
+    assert not (tmp_path / "mlruns").exists()
+
+
+def test_a_name_with_quotes_and_markup_stays_text(add, reg, client):
+    name = "<b>O'Brien\"; DROP TABLE runs; --"
+    add(0, 2015, task=name, domain="Économie")
+    assert reg.resolve(task=name, period=2015).plan.task == "bobriendroptableruns"
+    assert [model.name for model in client.search_registered_models()] == ["économie.bobriendroptableruns.t5"]
