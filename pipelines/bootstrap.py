@@ -50,4 +50,5 @@ def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
 def score(task: Kind, totals: Array) -> Array:
     """A ruined model can have an infinite perplexity, which would spoil every mean and difference."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.minimum(np.nan_to_num(task.score(totals), nan=0 if task.METRIC.higher_is_better else _WORST), _WORST)
+        scores = np.nan_to_num(task.score(totals), nan=0 if task.METRIC.higher_is_better else _WORST)
+    return np.asarray(np.minimum(scores, _WORST))

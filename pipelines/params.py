@@ -233,7 +233,8 @@ class Params(_Shared):
 
 def read_yaml(path: Path) -> Any:
     """As DVC reads it: YAML 1.2, where `no` is a word and a repeated key is an error."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     if not path.is_file():
         raise InputError(f"There is no {path}. Run this in a project's folder, or make one with `tvec init`.")

@@ -11,7 +11,7 @@ def uses_bf16(precision: Precision) -> bool:
     if precision != "auto":
         return precision == "bf16"
     if best_device().type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return torch.cpu._is_avx512_bf16_supported()
 
 

@@ -63,7 +63,8 @@ def _settled(version: Version, index: Index, last: str | None) -> Version | None
     if known is None:
         return version.but(current=True)
     known = known.but(lineage=known.lineage | version.lineage, run=version.run)
-    if last not in (None, version.vector):
+    vacant = not known.retired and not any(other.current for other in index.slots[version.slot])
+    if vacant or last not in (None, version.vector):
         return known.but(current=True, retired=False)
     return None if known.retired else known
 

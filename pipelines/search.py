@@ -6,13 +6,13 @@ Ranks, because a few settings ruin the model, and their scores would drown the s
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 from scipy.stats import norm, rankdata
 
 from registry.weights.tensor import Array
 
-_LENGTH_SCALES = (0.25, 0.5, 1.0, 2.0)
-_NOISE = 0.02
+_LENGTH_SCALE = 0.35
+"""As a share of each coefficient's range."""
+_NOISE = 0.1
 
 
 def search(candidates: Array, start: int, gain: Callable[[int], float], budget: int) -> dict[int, float]:
@@ -34,16 +34,8 @@ def best(tried: dict[int, float]) -> int:
 
 def _expected_improvement(points: Array, seen: list[int], gains: list[float]) -> Array:
     targets = norm.ppf((rankdata(gains) - 0.5) / len(gains))
-    distances = np.linalg.norm(points[:, None] - points[seen], axis=-1)
-    fits = []
-    for scale in _LENGTH_SCALES:
-        reach = np.sqrt(5) * distances / scale
-        kernel = (1 + reach + reach**2 / 3) * np.exp(-reach)  # Matérn 5/2
-        factor = cho_factor(kernel[seen] + _NOISE * np.eye(len(seen)))
-        weights = cho_solve(factor, targets)
-        likelihood = -targets @ weights / 2 - np.log(np.diag(factor[0])).sum()
-        spread = np.sqrt(np.maximum(1 - (kernel * cho_solve(factor, kernel.T).T).sum(1), 1e-12))
-        lead = kernel @ weights - targets.max()
-        fits.append((likelihood, lead * norm.cdf(lead / spread) + spread * norm.pdf(lead / spread)))
-    likelihoods = np.array([likelihood for likelihood, _ in fits])
-    return np.asarray(np.exp(likelihoods - likelihoods.max()) @ np.array([promise for _, promise in fits]))
+    reach = np.sqrt(5) * np.linalg.norm(points[:, None] - points[seen], axis=-1) / _LENGTH_SCALE
+    kernel = (1 + reach + reach**2 / 3) * np.exp(-reach)  # Matérn 5/2
+    influence = np.linalg.solve(kernel[seen] + _NOISE * np.eye(len(seen)), kernel.T).T
+    lead, spread = influence @ targets - targets.max(), np.sqrt(np.maximum(1 - (influence * kernel).sum(1), 1e-12))
+    return np.asarray(lead * norm.cdf(lead / spread) + spread * norm.pdf(lead / spread))

@@ -146,7 +146,7 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
     if fields["kind"] == "summarization":
         fields.setdefault("input_tokens", 512)
     try:
-        spec = TaskSpec(**fields | {"labels": _labels(fields.get("labels", ()), fields["kind"])})
+        spec = TaskSpec.model_validate(fields | {"labels": _labels(fields.get("labels", ()), fields["kind"])})
     except ValidationError as error:
         raise InputError(f"The task's settings are not valid: {first_problem(error)}") from None
     if spec != inherited and (others := [v.period for v in kept if v.current and v.period != version.period]):
@@ -174,7 +174,7 @@ class _Bases:
         self.stored: set[str] = set()
 
     def of(self, checkpoint: Path) -> tuple[Draft, str]:
-        wanted = (self.addition.base, None)
+        wanted: tuple[str | None, str | None] = (self.addition.base, None)
         if self.addition.base is None and is_adapter(checkpoint):
             wanted = named_base(checkpoint)
         if wanted not in self.drafts:

@@ -7,21 +7,18 @@ from typing import NamedTuple
 
 import pytest
 
+from benchmarks.servers import KEYS
+
 # Before any library reads them: no test reaches beyond this machine, or finds the user's own keys and registry.
 for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(
+    KEYS,
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     DVC_NO_ANALYTICS="1",
-    AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
-    AWS_ACCESS_KEY_ID="testing-key",
-    AWS_SECRET_ACCESS_KEY="testing-secret",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

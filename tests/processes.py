@@ -1,15 +1,10 @@
-"""Real processes for tests: forks that are killed part-way, and servers on loopback."""
+"""Forks of the test process, some of them killed part-way."""
 
-import contextlib
 import itertools
 import multiprocessing
 import os
 import signal
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
 
 FORK = multiprocessing.get_context("fork")
 
@@ -64,43 +59,3 @@ def killed_at(step, work):
     code = exit_code(started(doomed))
     assert code in (0, -signal.SIGKILL)
     return code != 0
-
-
-def free_port():
-    """With the port 10,000 above it free too, which SeaweedFS takes for gRPC."""
-    while True:
-        port = 10_000 + int.from_bytes(os.urandom(2)) % 10_000
-        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
-            first.bind(("127.0.0.1", port))
-            second.bind(("127.0.0.1", port + 10_000))
-            return port
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            if found := condition():
-                return found
-        time.sleep(0.1)
-    raise TimeoutError(f"{condition} never held")
-
-
-@contextlib.contextmanager
-def running(command, log, url=None, **options):
-    """A server and its children, until the block ends."""
-    with log.open("w") as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, start_new_session=True, **options)
-
-    def ready():
-        assert process.poll() is None, log.read_text()
-        return urllib.request.urlopen(url, timeout=5).status == 200
-
-    try:
-        if url:
-            wait_for(ready)
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()

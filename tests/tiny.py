@@ -139,19 +139,19 @@ def edit_json(path, **changes):
 
 
 def corpus(years, rows=120, seed=0):
-    """Dated texts whose words drift with the years. The first word gives the label away."""
+    """Dated texts whose words drift with the years. The last word gives the label away."""
     generator, found = random.Random(seed), []
     for year in years:
         for _ in range(rows):
             side = generator.randrange(2)
-            words = [f"w{side}", *(f"w{2 + (year % 10 * 4 + generator.randrange(14)) % 54}" for _ in range(9))]
+            words = [*(f"w{2 + (year % 10 * 4 + generator.randrange(14)) % 54}" for _ in range(9)), f"w{side}"]
             date = f"{year}-{generator.choice((2, 8)):02}-{generator.randint(1, 28):02}"
             found.append(
                 {
                     "date": date,
                     "text": " ".join(words),
                     "label": ("left", "right")[side],
-                    "summary": " ".join(words[:2]),
+                    "summary": " ".join(words[-2:]),
                 }
             )
     return found

@@ -64,7 +64,7 @@ def run_on(project: Project, address: str, store: str | None) -> None:
                 f"params.yaml: ray: each task needs {wanted}, which this machine does not have. Ask for less."
             )
         with tqdm(desc="Ray tasks", total=0) as bar:
-            cluster = _Cluster(
+            cluster = Cluster(
                 project, f"{store.rstrip('/')}/ray" if store else str(project.scratch.resolve() / "ray"), bar
             )
             if stale := _stale_finetunes(project):
@@ -86,7 +86,7 @@ def _stale_finetunes(project: Project) -> dict[str, tuple[str, str]]:
     return {stage: job for stage, job in stages.items() if stage in changed}
 
 
-class _Cluster(Scorer):
+class Cluster(Scorer):
     """A scorer that several threads may use."""
 
     def __init__(self, project: Project, address: str, bar: "tqdm[Any]") -> None:
@@ -150,7 +150,7 @@ class _Cluster(Scorer):
         remote = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_retries=_RETRIES, max_calls=0)(function)
         pending = {remote.remote(self.address, *arguments): label for label, arguments in calls}
         with self._lock:
-            self.bar.total += len(pending)
+            self.bar.total = (self.bar.total or 0) + len(pending)
             self.bar.refresh()
         while pending:
             (ready,), _ = ray.wait(list(pending))

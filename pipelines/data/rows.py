@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipelines.data.dates import DateColumn
-from pipelines.data.sources import Part, parts
-from pipelines.data.tables import Record, cell_text, column_key, no_columns
+from pipelines.data.sources import parts
+from pipelines.data.tables import cell_text, column_key, no_columns
 from pipelines.params import Data
 from registry.errors import InputError, some, warn
 from registry.period import Period
 
 _NO_DATE = "no readable date"
+
+
+class _Unusable(Exception):
+    """The reason why a row is dropped, and the value at fault if there is one."""
 
 
 class Dated(NamedTuple):
@@ -66,15 +70,20 @@ class Reader:
         wanted = [names[role] for role in self.needs]
         for part in parts(self.data, wanted, self.root, dated=period is None):
             required = wanted if part.period or period else [names["date"], *wanted]
+            name = Path(part.name).name
             present: dict[str, str] = {}
             for record in part.records:
                 self.seen += 1
                 keys = _keys(tuple(record.cells))
                 present |= keys
                 cells = {role: record.cells[keys[k]] for role, n in names.items() if (k := column_key(n)) in keys}
-                date = part.period or cells.get("date", period)
-                if row := self._clean(part, record, date, cells):
-                    yield row
+                try:
+                    code, fields = self._clean(record.fault, part.period or cells.get("date", period), cells)
+                    yield Dated(code, part.split, fields)
+                except _Unusable as unusable:
+                    reason, *value = unusable.args
+                    shown = f": {value[0]!r:.60}" if value else ""
+                    self.dropped.add(reason, f"line {record.line} of {name}{shown}")
             if present and not present.keys() >= set(map(column_key, required)):
                 raise no_columns(part.name, required, present.values())
         if self.dropped.counts[_NO_DATE] > self.seen / 2:
@@ -86,28 +95,24 @@ class Reader:
             reasons = some(map(self.dropped.describe, self.dropped.counts)) or "no rows"
             raise InputError(f"{self.data.origin} has no usable row: it has {reasons}.")
 
-    def _clean(self, part: Part, record: Record, date: object, cells: Mapping[str, object]) -> Dated | None:
-        def drop(reason: str, value: object = None) -> None:
-            shown = "" if value is None else f": {value!r:.60}"
-            self.dropped.add(reason, f"line {record.line} of {Path(part.name).name}{shown}")
-
-        if record.fault:
-            return drop(record.fault)
+    def _clean(self, fault: str | None, date: object, cells: Mapping[str, object]) -> tuple[int, dict[str, str]]:
+        if fault:
+            raise _Unusable(fault)
         if (code := self.dates.code(date)) is None:
-            return drop(_NO_DATE, date)
+            raise _Unusable(_NO_DATE, date)
         fields = {}
         for role in (*self.needs, *self.may_have):
             if isinstance(cells.get(role), list | dict | bytes):
-                return drop(f"a {role} that is not plain text", cells[role])
+                raise _Unusable(f"a {role} that is not plain text", cells[role])
             if value := tidy(cell_text(cells.get(role))):
                 fields[role] = value
             elif role in self.needs:
-                return drop(f"no {role}")
+                raise _Unusable(f"no {role}")
         if "label" in fields:
             if (label := self._label(fields["label"])) is None:
-                return drop("a label that is not the task's", fields["label"])
+                raise _Unusable("a label that is not the task's", fields["label"])
             fields["label"] = label
-        return Dated(code, part.split, fields)
+        return code, fields
 
     def _label(self, raw: str) -> str | None:
         if self.data.label_pattern:

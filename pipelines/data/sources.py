@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
@@ -70,6 +71,7 @@ def _matching(pattern: str | None, names: Sequence[str], origin: object) -> list
 
 
 def _hub(data: Data, root: Path) -> Iterator[Part]:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # A request that only counts the download.
     import datasets
 
     name = str(data.dataset)

@@ -31,10 +31,9 @@ from registry.weights.tensor import Array
 THIN = {"train": 50, "test": 10}
 MAX_LABELS = 1000
 _TRAIN, _VALIDATION, _TEST, _UNASSIGNED = range(4)
-_PACKING = struct.Struct("<QQIIIIB")
-_ROW = np.dtype(
-    [("text", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("rest", "<u4"), ("date", "<u4"), ("label", "<u4"), ("split", "u1")]
-)  # fmt: skip
+_FIELDS = {"text": "Q", "offset": "Q", "size": "I", "rest": "I", "date": "I", "label": "I", "split": "B"}
+_PACKING = struct.Struct("<" + "".join(_FIELDS.values()))
+_ROW = np.dtype([(name, f"<{code}") for name, code in _FIELDS.items()])
 
 
 @dataclass

@@ -6,7 +6,7 @@ period is chosen on the other periods alone, so none of its labels are used.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -17,6 +17,7 @@ from pipelines.study import Study, Terms, alone
 from registry.errors import InputError
 from registry.evidence import Evidence, Measured, Scope
 from registry.importing import now
+from registry.plan import Method
 from registry.planner import Choices
 from registry.rules import UNTESTED_COEFFICIENTS, containing
 from registry.vector import Version
@@ -68,7 +69,7 @@ class Case:
         return self._draws[option]
 
     def gain(self, option: Option | None) -> Draws:
-        return self.study.metric.sign * (self.test(option) - self.test(NEAREST))
+        return np.asarray(self.study.metric.sign * (self.test(option) - self.test(NEAREST)))
 
     def terms(self, option: Option | None) -> Terms:
         return self.plans.get(option, self.plans[NEAREST]) if option else alone(self.hidden)
@@ -133,7 +134,8 @@ def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
     rows["chosen, without text"] = [decided(rest, plain) for rest in others]
     if fitted:
         rows["chosen, with raw text"] = [_with_text(rest, plain, fitted) for rest in others]
-    table = [_row(name, cases, options) for name, options in {**rows, "hidden vector": [None] * len(cases)}.items()]
+    table = [_row(name, cases, options) for name, options in rows.items()]
+    table.append(_row("hidden vector", cases, [None] * len(cases)))
 
     option, rival = decided(cases, plain), favourite(cases, plain[1:])
     gain = Estimate.of(np.mean([case.gain(option) for case in cases], axis=0))
@@ -150,7 +152,7 @@ def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
     return Evidence(
         series=study.vectors[0].series,
         scope=scope,
-        method=option.name,
+        method=cast(Method, option.name),
         coefficients=option.coefficients,
         measured=measured([*study.vectors, *study.lm]),
         data_end=max(version.span.end for version in used),

@@ -50,7 +50,7 @@ class Subject:
         study = replace(self.bare, sample=cache(lambda period, part: Sample(samples[period, part])))
         return study, [version for version in study.vectors if version.period not in without]
 
-    def rows_of(self, period: Period, data: Data, most: int) -> list[Row]:
+    def rows_of(self, period: Period, data: Data, most: int) -> Sequence[Row]:
         """Distinct texts of that period, in random order. If any has its answer, only those that do."""
         answer = kind(self.bare.spec.kind).ANSWER
         named = answer is not None and getattr(data.columns, answer) != answer

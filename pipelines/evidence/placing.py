@@ -51,13 +51,7 @@ class Placing:
         return [name for name in APPROACHES if name != "geometry" or self.own]
 
     def weights(self, approach: str, texts: Sample, budget: int) -> Array:
-        weights = (
-            self._geometry()
-            if approach == "geometry"
-            else self._vote(texts)
-            if approach == "vote"
-            else self._mixture(texts, budget)
-        )
+        weights: Array = getattr(self, f"_{approach}")(texts, budget)
         if self.is_lm and approach == "mixture":
             return weights
         # The size and the signs of a mixture of lm vectors say nothing about task vectors. Only its shares carry over.
@@ -79,11 +73,13 @@ class Placing:
             write_json(path, {"weights": fit_mixture(self.language, texts, budget).tolist()})
         return np.array(read_json(path)["weights"])
 
-    def _vote(self, texts: Sample) -> Array:
-        counts = np.array(self.language.counts((alone(version), texts) for version in self.language.vectors))
+    def _vote(self, texts: Sample, budget: int) -> Array:
+        """The opening of a text is enough to vote on."""
+        voters = Sample([{"text": row["text"][:400]} for row in texts.rows[: 4 * budget]])
+        counts = np.array(self.language.counts((alone(version), voters) for version in self.language.vectors))
         return np.bincount(counts[:, counts[0, :, 1] > 0, 0].argmin(0), minlength=len(counts))
 
-    def _geometry(self) -> Array:
+    def _geometry(self, texts: Sample, budget: int) -> Array:
         """The sum of the others, with no negative weight, that is closest to the period's own `lm` vector."""
         assert self.own
         products = total(self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1)

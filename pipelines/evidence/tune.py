@@ -19,6 +19,7 @@ from registry.errors import InputError, warn
 from registry.evidence import Evidence
 from registry.importing import now
 from registry.period import Period
+from registry.plan import Method
 from registry.planner import Choices
 
 LEAST_ROWS = 10
@@ -31,7 +32,7 @@ class Outcome(NamedTuple):
     metric: str
     examples: int
     summary: str
-    method: str = "fitted"
+    method: Method = "fitted"
     evaluations: int = 0
 
 
@@ -132,7 +133,7 @@ def _by_text(subject: Subject, fit: Sample, held: Sample, budget: int) -> Outcom
     mixture = placing.terms(weights, language.vectors)
     outcome = _confirm(language, mixture, alone(language.vectors[placing.vectors.index(stale)]), held, how)
     if outcome.terms and not placing.is_lm:
-        caveat = f"That is the lm's gain; whether the task gains is untested. Run `tvec backtest {stale.task}`, then tune again."
+        caveat = f"That is the lm's gain, not the task's. Run `tvec backtest {stale.task}`, then tune again."
         warn(f"The weights were confirmed on perplexity. {caveat}")
         outcome = outcome._replace(terms=placing.terms(weights), summary=f"{outcome.summary} {caveat}")
     return outcome._replace(evaluations=budget)

@@ -50,7 +50,8 @@ def run(setting: Setting) -> Finding:
         title="Analogy",
         paper="4.4, A.6",
         sentence=f"Tuned on each target period's labels, the analogy is {tuned.verdict} against the {source.period} "
-        f"vector: a mean gain of {tuned}, where scaling alone gains {scaled}. Untuned, it is {untuned.verdict}: {untuned}.",
+        f"vector: a mean gain of {tuned}, where scaling alone gains {scaled}. "
+        f"Untuned, it is {untuned.verdict}: {untuned}.",
         values={
             "periods": [period.name for period in targets],
             "coefficients": chosen,

@@ -42,7 +42,7 @@ def run(setting: Setting) -> Finding:
     return Finding(
         title="Parameter swaps",
         paper="A.7",
-        sentence=f"On {last.period}, swapping all of the {first.period} model's parameters gains {gains['all']}. {detail}",
+        sentence=f"On {last.period}, swapping all of {first.period}'s parameters gains {gains['all']}. {detail}",
         values={"test": {name: Estimate.of(found) for name, found in draws.items()}},
         tables=[
             Table(

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.params import Training
-from pipelines.recipes import RECIPES
 from pipelines.project import Project
+from pipelines.recipes import RECIPES
 from registry.documents import Document, Value, digest
 from registry.errors import InputError
 from registry.files import file_digest, read_at_most, read_json

@@ -133,7 +133,8 @@ def _version(model: ModelRecord, record: VersionRecord) -> Version:
     except (KeyError, ValueError) as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else repr(error)
         raise StoreError(
-            f"The tags of version {record.number} of {model.name} were edited ({problem}). Restore them in the MLflow UI."
+            f"The tags of version {record.number} of {model.name} were edited ({problem}). "
+            "Restore them in the MLflow UI."
         ) from None
 
 

@@ -38,7 +38,7 @@ def locate(source: str, revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     def download(*patterns: str) -> Path:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(source, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
 
     try:
         folder = download("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*model*.safetensors")

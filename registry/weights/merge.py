@@ -49,7 +49,7 @@ class Merge:
         for part in self._leads:
             _check_agreement(self.lead, part)
         for part in self.parts:
-            if unknown := (part.only or set()) - part.manifest.weights.keys():
+            if unknown := [name for name in part.only or () if name not in part.manifest.weights]:
                 raise WeightsError(f"{part.label} has no tensor {some(sorted(unknown))}.")
         self.ties = {
             alias: source

@@ -139,8 +139,13 @@ def test_the_id_ignores_shards_order_and_file_format(bases, finetunes, run, keep
 
 @pytest.mark.parametrize(
     ("dtypes", "wanted"),
-    [(("bfloat16",) * 2, "bfloat16"), (("float16",) * 2, "float16"), (("bfloat16", "float32"), "float32"), (("bfloat16", "float16"), "float32")],
-)  # fmt: skip
+    [
+        (("bfloat16",) * 2, "bfloat16"),
+        (("float16",) * 2, "float16"),
+        (("bfloat16", "float32"), "float32"),
+        (("bfloat16", "float16"), "float32"),
+    ],
+)
 def test_narrow_floats_are_summed_wide_and_rounded_once(dtypes, wanted, bases, keep, mix, tmp_path):
     base = tiny.load(bases["llama"])
     models = [tiny.nudged(base, seed).to(getattr(torch, dtype)) for seed, dtype in enumerate(dtypes)]

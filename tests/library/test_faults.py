@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from benchmarks.servers import wait_for
 from registry import Registry, RegistryError
 from tests import processes, tiny
 
@@ -59,7 +60,7 @@ def test_a_kill_while_the_database_is_created(add, tmp_path):
     add(0, 2000)
     folder = tmp_path / "new"
     process = processes.started(lambda: add(0, 2015, to=Registry(folder)))
-    processes.wait_for(lambda: any(path.stat().st_size for path in folder.glob(".partial-*")))
+    wait_for(lambda: any(path.stat().st_size for path in folder.glob(".partial-*")))
     process.kill()
     assert processes.exit_code(process) == -signal.SIGKILL
     assert state(folder) == []

@@ -36,7 +36,12 @@ def terms(found):
         ([2015, 2016], 2015, "exact", {"2015": 1}),
         (["2014-2016", 2015, "2015-03"], "2015-03-09", "exact", {"2015-03": 1}),
         (["2014-2016", "2015-2017"], 2015, "exact", {"2014-2016": 1}),
-        (["2015-Q1", "2015-04", "2015-05", "2015-06", 2020], 2015, "soup", {"2015-Q1": 1 / 2, **dict.fromkeys(["2015-04", "2015-05", "2015-06"], 1 / 6)}),
+        (
+            ["2015-Q1", "2015-04", "2015-05", "2015-06", 2020],
+            2015,
+            "soup",
+            {"2015-Q1": 1 / 2, **dict.fromkeys(["2015-04", "2015-05", "2015-06"], 1 / 6)},
+        ),
         (["2015-Q1", "2015-02", "2015-Q3"], 2015, "soup", {"2015-Q1": 0.5, "2015-Q3": 0.5}),
         ([2010, 2015, 2020, 2021], 2018, "interpolate", {"2015": 0.4, "2020": 0.6}),
         (["2015-01", "2015-12"], 2015, "interpolate", {"2015-01": 0.5, "2015-12": 0.5}),
@@ -44,7 +49,7 @@ def terms(found):
         ([2012, 2014], 2020, "nearest", {"2014": 1}),
         ([2012, 2014], 2001, "nearest", {"2012": 1}),
     ],
-)  # fmt: skip
+)
 def test_the_first_rule_that_applies(known, asked, method, weights):
     found = plan(vectors(known), asked)
     assert found.method == method
@@ -139,10 +144,18 @@ KNOWN = vectors([2012, 2014, 2018])
 
 def evidence(scope, method, **fields):
     return Evidence(
-        series=KNOWN[0].series, scope=scope, method=method, data_end=date(2019, 1, 1), metric="macro_f1", examples=9,
+        series=KNOWN[0].series,
+        scope=scope,
+        method=method,
+        data_end=date(2019, 1, 1),
+        metric="macro_f1",
+        examples=9,
         measured=[Measured(task=v.task, period=v.period, vector=v.vector) for v in KNOWN],
-        gain=1, interval=(0.5, 2), summary="Measured.", **{"created": "1"} | fields,
-    )  # fmt: skip
+        gain=1,
+        interval=(0.5, 2),
+        summary="Measured.",
+        **{"created": "1"} | fields,
+    )
 
 
 def test_evidence_decides_its_own_scope_and_is_cited():

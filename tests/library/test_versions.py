@@ -8,7 +8,7 @@ import torch
 
 import registry
 from registry import Registry, RegistryError
-from tests import tiny
+from tests import crowd, tiny
 
 MODEL = "default.news.t5"
 
@@ -118,3 +118,8 @@ def test_a_name_with_quotes_and_markup_stays_text(add, reg, client):
     add(0, 2015, task=name, domain="Économie")
     assert reg.resolve(task=name, period=2015).plan.task == "bobriendroptableruns"
     assert [model.name for model in client.search_registered_models()] == ["économie.bobriendroptableruns.t5"]
+
+
+def test_five_thousand_vectors(reg):
+    crowd.fill(reg._location.catalog.uri)
+    assert crowd.planning_seconds(reg) < 0.1

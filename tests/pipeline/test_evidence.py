@@ -56,7 +56,7 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     mixed = mean(score(year, (0.5, year - 1), (0.5, year + 1)) for year in (2013, 2014))
     assert table["interpolate"]["gain"][0] == pytest.approx(nearest - mixed, rel=1e-3)
     assert table["interpolate"]["gap_closed"][0] == pytest.approx((nearest - mixed) / (nearest - own), rel=1e-3)
-    for scope, row in ((scope, row) for scope in found for row in found[scope]["details"]["table"][:-1]):
+    for scope, row in ((name, row) for name in found for row in found[name]["details"]["table"][:-1]):
         for hidden, case in row["periods"].items():
             assert all(period < hidden or (scope == "gap" and period > hidden) for _, period, _ in case["terms"])
 

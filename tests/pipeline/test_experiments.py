@@ -12,9 +12,9 @@ import torch
 
 from pipelines.bootstrap import Estimate, resampled
 from pipelines.cli.stages import stage
+from pipelines.dvcfile import to_yaml
 from pipelines.experiments import similarity
 from pipelines.experiments.soups import greedy
-from pipelines.dvcfile import to_yaml
 from pipelines.params import read_yaml
 from pipelines.scoring import Scorer
 from registry.tasks import summarization

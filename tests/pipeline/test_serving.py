@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import requests
 
+from benchmarks.servers import free_port, running
 from registry import Registry
-from tests import processes, tiny
+from tests import tiny
 
 DATES = ["2012-05-01", "2013", "March 3, 2013", "2014-12-31T23:00:00Z", "2019-02"]
 PERIODS = ["2012-05-01", "2013", "2013-03-03", "2014-12-31", "2019-02"]
@@ -33,7 +34,7 @@ def alone(text, period):
 def test_the_server(series, tmp_path):
     wanted = {(text, date): alone(text, p) for text in ("w1 w2", "w9") for date, p in zip(DATES, PERIODS, strict=True)}
     assert len(set(wanted.values())) >= 6
-    port = processes.free_port()
+    port = free_port()
 
     def post(body=None, **options):
         return requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60, **options)
@@ -41,9 +42,7 @@ def test_the_server(series, tmp_path):
     def ask(rows, shape="dataframe_records"):
         return post({shape: [{"text": text, "date": date} for text, date in rows]})
 
-    with processes.running(
-        ["tvec", "serve", "echo", "--port", port], tmp_path / "log", f"http://127.0.0.1:{port}/ping"
-    ):
+    with running(["tvec", "serve", "echo", "--port", port], tmp_path / "log", f"http://127.0.0.1:{port}/ping"):
         assert f"http://127.0.0.1:{port}" in (tmp_path / "log").read_text()
         batches = [random.Random(seed).choices(list(wanted), k=3) for seed in range(60)]
         with ThreadPoolExecutor(12) as pool:

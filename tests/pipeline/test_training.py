@@ -18,7 +18,7 @@ from tests import projects, tiny
 
 
 def prepared(root, base, kind="lm", **training):
-    task = {"kind": kind, "periods": ["2012", "2013"], "target_tokens": 8, "training": training}
+    task = {"kind": kind, "periods": ["2012", "2013"], "input_tokens": 6, "target_tokens": 8, "training": training}
     return projects.run_stages(projects.write(root, projects.params(base, main=task)), until="split")
 
 

@@ -1,0 +1,27 @@
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import analysis, learning, merging, ray_tasks, serving
+from benchmarks.harness import HOME
+from registry.weights.architecture import quietly
+
+JOBS = {
+    job.__name__: job
+    for job in (
+        *(merging.startup, merging.build, merging.apply, merging.large),
+        *(learning.codecs, learning.training, learning.scoring),
+        *(analysis.split, analysis.cosine, analysis.sweep, serving.serving, ray_tasks.ray),
+    )
+}
+
+if unknown := set(sys.argv[1:]) - JOBS.keys():
+    sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(JOBS)}.")
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+HOME.mkdir(parents=True, exist_ok=True)
+for name in sys.argv[1:] or JOBS:
+    print(name, flush=True)
+    with TemporaryDirectory(dir=HOME) as work, quietly():
+        for line in JOBS[name](Path(work)):
+            print(f"  {line}", flush=True)

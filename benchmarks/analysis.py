@@ -1,0 +1,70 @@
+"""Splitting data, the cosine matrix, and what a sweep spends outside the model."""
+
+import random
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import advisories, dense_finetune, lora_finetunes, process, seconds, t5_small
+from registry import Registry
+
+_COSINES = """
+import sys
+from pathlib import Path
+from registry.weights import geometry, ingest
+base, vectors = ingest.draft_base(Path(sys.argv[1])), []
+for folder in sys.argv[2:]:
+    with ingest.draft_vector(Path(folder), base, None) as vector:
+        vectors.append(vector)
+assert geometry.cosines(geometry.total(geometry.gram(vectors).values(), len(vectors))).trace() > len(vectors) - 1e-3
+"""
+
+
+def split(work: Path) -> Iterator[str]:
+    generator = random.Random(0)
+    phrases = [" ".join(f"w{generator.randrange(9999)}" for _ in range(8)) for _ in range(10_007)]
+    for millions in (1, 5):
+        with (work / "data.csv").open("w") as file:
+            file.write("date,text,label\n")
+            for n in range(millions * 10**6):
+                date = f"{2010 + n % 11}-{1 + n % 12:02}-{1 + n % 23:02}"
+                file.write(f"{date},{n} {phrases[n % 10_007]} {phrases[n % 997]},{n % 3}\n")
+        yield f"{millions} million rows: {process('tvec', 'split', work / 'data.csv', '--out', work / 'splits')}"
+
+
+def cosine(work: Path) -> Iterator[str]:
+    """As the evaluation stage does it: from the checkpoints, each hashed first."""
+    runs = [dense_finetune(t5_small(), work / str(seed), seed) for seed in range(58)]
+    yield f"58 dense t5-small vectors: {process(sys.executable, '-c', _COSINES, t5_small(), *runs)}"
+
+
+def sweep(work: Path) -> Iterator[str]:
+    """Five points of an interpolation, each on 160 texts, with the model already loaded."""
+    from benchmarks.learning import SPEC
+
+    folders = {
+        "LoRA": lora_finetunes([work / f"lora-{seed}" for seed in range(2)]),
+        "dense": [dense_finetune(t5_small(), work / f"dense-{seed}", seed) for seed in range(2)],
+    }
+    for name, runs in folders.items():
+        registry = Registry(work / "mlruns")
+        for year, run in zip((2014, 2020), runs, strict=True):
+            registry.add(run, task="news", period=year, base=t5_small(), labels=SPEC.labels)
+        yield f"{name}: {_outside_forward(registry, work / 'scores'):.1%} of the time outside forward passes"
+        shutil.rmtree(work / "mlruns")
+
+
+def _outside_forward(registry: Registry, cache: Path) -> float:
+    from benchmarks.learning import SPEC
+    from pipelines.data.samples import Sample
+    from pipelines.scoring import Scorer, Trial
+
+    scorer, sample, marks = Scorer(registry._shelf, cache), Sample(advisories(160)), []
+    first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
+    model = scorer.runner(first).model
+    model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
+    model.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
+    whole = seconds(lambda: scorer.counts([Trial(plan, SPEC, sample, "fp32") for plan in plans]))
+    return 1 - sum(marks) / whole

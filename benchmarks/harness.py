@@ -1,0 +1,106 @@
+"""Timing, and the models and texts that the benchmarks share."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from registry.weights.checkpoint import load_files, load_tensors, locate
+from registry.weights.tensor import CHUNK, Array, Tensor
+from registry.weights.tensorfile import write_tensors
+
+HOME = Path(".tvec/bench").resolve()
+LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
+# A child's peak memory starts at its parent's, so a bare interpreter stands between.
+_LAUNCHER = """
+import json, os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("\\n" + json.dumps([time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6]))
+sys.exit(bool(status))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def process(*command: object) -> Cost:
+    done = subprocess.run([sys.executable, "-Sc", _LAUNCHER, *map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return Cost(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def typical(costs: list[Cost]) -> Cost:
+    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def t5_small() -> Path:
+    return locate("google-t5/t5-small")
+
+
+def advisories(count: int) -> list[dict[str, str]]:
+    """Real texts, with the spread of lengths that real texts have."""
+    from pipelines.data.rows import Reader
+    from pipelines.params import Data
+
+    return [row.fields for row in islice(Reader(Data(builtin="cve"), ["label"], labels=LABELS).rows(), count)]
+
+
+class Nudged(Tensor):
+    """A tensor plus noise, which stands for a finetune."""
+
+    def __init__(self, inner: Tensor, noise: Array) -> None:
+        self.dtype, self.shape, self.inner, self.noise = inner.dtype, inner.shape, inner, noise
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        chunk = self.inner.chunk(index, slot)
+        return np.asarray(chunk + self.noise[: len(chunk)])
+
+
+def dense_finetune(base: Path, folder: Path, seed: int) -> Path:
+    noise = np.random.default_rng(seed).standard_normal(CHUNK, np.float32) * np.float32(1e-3)
+    folder.mkdir()
+    for name in load_files(base):
+        shutil.copyfile(base / name, folder / name)
+    write_tensors(folder / "model.safetensors", {name: Nudged(t, noise) for name, t in load_tensors(base).items()})
+    return folder
+
+
+def load_t5() -> Any:
+    from transformers import T5ForConditionalGeneration
+
+    return T5ForConditionalGeneration.from_pretrained(t5_small())
+
+
+def lora_finetunes(folders: list[Path]) -> list[Path]:
+    import peft
+    import torch
+
+    model = peft.get_peft_model(load_t5(), peft.LoraConfig(r=8, lora_alpha=32, task_type="SEQ_2_SEQ_LM"))
+    for seed, folder in enumerate(folders):
+        torch.manual_seed(seed)
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.data.normal_(std=0.01)
+        model.save_pretrained(folder)
+    return folders

@@ -1,0 +1,105 @@
+"""Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the size of a real finetune."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import LABELS, advisories, load_t5, seconds, t5_small
+from pipelines.params import Precision, Training
+from pipelines.precision import autocast, uses_bf16
+from pipelines.training.learner import Learner
+from registry import Registry
+from registry.manifest import TaskSpec
+from registry.tasks import classification
+from registry.tasks.runner import Example, Runner
+
+SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
+_STEPS, _BATCH = 5, 16
+
+
+def training(work: Path) -> Iterator[str]:
+    """The same examples, effective batch, dropout and precision on both sides. The stock batch is 2 × 8."""
+    import peft
+
+    rows = advisories(_STEPS * _BATCH)
+    for method in ("lora", "full"):
+        learner = Learner(t5_small(), Training.model_validate({"method": method}))
+        examples = classification.examples(learner.runner, SPEC, rows)
+        learner.step(examples[:2], 8e-4)
+        ours = seconds(partial(_train, learner, examples, _BATCH, 8e-4))
+        model = load_t5()
+        if method == "lora":
+            config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
+            model = peft.get_peft_model(model, config)
+        trainer = _stock(model, learner.runner.tokenizer, examples, work, "auto")
+        with contextlib.redirect_stdout(sys.stderr):
+            theirs = trainer.train().metrics["train_runtime"]
+        yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
+
+
+def scoring(work: Path) -> Iterator[str]:
+    """The model is trained first, so that `generate` stops as soon as it has written a label."""
+    rows, learner = advisories(256), Learner(t5_small(), Training(dropout=False))
+    examples = classification.examples(learner.runner, SPEC, rows)
+    _train(learner, examples[96:], 4, 3e-3)
+    learner.save(work / "run", str(t5_small()), None)
+    registry = Registry(work / "mlruns")
+    registry.add(work / "run", task="weakness", period=2015)
+    found = registry.resolve("weakness, 2015")
+    runner = Runner(found.model.to(learner.device), found.tokenizer)
+    precisions: tuple[Precision, ...] = ("fp32", "auto")
+    for precision in precisions:
+        with torch.no_grad(), autocast(precision):
+            classification.measure(runner, SPEC, rows[:8])
+            ours = seconds(partial(classification.measure, runner, SPEC, rows[:96]))
+        trainer = _stock(found.model, found.tokenizer, examples, work, precision)
+        with autocast(precision):
+            theirs = seconds(
+                partial(trainer.predict, [{"input_ids": e.source} for e in examples[:96]], max_new_tokens=8)
+            )
+        name = "bf16" if uses_bf16(precision) else "fp32"
+        yield f"{name}: {96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate; {theirs / ours:.1f} times"
+
+
+def codecs(work: Path) -> Iterator[str]:
+    """A full float32 finetune of 32 steps, at the paper's learning rate."""
+    learner = Learner(t5_small(), Training(method="full", dropout=False))
+    _train(learner, classification.examples(learner.runner, SPEC, advisories(32 * 4)), 4, 8e-4)
+    learner.save(work / "run", None, None)
+    for codec in ("raw", "zstd"):
+        registry = Registry(work / codec)
+        registry.add(work / "run", task="news", period=2015, base=t5_small(), codec=codec)
+        share = registry.show("news, 2015")["size"] / (work / "run/model.safetensors").stat().st_size
+        cost = seconds(partial(registry.resolve("news, 2015").save, work / f"out-{codec}"))
+        yield f"{codec}: {share:.3f} of the checkpoint; saved in {cost:.2f} s"
+
+
+def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -> None:
+    for start in range(0, len(examples), batch):
+        learner.step(examples[start : start + batch], rate * (1 - start / len(examples)))
+
+
+def _stock(model: Any, tokenizer: Any, examples: list[Example], work: Path, precision: Precision) -> Any:
+    from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    arguments = Seq2SeqTrainingArguments(
+        str(work / "stock"),
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
+        gradient_accumulation_steps=8,
+        num_train_epochs=1,
+        learning_rate=8e-4,
+        bf16=uses_bf16(precision),
+        use_cpu=not torch.cuda.is_available(),
+        predict_with_generate=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": example.source, "labels": example.target} for example in examples]
+    return Seq2SeqTrainer(model, arguments, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=data)

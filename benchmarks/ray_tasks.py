@@ -1,0 +1,66 @@
+"""What Ray and S3 add to each task, on t5-small with LoRA. Tasks go one at a time, so that none waits for a core."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks import cluster
+from benchmarks.harness import advisories, seconds, t5_small
+
+
+def ray(work: Path) -> Iterator[str]:
+    if not cluster.can_isolate():
+        yield "skipped: a network namespace cannot be made here"
+        return
+    done = cluster.isolated(__name__, work, t5_small())
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    yield from (line for line in done.stdout.splitlines() if line.startswith("a "))
+
+
+def _inside(work: Path, base: str) -> None:
+    import ray
+    import torch
+    from tqdm import tqdm
+
+    from pipelines import prepare
+    from pipelines.cluster.driver import Cluster
+    from pipelines.data.tables import write_table
+    from pipelines.dvcfile import to_yaml
+    from pipelines.project import Project
+    from pipelines.scoring import Scorer, Trial
+    from pipelines.study import alone, study_of
+    from pipelines.training.jobs import read_run
+    from pipelines.training.stage import train
+
+    torch.set_num_threads(1)  # As a task has.
+    project, years = Project(work / "project"), [str(year) for year in range(2012, 2017)]
+    write_table(project.root / "data.csv", [row | {"date": years[n % 5]} for n, row in enumerate(advisories(600))])
+    data = {"path": "data.csv", "max_rows": {"train": 16, "test": 4}}
+    tasks = {"news": {"kind": "classification", "input_tokens": 32, "periods": years}}
+    (project.root / "params.yaml").write_text(to_yaml({"base": {"model": base}, "data": data, "tasks": tasks}))
+    prepare.fetch_base(project)
+    prepare.split_task(project, "news")
+    with cluster.two_nodes(project.root, work / "caches"):
+        ray.init(cluster.ADDRESS)
+        remote, extra = Cluster(project, cluster.STORE, tqdm(disable=True)), []
+        for year in years:
+            whole = seconds(partial(remote.train, [("news", year)]))
+            train(project, "news", year)
+            extra.append(whole - read_run(project.vectors("news") / year).seconds)
+        print(f"a finetune: {statistics.median(extra):.1f} s beside its steps; {extra[0]:.0f} s for a node's first")
+        local = Scorer(remote.trained, work / "scores")
+        study = study_of(remote.trained, "news", local)
+        trials = [
+            Trial(study.plan(alone(v)), study.spec, study.sample(y, "test"), "fp32")
+            for y in years
+            for v in study.vectors
+        ]
+        there, here = (statistics.median(seconds(partial(s.counts, [t])) for t in trials) for s in (remote, local))
+        print(f"a score: {1000 * (there - here):.0f} ms more than without Ray")
+
+
+if __name__ == "__main__":
+    _inside(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,37 @@
+"""One server for 60 monthly LoRA vectors of t5-small."""
+
+import json
+import re
+import statistics
+import urllib.request
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import LABELS, advisories, lora_finetunes, seconds, t5_small
+from benchmarks.servers import free_port, running
+from registry import Registry
+
+
+def serving(work: Path) -> Iterator[str]:
+    months = [f"{year}-{month:02}" for year in range(2012, 2017) for month in range(1, 13)]
+    lora_finetunes([work / "runs" / month for month in months])
+    Registry(work / "mlruns").add(work / "runs/{period}", task="news", base=t5_small(), labels=list(LABELS.values()))
+    port, text = free_port(), advisories(1)[0]["text"]
+    url = f"http://127.0.0.1:{port}"
+
+    def ask(month: str) -> None:
+        body = json.dumps({"dataframe_records": [{"text": text, "date": month}]}).encode()
+        urllib.request.urlopen(
+            urllib.request.Request(f"{url}/invocations", body, {"Content-Type": "application/json"})
+        ).read()
+
+    command = ["tvec", "serve", "news", "--port", port, "--registry", work / "mlruns"]
+    with running(command, work / "log", f"{url}/ping") as server:
+        memory = []
+        for name, dates in (("staying on one period", months[-1:] * 60), ("alternating among 60", months * 3)):
+            latency = statistics.median([seconds(partial(ask, month)) for month in dates][-60:])
+            status = Path(f"/proc/{server.pid}/status").read_text()
+            memory.append(int(re.findall(r"VmRSS:\s+(\d+)", status)[0]) * 1024 / 1e6)
+            yield f"{name}: {1000 * latency:.0f} ms a request, {memory[-1]:.0f} MB"
+    yield f"memory: {memory[1] / memory[0]:.2f} times"

@@ -1,0 +1,86 @@
+"""A shared MLflow server on PostgreSQL, with its objects in S3."""
+
+import uuid
+
+import mlflow
+import pytest
+
+from registry import Registry, RegistryError
+from registry.store import lease
+from tests import crowd, processes, projects, tiny
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture
+def shared(server, url, monkeypatch):
+    monkeypatch.setenv("TVEC_STORE", "s3://team/shared-store")
+    monkeypatch.setenv("TVEC_REGISTRY", server[0])
+    return Registry()
+
+
+@pytest.fixture
+def task():
+    return f"t{uuid.uuid4().hex[:8]}"
+
+
+def test_the_same_api_and_pyfunc(shared, server, task, add, other_texts, finetunes, url, reg, monkeypatch):
+    first = add(0, 2014, to=shared, task=task, labels=tiny.WORDS[10:40])
+    second = add(1, 2014, to=shared, task=task)
+    assert shared.resolve(task, 2014).plan.terms[0].vector == second.vector
+    mlflow.MlflowClient(server[0], server[0]).set_registered_model_alias(first.name, "2014", str(first.number))
+    tiny.assert_same_weights(shared.resolve(task, 2014).model, tiny.load(finetunes[0]), tolerance=0)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server[0])
+    assert mlflow.pyfunc.load_model(f"models:/{first.name}@2014").predict(other_texts) == shared.resolve(
+        task, 2014
+    ).predict(other_texts)
+
+    watcher = Registry()
+    assert len(watcher.history(task)) == 2
+    shared.retire(f"{task}, 2014@2")
+    assert [version.status for version in watcher.history(task)] == ["current", "retired"]
+    assert len(shared.gc().files) == 2
+    assert shared.verify() == []
+    shared.push(url)
+    reg.pull(url, task)
+    assert reg.resolve(task, 2014).plan == shared.resolve(task, 2014).plan
+
+
+@pytest.fixture
+def other_texts():
+    return [row["text"] for row in tiny.corpus([2014], 5)]
+
+
+def test_writers_on_several_machines_make_no_duplicate(shared, task, add):
+    add(0, 2000)
+    work = [processes.started(lambda n=n: add(n % 2, 2010 + n % 2, to=Registry(), task=task)) for n in range(4)]
+    assert list(map(processes.exit_code, work)) == [0] * 4
+    assert sorted((v.number, v.current) for v in shared.history(task)) == [(1, True), (2, True)]
+
+
+def test_the_lock_of_a_killed_writer_is_taken_over(shared, task, add, monkeypatch):
+    add(0, 2000)
+    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 1)
+    assert processes.killed_at(1, lambda: add(2, 2015, to=Registry(), task=task))
+    assert add(2, 2015, to=shared, task=task).current
+
+
+def test_a_pipeline_logs_and_registers_there(shared, task, bases, tmp_path):
+    projects.run_stages(
+        projects.write(tmp_path, projects.params(bases["gpt2"], **{task: {"kind": "lm", "periods": ["2012"]}}))
+    )
+    (version,) = shared.list(task)
+    assert shared._location.catalog.client.get_run(version.run).data.metrics.keys() == {"loss", "perplexity/2012"}
+    assert not (tmp_path / "mlruns/mlflow.db").exists()
+
+
+def test_a_server_that_is_down_gives_one_message():
+    with pytest.raises(RegistryError, match="cannot be reached") as caught:
+        Registry("http://user:hidden@127.0.0.1:1").list()
+    assert "hidden" not in str(caught.value)
+
+
+def test_five_thousand_vectors(shared, server):
+    """Last, since the other tests would have to list them."""
+    crowd.fill(server[1])
+    assert crowd.planning_seconds(shared) < 0.1

@@ -1,0 +1,85 @@
+"""A two-node cluster, which exists only inside a namespace that has nothing but loopback."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import cluster
+from benchmarks.servers import running, wait_for
+from registry import Registry
+from registry.store.s3 import Bucket
+from tests import projects
+
+pytestmark = pytest.mark.services
+
+
+def fields(base):
+    return projects.params(base, lm={"periods": projects.YEARS, "experiments": ["interpolation"]})
+
+
+@pytest.mark.skipif(not cluster.can_isolate(), reason="a network namespace cannot be made here")
+def test_a_run_survives_a_killed_worker_and_driver_and_matches_the_sequential_one(bases, tmp_path):
+    alone = projects.run_stages(projects.write(tmp_path / "alone", fields(bases["gpt2"])), until="experiment")
+    spread = projects.write(tmp_path / "spread", fields(bases["gpt2"]), dvc=True)
+    done = cluster.isolated("tests.services.test_ray", spread.root, tmp_path)
+    assert done.returncode == 0, done.stderr[-5000:]
+
+    log = (tmp_path / "second.log").read_text()
+    assert "Ray tasks" in log
+    assert "Training" not in log
+    assert "Scoring" not in log
+    assert "up to date" in projects.dvc(spread.root, "status")
+    for name, path in (("metrics", ["perplexity", "2013"]), ("interpolation", ["values", "test", "half of each"])):
+        found = [json.loads((project.results("lm") / f"{name}.json").read_text()) for project in (alone, spread)]
+        for key in path:
+            found = [value[key] for value in found]
+        assert found[1] == pytest.approx(found[0], rel=1e-5)
+    assert [(v.period, v.status) for v in Registry(spread.root / "mlruns").history()] == [
+        (year, "current") for year in projects.YEARS
+    ]
+    assert len(list(tmp_path.glob("127.0.0.*/bases/*"))) == 2
+
+
+def finetuning_workers():
+    """This namespace holds no process but those that the test started."""
+    return [
+        int(path.parent.name)
+        for path in Path("/proc").glob("[0-9]*/cmdline")
+        if path.read_bytes().startswith(b"ray::finetune")
+    ]
+
+
+def inside(project, logs):
+    command = ["tvec", "repro", "--ray", cluster.ADDRESS, "--store", cluster.STORE]
+
+    def delivered():
+        bucket = Bucket(f"{cluster.STORE}/ray")
+        return {key: bucket.read(key, 1 << 20) for key in bucket.entries() if key.startswith("results/")}
+
+    with cluster.two_nodes(project, logs):
+        with running(command, logs / "first.log", cwd=project) as driver:
+            os.kill(wait_for(finetuning_workers)[0], signal.SIGKILL)
+            # All three, so the lost task was retried. Then the driver is killed, with the scores still to do.
+            wait_for(lambda: driver.poll() is not None or len(delivered()) >= 3)
+            assert driver.poll() is None, (logs / "first.log").read_text()
+        before = delivered()
+        for leftover in (project / ".tvec/training", project / "outputs/vectors"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with running(command, logs / "second.log", cwd=project) as driver:
+            assert driver.wait() == 0, (logs / "second.log").read_text()
+        assert before.items() < delivered().items()
+
+        # Without S3 or a cluster, the same scores come from workers on this host.
+        shutil.rmtree(project / ".tvec/scores")
+        with running(["tvec", "repro", "--ray", "local"], logs / "local.log", cwd=project) as driver:
+            assert driver.wait() == 0, (logs / "local.log").read_text()
+        assert len(list(project.glob(".tvec/ray/results/*"))) == len(delivered()) - 3
+
+
+if __name__ == "__main__":
+    inside(*map(Path, sys.argv[1:]))

@@ -1,0 +1,228 @@
+import itertools
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import botocore.client
+import pytest
+
+from registry import Registry, RegistryError, RegistryWarning
+from registry.errors import ConflictError
+from tests import processes, projects, tiny
+
+pytestmark = pytest.mark.services
+
+
+def state(registry):
+    return sorted((v.period, v.vector, v.status) for v in registry.history())
+
+
+@pytest.fixture
+def other(new_registry, tmp_path):
+    return new_registry(tmp_path / "other")
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The operation and key of each call to S3."""
+    seen, original = [], botocore.client.BaseClient._make_api_call
+
+    def recorded(client, operation, arguments):
+        seen.append((operation, arguments.get("Key", "").partition("/")[2]))
+        return original(client, operation, arguments)
+
+    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", recorded)
+    return seen
+
+
+def test_push_uploads_only_what_is_missing_and_the_index_last(add, reg, url, requests):
+    add(0, 2015)
+    reg.push(url)
+    add(1, 2020)
+    requests.clear()
+    reg.push(url)
+    assert [key.split("/")[0] for operation, key in requests if operation == "PutObject"] == [
+        "blobs",
+        "manifests",
+        "index.json",
+    ]
+    assert reg.push(url) == (0, 0, 0)
+
+
+def test_a_pushed_registry_downloads_only_the_plan_once_and_works_offline(
+    add, reg, url, requests, bases, finetunes, monkeypatch
+):
+    unused = [add(number, year) for number, year in enumerate((2015, 2020, 2021))][-1]
+    reg.push(url)
+    requests.clear()
+    wanted = tiny.summed(bases["t5"], [(0.4, finetunes[0]), (0.6, finetunes[1])])
+    tiny.assert_same_weights(Registry(url).resolve("news, 2018").model, wanted)
+    assert not {reg._location.store.manifest(unused.vector).blob.sha256, unused.vector} & {
+        Path(key).stem for _, key in requests
+    }
+    requests.clear()
+    Registry(url).resolve("news, 2018").save("out")
+    assert requests == [("GetObject", "index.json")]
+    with pytest.raises(RegistryError, match="read-only"):
+        add(3, 2022, to=Registry(url))
+
+    def unplugged(client, *_):
+        raise botocore.exceptions.EndpointConnectionError(endpoint_url="")
+
+    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", unplugged)
+    with pytest.warns(RegistryWarning, match="offline cache"):
+        tiny.assert_same_weights(Registry(url).resolve("news, 2018").model, wanted)
+
+
+def test_pull_of_one_query_and_then_of_everything(add, reg, other, url, tvec):
+    for number, year in enumerate((2010, 2015, 2020)):
+        add(number, year)
+    reg.push(url)
+    assert tvec("pull", url, "News, 2018", "--registry", "other", "--json").json["objects"] == 3
+    assert other.resolve("news, 2018").plan == reg.resolve("news, 2018").plan
+    other.push(url)
+    other.pull(url)
+    assert state(other) == state(reg) == state(Registry(url))
+
+
+def test_rollbacks_and_retirements_travel_and_a_stale_side_does_not_undo_them(add, reg, other, url):
+    add(0, 2015), add(1, 2015), add(2, 2016)
+    reg.push(url)
+    other.pull(url)
+    other.promote("news, 2015@1")
+    other.retire("news, 2016")
+    other.push(url)
+    add(3, 2017)
+    for _ in range(2):
+        reg.push(url)
+    reg.pull(url)
+    other.pull(url)
+    assert [v.status for v in reg.history()] == ["current", "kept", "retired", "current"]
+    assert state(reg) == state(other) == state(Registry(url))
+
+
+@pytest.mark.parametrize("side", ["ours", "theirs"])
+def test_a_conflict_is_reported_and_settled(side, add, reg, other, url, tvec):
+    versions = {"theirs": add(0, 2015, to=other), "ours": add(1, 2015)}
+    other.push(url)
+    assert "--ours" in tvec("push", url).error
+    with pytest.raises(ConflictError, match="for 2015"):
+        reg.pull(url)
+    assert state(Registry(url)) == state(other)
+    assert tvec("push", url, f"--{side}").code == 0
+    for registry in (reg, other):
+        registry.pull(url)
+        assert [v.vector for v in registry.list()] == [versions[side].vector]
+        assert len(registry.history()) == 2
+
+
+def test_pushes_at_once_are_all_published(add, new_registry, url, tmp_path):
+    barrier = processes.FORK.Barrier(4)
+    for number in range(4):
+        add(number, 2010 + number, to=new_registry(tmp_path / str(number)))
+
+    def push(number):
+        barrier.wait()
+        Registry(tmp_path / str(number)).push(url)
+
+    assert list(map(processes.exit_code, [processes.started(push, number) for number in range(4)])) == [0] * 4
+    assert (len(Registry(url).list()), Registry(url).verify()) == (4, [])
+
+
+@pytest.mark.parametrize("command", ["push", "pull"])
+def test_a_kill_at_any_step(command, add, reg, other, url, tmp_path):
+    add(0, 2015)
+    reg.push(url)
+    other.pull(url)
+    shutil.copytree(tmp_path / "mlruns", tmp_path / "old")
+    add(1, 2015), add(2, 2016)
+    reg.push(url)
+    for step in itertools.count():
+        folder = shutil.copytree(
+            tmp_path / ("mlruns" if command == "push" else "other"), tmp_path / str(step) / "mlruns"
+        )
+        remote = f"{url}-{step}" if command == "push" else url
+        if command == "push":
+            Registry(shutil.copytree(tmp_path / "old", folder.with_name("old"))).push(remote)
+            shutil.copytree(folder.with_name("old") / "store/remotes", folder / "store/remotes", dirs_exist_ok=True)
+        work, changed = partial(getattr(Registry(folder), command), remote), remote if command == "push" else folder
+        if not processes.killed_at(step, work):
+            break
+        assert state(Registry(changed)) in (state(other), state(reg))
+        assert Registry(changed).verify() == []
+        work()
+        assert state(Registry(changed)) == state(reg)
+    assert step >= 5
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"!"], ids=["truncated", "flipped"]
+)
+def test_damage_on_either_side_never_becomes_a_model_and_is_repaired(
+    damage, add, reg, other, url, s3, finetunes, tmp_path
+):
+    version = add(0, 2015)
+    reg.push(url)
+    name = f"blobs/{reg._location.store.manifest(version.vector).blob.sha256}"
+    local = tmp_path / "mlruns/store" / name
+    damaged = damage(local.read_bytes())
+    local.write_bytes(damaged)
+    reg.pull(url)
+    assert reg.verify() == []
+
+    s3.put_object(Bucket="team", Key=f"{url.rpartition('/')[2]}/{name}", Body=damaged)
+    assert [problem.object for problem in Registry(url).verify()] == [version.vector]
+    for attempt in (lambda: Registry(url).resolve("news, 2015").model, lambda: other.pull(url)):
+        with pytest.raises(RegistryError, match="damaged"):
+            attempt()
+    assert (other.history(), (tmp_path / "cache/store" / name).exists()) == ([], False)
+    reg.push(url, repair=True)
+    tiny.assert_same_weights(Registry(url).resolve("news, 2015").model, tiny.load(finetunes[0]), tolerance=0)
+
+
+@pytest.mark.parametrize("command", ["push", "pull"])
+@pytest.mark.parametrize(
+    ("bucket", "environment", "message"),
+    [
+        ("s3://absent/prefix", {}, "'absent' does not exist"),
+        (None, {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "refused the keys"),
+        (None, {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_MAX_ATTEMPTS": "1"}, "cannot be reached"),
+    ],
+)
+def test_a_remote_that_fails_gives_one_message_and_no_secret(
+    command, bucket, environment, message, add, reg, url, tvec, tmp_path, monkeypatch
+):
+    add(0, 2015)
+    reg.push(url)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    error = tvec(command, bucket or url).error
+    assert message in error
+    assert error.count("\n") == 1
+    written = error.encode() + b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"-secret" not in written
+
+
+@pytest.mark.filterwarnings("ignore:The vector used")
+def test_evidence_travels(add, reg, other, url, tvec):
+    add(0, 2012, kind="lm", input_tokens=4), add(1, 2014)
+    tiny.write_jsonl(Path("data.jsonl"), tiny.corpus([2012, 2014], 12))
+    recorded = tvec("backtest", "news", "--data", "data.jsonl", "--budget", "1", "--json").json["future"]["id"]
+    reg.push(url)
+    other.pull(url, "news, 2020")
+    assert [r.resolve("news, 2020").plan.evidence.id for r in (other, Registry(url))] == [recorded] * 2
+
+
+def test_a_fresh_clone_pulls_from_dvc_and_trains_nothing(bases, url, tmp_path):
+    first, clone = tmp_path / "first", tmp_path / "clone"
+    projects.write(first, projects.params(bases["gpt2"], lm={"periods": ["2012"]}), dvc=True)
+    projects.dvc(first, "remote", "add", "--default", "team", url)
+    projects.repro(first)
+    projects.dvc(first, "push")
+    git = ["git", "-C", first, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["add", "."], ["commit", "-m", "Train"], ["clone", first, clone]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    projects.dvc(clone, "pull")
+    assert projects.repro(clone) == ["configure", "register"]
+    assert state(Registry(clone / "mlruns")) == state(Registry(first / "mlruns")) != []
