@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 Found = TypeVar("Found")
+_NO_PROFILES = str(Path(__file__).with_name("aws.ini"))
 KEYS = {
     "AWS_ACCESS_KEY_ID": "testing-key",
     "AWS_SECRET_ACCESS_KEY": "testing-secret",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_CONFIG_FILE": _NO_PROFILES,
+    "AWS_SHARED_CREDENTIALS_FILE": _NO_PROFILES,
 }
 
 

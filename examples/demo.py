@@ -5,7 +5,7 @@ import warnings
 
 import registry
 
-ADVISORY = "A crafted id parameter lets remote attackers execute arbitrary SQL commands through login.php."
+ADVISORY = "SQL injection vulnerability in login.php allows remote attackers to run SQL commands via the id parameter."
 
 warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
 print(f"Text: {ADVISORY}")

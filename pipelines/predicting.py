@@ -52,7 +52,7 @@ class Predictor:
             plans = dict(
                 zip(
                     distinct,
-                    self.registry._plans(replace(self.query, period=d) for d in distinct),
+                    self.registry._plans([replace(self.query, period=d) for d in distinct]),
                     strict=True,
                 )
             )

@@ -15,7 +15,7 @@ from registry.evidence import Evidence
 from registry.files import StrPath, read_at_most
 from registry.index import EvidenceRef, Index
 from registry.integrity import damaged_objects
-from registry.names import DEFAULT_DOMAIN, key, slug
+from registry.names import DEFAULT_DOMAIN, LM, key, slug
 from registry.period import Period, PeriodLike
 from registry.plan import Plan
 from registry.query import Query
@@ -207,16 +207,19 @@ class Registry:
     def _shelf(self) -> Shelf:
         return Shelf(self._location.store)
 
-    def _plans(self, queries: Iterable[Query]) -> builtins.list[Plan]:
+    def _plans(self, queries: Sequence[Query]) -> builtins.list[Plan]:
         """All from one reading of the catalog."""
-        snapshot = self._location.read()
+        tasks = {query.task for query in queries if query.task}
+        snapshot = self._location.read({*tasks, LM})
+        if not tasks <= {series.task for series in snapshot.index.series}:
+            snapshot = self._location.read()  # For the suggestion of another task.
         index, plans = snapshot.index, []
         for query in queries:
             for series, fault in snapshot.faults.items():
                 if query.domain in (None, series.domain) and query.task == series.task:
                     raise StoreError(fault)
             plans.append(planner.plan(query, index, lambda series: self._evidence(index, series)))
-            lm = Series(domain=plans[-1].domain, task="lm", base=plans[-1].base)
+            lm = Series(domain=plans[-1].domain, task=LM, base=plans[-1].base)
             if lm in snapshot.faults and plans[-1].method in ("analogy", "nearest"):
                 raise StoreError(snapshot.faults[lm])
         return plans

@@ -5,6 +5,7 @@ MLflow's client writes it. It is read with plain SQL, since importing the client
 
 import sqlite3
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -42,7 +43,7 @@ class FolderCatalog(MlflowCatalog):
         if not self.exists():
             write_file(self.root / MARKER, Marker().to_bytes())
 
-    def read(self) -> Snapshot:
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
         if not self.exists():
             return Snapshot()
         # A write that was under way at any time during the read is seen at one end of it.

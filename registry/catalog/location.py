@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -55,14 +55,14 @@ class Location:
         """The store itself, past any cache."""
         return self.store.origin if isinstance(self.store, CachedBucket) else self.store
 
-    def read(self) -> Snapshot:
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
         """The catalog of a registry that has to exist."""
         if isinstance(self.catalog, FolderCatalog) and not self.catalog.exists():
             raise ResolveError(
                 f"The registry at {self} is empty or does not exist. Fill it with `tvec add`, `tvec pull` or "
                 "`dvc repro`, or name another with --registry or TVEC_REGISTRY."
             )
-        return self.catalog.read()
+        return self.catalog.read(tasks)
 
     def check_writable(self) -> None:
         if isinstance(self.catalog, PushedCatalog):

@@ -1,5 +1,6 @@
 """The catalog of a pushed registry: one index in S3, and the last copy of it for when S3 is out of reach."""
 
+from collections.abc import Collection
 from typing import NoReturn
 
 from registry.catalog.records import Catalog, Snapshot
@@ -17,7 +18,7 @@ class PushedCatalog(Catalog):
         self.bucket = bucket
         self._last: tuple[bytes, Snapshot] | None = None
 
-    def read(self) -> Snapshot:
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
         copy = cache_folder() / "indexes" / f"{digest(self.bucket.address)}.json"
         try:
             data = self.bucket.read(INDEX_KEY, Index.limit)

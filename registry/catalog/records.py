@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -28,7 +28,8 @@ class Snapshot:
 
 class Catalog(ABC):
     @abstractmethod
-    def read(self) -> Snapshot: ...
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
+        """Given some tasks, it may leave out the others."""
 
     @abstractmethod
     def write(self, changes: Index) -> None:

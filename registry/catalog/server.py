@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -31,7 +31,7 @@ class MlflowCatalog(Catalog):
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self._versions: dict[str, tuple[object, list[VersionRecord]]] = {}
-        self._last: tuple[list[ModelRecord], Snapshot] = ([], Snapshot())
+        self._last: dict[tuple[str, ...], tuple[list[ModelRecord], Snapshot]] = {}
 
     def __str__(self) -> str:
         return re.sub(r"//[^/]*@", "//", self.uri)
@@ -59,16 +59,19 @@ class MlflowCatalog(Catalog):
                 ) from None
             raise StoreError(f"MLflow at {self} failed: {gist(error).replace(self.uri, str(self))}") from None
 
-    def read(self) -> Snapshot:
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
+        # A server takes longer to list every alias than planning may. A task's name has only letters and digits.
+        ours = f"tags.{MODEL_TAG} LIKE '%'"
+        filters = tuple(f"name LIKE '%.{task}.%' AND {ours}" for task in sorted(tasks)) or (ours,)
         with self.explained():
-            found = paged(partial(self.client.search_registered_models, f"tags.{MODEL_TAG} LIKE '%'", 1000))
+            found = {m.name: m for f in filters for m in paged(partial(self.client.search_registered_models, f, 1000))}
             models = [
                 ModelRecord(m.name, m.tags, {a: int(n) for a, n in m.aliases.items()}, self._versions_of(m))
-                for m in found
+                for m in found.values()
             ]
-        if models != self._last[0]:
-            self._last = (models, snapshot_of(models))
-        return self._last[1]
+        if filters not in self._last or models != self._last[filters][0]:
+            self._last[filters] = (models, snapshot_of(models))
+        return self._last[filters][1]
 
     def write(self, changes: Index) -> None:
         self._apply(changes, self.read().index)
