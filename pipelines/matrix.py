@@ -30,6 +30,8 @@ class Matrix:
     tested: list[Period]
     scores: Array
     cosines: Array
+    intervals: Array
+    """The low and the high end of each score's."""
 
     @property
     def percent(self) -> Array:
@@ -89,17 +91,19 @@ class Matrix:
 
 def read_matrix(path: Path, metric: str | None = None, higher_is_better: bool | None = None) -> Matrix:
     records = list(read_table(path, [*_KEYS, *filter(None, [metric])]))
+    if not records:
+        raise InputError(f"{path} has no rows.")
     metric = column_key(metric or _only_metric(records, path))
     if higher_is_better is None and bool(_LOWER.search(metric)) == bool(_HIGHER.search(metric)):
         raise InputError(f"Is a higher {metric!r} better? Give --higher-is-better or --lower-is-better.")
-    cells: dict[tuple[Period, ...], tuple[float, float]] = {}
+    cells: dict[tuple[Period, ...], tuple[float, ...]] = {}
     for record in records:
         row = {column_key(name): value for name, value in record.cells.items()}
         try:
             if record.fault:
                 raise InputError(f"It has {record.fault}.")
             pair = tuple(Period.parse(cell_text(row.get(name))) for name in _KEYS)
-            values = (parse_number(row.get(metric)), parse_number(row.get("cosine")))
+            values = tuple(parse_number(row.get(name)) for name in (metric, "cosine", "low", "high"))
         except InputError as error:
             raise InputError(f"Line {record.line} of {path}: {error}") from None
         if not math.isnan(values[0]) and cells.setdefault(pair, values)[0] != values[0]:
@@ -107,14 +111,14 @@ def read_matrix(path: Path, metric: str | None = None, higher_is_better: bool | 
     trained, tested = (sorted({pair[side] for pair in cells}) for side in (0, 1))
     if not cells or max(len(trained), len(tested)) > MAX_PERIODS:
         raise InputError(f"{path} needs scores in {metric!r}, for at most {MAX_PERIODS} periods.")
-    grid = np.array([[cells.get((a, b), (np.nan, np.nan)) for b in tested] for a in trained])
+    grid = np.array([[cells.get((a, b), (np.nan,) * 4) for b in tested] for a in trained])
     higher = not _LOWER.search(metric) if higher_is_better is None else higher_is_better
-    return Matrix(metric, higher, trained, tested, grid[..., 0], grid[..., 1])
+    return Matrix(metric, higher, trained, tested, grid[..., 0], grid[..., 1], grid[..., 2:])
 
 
 def _only_metric(records: list[Record], path: Path) -> str:
     filled = {column_key(name) for record in records for name, value in record.cells.items() if cell_text(value)}
-    others = sorted(name for name in filled - set(_NOT_METRICS) if not re.fullmatch(r"column \d+", name))
+    others = sorted(name for name in filled - set(_NOT_METRICS) if not re.fullmatch(r"column_\d+", name))
     known = [name for name in others if _LOWER.search(name) or _HIGHER.search(name)]
     if len(known or others) != 1:
         raise InputError(f"{path} needs one metric column, and has: {some(others) or 'none'}. Name it with --metric.")

@@ -3,6 +3,7 @@
 import builtins
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
@@ -50,6 +51,7 @@ class Registry:
 
     def __init__(self, location: StrPath | None = None) -> None:
         self._location = Location(location)
+        self._owns_process = False  # Only the command line may fork.
 
     def __repr__(self) -> str:
         return f"Registry({str(self._location)!r})"
@@ -241,7 +243,7 @@ class Registry:
     def _add(self, addition: "Addition") -> builtins.list[Version]:
         from registry.importing import add
 
-        versions = add(self._location, addition)
+        versions = add(self._location, replace(addition, apart=self._owns_process))
         self._shelf.forget()
         return versions
 

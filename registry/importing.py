@@ -2,8 +2,8 @@
 
 import glob
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 from tqdm import tqdm
 
+from registry.apart import apart
 from registry.catalog.location import Location
 from registry.documents import first_problem
 from registry.errors import DamagedError, InputError, WeightsError, some, warn
@@ -47,16 +48,28 @@ class Addition:
     """The fields of the task's settings that were given."""
     codec: str
     promote: bool
+    apart: bool = False
+    """Read the checkpoints in a fork. Together, transformers and MLflow take over 600 MB."""
 
 
 def add(location: Location, addition: Addition) -> list[Version]:
     location.check_writable()
     codec(addition.codec)
+    steps = _stored(location, addition)
+    with closing(apart(steps) if addition.apart else steps) as versions:
+        # The lock is taken only now, so that a checkpoint that is refused creates no registry.
+        first = next(versions)
+        with location.editing() as (before, commit):
+            added = [first, *versions]
+            after = commit(before.with_versions(_staged(before, version, addition.promote) for version in added))
+    return [after.find(version) or version for version in added]
+
+
+def _stored(location: Location, addition: Addition) -> Generator[Version, None, None]:
+    """Each version is given before its vector is stored."""
     with ExitStack() as stack:
-        bases = _Bases(location, addition, stack)
-        edit: tuple[Index, Callable[[Index], Index]] | None = None
-        added = []
-        for period, checkpoint in tqdm(addition.checkpoints.items(), "Adding", disable=len(addition.checkpoints) < 2):
+        bases, checkpoints = _Bases(location, addition, stack), addition.checkpoints
+        for period, checkpoint in tqdm(checkpoints.items(), "Adding", disable=len(checkpoints) < 2):
             folder = locate(checkpoint)
             base, base_name = bases.of(folder)
             version = Version(
@@ -76,15 +89,9 @@ def add(location: Location, addition: Addition) -> list[Version]:
                         f"The delta of {checkpoint} is implausibly large: {vector.distance:.0%} of the base's norm. "
                         "Check that this is the base that it was finetuned from."
                     )
-                # Taken only now, so that a checkpoint that is refused creates no registry.
-                edit = edit or stack.enter_context(location.editing())
+                yield version.but(vector=vector.manifest.id)
                 bases.store(base)
                 vector.write(location.origin, addition.codec)
-            added.append(version.but(vector=vector.manifest.id))
-        assert edit
-        before, commit = edit
-        after = commit(before.with_versions(_staged(before, version, addition.promote) for version in added))
-    return [after.find(version) or version for version in added]
 
 
 def expand(pattern: str) -> dict[Period, str]:

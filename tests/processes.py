@@ -3,8 +3,13 @@
 import itertools
 import multiprocessing
 import os
+import resource
 import signal
 import sys
+
+import pytest
+
+from registry import RegistryError
 
 FORK = multiprocessing.get_context("fork")
 
@@ -59,3 +64,15 @@ def killed_at(step, work):
     code = exit_code(started(doomed))
     assert code in (0, -signal.SIGKILL)
     return code != 0
+
+
+def fails_on_a_full_disk(room, work):
+    """No file can grow past `room` bytes."""
+
+    def limited():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        with pytest.raises((OSError, RegistryError)):
+            work()
+
+    assert exit_code(started(limited)) == 0

@@ -1,5 +1,6 @@
 """The command that takes finetunes in."""
 
+import sys
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -38,6 +39,7 @@ def add(
 ) -> None:
     """Add a finetune, full or PEFT, as the vector for a period."""
     where = opened(registry)
+    where._owns_process = sys.platform == "linux" and "torch" not in sys.modules
     spec = {
         "kind": kind,
         "prompt": prompt,

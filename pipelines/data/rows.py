@@ -124,7 +124,7 @@ class Reader:
 
 @lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
-    return " ".join(label.lower().split())
+    return " ".join(unicodedata.normalize("NFKC", label).lower().split())
 
 
 @lru_cache(maxsize=256)
@@ -135,5 +135,7 @@ def _keys(columns: tuple[str, ...]) -> dict[str, str]:
 def tidy(text: str) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.isascii():
+        return text
     # Half an emoji, as left where JSON was cut by length, cannot be encoded.
-    return text if text.isascii() else unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text))
+    return unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\xa0", " ")))

@@ -7,6 +7,7 @@ and later rows change no earlier file. Texts wait on disk; memory holds a few nu
 import json
 import os
 import struct
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -25,6 +26,7 @@ from pipelines.data.sources import SPLITS
 from registry.cli.shell import table
 from registry.errors import InputError, some, warn
 from registry.files import write_json
+from registry.names import fold
 from registry.period import Period
 from registry.weights.tensor import Array
 
@@ -80,6 +82,9 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
     if thin:
         _name_thin_periods(wanted, summary, reader)
     summary.labels = sorted(label for code, label in labels.items() if code in written)
+    spellings = Counter(map(fold, summary.labels))
+    if alike := [repr(label) for label in summary.labels if spellings[fold(label)] > 1]:
+        warn(f"The labels {some(alike)} differ only in punctuation, and count as different ones.")
     return summary
 
 

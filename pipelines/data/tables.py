@@ -26,7 +26,7 @@ class Record(NamedTuple):
 
 
 def column_key(name: object) -> str:
-    return str(name).strip().casefold()
+    return "_".join(str(name).casefold().split())
 
 
 def cell_text(value: object) -> str:
@@ -101,7 +101,7 @@ def _text(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Record]:
         raise InputError(f"{path} is empty.")
     if opening == "[" and path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, with one object on each line.")
-    if opening == "{":
+    if opening == "{" or ".jsonl" in path.suffixes:
         with _lines(path, encoding) as lines:
             yield from _json_lines(path, lines)
         return

@@ -143,9 +143,8 @@ def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
     outcome = f"{option} beat nearest by {gain} in {study.metric.name}"
     if option == NEAREST:
         lead = Estimate.of(np.mean([case.gain(rival) for case in cases], axis=0))
-        outcome = (
-            f"nothing was shown to beat nearest in {study.metric.name}; the best on validation, {rival}, gained {lead}"
-        )
+        outcome = f"nothing was shown to beat nearest in {study.metric.name}; "
+        outcome += f"the best other on validation, {rival}, gained {lead}"
         outcome += ", but not in every period" * (lead.low > 0 and not confirmed(cases, rival))
     text = _with_text(cases, plain, fitted) if fitted else option
     used = [*study.vectors, *filter(None, (containing(version.span, study.lm) for version in study.vectors))]

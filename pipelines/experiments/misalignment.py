@@ -1,5 +1,8 @@
 """3.1, A.1, A.2: how fast a model goes stale."""
 
+import numpy as np
+
+from pipelines.bootstrap import Estimate
 from pipelines.experiments import Setting
 from pipelines.findings import Finding, Heatmap, Table, number, with_gaps
 from pipelines.matrix import Matrix
@@ -20,6 +23,11 @@ def of_matrix(matrix: Matrix) -> Finding:
             sentence += f" A straight line describes this poorly (R² {fit:.2f})."
     rows, columns = ([period.name for period in side] for side in (matrix.trained, matrix.tested))
     views = {f"{matrix.metric}, % from each test period's mean": matrix.percent, matrix.metric: matrix.scores}
+    intervals = []
+    if len(columns) <= 8 and not np.isnan(matrix.intervals).any():
+        cells = zip(rows, matrix.scores, matrix.intervals, strict=True)
+        lines = [[name, *map(str, map(Estimate, scores, *ends.T))] for name, scores, ends in cells]
+        intervals = [Table(header=["trained on, tested on", *columns], rows=lines)]
     return Finding(
         title="Misalignment",
         paper="3.1, A.1, A.2",
@@ -40,6 +48,7 @@ def of_matrix(matrix: Matrix) -> Finding:
             Table(
                 header=["", "TD score (positive is worse)", "R²"],
                 rows=[["raw", number(raw), number(raw_fit)], ["normalised, %", number(slope), number(fit)]],
-            )
+            ),
+            *intervals,
         ],
     )

@@ -1,5 +1,6 @@
 """What all commands share: their options, their output, and how a mistake is reported."""
 
+import io
 import json
 import sys
 import warnings
@@ -65,6 +66,8 @@ def megabytes(size: int) -> str:
 
 
 def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **named: Any) -> None:

@@ -1,7 +1,6 @@
 """Races, kills, full disks and damage, on a folder registry."""
 
 import itertools
-import resource
 import shutil
 import signal
 from functools import partial
@@ -72,14 +71,7 @@ def test_a_full_disk_loses_nothing(room, add, tmp_path):
     add(0, 2015)
     folder = shutil.copytree(tmp_path / "mlruns", tmp_path / "full")
     before = state(folder)
-
-    def work():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-        with pytest.raises((OSError, RegistryError)):
-            add(1, 2015, to=Registry(folder))
-
-    assert processes.exit_code(processes.started(work)) == 0
+    processes.fails_on_a_full_disk(room, lambda: add(1, 2015, to=Registry(folder)))
     failed = state(folder)
     assert Registry(folder).verify() == []
     assert add(1, 2015, to=Registry(folder)).current

@@ -100,6 +100,7 @@ AS_SAVED = {
     "header case.csv": lambda: delimited().replace("date,text,label", " Date, TEXT ,Label,"),
     "untidy labels.csv": lambda: delimited(changed(label=lambda label: f" {random.choice((label.upper(), label))} ")),
     "decomposed.csv": lambda: delimited().replace("é", "e\u0301"),
+    "no-break spaces.csv": lambda: delimited().replace(" w", "\xa0w"),
     "shuffled.csv": lambda: delimited(random.Random(0).sample(ROWS, len(ROWS))),
     "lines.jsonl": lambda: JSONL,
     "lines.jsonl.gz": lambda: gzip.compress(JSONL.encode()),
@@ -169,6 +170,10 @@ def test_dropped_rows_and_thin_or_empty_periods_are_named(split):
         assert f"Dropped 1 row with {message}" in done.err
     for message in ("spans more than one period (2015)", "No rows for 2015-02", "test rows: 2015-01, 2015-03"):
         assert message in done.err
+
+
+def test_labels_that_may_be_one_are_named(split):
+    assert "'left', 'left.' differ only in punctuation" in split("date,text,label\n2015,a,Left\n2015,b,left.\n").err
 
 
 def test_appending_a_year_changes_no_earlier_file_and_repeats_stay_in_the_earliest(split, clean):

@@ -156,6 +156,20 @@ def test_a_kill_at_any_step(command, add, reg, other, url, tmp_path):
     assert step >= 5
 
 
+@pytest.mark.parametrize(("command", "room"), [("push", 100), ("pull", 100), ("pull", 20_000), ("pull", 70_000)])
+def test_a_full_disk(command, room, add, reg, url, tmp_path, new_registry):
+    add(0, 2015)
+    folder = shutil.copytree(tmp_path / "mlruns", tmp_path / "full") if command == "push" else tmp_path / "full"
+    if command == "pull":
+        reg.push(url)
+        new_registry(folder)
+    processes.fails_on_a_full_disk(room, lambda: getattr(Registry(folder), command)(url))
+    assert state(Registry(folder)) in ([], state(reg))
+    assert Registry(folder).verify() == []
+    getattr(Registry(folder), command)(url)
+    assert state(Registry(folder)) == state(Registry(url)) == state(reg)
+
+
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"!"], ids=["truncated", "flipped"]
 )
