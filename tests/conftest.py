@@ -2,10 +2,12 @@ import json
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from tqdm import tqdm
 
 from benchmarks.servers import KEYS
 
@@ -30,6 +32,9 @@ from pipelines.cli import main  # noqa: E402
 from registry import Registry  # noqa: E402
 from tests import tiny  # noqa: E402
 
+# By default, forks share tqdm's lock, and one that is killed may never release it.
+tqdm.set_lock(threading.RLock())
+tqdm.monitor_interval = 0
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -1,5 +1,6 @@
 """Forks of the test process, some of them killed part-way."""
 
+import io
 import itertools
 import multiprocessing
 import os
@@ -70,6 +71,7 @@ def fails_on_a_full_disk(room, work):
     """No file can grow past `room` bytes."""
 
     def limited():
+        sys.stderr = io.StringIO()  # So that it is not the progress bar that fails.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         with pytest.raises((OSError, RegistryError)):

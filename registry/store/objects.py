@@ -3,9 +3,10 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
 from tqdm import tqdm
@@ -137,13 +138,18 @@ def copy_blobs(source: Store, target: Store, blobs: Iterable[Blob], label: str) 
     total = sum(blob.size for blob in distinct)
     if not distinct:
         return 0
-    bar = tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False)
+    moved: SimpleQueue[int] = SimpleQueue()
 
     def copy(blob: Blob) -> None:
         with scratch_file(target.scratch) as temporary:
-            source.download(blob, temporary, bar.update)
-            target.take(blob_key(blob.sha256), temporary, bar.update)
+            source.download(blob, temporary, moved.put)
+            target.take(blob_key(blob.sha256), temporary, moved.put)
 
-    with bar, ThreadPoolExecutor(8) as pool:
-        list(pool.map(copy, distinct))
+    # Only this thread draws. One that fails to, as on a full disk, keeps tqdm's lock and would hang the others.
+    with tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False) as bar, ThreadPoolExecutor(8) as pool:
+        copies = [pool.submit(copy, blob) for blob in distinct]
+        while wait(copies, timeout=0.2).not_done:
+            bar.update(sum(moved.get() for _ in range(moved.qsize())))
+    for done in copies:
+        done.result()
     return total
