@@ -36,7 +36,7 @@ def training(work: Path) -> Iterator[str]:
         if method == "lora":
             config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
             model = peft.get_peft_model(model, config)
-        trainer = _stock(model, learner.runner.tokenizer, examples, work, "auto")
+        trainer = _stock(model, learner.runner.tokenizer, examples, work)
         with contextlib.redirect_stdout(sys.stderr):
             theirs = trainer.train().metrics["train_runtime"]
         yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
@@ -57,13 +57,11 @@ def scoring(work: Path) -> Iterator[str]:
         with torch.no_grad(), autocast(precision):
             classification.measure(runner, SPEC, rows[:8])
             ours = seconds(partial(classification.measure, runner, SPEC, rows[:96]))
-        trainer = _stock(found.model, found.tokenizer, examples, work, precision)
-        with autocast(precision):
-            theirs = seconds(
-                partial(trainer.predict, [{"input_ids": e.source} for e in examples[:96]], max_new_tokens=8)
-            )
+            stock = {size: seconds(partial(_generate, runner, examples[:96], size)) for size in (2, 32)}
         name = "bf16" if uses_bf16(precision) else "fp32"
-        yield f"{name}: {96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate; {theirs / ours:.1f} times"
+        for size, theirs in stock.items():
+            rates = f"{96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate, {size} at a time"
+            yield f"{name}: {rates}; {theirs / ours:.1f} times"
 
 
 def codecs(work: Path) -> Iterator[str]:
@@ -84,19 +82,23 @@ def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -
         learner.step(examples[start : start + batch], rate * (1 - start / len(examples)))
 
 
-def _stock(model: Any, tokenizer: Any, examples: list[Example], work: Path, precision: Precision) -> Any:
+def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
+    for start in range(0, len(examples), batch):
+        ids, mask = runner.padded([example.source for example in examples[start : start + batch]])
+        runner.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=8)
+
+
+def _stock(model: Any, tokenizer: Any, examples: list[Example], work: Path) -> Any:
     from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
     arguments = Seq2SeqTrainingArguments(
         str(work / "stock"),
         per_device_train_batch_size=2,
-        per_device_eval_batch_size=2,
         gradient_accumulation_steps=8,
         num_train_epochs=1,
         learning_rate=8e-4,
-        bf16=uses_bf16(precision),
+        bf16=uses_bf16("auto"),
         use_cpu=not torch.cuda.is_available(),
-        predict_with_generate=True,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
