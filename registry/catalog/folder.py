@@ -54,6 +54,7 @@ class FolderCatalog(MlflowCatalog):
 
     def write(self, changes: Index) -> None:
         """A change takes several calls to MLflow. The journal makes it count from the first, all at once."""
+        vars(self).pop("client", None)  # The folder may have been replaced since the last write.
         self.create()
         self._finish()
         if changes.versions or changes.evidence:

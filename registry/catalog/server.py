@@ -151,7 +151,12 @@ def client_for(uri: str) -> Any:
 
     for chatty in ("mlflow.store", "alembic"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    return MlflowClient(uri, uri)
+    client = MlflowClient(uri, uri)
+    if uri.startswith("sqlite:"):
+        # MLflow pools connections by URI for the whole process. They would follow a moved or deleted file.
+        for part in (client._tracking_client, client._get_registry_client()):
+            part.store.engine.dispose()
+    return client
 
 
 def paged(search: Callable[..., Any]) -> Iterator[Any]:

@@ -123,3 +123,18 @@ def test_a_name_with_quotes_and_markup_stays_text(add, reg, client):
 def test_five_thousand_vectors(reg):
     crowd.fill(reg._location.catalog.uri)
     assert crowd.planning_seconds(reg) < 0.1
+
+
+@pytest.mark.parametrize("fate", ["deleted", "moved", "restored"])
+def test_a_folder_that_is_replaced_under_a_running_program_gets_the_next_write(add, reg, tmp_path, fate):
+    folder, old = reg._location.catalog.root, tmp_path / "old"
+    add(0, 2015)
+    folder.rename(old)
+    if fate == "deleted":
+        shutil.rmtree(old)
+    if fate == "restored":
+        shutil.copytree(old, folder)
+    add(1, 2016)
+    assert [v.period for v in Registry(folder).history()] == (["2015", "2016"] if fate == "restored" else ["2016"])
+    if fate != "deleted":
+        assert [v.period for v in Registry(old).history()] == ["2015"]
