@@ -1,7 +1,6 @@
 """Splitting data, the cosine matrix, and what a sweep spends outside the model."""
 
 import random
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -49,11 +48,10 @@ def sweep(work: Path) -> Iterator[str]:
         "dense": [dense_finetune(t5_small(), work / f"dense-{seed}", seed) for seed in range(2)],
     }
     for name, runs in folders.items():
-        registry = Registry(work / "mlruns")
+        registry = Registry(work / name)
         for year, run in zip((2014, 2020), runs, strict=True):
             registry.add(run, task="news", period=year, base=t5_small(), labels=SPEC.labels)
         yield f"{name}: {_outside_forward(registry, work / 'scores'):.1%} of the time outside forward passes"
-        shutil.rmtree(work / "mlruns")
 
 
 def _outside_forward(registry: Registry, cache: Path) -> float:

@@ -52,16 +52,15 @@ def scoring(work: Path) -> Iterator[str]:
     registry.add(work / "run", task="weakness", period=2015)
     found = registry.resolve("weakness, 2015")
     runner = Runner(found.model.to(learner.device), found.tokenizer)
-    precisions: tuple[Precision, ...] = ("fp32", "auto")
+    precisions: tuple[Precision, ...] = ("fp32", "bf16") if uses_bf16("auto") else ("fp32",)
     for precision in precisions:
         with torch.no_grad(), autocast(precision):
             classification.measure(runner, SPEC, rows[:8])
             ours = seconds(partial(classification.measure, runner, SPEC, rows[:96]))
             stock = {size: seconds(partial(_generate, runner, examples[:96], size)) for size in (2, 32)}
-        name = "bf16" if uses_bf16(precision) else "fp32"
         for size, theirs in stock.items():
             rates = f"{96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate, {size} at a time"
-            yield f"{name}: {rates}; {theirs / ours:.1f} times"
+            yield f"{precision}: {rates}; {theirs / ours:.1f} times"
 
 
 def codecs(work: Path) -> Iterator[str]:
