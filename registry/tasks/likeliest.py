@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from registry.tasks.runner import Runner, batches, summed
+from registry.tasks.runner import TOKENS_PER_PASS, Runner, batches, summed
 
 
 def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
@@ -19,7 +19,9 @@ def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[li
     shared = list(commonprefix([answer[:-1] for answer in answers]))  # noqa: RUF071 - these are tokens, not paths
     tails = [answer[len(shared) :] for answer in answers]
     chosen = [0] * len(sources)
-    for batch in batches([len(source) for source in sources]):
+    # A CPU is saturated sooner, and smaller groups hold less padding.
+    tokens = TOKENS_PER_PASS // 2 if runner.model.device.type == "cpu" else TOKENS_PER_PASS
+    for batch in batches([len(source) for source in sources], tokens):
         state = _State(runner, [sources[number] for number in batch], shared)
         bounds = state.next_token[:, [tail[0] for tail in tails]]
         scores = torch.full_like(bounds, -torch.inf)
