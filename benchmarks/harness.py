@@ -54,6 +54,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def in_turns(*timers: Callable[[], float]) -> list[float]:
+    """The median of five rounds for each, so that a machine's slow minute falls on all sides."""
+    rounds = [[timer() for timer in timers] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def t5_small() -> Path:
     return locate("google-t5/t5-small")
 

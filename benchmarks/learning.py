@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import LABELS, advisories, load_t5, seconds, t5_small
+from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
 from pipelines.params import Precision, Training
 from pipelines.precision import autocast, uses_bf16
 from pipelines.training.learner import Learner
@@ -20,6 +20,7 @@ from registry.tasks.runner import Example, Runner
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
 _STEPS, _BATCH = 5, 16
+_GENERATED = (2, 32)
 
 
 def training(work: Path) -> Iterator[str]:
@@ -31,14 +32,14 @@ def training(work: Path) -> Iterator[str]:
         learner = Learner(t5_small(), Training.model_validate({"method": method}))
         examples = classification.examples(learner.runner, SPEC, rows)
         learner.step(examples[:2], 8e-4)
-        ours = seconds(partial(_train, learner, examples, _BATCH, 8e-4))
         model = load_t5()
         if method == "lora":
             config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
             model = peft.get_peft_model(model, config)
-        trainer = _stock(model, learner.runner.tokenizer, examples, work)
-        with contextlib.redirect_stdout(sys.stderr):
-            theirs = trainer.train().metrics["train_runtime"]
+        ours, theirs = in_turns(
+            partial(seconds, partial(_train, learner, examples, _BATCH, 8e-4)),
+            partial(_stock_seconds, model, learner.runner.tokenizer, examples, work),
+        )
         yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
 
 
@@ -56,9 +57,11 @@ def scoring(work: Path) -> Iterator[str]:
     for precision in precisions:
         with torch.no_grad(), autocast(precision):
             classification.measure(runner, SPEC, rows[:8])
-            ours = seconds(partial(classification.measure, runner, SPEC, rows[:96]))
-            stock = {size: seconds(partial(_generate, runner, examples[:96], size)) for size in (2, 32)}
-        for size, theirs in stock.items():
+            ours, *stock = in_turns(
+                partial(seconds, partial(classification.measure, runner, SPEC, rows[:96])),
+                *(partial(seconds, partial(_generate, runner, examples[:96], size)) for size in _GENERATED),
+            )
+        for size, theirs in zip(_GENERATED, stock, strict=True):
             rates = f"{96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate, {size} at a time"
             yield f"{precision}: {rates}; {theirs / ours:.1f} times"
 
@@ -87,7 +90,7 @@ def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
         runner.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=8)
 
 
-def _stock(model: Any, tokenizer: Any, examples: list[Example], work: Path) -> Any:
+def _stock_seconds(model: Any, tokenizer: Any, examples: list[Example], work: Path) -> float:
     from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
     arguments = Seq2SeqTrainingArguments(
@@ -103,4 +106,6 @@ def _stock(model: Any, tokenizer: Any, examples: list[Example], work: Path) -> A
         disable_tqdm=True,
     )
     data = [{"input_ids": example.source, "labels": example.target} for example in examples]
-    return Seq2SeqTrainer(model, arguments, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=data)
+    trainer = Seq2SeqTrainer(model, arguments, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=data)
+    with contextlib.redirect_stdout(sys.stderr):
+        return float(trainer.train().metrics["train_runtime"])
