@@ -15,6 +15,9 @@ from registry.tasks.loading import best_device, load_tokenizer
 from registry.tasks.runner import Example, Runner, batches
 from registry.weights.architecture import quietly
 
+_PADDING_ON_CPU = 128
+"""More tokens of padding than this cost a CPU more than another pass does."""
+
 
 class Learner:
     def __init__(self, base: Path, training: Training) -> None:
@@ -87,7 +90,8 @@ class Learner:
 
     def _passes(self, examples: Sequence[Example]) -> list[list[Example]]:
         lengths = [example.length for example in examples]
-        groups = batches(lengths, self.training.tokens_per_pass, at_least=self.training.batch_size)
+        padding = _PADDING_ON_CPU if self.device.type == "cpu" else None
+        groups = batches(lengths, self.training.tokens_per_pass, self.training.batch_size, padding)
         return [[examples[number] for number in group] for group in groups]
 
 

@@ -155,11 +155,18 @@ def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) ->
     return -losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1)
 
 
-def batches(lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1) -> list[list[int]]:
-    """Positions grouped by length, so that little is padding, up to about this many tokens a group."""
+def batches(
+    lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1, padding: int | None = None
+) -> list[list[int]]:
+    """Positions grouped by length, up to this many tokens a group, and this much padding among them."""
+
+    def fits(group: list[int]) -> bool:
+        size = len(group) * lengths[group[0]]
+        return size <= tokens and (padding is None or size - sum(lengths[number] for number in group) <= padding)
+
     groups: list[list[int]] = []
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and (len(groups[-1]) < at_least or (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= tokens):
+        if groups and (len(groups[-1]) < at_least or fits([*groups[-1], number])):
             groups[-1].append(number)
         else:
             groups.append([number])

@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pipelines.training.finetune import finetune
 from pipelines.training.jobs import job_for, read_run
 from pipelines.training.learner import Learner
 from registry import Registry, RegistryError
-from registry.tasks.runner import Example
+from registry.tasks.runner import Example, batches
 from tests import projects, tiny
 
 
@@ -44,6 +45,18 @@ def test_a_step_is_that_of_transformers_own_loss_however_it_is_accumulated(token
     torch.optim.AdamW(oracle.parameters(), 1e-3, weight_decay=0).step()
     assert learner.step(examples, 1e-3) == pytest.approx(loss.item(), rel=1e-5)
     tiny.assert_same_weights(learner.runner.model, oracle, tolerance=2e-5)
+
+
+def test_passes_hold_every_example_once_and_keep_to_their_limits():
+    assert batches([10, 100, 10, 90, 10], padding=50) == [[1, 3], [0, 2, 4]]
+    generator = random.Random(0)
+    for _ in range(200):
+        lengths = [generator.randint(1, 130) for _ in range(generator.randint(0, 40))]
+        groups = batches(lengths, 512, at_least=2, padding=64)
+        assert sorted(number for group in groups for number in group) == list(range(len(lengths)))
+        assert all(len(group) >= 2 for group in groups[:-1])
+        for sizes in ([lengths[number] for number in group] for group in groups if len(group) > 2):
+            assert len(sizes) * max(sizes) <= min(512, sum(sizes) + 64)
 
 
 @pytest.mark.parametrize("kind", ["lm", "classification", "summarization"])
