@@ -41,7 +41,7 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
             theirs = parse_index(found[0], remote) if found else Index()
             merged = reconcile(theirs, ours, seen, winner)
             wanted = objects_of(Index(versions=tuple(v for v in merged.versions if ours.find(v))))
-            sizes = {key: entry.size for key, entry in remote.entries().items()}
+            sizes = remote.sizes()
             missing = list(damaged_objects(remote, wanted)) if repair else _absent(store, remote, wanted, sizes)
             size += _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
             objects += len(missing)

@@ -44,12 +44,12 @@ def collect(location: Location, dry_run: bool) -> Collected:
     # `add` and `pull` hold this lock from their first stored byte until they have registered it.
     with store.lock() as still_held:
         snapshot = location.read()
-        entries = store.entries()
+        sizes = store.sizes()
         if snapshot.faults:
             raise StoreError(
                 f"Nothing is collected while the catalog has a fault. {next(iter(snapshot.faults.values()))}"
             )
-        if INDEX_KEY in entries:
+        if INDEX_KEY in sizes:
             raise StoreError(f"{store} also holds a pushed registry, whose objects this catalog may not know.")
         if not snapshot.index.versions:
             warn(f"The catalog of {location} lists no version, so it may not be this store's. Nothing is collected.")
@@ -64,8 +64,8 @@ def collect(location: Location, dry_run: bool) -> Collected:
             except DamagedError as error:
                 raise DamagedError(f"Nothing is collected while a kept object cannot be read. {error}") from None
         # Manifests go first, so that a kill leaves no object without its blobs.
-        garbage = sorted((key for key in entries.keys() - needed if _COLLECTABLE.fullmatch(key)), reverse=True)
+        garbage = sorted((key for key in sizes.keys() - needed if _COLLECTABLE.fullmatch(key)), reverse=True)
         for key in () if dry_run else garbage:
             still_held()
             store.delete(key)
-    return Collected(garbage, sum(entries[key].size for key in garbage))
+    return Collected(garbage, sum(sizes[key] for key in garbage))

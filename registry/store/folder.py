@@ -7,7 +7,7 @@ from pathlib import Path
 
 from registry.files import publish, read_at_most, scratch_file
 from registry.manifest import Blob
-from registry.store.objects import Entry, Progress, Store, blob_key
+from registry.store.objects import Progress, Store, blob_key
 
 
 class FolderStore(Store):
@@ -35,9 +35,8 @@ class FolderStore(Store):
         except FileNotFoundError:
             return None
 
-    def entries(self) -> dict[str, Entry]:
-        found = {path.relative_to(self.root).as_posix(): path.stat() for path in self.root.glob("*/*")}
-        return {key: Entry(stat.st_size, stat.st_mtime) for key, stat in found.items()}
+    def sizes(self) -> dict[str, int]:
+        return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in self.root.glob("*/*")}
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tqdm import tqdm
 
@@ -18,11 +18,6 @@ from registry.manifest import Blob, Manifest
 
 Progress: TypeAlias = Callable[[int], object]
 REPAIR = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
-
-
-class Entry(NamedTuple):
-    size: int
-    modified: float
 
 
 def blob_key(sha256: str) -> str:
@@ -50,7 +45,7 @@ class Store(ABC):
     def size(self, key: str) -> int | None: ...
 
     @abstractmethod
-    def entries(self) -> dict[str, Entry]: ...
+    def sizes(self) -> dict[str, int]: ...
 
     @abstractmethod
     def delete(self, key: str) -> None: ...

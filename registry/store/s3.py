@@ -16,7 +16,7 @@ from registry.errors import DamagedError, InputError, StoreError
 from registry.manifest import Blob, Manifest
 from registry.store.folder import FolderStore
 from registry.store.lease import lease
-from registry.store.objects import Entry, Progress, Store, blob_key, copy_blobs, manifest_key
+from registry.store.objects import Progress, Store, blob_key, copy_blobs, manifest_key
 
 
 class UnreachableError(StoreError):
@@ -104,11 +104,11 @@ class Bucket(Store):
                     return None
                 raise
 
-    def entries(self) -> dict[str, Entry]:
+    def sizes(self) -> dict[str, int]:
         with self._explained():
             pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=self.prefix)
             return {
-                item["Key"].removeprefix(self.prefix): Entry(item["Size"], item["LastModified"].timestamp())
+                item["Key"].removeprefix(self.prefix): item["Size"]
                 for page in pages
                 for item in page.get("Contents", ())
             }
