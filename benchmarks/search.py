@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import typer
 
+from pipelines.data.rows import label_key
 from pipelines.data.tables import cell_text, column_key, read_table
 from pipelines.experiments.analogy import STALE
 from pipelines.matrix import parse_number
 from pipelines.search import search
 from registry.cli.shell import Json, emit, run
-from registry.errors import InputError
+from registry.errors import InputError, some, warn
 
 _POINT = ("a1", "a2", "a3")
 _SWEEP = ("model", "task", "source_period", "target_period")
@@ -27,7 +28,12 @@ def main(file: Path, budget: int = 24, as_json: Json = False) -> None:
         if record.fault:
             raise InputError(f"Line {record.line} of {file} has {record.fault}.")
         if not np.isnan([*point, score]).any():
-            sweeps[tuple(cell_text(row.get(name)) for name in _SWEEP)][tuple(point)] = score
+            sweeps[tuple(label_key(cell_text(row.get(name))) for name in _SWEEP)][tuple(point)] = score
+    # A total, or a mistyped name, would count as a sweep that the search always wins.
+    if strays := [name for name, sweep in sweeps.items() if len(sweep) == 1]:
+        warn(f"Sweeps of one row are left out: {some(strays)}.")
+        for name in strays:
+            del sweeps[name]
     if not sweeps or min(max(sweep.values()) for sweep in sweeps.values()) <= 0:
         raise InputError(f"{file} needs sweeps whose best scores are above zero.")
     shares = []

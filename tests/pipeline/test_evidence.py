@@ -179,3 +179,9 @@ def test_the_search_benchmark_replays_a_sweep(capsys):
     for budget, share in ((1, 0.975), (6, 1)):
         replay.main(Path("sweeps.csv"), budget, True)
         assert json.loads(capsys.readouterr().out)["worst"] == share
+
+    rows = [rows[0].upper(), rows[1].upper(), *rows[2:], "Total,,,,6,3,0,54.5"]
+    Path("sweeps.csv").write_text("\n".join(["model,task,source_period,target_period,a1,a2,a3,score", *rows]))
+    with pytest.warns(match="one row are left out.*total"):
+        replay.main(Path("sweeps.csv"), 1, True)
+    assert json.loads(capsys.readouterr().out) == {"sweeps": 1, "budget": 1, "mean": 0.975, "worst": 0.975}
