@@ -23,13 +23,14 @@ from pipelines.data.tables import (
 from pipelines.live import LiveModel
 from pipelines.params import Data
 from registry.api import Registry
-from registry.errors import InputError, warn
+from registry.errors import InputError, some, warn
 from registry.period import Period
 from registry.plan import Term
 from registry.query import Query
 from registry.tasks.loading import predict
 
 _ADDED = ("prediction", "method")
+_EMPTY = "The prediction for an empty text means nothing."
 
 
 class Predictor:
@@ -69,7 +70,7 @@ class Predictor:
                         "period": plan.period,
                         "method": plan.method,
                         "vectors": [term.model_dump(mode="json") for term in plan.terms],
-                        "warnings": list(plan.warnings),
+                        "warnings": [*plan.warnings, *([] if texts[number] else [_EMPTY])],
                     }
         return answers
 
@@ -108,8 +109,12 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data) -> Cou
     if taken := {name for record in records for name in record.cells if column_key(name) in _ADDED}:
         raise InputError(f"{file} already has a column {min(taken)!r}, which would be lost. Rename it.")
     answers = predictor.answer(*dated_texts(records, data, str(file), "line"), progress=True)
-    for message in list(dict.fromkeys(message for answer in answers for message in answer["warnings"]))[:3]:
-        warn(message)
+    lines = defaultdict(list)
+    for record, answer in zip(records, answers, strict=True):
+        for message in answer["warnings"]:
+            lines[message].append(record.line)
+    for message in sorted(lines, key=lambda message: message != _EMPTY)[:3]:
+        warn(f"{message} Lines: {some(lines[message])}.")
     write_table(
         out,
         [record.cells | {name: a[name] for name in _ADDED} for record, a in zip(records, answers, strict=True)],

@@ -69,6 +69,8 @@ def test_the_server(series, tmp_path):
             (answer,) = ask([("w9", 2013)], shape).json()["predictions"]
             assert (answer["method"], answer["prediction"]) == ("interpolate", wanted["w9", "2013"])
             assert answer["vectors"] == series.resolve("echo, 2013").plan.to_dict()["terms"]
+        answers = ask([("w9", 2012), (" ", 2012)]).json()["predictions"]
+        assert [answer["warnings"] for answer in answers] == [[], ["The prediction for an empty text means nothing."]]
         series.promote("echo, 2014")
         assert (
             ask([("w9", "2019-02")]).json()["predictions"][0]["prediction"]
@@ -81,7 +83,9 @@ def test_predict_keeps_rows_order_and_columns(series, tvec):
     rows = [{"id": f"00{n}", "Date": DATES[n % 5], "Text": f"w{n}" * (n != 3)} for n in range(8)]
     Path("in.csv").write_text("\n".join(["id;Date;Text", *(";".join(row.values()) for row in rows)]))
     for out in ("out.csv", "out.jsonl"):
-        assert tvec("predict", "echo", "in.csv", "--out", out, "--json").json["rows"] == 8
+        done = tvec("predict", "echo", "in.csv", "--out", out, "--json")
+        assert done.json["rows"] == 8
+        assert "empty text means nothing. Lines: 5." in done.err
     methods = ["exact", "interpolate", "interpolate", "exact", "nearest"]
     wanted = [
         row | {"prediction": alone(row["Text"], PERIODS[n % 5]), "method": methods[n % 5]} for n, row in enumerate(rows)
