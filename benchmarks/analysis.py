@@ -12,7 +12,8 @@ from registry import Registry
 _COSINES = """
 import sys
 from pathlib import Path
-from registry.weights import geometry, ingest
+from registry.weights import geometry
+from registry.weights.ingest import draft as ingest
 base, vectors = ingest.draft_base(Path(sys.argv[1])), []
 for folder in sys.argv[2:]:
     with ingest.draft_vector(Path(folder), base, None) as vector:
@@ -57,9 +58,9 @@ def sweep(work: Path) -> Iterator[str]:
 def _outside_forward(registry: Registry, cache: Path) -> float:
     from benchmarks.learning import SPEC
     from pipelines.data.samples import Sample
-    from pipelines.scoring import Scorer, Trial
+    from pipelines.scoring.scorer import Scorer, Trial
 
-    scorer, sample, marks = Scorer(registry._shelf, cache), Sample(advisories(160)), []
+    scorer, sample, marks = Scorer(registry._objects, cache), Sample(advisories(160)), []
     first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
     model = scorer.runner(first).model
     model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))

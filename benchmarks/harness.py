@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.weights.checkpoint import load_files, load_tensors, locate
+from registry.weights.ingest.checkpoint import load_files, load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
 from registry.weights.tensorfile import write_tensors
 
@@ -67,7 +67,7 @@ def t5_small() -> Path:
 def advisories(count: int) -> list[dict[str, str]]:
     """Real texts, with the spread of lengths that real texts have."""
     from pipelines.data.rows import Reader
-    from pipelines.params import Data
+    from pipelines.data.settings import Data
 
     return [row.fields for row in islice(Reader(Data(builtin="cve"), ["label"], labels=LABELS).rows(), count)]
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
-from pipelines.params import Precision, Training
-from pipelines.precision import autocast, uses_bf16
+from pipelines.project.params import Precision, Training
 from pipelines.training.learner import Learner
+from pipelines.training.precision import autocast, uses_bf16
 from registry import Registry
-from registry.manifest import TaskSpec
 from registry.tasks import classification
 from registry.tasks.runner import Example, Runner
+from registry.values.manifest import TaskSpec
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
 _STEPS, _BATCH = 5, 16

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.harness import HOME, Cost, dense_finetune, load_t5, lora_finetunes, process, seconds, t5_small, typical
 from registry import Registry
-from registry.weights.checkpoint import load_tensors, locate
+from registry.weights.ingest.checkpoint import load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
 from registry.weights.tensorfile import write_tensors
 

@@ -25,15 +25,15 @@ def _inside(work: Path, base: str) -> None:
     import torch
     from tqdm import tqdm
 
-    from pipelines import prepare
     from pipelines.cluster.driver import Cluster
-    from pipelines.data.tables import write_table
-    from pipelines.dvcfile import to_yaml
-    from pipelines.project import Project
-    from pipelines.scoring import Scorer, Trial
-    from pipelines.study import alone, study_of
+    from pipelines.project.dvcfile import to_yaml
+    from pipelines.project.layout import Project
+    from pipelines.scoring.scorer import Scorer, Trial
+    from pipelines.scoring.study import alone, study_of
+    from pipelines.stages import prepare
+    from pipelines.stages.train import train
     from pipelines.training.jobs import read_run
-    from pipelines.training.stage import train
+    from registry.tables.write import write_table
 
     torch.set_num_threads(1)  # As a task has.
     project, years = Project(work / "project"), [str(year) for year in range(2012, 2017)]

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from pipelines.data.rows import label_key
-from pipelines.data.tables import cell_text, column_key, read_table
 from pipelines.experiments.analogy import STALE
-from pipelines.matrix import parse_number
-from pipelines.search import search
+from pipelines.experiments.score_tables import parse_number
+from pipelines.scoring.search import search
 from registry.cli.shell import Json, emit, run
 from registry.errors import InputError, some, warn
+from registry.tables.cells import cell_text, column_key, label_key
+from registry.tables.read import read_table
 
 _POINT = ("a1", "a2", "a3")
 _SWEEP = ("model", "task", "source_period", "target_period")

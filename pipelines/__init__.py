@@ -1,1 +1,15 @@
-"""Makes and measures time vectors, through the `registry` library. Its interface is `tvec` and `params.yaml`."""
+"""Makes and measures time vectors: `pipelines.train(rows, task="topic")`, then `backtest`, `tune` and `check`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipelines.api import backtest, check, train, tune
+
+__all__ = ["backtest", "check", "train", "tune"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'pipelines' has no attribute {name!r}")
+    return getattr(import_module("pipelines.api"), name)

@@ -8,8 +8,8 @@ from registry.errors import RegistryError, RegistryWarning
 
 if TYPE_CHECKING:
     from registry.api import Registry, resolve
-    from registry.plan import Plan
     from registry.resolved import Resolved
+    from registry.values.plan import Plan
 
 __all__ = ["Plan", "Registry", "RegistryError", "RegistryWarning", "Resolved", "resolve"]
 
@@ -18,7 +18,7 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
-_HOMES = {"Plan": "plan", "Registry": "api", "Resolved": "resolved", "resolve": "api"}
+_HOMES = {"Plan": "values.plan", "Registry": "api", "Resolved": "resolved", "resolve": "api"}
 
 
 def __getattr__(name: str) -> Any:

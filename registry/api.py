@@ -2,33 +2,35 @@
 
 import builtins
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, lru_cache
+import sys
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-from registry import planner, selection, sync, upkeep
+from registry.backend import Backend, evidence_in
 from registry.catalog.location import Location
-from registry.documents import canonical
-from registry.errors import DamagedError, InputError, StoreError, warn
-from registry.evidence import Evidence
+from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, warn
 from registry.files import StrPath, read_at_most
-from registry.index import EvidenceRef, Index
-from registry.integrity import damaged_objects
-from registry.names import DEFAULT_DOMAIN, LM, key, slug
-from registry.period import Period, PeriodLike
-from registry.plan import Plan
-from registry.query import Query
+from registry.operations import sync
+from registry.operations.gc import Collected, collect
+from registry.operations.verify import Problem, verify
+from registry.planning import selection
+from registry.planning.choices import plan_of
+from registry.planning.query import Query
 from registry.resolved import Resolved
-from registry.store.objects import Store
 from registry.store.s3 import Bucket
-from registry.vector import Series, Version
-from registry.weights.shelf import Shelf
+from registry.tables.memory import Table
+from registry.values.documents import canonical
+from registry.values.evidence import Evidence
+from registry.values.index import Index
+from registry.values.names import DEFAULT_DOMAIN, key, slug
+from registry.values.period import Period, PeriodLike
+from registry.values.plan import Plan
+from registry.values.version import Version
 
 if TYPE_CHECKING:
-    from registry.importing import Addition
-    from registry.reconcile import Side
+    from registry.operations.reconcile import Side
 
 Prefer = Literal["ours", "theirs"] | None
 
@@ -51,7 +53,7 @@ class Registry:
 
     def __init__(self, location: StrPath | None = None) -> None:
         self._location = Location(location)
-        self._owns_process = False  # Only the command line may fork.
+        self._backend = Backend(self._location)
 
     def __repr__(self) -> str:
         return f"Registry({str(self._location)!r})"
@@ -69,15 +71,26 @@ class Registry:
         as_of: PeriodLike | None = None,
         coefficients: Sequence[float] | str | None = None,
     ) -> Resolved:
-        """The model for a task and a period: `resolve("PoliAff, 2018")` or `resolve(task=..., period=...)`."""
+        """The model for a task and a period: `resolve("PoliAff, 2018")` or `resolve(task=..., period=...)`.
+
+        The period may be `today`, which is the default, or `latest`. "PoliAff, 2018@3" is that version, current or not.
+        """
+        query, version = (
+            selection.split_version(query, None) if isinstance(query, str) and "@" in query else (query, None)
+        )
         asked = Query.of(
             query, period, task=task, domain=domain, base=base, variant=variant,
             method=method, as_of=as_of, coefficients=coefficients,
         )  # fmt: skip
-        (plan,) = self._plans([asked])
-        for message in plan.warnings:
+        if version is not None:
+            if method not in (None, "exact") or as_of or coefficients:
+                raise InputError("A version is loaded as it is. Leave out the method, coefficients and as_of.")
+            index = self._location.read().index
+            return self._backend.resolved(plan_of(selection.one_version(index, asked, version)), index)
+        found = self._backend.resolve(asked)
+        for message in found.plan.warnings:
             warn(message)
-        return Resolved(plan, self._shelf)
+        return found
 
     def build(self, plan: Plan | Mapping[str, Any] | StrPath) -> Resolved:
         """Replay a plan, or the file that holds one, whatever was registered since."""
@@ -87,7 +100,7 @@ class Registry:
             if not Path(plan).exists() or Path(plan).is_dir():
                 raise InputError(f"There is no plan file {plan}. Write one with `tvec resolve QUERY --json`.")
             plan = Plan.parse(read_at_most(Path(plan), Plan.limit), plan)
-        return Resolved(plan, self._shelf)
+        return self._backend.resolved(plan)
 
     def add(
         self,
@@ -105,21 +118,23 @@ class Registry:
         labels: Sequence[str] | str | None = None,
         input_tokens: int | None = None,
         target_tokens: int | None = None,
+        parent: PeriodLike | None = None,
     ) -> Any:
         """Add a finetune, full or PEFT, from a folder or the hub, and return its version.
 
-        A pattern such as `runs/poliaff-{period}` adds all that fit, or none, and returns a list.
+        A pattern such as `runs/poliaff-{period}` adds all that fit, or none, and returns a list. `parent` is the
+        period or version that it was finetuned from, or `previous`, if that was not the base itself.
         """
-        from registry import importing
+        from registry.operations.add import Addition, expand
 
         source = os.fspath(checkpoint)
         if ("{period}" in source) == (period is not None):
             raise InputError("Give either a period, or a checkpoint pattern such as 'runs/poliaff-{period}'.")
         spec = {"kind": kind, "prompt": prompt, "labels": labels}
         spec_sizes = {"input_tokens": input_tokens, "target_tokens": target_tokens}
-        versions = self._add(
-            importing.Addition(
-                checkpoints=importing.expand(source) if period is None else {Period.parse(period): source},
+        versions = self._backend.add(
+            Addition(
+                checkpoints=expand(source) if period is None else {Period.parse(period): source},
                 domain=key(DEFAULT_DOMAIN if domain is None else domain),
                 task=key(task),
                 variant=None if variant is None else slug(variant),
@@ -127,6 +142,7 @@ class Registry:
                 spec={field: value for field, value in {**spec, **spec_sizes}.items() if value is not None},
                 codec=codec,
                 promote=promote,
+                parent=None if parent is None else str(parent),
             )
         )
         return versions if period is None else versions[0]
@@ -146,24 +162,59 @@ class Registry:
     def show(
         self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
     ) -> dict[str, Any]:
-        """A version's lineage, run, scores and size."""
-        from registry.inspection import describe
+        """A version's lineage, run, scores and size. For a date without one, those of its plan's largest term."""
+        from registry.operations.inspection import describe
 
-        return describe(self._select(self._location.read().index, query, version, which), self._shelf)
+        index, (text, named) = self._location.read().index, selection.split_version(query, version)
+        asked = Query.of(text, **which)
+        if named or ((asked.period or asked.latest) and selection.versions_of(index, asked)):
+            return describe(selection.one_version(index, asked, named), self._backend.objects)
+        found = self._backend.resolve(asked)
+        return describe(found._versions[0], self._backend.objects) | {"plan": found.plan.to_dict()}
 
     def diff(self, first: str, second: str, **which: Unpack[Which]) -> dict[str, Any]:
         """Cosine, norms and distance of two vectors, whole and by layer group."""
-        from registry.inspection import compare
+        from registry.operations.inspection import compare
 
         index = self._location.read().index
-        return compare(self._select(index, first, None, which), self._select(index, second, None, which), self._shelf)
+        return compare(
+            self._select(index, first, None, which), self._select(index, second, None, which), self._backend.objects
+        )
 
-    def promote(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
-        """Make a version current: by default, the period's newest."""
-        self._location.read()
+    def promote(
+        self,
+        query: str | None = None,
+        version: int | str | None = None,
+        *,
+        if_better_on: Table = None,
+        columns: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        encoding: str = "utf-8-sig",
+        **which: Unpack[Which],
+    ) -> Version:
+        """Make a version current: by default, the period's newest.
+
+        With `if_better_on`, it must first beat the period's current model on those rows, or `GateError` is raised. They are
+        read as by `Resolved.score`.
+        """
+        before = self._location.read().index
+        chosen = self._select(before, query, version, which, newest=True)
+        if if_better_on is not None:
+            self._location.check_writable()
+            candidate = self._backend.resolved(plan_of(chosen), before)
+            found = self._backend.challenge(
+                chosen, candidate, if_better_on, columns=columns, labels=labels, encoding=encoding
+            )
+            if not found.wins:
+                raise GateError(f"Version {chosen.number} is not promoted. {' '.join(found.notes())}")
+            print("\n".join(found.notes()), file=sys.stderr)
         with self._location.editing() as (index, commit):
-            chosen = self._select(index, query, version, which, newest=True)
-            if chosen.retired and damaged_objects(self._location.origin, [chosen.base, chosen.vector]):
+            if if_better_on is not None and index.current(chosen.series) != before.current(chosen.series):
+                raise ConflictError(
+                    f"{chosen.name} changed while the models were compared. Nothing is promoted; try again."
+                )
+            chosen = index.find(chosen) or chosen
+            if chosen.retired and self._location.origin.problems([chosen.base, chosen.vector]):
                 raise DamagedError(f"Version {chosen.number} was retired and collected. Add its checkpoint again.")
             return commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
 
@@ -173,6 +224,22 @@ class Registry:
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which)
             return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
+
+    def evidence(self, task: str, **which: Unpack[Which]) -> builtins.list[Evidence]:
+        """What backtests and tuning recorded for a task, as far as it still holds, in the order that `resolve` tries it."""
+        planner = self._backend.planner()
+        return planner.evidence(Query.of(task, **which).series(planner.index.series))
+
+    def withdraw(self, evidence: str, **which: Unpack[Which]) -> builtins.list[Evidence]:
+        """Stop `resolve` from following some evidence, and return it.
+
+        Name it by its id, by "TASK, PERIOD" for that period's tuning, or by "TASK" for all of that task's.
+        """
+        planner = self._backend.planner()
+        if not (found := selection.evidence_named(planner, evidence, Query.of(**which))):
+            raise ResolveError(f"There is no evidence for {evidence!r:.80}. `tvec evidence TASK` lists it.")
+        self._backend.record(each.withdrawal() for each in found)
+        return found
 
     def push(self, url: str, *, prefer: Prefer = None, repair: bool = False) -> sync.Transfer:
         """Publish to `s3://bucket/prefix`. With `repair`, what is there is hashed and replaced if damaged."""
@@ -188,64 +255,20 @@ class Registry:
             if asked == Query():
                 return theirs
             ours = self._location.catalog.read().index
-            return selection.needed_for(asked, theirs, ours, lambda series: _evidence(remote, theirs, series))
+            return selection.needed_for(asked, theirs, ours, partial(evidence_in, lambda: remote, theirs))
 
         transfer = sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
-        self._shelf.forget()
+        self._backend.objects.forget()
         return transfer
 
-    def verify(self) -> builtins.list[upkeep.Problem]:
+    def verify(self) -> builtins.list[Problem]:
         """Hash all that the kept versions need, and return what is wrong."""
-        return upkeep.verify(self._location)
+        return verify(self._location)
 
-    def gc(self, *, dry_run: bool = False) -> upkeep.Collected:
+    def gc(self, *, dry_run: bool = False) -> Collected:
         """Delete what no kept version needs."""
-        self._shelf.forget()
-        return upkeep.collect(self._location, dry_run)
-
-    # What follows is internal, and shared with the pipelines.
-
-    @cached_property
-    def _shelf(self) -> Shelf:
-        return Shelf(self._location.store)
-
-    def _plans(self, queries: Sequence[Query]) -> builtins.list[Plan]:
-        """All from one reading of the catalog."""
-        tasks = {query.task for query in queries if query.task}
-        snapshot = self._location.read({*tasks, LM})
-        if not tasks <= {series.task for series in snapshot.index.series}:
-            snapshot = self._location.read()  # For the suggestion of another task.
-        index, plans = snapshot.index, []
-        for query in queries:
-            for series, fault in snapshot.faults.items():
-                if query.domain in (None, series.domain) and query.task == series.task:
-                    raise StoreError(fault)
-            plans.append(planner.plan(query, index, lambda series: self._evidence(index, series)))
-            lm = Series(domain=plans[-1].domain, task=LM, base=plans[-1].base)
-            if lm in snapshot.faults and plans[-1].method in ("analogy", "nearest"):
-                raise StoreError(snapshot.faults[lm])
-        return plans
-
-    def _evidence(self, index: Index, series: Series) -> builtins.list[Evidence]:
-        if not any(reference.series == series for reference in index.evidence):
-            return []  # Planning without evidence needs no store.
-        return _evidence(self._location.store, index, series)
-
-    def _record(self, findings: Iterable[Evidence]) -> None:
-        with self._location.editing() as (index, commit):
-            store = self._location.origin
-            commit(
-                index.with_evidence(
-                    [EvidenceRef(series=e.series, id=store.put_small_blob(e.to_bytes())) for e in findings]
-                )
-            )
-
-    def _add(self, addition: "Addition") -> builtins.list[Version]:
-        from registry.importing import add
-
-        versions = add(self._location, replace(addition, apart=self._owns_process))
-        self._shelf.forget()
-        return versions
+        self._backend.objects.forget()
+        return collect(self._location, dry_run)
 
     @staticmethod
     def _select(
@@ -279,15 +302,6 @@ def resolve(
 def _default(location: str, *environment: str | None) -> Registry:
     """Kept for its caches, which notice when the registry changes."""
     return Registry(location)
-
-
-def _evidence(store: Store, index: Index, series: Series) -> list[Evidence]:
-    return [_read_evidence(store, reference.id) for reference in index.evidence if reference.series == series]
-
-
-@lru_cache(maxsize=1024)
-def _read_evidence(store: Store, evidence_id: str) -> Evidence:
-    return Evidence.parse(store.small_blob(evidence_id), f"The evidence {evidence_id}")
 
 
 def _winner(prefer: Prefer, **sides: "Side") -> "Side | None":

@@ -19,11 +19,9 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from registry.api import Registry
 from registry.catalog.server import RUNS_URI, VECTOR_URI
-from registry.errors import InputError
 from registry.files import read_json
-from registry.manifest import TaskSpec
-from registry.planner import Choices
-from registry.rules import Answer, term
+from registry.planning.choices import plan_of
+from registry.values.manifest import TaskSpec
 
 
 def repository(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
@@ -52,9 +50,7 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
             found = next((v for v in registry.history() if v.vector == self.vector), None)
             if found is None:
                 raise MlflowException(f"{registry} has no vector {self.vector}.")
-            registry.build(Choices(found.span, [found]).plan(Answer("exact", (term(found, 1),), ""))).save(
-                target / "model"
-            )
+            registry.build(plan_of(found)).save(target / "model")
         return str(target / artifact_path) if artifact_path else str(target)
 
     def list_artifacts(self, path: str | None = None) -> list[Any]:
@@ -87,11 +83,6 @@ class _Predictor:
         """Takes texts, or a table with the column `text` or with one column."""
         from registry.tasks.loading import predict
 
-        if hasattr(model_input, "keys"):
-            columns = list(model_input.keys())
-            if "text" not in columns and len(columns) != 1:
-                raise InputError(f"The table has the columns {columns}. Name one of them `text`.")
-            model_input = model_input["text" if "text" in columns else columns[0]]
         return predict(self.runner, self.spec, model_input)
 
 

@@ -32,6 +32,10 @@ class ConflictError(RegistryError):
     """Two registries changed the same period."""
 
 
+class GateError(RegistryError):
+    """A candidate did not beat the current model."""
+
+
 class RegistryWarning(UserWarning):
     """The result is what was asked for, but may not be what was wanted."""
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from registry.documents import Document, parse_json
 from registry.errors import InputError
+from registry.values.documents import Document, parse_json
 
 StrPath: TypeAlias = str | os.PathLike[str]
 

@@ -2,21 +2,30 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from registry.errors import WeightsError, warn
 from registry.files import StrPath, new_folder
-from registry.manifest import TaskSpec
-from registry.plan import Plan
-from registry.weights import export
-from registry.weights.export_adapter import write_adapter
-from registry.weights.merge import Merge, Part
-from registry.weights.shelf import Objects
+from registry.tables.cells import label_words
+from registry.tables.memory import Table
+from registry.tasks import Texts, kind
+from registry.values.documents import digest
+from registry.values.manifest import TaskSpec
+from registry.values.plan import Plan
+from registry.values.version import Version
+from registry.weights.merge import export
+from registry.weights.merge.export_adapter import write_adapter
+from registry.weights.merge.layout import Merge, Part
+from registry.weights.reader import Objects
+
+if TYPE_CHECKING:
+    from registry.tasks.runner import Runner
+    from registry.tasks.score import Score
 
 EXPORT_MARKER = ".tvec-export"
 
@@ -24,9 +33,9 @@ EXPORT_MARKER = ".tvec-export"
 class Resolved:
     """Nothing is read until it is needed."""
 
-    def __init__(self, plan: Plan, shelf: Objects) -> None:
+    def __init__(self, plan: Plan, objects: Objects, versions: Callable[[], Sequence[Version]] = tuple) -> None:
         self.plan = plan
-        self._shelf = shelf
+        self._objects, self._find_versions = objects, versions
 
     def __repr__(self) -> str:
         return f"<Resolved {self.plan.task}, {self.plan.period}: {self.plan.method}, {self.plan.formula}>"
@@ -53,12 +62,54 @@ class Resolved:
         """The kind, prompt and labels that `predict` uses."""
         return self._merge.lead.manifest.task
 
-    def predict(self, texts: str | Iterable[str]) -> list[str]:
+    def predict(self, texts: Texts) -> list[str]:
         """A label, summary or continuation for each text, as the task was trained."""
         from registry.tasks.loading import predict
-        from registry.tasks.runner import Runner
 
-        return predict(Runner(self.model, self.tokenizer), self.task, texts)
+        return predict(self._runner(), self.task, texts)
+
+    def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
+        """A classifier's `{label: probability}` for each text."""
+        from registry.tasks.loading import predict_proba
+
+        return predict_proba(self._runner(), self.task, texts)
+
+    def score(
+        self,
+        rows: Table,
+        *,
+        against: "Resolved | None" = None,
+        columns: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        encoding: str = "utf-8-sig",
+    ) -> "Score":
+        """Measure it on a file, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
+
+        `columns` names the column of `text`, `label` or `summary`. `labels` maps the data's labels to the model's, where
+        training did not record that. Rows with any other label are dropped, with a warning.
+        """
+        from registry.tasks import classification, measuring
+        from registry.tasks.loading import spec_for
+        from registry.tasks.score import score_of
+
+        def loaded(found: Resolved) -> measuring.Contender:
+            return measuring.Contender(runner := found._runner(), spec_for(runner, found.task))
+
+        compared = [self, *filter(None, [against])]
+        own, *others = contenders = list(map(loaded, compared))
+        known = measuring.labels_among(contenders)
+        mapped = {raw: word for found in compared for v in found._versions for raw, word in v.label_map.items()}
+        words = label_words(known, mapped | dict(labels or {}))
+        sample = measuring.rows_to_score(rows, own.spec, words, columns or {}, encoding)
+        counts = measuring.measure(own, sample, known)
+        if known:
+            baseline = classification.commonest(counts)
+        else:
+            nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
+            base = Resolved(self.plan.model_copy(update={"terms": nothing}), self._objects)
+            baseline = measuring.measure(loaded(base), sample, known)
+        rival = measuring.measure(others[0], sample, known) if others else None
+        return score_of(kind(own.spec.kind), counts, baseline, digest(sample), known, rival)
 
     def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES) -> Path:
         """Write an ordinary Hugging Face folder."""
@@ -82,14 +133,26 @@ class Resolved:
 
     def apply(self, model: Any) -> Any:
         """Turn a loaded model of this architecture into this model, in place, and return it."""
-        from registry.weights.switch import switch
+        from registry.weights.merge.apply import switch
 
         switch(model, self._merge)
         return model
 
+    def _runner(self) -> "Runner":
+        from registry.tasks.runner import Runner
+
+        return Runner(self.model, self.tokenizer)
+
     @cached_property
     def _merge(self) -> Merge:
-        return merge_of(self.plan, self._shelf)
+        return merge_of(self.plan, self._objects)
+
+    @cached_property
+    def _versions(self) -> list[Version]:
+        """Those behind the terms of the plan's own task, the largest term first."""
+        weights = {term.vector: term.weight for term in self.plan.terms}
+        own = (v for v in self._find_versions() if (v.domain, v.task) == (self.plan.domain, self.plan.task))
+        return sorted(own, key=lambda version: -weights[version.vector])
 
     @contextmanager
     def _exporting(self, folder: StrPath) -> Iterator[Path]:
@@ -100,11 +163,11 @@ class Resolved:
                 (temporary / "task.json").write_text(self.task.model_dump_json(indent=2) + "\n")
 
 
-def merge_of(plan: Plan, shelf: Objects) -> Merge:
-    shelf.prefetch({plan.base, *(term.vector for term in plan.terms)})
+def merge_of(plan: Plan, objects: Objects) -> Merge:
+    objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
     parts = []
     for term in plan.terms:
-        model, label = shelf.open(term.vector), f"{term.task}@{term.period}"
+        model, label = objects.open(term.vector), f"{term.task}@{term.period}"
         if model.manifest.base != plan.base:
             raise WeightsError(
                 f"The vector {label} is not of the plan's base, {plan.base[:12]}. Resolve the query again."

@@ -7,8 +7,8 @@ import sqlalchemy
 from mlflow.store.model_registry.dbmodels import models
 
 from registry.catalog.records import MODEL_TAG, tags_of
-from registry.documents import digest
-from registry.vector import Version
+from registry.values.documents import digest
+from registry.values.version import Version
 
 
 def fill(uri):

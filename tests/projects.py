@@ -5,10 +5,10 @@ import json
 import re
 import subprocess
 
-from pipelines import scaffold
 from pipelines.cli.stages import stage
-from pipelines.dvcfile import to_yaml
-from pipelines.project import Project
+from pipelines.project import scaffold
+from pipelines.project.dvcfile import to_yaml
+from pipelines.project.layout import Project
 from tests import tiny
 
 YEARS = ["2012", "2013", "2014"]

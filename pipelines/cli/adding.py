@@ -48,7 +48,7 @@ def add(
         "target_tokens": target_tokens,
     }
     if preset:
-        from pipelines.paper import released
+        from pipelines.project.paper import released
 
         given = {field: value for field, value in spec.items() if value is not None}
         wanted = released(task, domain, size or "small", period, monthly, checkpoint)

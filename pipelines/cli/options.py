@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from pipelines.params import Data
+    from pipelines.data.settings import Data
 
 SOURCE = "A table, a folder or a pattern ('data/{period}.csv') with a file for each period, or hf:DATASET."
 By = Annotated[str, Option(help="year, quarter, month, day, or a number of years as in 3y.")]
@@ -19,7 +19,7 @@ Encoding = Annotated[str, Option(help="Of a text file.")]
 
 
 def data_at(source: str, date_format: str | None, encoding: str, **columns: str | None) -> "Data":
-    from pipelines.params import Columns, Data
+    from pipelines.data.settings import Columns, Data
 
     where: dict[str, str] = {"path": source}
     if source.startswith("hf:"):

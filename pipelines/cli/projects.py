@@ -42,8 +42,8 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a DVC project that trains, scores and registers time vectors."""
-    from pipelines import dvcfile, scaffold
-    from pipelines.project import Project
+    from pipelines.project import dvcfile, scaffold
+    from pipelines.project.layout import Project
     from registry.tasks import kind_name
 
     params, own = None, any((data, task, kind, base, domain, date, text, label, summary))
@@ -55,7 +55,7 @@ def init(
                 f"{folder} has a params.yaml. Edit it and run `tvec init` with no options, or choose a new folder."
             )
     elif preset:
-        from pipelines import paper
+        from pipelines.project import paper
 
         sizes = "".join(
             f"#   t5-{name}: method {s.method}, learning_rate {s.learning_rate}\n" for name, s in paper.SIZES.items()
@@ -100,7 +100,7 @@ def split(
     from pipelines.data import split as splitting
     from pipelines.data.periods import period_of
     from pipelines.data.rows import Reader
-    from pipelines.params import MaxRows
+    from pipelines.data.settings import MaxRows
     from registry.files import new_folder
 
     period_of(by, day(2000, 1, 1))  # Refuse a bad length before a long read.
@@ -126,8 +126,8 @@ def repro(
     ] = None,
 ) -> None:
     """Run `dvc repro`; with --ray, its finetunes, evaluations and sweeps as Ray tasks."""
-    from pipelines.project import Project
-    from pipelines.scaffold import dvc
+    from pipelines.project.layout import Project
+    from pipelines.project.scaffold import dvc
 
     project = Project()
     if ray:

@@ -17,9 +17,9 @@ def serve(
     variant: Variant = None, registry: Where = None,
 ) -> None:  # fmt: skip
     """Answer /invocations on MLflow's scoring server. Each row has `text` and `date`."""
-    from pipelines.predicting import Predictor
-    from pipelines.server import serve
-    from registry.query import Query
+    from pipelines.serving.predicting import Predictor
+    from pipelines.serving.server import serve
+    from registry.planning.query import Query
 
     serve(
         Predictor(opened(registry), Query.of(task=task, domain=domain, base=base, variant=variant)),
@@ -36,8 +36,8 @@ def predict(
     domain: Domain = None, base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Predict each row of a file with the model for its date."""
-    from pipelines.predicting import Predictor, predict_file
-    from registry.query import Query
+    from pipelines.serving.predicting import Predictor, predict_file
+    from registry.planning.query import Query
 
     predictor = Predictor(opened(registry), Query.of(task=task, domain=domain, base=base, variant=variant))
     methods = predict_file(predictor, file, out, data_at(str(file), date_format, encoding, date=date, text=text))

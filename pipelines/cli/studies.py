@@ -15,8 +15,9 @@ from pipelines.cli.options import (
     TextColumn,
     data_at,
 )
-from registry.cli.shell import Base, Domain, Json, Where, emit, opened, say, table
+from registry.cli.shell import Base, Domain, Json, Where, emit, opened, say
 from registry.errors import InputError
+from registry.values.display import table
 
 SCORES = "A table with train_period, eval_period, one metric and optionally cosine."
 Metric = Annotated[str | None, Option(help="The metric's column, if there are several.")]
@@ -32,7 +33,7 @@ def analyze(
     as_json: Json = False,
 ) -> None:
     """TD score, seasonality and correlation with cosine, from any table of scores."""
-    from pipelines.matrix import read_matrix
+    from pipelines.experiments.score_tables import read_matrix
 
     found = read_matrix(scores, metric, higher).summary()
     flat = found | {f"seasonality.{name}": value for name, value in found["seasonality"].items()}
@@ -46,15 +47,15 @@ def report(
     metric: Metric = None, higher: Direction = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Write the project's experiments and backtests as one HTML page, and log it to MLflow."""
-    from pipelines.matrix import read_matrix
+    from pipelines.experiments.score_tables import read_matrix
     from pipelines.report import page
 
     if scores:
         page.write_page(out, scores.name, {scores.stem: page.findings_in(read_matrix(scores, metric, higher))})
     else:
-        from pipelines.evidence.shown import findings_by_entry
-        from pipelines.project import Project
-        from pipelines.register import log_report
+        from pipelines.evidence.results import findings_by_entry
+        from pipelines.project.layout import Project
+        from pipelines.stages.register import log_report
         from pipelines.tracking import Tracker
 
         project, where = Project(), opened(registry)
@@ -70,7 +71,7 @@ def soup(
     registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Print the plan of a task's soup; with --out, build it."""
-    from pipelines.project import Project
+    from pipelines.project.layout import Project
     from registry.files import read_json
 
     project = Project()
@@ -93,8 +94,8 @@ def backtest(
     """Hide each period in turn, and record which method resolves gaps and the future best."""
     from pipelines.evidence import backtest as backtesting
     from pipelines.evidence.inputs import Subject
-    from pipelines.evidence.shown import as_text
-    from registry.query import Query
+    from pipelines.evidence.results import as_text
+    from registry.planning.query import Query
 
     subject = Subject(opened(registry), Query.of(task=task, domain=domain, base=base))
     source = data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary) if data else None
@@ -118,7 +119,7 @@ def tune(
     """Fit the weights for one period, and record them if held-out rows confirm the gain."""
     from pipelines.evidence import tune as tuning
     from pipelines.evidence.inputs import Subject
-    from registry.query import Query
+    from registry.planning.query import Query
 
     asked = Query.of(query, domain=domain, base=base)
     subject = Subject(opened(registry), asked)

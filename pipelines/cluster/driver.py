@@ -21,19 +21,18 @@ from tqdm import tqdm
 
 from pipelines import experiments
 from pipelines.cluster import worker
-from pipelines.cluster.parcels import finished, pack, store_at, unpack
-from pipelines.evaluate import estimate_all
-from pipelines.project import Project
-from pipelines.scaffold import dvc
-from pipelines.scoring import Scorer, Trial
-from pipelines.trained import Trained
+from pipelines.cluster.transfer import finished, pack, store_at, unpack
+from pipelines.project.layout import Project
+from pipelines.project.scaffold import dvc
+from pipelines.scoring.scorer import Scorer, Trial
+from pipelines.stages.evaluate import estimate_all
+from pipelines.stages.train import git_commit, work_folder
 from pipelines.training.jobs import RECORD, job_for
-from pipelines.training.stage import git_commit, work_folder
-from registry.documents import canonical
+from pipelines.training.outputs import Trained
 from registry.errors import InputError, RegistryError, StoreError, gist
-from registry.manifest import Blob
-from registry.store.objects import manifest_key
-from registry.weights.tensor import Array
+from registry.interface import Array, manifest_key
+from registry.values.documents import canonical
+from registry.values.manifest import Blob
 
 Label = TypeVar("Label")
 _SWEEPS = ("interpolation", "analogy", "soups", "online", "swaps")

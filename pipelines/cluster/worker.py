@@ -7,18 +7,16 @@ from tempfile import TemporaryDirectory
 from filelock import FileLock
 from safetensors.numpy import save_file
 
-from pipelines.cluster.parcels import Parcel, deliver, finished, store_at, unpack
+from pipelines.cluster.transfer import Parcel, deliver, finished, store_at, unpack
 from pipelines.data.samples import Sample
-from pipelines.params import Precision
-from pipelines.scoring import Scorer, Trial
+from pipelines.project.params import Precision
+from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.training.jobs import Job
-from registry.documents import parse_json
 from registry.files import new_folder
-from registry.manifest import Blob, TaskSpec
-from registry.plan import Plan
-from registry.store.s3 import cache_folder
-from registry.weights.export import write_base
-from registry.weights.shelf import Shelf
+from registry.interface import ObjectReader, cache_folder, write_base
+from registry.values.documents import parse_json
+from registry.values.manifest import Blob, TaskSpec
+from registry.values.plan import Plan
 
 COUNTS = "counts.safetensors"
 
@@ -26,7 +24,7 @@ COUNTS = "counts.safetensors"
 def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: str | None) -> None:
     from pipelines.training import finetune as training
 
-    store = _shelf(address).store
+    store = _objects(address).store
     if finished(store, job.key):
         return
     with TemporaryDirectory() as name:
@@ -37,25 +35,25 @@ def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: s
 
 
 def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Precision) -> None:
-    shelf = _shelf(address)
+    objects = _objects(address)
     with _node_lock():
-        shelf.prefetch([plan.base])
-    sample = Sample(parse_json(shelf.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
+        objects.prefetch([plan.base])
+    sample = Sample(parse_json(objects.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
     trial = Trial(plan, spec, sample, precision)
     with TemporaryDirectory() as folder:
         save_file({"counts": _scorer(address).measure(trial)}, Path(folder) / COUNTS)
-        deliver(shelf.store, trial.key, Path(folder))
+        deliver(objects.store, trial.key, Path(folder))
 
 
 @lru_cache(maxsize=1)
-def _shelf(address: str) -> Shelf:
-    return Shelf(store_at(address))
+def _objects(address: str) -> ObjectReader:
+    return ObjectReader(store_at(address))
 
 
 @lru_cache(maxsize=1)
 def _scorer(address: str) -> Scorer:
     """A worker keeps its model from one task to the next."""
-    return Scorer(_shelf(address), cache_folder() / "scores")
+    return Scorer(_objects(address), cache_folder() / "scores")
 
 
 def _base_folder(address: str, base_id: str) -> Path:
@@ -63,7 +61,7 @@ def _base_folder(address: str, base_id: str) -> Path:
     with _node_lock():
         if not folder.exists():
             with new_folder(folder, ".tvec-base") as temporary:
-                write_base(_shelf(address).open(base_id), temporary)
+                write_base(_objects(address).open(base_id), temporary)
     return folder
 
 

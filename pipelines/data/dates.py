@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipelines.data.tables import cell_text
 from registry.errors import InputError
-from registry.period import Period
+from registry.tables.cells import cell_text
+from registry.values.period import Period
 
 _TIME = re.compile(
     r"(?:T|,? +(?:at )?)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]\.?m\.?)?"

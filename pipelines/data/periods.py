@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import date
 
 from registry.errors import InputError
-from registry.period import Period
+from registry.values.period import Period
 
 MAX_PERIODS = 20_000
 
@@ -36,3 +36,9 @@ def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
         if len(periods) > MAX_PERIODS:
             raise InputError(f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones.")
     return periods
+
+
+def length_of(period: Period) -> str:
+    """The length that `period_of` takes for periods like this one."""
+    months = int(period.length)
+    return {12: "year", 3: "quarter", 1: "month", 0: "day"}.get(months, f"{months // 12}y")

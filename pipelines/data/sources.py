@@ -9,10 +9,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from pipelines.data.tables import Record, read_table
-from pipelines.params import Data
+from pipelines.data.settings import Data
 from registry.errors import InputError, gist, some
-from registry.period import Period
+from registry.tables.cells import Record
+from registry.tables.memory import Table, is_path, records_of
+from registry.tables.read import read_table
+from registry.values.period import Period
 
 SPLITS = ("train", "validation", "test")
 _FIELDS = {
@@ -32,42 +34,79 @@ class Part(NamedTuple):
     split: str | None = None
 
 
-def parts(data: Data, wanted: Sequence[str], root: Path = Path(), dated: bool = True) -> Iterator[Part]:
-    """`wanted` are the columns that have to be there, apart from the date."""
-    if data.builtin:
+class Source(NamedTuple):
+    """Data settings, with the folder that their paths start from, or with a table in memory."""
+
+    data: Data
+    root: Path = Path()
+    table: Table = None
+
+    @staticmethod
+    def of(table: Table, data: Data) -> "Source":
+        """From a table in memory, or what users type: a file, a folder, a pattern or `hf:DATASET`."""
+        if not is_path(table):
+            return Source(data, table=list(table) if isinstance(table, Iterator) else table)
+        text = str(table)
+        where = {"path": text}
+        if text.startswith("hf:"):
+            where = {"dataset": text.removeprefix("hf:").lstrip("/")}
+        elif "{" in text and not Path(text).exists():
+            folder = Path(text.partition("{")[0] + "_").parent
+            where = {"path": str(folder), "pattern": Path(text).relative_to(folder).as_posix()}
+        return Source(data.model_copy(update=where))
+
+    def but(self, **settings: object) -> "Source":
+        """With some of its data settings changed."""
+        return self._replace(data=self.data.model_copy(update=settings))
+
+
+def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator[Part]:
+    """A source's files or splits. `wanted` are the columns that have to be there, apart from the date."""
+    data, root = source.data, source.root
+    if not (data.builtin or data.dataset or data.path):
+        yield Part(data.origin, records_of(source.table))
+    elif data.builtin:
         yield Part("the CVE feeds", _cve())
     elif data.dataset:
         yield from _hub(data, root)
     elif (path := root / Path(str(data.path)).expanduser()).is_dir():
         names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
         for name, period, split in _matching(data.pattern, names, path):
-            yield Part(str(path / name), read_table(path / name, wanted, data.encoding), period, split)
+            columns = [data.columns.date, *wanted] if dated and not period else wanted
+            yield Part(str(path / name), read_table(path / name, columns, data.encoding), period, split)
     else:
         yield Part(str(path), read_table(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
 
 
-def _matching(pattern: str | None, names: Sequence[str], origin: object) -> list[tuple[str, Period, str | None]]:
+def _matching(pattern: str | None, names: Sequence[str], origin: object) -> list[tuple[str, Period | None, str | None]]:
+    """The names that hold a period or, if none does, a split; each with what it gives."""
     shape = rf"(?:.*\D)??(?P<period>{_FIELDS['period']})(?!\d)(?:.*?[\W_](?P<split>{_FIELDS['split']})(?![a-z]))?.*"
     if pattern:
         shape = re.escape(pattern).replace(r"\*", "[^/]*")
         for field, spelling in _FIELDS.items():
             slot = re.escape(f"{{{field}}}")
             shape = shape.replace(slot, f"(?P<{field}>{spelling})", 1).replace(slot, f"(?P={field})")
-    found = []
-    for name in names:
-        if (match := re.fullmatch(shape, name)) and not re.search(r"(^|/)(\.|~\$)", name):
+    found: list[tuple[str, Period | None, str | None]] = []
+    visible = [name for name in names if not re.search(r"(^|/)(\.|~\$)", name)]
+    for name in visible:
+        if match := re.fullmatch(shape, name):
             fields = match.groupdict()
             if not (spelled := fields.get("period") or fields.get("year")):
                 raise InputError(f"The pattern {pattern!r} has neither {{period}} nor {{year}}.")
             if fields.get("month0"):
                 spelled += f"-{int(fields['month0']) + 1}"
-            split = fields.get("split")
-            split = split if split in (None, "train", "test") else "validation"
-            found.append((name, Period.parse(spelled.replace("_", "-")), split))
+            found.append((name, Period.parse(spelled.replace("_", "-")), _split_named(fields.get("split") or "")))
+    if not found and not pattern:
+        found = [(name, None, split) for name in visible if (split := _split_named(name))]
     if not found:
-        wanted = f"fits the pattern {pattern!r}" if pattern else "has a period in its name"
+        wanted = f"fits the pattern {pattern!r}" if pattern else "has a period or a split in its name"
         raise InputError(f"Nothing in {origin} {wanted}. It holds: {some(names, 8) or 'nothing'}.")
     return found
+
+
+def _split_named(name: str) -> str | None:
+    named = re.findall(rf"(?<![a-z])({_FIELDS['split']})(?![a-z])", name)
+    return None if not named else named[-1] if named[-1] in SPLITS else "validation"
 
 
 def _hub(data: Data, root: Path) -> Iterator[Part]:
@@ -81,19 +120,12 @@ def _hub(data: Data, root: Path) -> Iterator[Part]:
     except Exception as error:  # The hub client has no common error class.
         raise InputError(f"The dataset {name} cannot be loaded: {gist(error)}") from None
 
-    def records(split: str) -> Iterator[Record]:
-        table = loaded[split]
-        classes = {column: f.names for column, f in table.features.items() if isinstance(f, datasets.ClassLabel)}
-        for number, cells in enumerate(table, 1):
-            named = {c: None if cells[c] in (None, -1) else names[cells[c]] for c, names in classes.items()}
-            yield Record(number, cells | named)
-
     if data.pattern:
         for split_name, period, split in _matching(data.pattern, list(loaded), name):
-            yield Part(f"{name}[{split_name}]", records(split_name), period, split)
+            yield Part(f"{name}[{split_name}]", records_of(loaded[split_name]), period, split)
     else:
         # A dataset's own train and test parts are seldom spread evenly over time, so they are pooled.
-        yield from (Part(f"{name}[{split_name}]", records(split_name)) for split_name in loaded)
+        yield from (Part(f"{name}[{split_name}]", records_of(loaded[split_name])) for split_name in loaded)
 
 
 def _cve() -> Iterator[Record]:

@@ -7,6 +7,7 @@ and later rows change no earlier file. Texts wait on disk; memory holds a few nu
 import json
 import os
 import struct
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,12 +24,12 @@ from pipelines.data.overlap import WORDS, Overlap
 from pipelines.data.periods import periods_by
 from pipelines.data.rows import Reader
 from pipelines.data.sources import SPLITS
-from registry.cli.shell import table
 from registry.errors import InputError, some, warn
 from registry.files import write_json
-from registry.names import fold
-from registry.period import Period
-from registry.weights.tensor import Array
+from registry.interface import Array
+from registry.values.display import table
+from registry.values.names import fold
+from registry.values.period import Period
 
 THIN = {"train": 50, "test": 10}
 MAX_LABELS = 1000
@@ -44,6 +45,10 @@ class Summary:
     overlap: dict[str, float | None]
     labels: list[str]
     """Those that were written. Beyond `MAX_LABELS`, only some."""
+    spellings: dict[str, str]
+    """How the data writes each label: its commonest spelling in the first period that has it."""
+    given_splits: bool
+    """Whether the files' names assigned any row to a split."""
 
     def __str__(self) -> str:
         shares = {period: None if share is None else f"{share:.1%}" for period, share in self.overlap.items()}
@@ -54,14 +59,14 @@ class Summary:
 def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True) -> Summary:
     """`periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named."""
     with TemporaryFile(dir=out) as spool:
-        rows, labels = _spool(reader, spool)
+        rows, labels, spelled = _spool(reader, spool)
         dates = reader.dates.periods()
         starts, ends = (np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end"))
         order = _earliest_of_each_text(rows, starts)
         reader.dropped.add("a text that came earlier", count=len(rows) - len(order))
         days = starts[rows["date"][order]]
         wanted = periods_by(periods, dates) if isinstance(periods, str) else periods
-        summary, written = Summary({}, {}, []), set()
+        summary, written = Summary({}, {}, [], {}, bool((rows["split"] != _UNASSIGNED).any())), set()
         placed = np.zeros(len(order), bool)
         for period in tqdm(wanted, "Splitting", leave=False, delay=1):
             span = slice(*np.searchsorted(days, [period.start.toordinal(), period.end.toordinal()]))
@@ -82,27 +87,42 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
     if thin:
         _name_thin_periods(wanted, summary, reader)
     summary.labels = sorted(label for code, label in labels.items() if code in written)
+    summary.spellings = _spellings(spelled, dates, [p for p in wanted if p.name in summary.counts])
     spellings = Counter(map(fold, summary.labels))
     if alike := [repr(label) for label in summary.labels if spellings[fold(label)] > 1]:
         warn(f"The labels {some(alike)} differ only in punctuation, and count as different ones.")
     return summary
 
 
-def _spool(reader: Reader, spool: IO[bytes]) -> tuple[Array, dict[int, str]]:
+def _spool(reader: Reader, spool: IO[bytes]) -> tuple[Array, dict[int, str], Counter[tuple[str, str, int]]]:
     packed, offset = bytearray(), 0
     labels: dict[int, str] = {}
+    spelled: Counter[tuple[str, str, int]] = Counter()
     encode = json.JSONEncoder(ensure_ascii=False).encode
     for row in tqdm(reader.rows(), "Reading", unit=" rows", leave=False, delay=1):
         line = encode(row.fields).encode()
         label = xxh3_64_intdigest(row.fields.get("label", "").encode()) >> 32
         if "label" in row.fields and len(labels) <= MAX_LABELS:
             labels[label] = row.fields["label"]
+            spelled[labels[label], str(reader.cleaner.spelling(row.label_cell)), row.date] += 1
         text = xxh3_64_intdigest(" ".join(row.fields["text"].split()).encode())
         given = SPLITS.index(row.split) if row.split else _UNASSIGNED
         packed += _PACKING.pack(text, offset, len(line), xxh3_64_intdigest(line) >> 32, row.date, label, given)
         offset += spool.write(line)
     spool.flush()
-    return np.frombuffer(packed, _ROW), labels
+    return np.frombuffer(packed, _ROW), labels, spelled
+
+
+def _spellings(
+    spelled: Counter[tuple[str, str, int]], dates: Sequence[Period], periods: Sequence[Period]
+) -> dict[str, str]:
+    """Later periods have no say, so that appending one renames no label."""
+    starts, votes = [period.start for period in periods], Counter[tuple[int, str, str]]()
+    for (label, spelling, code), count in spelled.items():
+        if (number := bisect_right(starts, dates[code].start)) and periods[number - 1].contains(dates[code]):
+            votes[number, label, " ".join(spelling.split())] += count
+    ranked = sorted(votes, key=lambda vote: (vote[0], -votes[vote], vote[2]), reverse=True)
+    return {label: spelling for _, label, spelling in ranked}
 
 
 def _earliest_of_each_text(rows: Array, starts: Array) -> Array:

@@ -1,87 +1,69 @@
-"""Hide each trained period in turn, resolve it from the rest, and score the result.
+"""Hide each trained period in turn, resolve it from the rest, and set every way of doing that side by side.
 
-Options are chosen on validation splits and confirmed on test splits. In the table, what is chosen for a hidden
-period is chosen on the other periods alone, so none of its labels are used.
+Options are chosen on validation splits and confirmed on test splits. In the table, what is chosen for a hidden period
+is chosen on cases that know nothing of it: neither its labels, nor a vector that descends from it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from functools import cache
+from typing import cast
 
 import numpy as np
 from tqdm import tqdm
 
-from pipelines.bootstrap import Draws, Estimate
-from pipelines.evidence.placing import APPROACHES, Placing
-from pipelines.study import Study, Terms, alone
-from registry.errors import InputError
-from registry.evidence import Evidence, Measured, Scope
-from registry.importing import now
-from registry.plan import Method
-from registry.planner import Choices
-from registry.rules import UNTESTED_COEFFICIENTS, containing
-from registry.vector import Version
-
-
-class Option(NamedTuple):
-    """A method of `resolve`, or an approach to fitting weights from text."""
-
-    name: str
-    coefficients: tuple[float, ...] | None = None
-
-    def __str__(self) -> str:
-        return APPROACHES.get(self.name, self.name) + (f" {list(self.coefficients)}" if self.coefficients else "")
-
-
-NEAREST = Option("nearest")
-PLAIN = [
+from pipelines.evidence.cases import (
+    FITTED,
+    INTERPOLATE,
     NEAREST,
-    Option("interpolate"),
-    *(Option("scale", (factor,)) for factor in (0.9, 0.8, 1.1, 1.2)),
-    *(
-        Option("analogy", a)
-        for a in (UNTESTED_COEFFICIENTS, (1, 0.1, 0.1), (1, 0.4, 0.4), (1, 0.1, 0), (1.2, 0.2, 0.2))
-    ),
-]
-FITTED = [Option(name) for name in APPROACHES]
+    PLAIN,
+    RECENT,
+    Case,
+    GetTrainer,
+    Option,
+    cases_of,
+    retrained,
+)
+from pipelines.evidence.decision import confirmed
+from pipelines.evidence.placing import APPROACHES
+from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, Details, InPeriod, Row
+from pipelines.scoring.study import Study, Terms, alone
+from registry.errors import InputError, warn
+from registry.planning.rules import term
+from registry.tasks import classification
+from registry.tasks.bootstrap import Draws, Estimate, decimals, resampled
+from registry.values.evidence import Evidence, Measured, Scope
+from registry.values.plan import Method
+from registry.values.version import Version, now
+
+_ADVICE = {
+    "nearest": "Use the closest vector",
+    "interpolate": "Interpolate between the vectors on each side",
+    "recent": "Average the recent vectors",
+    "scale": "Rescale the closest vector",
+    "analogy": "Move the closest vector by the change in language",
+}
 
 
-@dataclass
-class Case:
-    """One hidden period."""
-
-    study: Study
-    hidden: Version
-    plans: dict[Option, Terms]
-    _draws: dict[Option | None, Draws] = field(default_factory=dict)
-
-    def validation_gains(self, options: Sequence[Option]) -> list[float]:
-        sample = self.study.sample(self.hidden.period, "validation")
-        stale, *scores = self.study.scores((self.terms(option), sample) for option in (NEAREST, *options))
-        return [self.study.metric.sign * (score - stale) for score in scores]
-
-    def test(self, option: Option | None) -> Draws:
-        """None is the hidden vector itself."""
-        if option not in self._draws:
-            (self._draws[option],) = self.study.draws(
-                [(self.terms(option), self.study.sample(self.hidden.period, "test"))]
-            )
-        return self._draws[option]
-
-    def gain(self, option: Option | None) -> Draws:
-        return np.asarray(self.study.metric.sign * (self.test(option) - self.test(NEAREST)))
-
-    def terms(self, option: Option | None) -> Terms:
-        return self.plans.get(option, self.plans[NEAREST]) if option else alone(self.hidden)
-
-
-def backtest(study: Study, hideable: Sequence[Version], budget: int) -> list[Evidence]:
-    findings = []
+def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = False) -> list[Evidence]:
+    """The evidence for gaps and for the future. Of two for one scope, the later comes first in `resolve`."""
+    findings, trainer = [], cache(trainer)
+    if retrain and not trainer():
+        raise InputError("These vectors were imported, so there are no settings to retrain with. Leave out `retrain`.")
     scopes: tuple[Scope, ...] = ("gap", "future")
     for scope in scopes:
-        hidden = tqdm(hideable, f"Backtesting ({scope})", leave=False)
-        if cases := [case for version in hidden if (case := _case(study, version, scope, budget))]:
-            findings.append(_evidence(study, scope, cases))
+        cases = list(tqdm(cases_of(study, scope, trainer, budget), f"Backtesting ({scope})", leave=False))
+        if not cases:
+            if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.parent:
+                warn(
+                    "Gaps are not backtested: each later vector descends from the hidden one, and cannot be trained again."
+                )
+            continue
+        plain = options_in(cases, PLAIN)
+        details = _details(cases, scope, trainer if retrain else lambda: None)
+        if decided(cases, plain, incumbent(study, scope)).name == "analogy":
+            # For the periods that have no lm vector of their own.
+            findings.append(evidence_of(cases, scope, [o for o in plain if o.name != "analogy"], details))
+        findings.append(evidence_of(cases, scope, plain, details))
     if not findings:
         raise InputError(
             f"A backtest hides a period that has data and an earlier vector. {study.vectors[0].name} has none."
@@ -89,65 +71,46 @@ def backtest(study: Study, hideable: Sequence[Version], budget: int) -> list[Evi
     return findings
 
 
+def incumbent(study: Study, scope: Scope) -> Option:
+    """What stays unless another option is confirmed. Only vectors that build on each other are merged on trust."""
+    halves = [term(version, 0.5) for version in study.vectors[-2:]]
+    if not study.vectors.newest.parent or not study.can_build(halves):
+        return NEAREST
+    return INTERPOLATE if scope == "gap" else RECENT
+
+
+def options_in(cases: Sequence[Case], options: Sequence[Option]) -> list[Option]:
+    """Those that apply in some case."""
+    return [option for option in options if any(option in case.plans for case in cases)]
+
+
 def favourite(cases: Sequence[Case], options: Sequence[Option]) -> Option:
     """The best on validation splits. Without cases, the first."""
     return options[int(np.mean([case.validation_gains(options) for case in cases], axis=0).argmax()) if cases else 0]
 
 
-def confirmed(cases: Sequence[Case], option: Option) -> bool:
-    """On test splits: better than `nearest` on average, and worse in no period, both beyond noise."""
-    gains = [case.gain(option) for case in cases]
-    return bool(gains) and Estimate.of(np.mean(gains, axis=0)).low > 0 and all(Estimate.of(g).high >= 0 for g in gains)
+def decided(cases: Sequence[Case], options: Sequence[Option], standing: Option = NEAREST) -> Option:
+    """The favourite, if the test splits confirm that it beats the standing option."""
+    option = favourite(cases, [standing, *options])
+    return option if confirmed([case.gain(option) - case.gain(standing) for case in cases]) else standing
 
 
-def decided(cases: Sequence[Case], options: Sequence[Option]) -> Option:
-    option = favourite(cases, options)
-    return option if confirmed(cases, option) else NEAREST
+def chosen_for(case: Case, cases: Sequence[Case], options: Sequence[Option], standing: Option) -> Option:
+    """What a backtest that knew nothing of a hidden period would have decided."""
+    return decided(_blind_to(case, cases), options, standing)
 
 
 def measured(versions: Sequence[Version]) -> tuple[Measured, ...]:
+    """These versions, as evidence names them."""
     return tuple(Measured(task=v.task, period=v.period, vector=v.vector) for v in versions)
 
 
-def _case(study: Study, hidden: Version, scope: Scope, budget: int) -> Case | None:
-    period = hidden.span
-    # A vector that overlaps the hidden period has seen its data.
-    vectors = [
-        v for v in study.vectors if v.span.end <= period.start or (scope == "gap" and v.span.start >= period.end)
-    ]
-    choices = Choices(period, vectors, [v for v in study.lm if scope == "gap" or v.span.start < period.end])
-    if not vectors or choices.scope != scope:
-        return None
-    plans: dict[Option, Terms] = {o: answer.terms for o in PLAIN if (answer := choices.by(o.name, o.coefficients))}
-    placing, texts = Placing(study, choices), study.sample(hidden.period, "validation").texts()
-    plans |= {Option(name): placing.terms(placing.weights(name, texts, budget)) for name in placing.approaches}
-    return Case(study, hidden, plans)
-
-
-def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
-    plain, fitted = ([o for o in options if any(o in case.plans for case in cases)] for options in (PLAIN, FITTED))
-    families = {o.name: [other for other in (*plain, *fitted) if other.name == o.name] for o in (*plain, *fitted)}
-    others = [[other for other in cases if other is not case] for case in cases]
-    rows = {
-        APPROACHES.get(name, name): [favourite(rest, options) for rest in others] for name, options in families.items()
-    }
-    rows["chosen, without text"] = [decided(rest, plain) for rest in others]
-    if fitted:
-        rows["chosen, with raw text"] = [_with_text(rest, plain, fitted) for rest in others]
-    table = [_row(name, cases, options) for name, options in rows.items()]
-    table.append(_row("hidden vector", cases, [None] * len(cases)))
-
-    option, rival = decided(cases, plain), favourite(cases, plain[1:])
-    gain = Estimate.of(np.mean([case.gain(option) for case in cases], axis=0))
-    examples = sum(len(study.sample(case.hidden.period, "test").rows) for case in cases)
-    outcome = f"{option} beat nearest by {gain} in {study.metric.name}"
-    if option == NEAREST:
-        lead = Estimate.of(np.mean([case.gain(rival) for case in cases], axis=0))
-        outcome = f"nothing was shown to beat nearest in {study.metric.name}; "
-        outcome += f"the best other on validation, {rival}, gained {lead}"
-        outcome += ", but not in every period" * (lead.low > 0 and not confirmed(cases, rival))
-    text = _with_text(cases, plain, fitted) if fitted else option
-    used = [*study.vectors, *filter(None, (containing(version.span, study.lm) for version in study.vectors))]
+def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], details: Details) -> Evidence:
+    """What these cases decide among these options."""
+    study = cases[0].study
+    option = decided(cases, options, incumbent(study, scope))
+    gain, examples = _mean_gain(cases, option), sum(len(study.sample(c.hidden.period, "test").rows) for c in cases)
+    used = [*study.vectors, *filter(None, (study.lm.containing(version.span) for version in study.vectors))]
     return Evidence(
         series=study.vectors[0].series,
         scope=scope,
@@ -159,41 +122,111 @@ def _evidence(study: Study, scope: Scope, cases: Sequence[Case]) -> Evidence:
         examples=examples,
         gain=gain.value,
         interval=(gain.low, gain.high),
-        summary=f"In a backtest of {'gaps' if scope == 'gap' else 'the future'}, on {examples} test rows of "
-        f"{len(cases)} hidden {'period' if len(cases) == 1 else 'periods'}, {outcome}.",
+        summary=f"{_verdict(cases, options, option)} That is from a backtest of {'gaps' if scope == 'gap' else 'the future'}, "
+        f"on {examples} test rows of {len(cases)} hidden {'period' if len(cases) == 1 else 'periods'}.",
         created=now(),
-        details={
-            "periods": [case.hidden.period for case in cases],
-            "table": table,
-            "text_tried": bool(fitted),
-            "text_approach": text.name if text in fitted else None,
-            "text_gain": list(Estimate.of(np.mean([case.gain(text) for case in cases], axis=0))),
-        },
+        details=details.model_dump(mode="json"),
     )
 
 
-def _with_text(cases: Sequence[Case], plain: Sequence[Option], fitted: Sequence[Option]) -> Option:
-    option = decided(cases, [*plain, *fitted])
-    return decided(cases, plain) if option == NEAREST else option
-
-
-def _row(name: str, cases: Sequence[Case], options: Sequence[Option | None]) -> dict[str, Any]:
-    pairs = list(zip(cases, options, strict=True))
-    gain, gap = (
-        np.mean([case.gain(o) for case, o in pairs], axis=0),
-        np.mean([case.gain(None) for case in cases], axis=0),
+def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -> str:
+    advice, metric = _ADVICE[option.name], cases[0].study.metric.name
+    if option != NEAREST:
+        if option not in options:
+            return f"{advice} ({option}), by default: there are too few periods to measure that."
+        return f"{advice} ({option}): that gains {_mean_gain(cases, option)} in {metric} over the closest vector."
+    if len(options) == 1:
+        return f"{advice}. No merge applies."
+    lead = _mean_gain(cases, rival := favourite(cases, options[1:]))
+    outcome = (
+        f"lost {decimals(-lead.value)} in {metric}"
+        if lead.value < 0
+        else f"gained {decimals(lead.value)} in {metric}, but not reliably"
     )
-    return {
-        "method": name,
-        "score": float(np.mean([case.test(option)[0] for case, option in pairs])),
-        "gain": list(Estimate.of(gain)),
-        # A share of a gap that may be zero means nothing.
-        "gap_closed": list(Estimate.of(gain / np.maximum(gap, 1e-9))) if Estimate.of(gap).low > 0 else None,
-        "periods": {
-            case.hidden.period: {
-                "gain": list(Estimate.of(case.gain(option))),
-                "terms": [[t.task, t.period, t.weight] for t in case.terms(option)],
-            }
-            for case, option in pairs
-        },
+    return f"{advice}. No merge did better: the most promising, {rival}, {outcome}."
+
+
+def _mean_gain(cases: Sequence[Case], option: Option) -> Estimate:
+    return Estimate.of(np.mean([case.gain(option) for case in cases], axis=0))
+
+
+def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
+    return [other for other in cases if other.knows_nothing_of(case.hidden.span)]
+
+
+def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Details:
+    plain, fitted, standing = options_in(cases, PLAIN), options_in(cases, FITTED), incumbent(cases[0].study, scope)
+
+    def with_text(among: Sequence[Case]) -> Option:
+        return decided(among, fitted, decided(among, plain, standing))
+
+    picks = {
+        APPROACHES.get(name, name): [
+            favourite(_blind_to(case, cases), [o for o in (*plain, *fitted) if o.name == name]) for case in cases
+        ]
+        for name in dict.fromkeys(option.name for option in (*plain, *fitted))
     }
+    picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
+    if fitted:
+        picks["chosen, with raw text"] = [with_text(_blind_to(case, cases)) for case in cases]
+    table = [_commonest(cases)] if cases[0].study.spec.kind == "classification" else []
+    for name, options in picks.items():
+        table.append(_row(name, cases, [case.terms(option) for case, option in zip(cases, options, strict=True)]))
+    if found := trainer():
+        again = [retrained(case, found) for case in cases]
+        if all(again):
+            table.append(_trained_row(RETRAINED, cases, list(filter(None, again))))
+        else:
+            warn("Retraining is left out, since the data lacks the training rows of some periods.")
+    table.append(_trained_row(OWN, cases, [case.hidden for case in cases]))
+    text = with_text(cases)
+    return Details(
+        periods=[case.hidden.period for case in cases],
+        table=table,
+        text_tried=bool(fitted),
+        text_approach=text.name if text in fitted else None,
+        text_gain=_mean_gain(cases, text),
+    )
+
+
+def _commonest(cases: Sequence[Case]) -> Row:
+    """Always the label that was commonest in the closest vector's period: the hidden period's labels are not known."""
+    draws = []
+    for case in cases:
+        study, stale = case.study, case.terms(NEAREST)
+        test = study.sample(case.hidden.period, "test")
+        known = study.sample(stale[0].period, "test") if study.splits.has(stale[0].period, "test") else test
+        label = int(np.bincount(classification.numbered(study.spec.labels, known.rows)).argmax())
+        gold = classification.numbered(study.spec.labels, test.rows)
+        draws.append(
+            resampled(study.kind, classification.tally(gold, [label] * len(gold), len(study.spec.labels)), test.id)
+        )
+    return _row("commonest label", cases, [()] * len(cases), draws)
+
+
+def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> Row:
+    costs = [[version.lineage.get(unit) for version in versions] for unit in ("examples", "seconds")]
+    examples, seconds = (None if None in cost else float(np.mean(cost)) for cost in costs)  # type: ignore[arg-type]
+    return _row(name, cases, list(map(alone, versions))).model_copy(update={"examples": examples, "seconds": seconds})
+
+
+def _row(name: str, cases: Sequence[Case], plans: Sequence[Terms], draws: Sequence[Draws] = ()) -> Row:
+    sign = cases[0].study.metric.sign
+    scores = np.array(draws or [case.test(terms) for case, terms in zip(cases, plans, strict=True)])
+    stale = np.array([case.test(case.terms(NEAREST)) for case in cases])
+    own = np.array([case.test(alone(case.hidden)) for case in cases])
+    gains, gap, score = sign * (scores - stale), sign * (own - stale).mean(0), Estimate.of(scores.mean(0))
+    return Row(
+        method=name,
+        score=score.value,
+        interval=(score.low, score.high),
+        gain=Estimate.of(gains.mean(0)),
+        # A share of a gap that may be zero means nothing.
+        gap_closed=Estimate.of(gains.mean(0) / np.maximum(gap, 1e-9)) if Estimate.of(gap).low > 0 else None,
+        examples=0,
+        seconds=0,
+        periods={
+            case.hidden.period: InPeriod(gain=Estimate.of(gain), terms=[(t.task, t.period, t.weight) for t in terms])
+            for case, gain, terms in zip(cases, gains, plans, strict=True)
+        },
+    )

@@ -12,13 +12,12 @@ import torch
 from tqdm import trange
 
 from pipelines.data.samples import Sample
-from pipelines.params import Precision
-from pipelines.precision import autocast
-from pipelines.study import Study, alone
-from registry.rules import term
+from pipelines.project.params import Precision
+from pipelines.scoring.study import Study, alone
+from pipelines.training.precision import autocast
+from registry.interface import Array, Merge, Part
+from registry.planning.rules import term
 from registry.tasks.runner import Example, Runner, batches
-from registry.weights.merge import Merge, Part
-from registry.weights.tensor import Array
 
 _BATCH = 16
 _SHARE_RATE, _SIZE_RATE = 0.15, 0.05

@@ -8,16 +8,16 @@ from scipy.optimize import nnls
 
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import spec_of
-from pipelines.recipes import RECIPES
-from pipelines.study import Study, Terms, alone
-from registry import rules
-from registry.documents import digest
+from pipelines.project.recipes import RECIPES
+from pipelines.scoring.study import Study, Terms, alone
 from registry.files import read_json, write_json
-from registry.names import LM
-from registry.planner import Choices
-from registry.vector import Version
-from registry.weights.geometry import total
-from registry.weights.tensor import Array
+from registry.interface import Array, geometry
+from registry.planning import rules
+from registry.planning.choices import Choices
+from registry.values.documents import digest
+from registry.values.names import LM
+from registry.values.timeline import Timeline
+from registry.values.version import Version
 
 APPROACHES = {
     "mixture": "lm loss of mixtures",
@@ -34,14 +34,16 @@ class Placing:
         self.is_lm = study.spec.kind == LM
         pairs: dict[str, tuple[Version, Version]] = {}
         for version in sorted(choices.vectors, key=lambda v: (v.span.distance(choices.period), v.span)):
-            if (partner := version if self.is_lm else rules.containing(version.span, choices.lm)) and len(
+            if (partner := version if self.is_lm else choices.lm.containing(version.span)) and len(
                 pairs
             ) < _MOST_VECTORS:
                 pairs.setdefault(partner.vector, (version, partner))
         ordered = sorted(pairs.values(), key=lambda pair: pair[0].span)
-        self.vectors, partners = [version for version, _ in ordered], [partner for _, partner in ordered]
-        self.language = replace(study, vectors=partners, spec=spec_of(study, partners[0])) if partners else study
-        self.own = None if self.is_lm else rules.containing(choices.period, choices.lm)
+        self.vectors, partners = Timeline(version for version, _ in ordered), [partner for _, partner in ordered]
+        self.language = (
+            replace(study, vectors=Timeline(partners), spec=spec_of(study, partners[0])) if partners else study
+        )
+        self.own = None if self.is_lm else choices.lm.containing(choices.period)
 
     @property
     def approaches(self) -> list[str]:
@@ -82,7 +84,9 @@ class Placing:
     def _geometry(self, texts: Sample, budget: int) -> Array:
         """The sum of the others, with no negative weight, that is closest to the period's own `lm` vector."""
         assert self.own
-        products = total(self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1)
+        products = geometry.total(
+            self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1
+        )
         values, directions = np.linalg.eigh(products)
         points = np.sqrt(np.maximum(values, 0))[:, None] * directions.T
         return np.asarray(nnls(points[:, :-1], points[:, -1])[0])

@@ -1,86 +1,97 @@
-"""Fit the weights for one period, from its labels or from its raw text."""
+"""Fit the weights for one period, from its labels or from its raw text, and keep them if they beat the current plan."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from pipelines.bootstrap import Estimate
 from pipelines.data.samples import Sample
+from pipelines.data.sources import Source
 from pipelines.evidence.backtest import measured
-from pipelines.evidence.inputs import Subject
+from pipelines.evidence.inputs import rows_of
 from pipelines.evidence.placing import APPROACHES, Placing
+from pipelines.evidence.results import Details, Tuning
 from pipelines.experiments.analogy import SCALES, SHIFTS
-from pipelines.params import Data
-from pipelines.search import best, search
-from pipelines.study import Study, Terms, alone
-from registry import rules
+from pipelines.scoring.search import best, search
+from pipelines.scoring.study import Study, Terms, alone
+from pipelines.tracking import record_evidence
 from registry.errors import InputError, warn
-from registry.evidence import Evidence
-from registry.importing import now
-from registry.period import Period
-from registry.plan import Method
-from registry.planner import Choices
+from registry.interface import Backend
+from registry.planning import rules
+from registry.planning.choices import Choices
+from registry.planning.query import Query
+from registry.tasks.bootstrap import Estimate
+from registry.values.evidence import Evidence
+from registry.values.plan import Plan
+from registry.values.version import now
 
 LEAST_ROWS = 10
 
 
 class Outcome(NamedTuple):
+    """What the fitted weights were measured to gain."""
+
     terms: Terms | None
-    """None keeps the stale model."""
+    """None keeps the current plan."""
     gain: Estimate
     metric: str
     examples: int
     summary: str
-    method: Method = "fitted"
     evaluations: int = 0
 
 
-def tune(subject: Subject, period: Period, data: Data, most: int, budget: int) -> Evidence:
-    study, choices = subject.bare, subject.choices
+def tune(backend: Backend, query: Query, study: Study, source: Source, most: int, budget: int) -> Tuning:
+    """Tune the query's period on up to `most` rows, and confirm the gain on as many others."""
+    period, planner = query.needs_period(), backend.planner()
+    backend.location.check_writable()
+    choices, current = planner.choices(query), planner.plan(query)
     if choices.by("exact"):
         raise InputError(f"{period} has its own vector, and evidence never overrides that. Tune a period without one.")
-    rows = subject.rows_of(period, data, 2 * most)
+    rows = rows_of(study, period, source, 2 * most)
     if len(rows) < LEAST_ROWS:
-        raise InputError(f"{data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}.")
-    fit, held = Sample(rows[::2]), Sample(rows[1::2])
-    labelled = study.kind.ANSWER in rows[0]
-    outcome = _by_labels(study, choices, fit, held, budget) if labelled else _by_text(subject, fit, held, budget)
-    stale = rules.nearest(period, choices.vectors)
-    assert stale
+        raise InputError(
+            f"{source.data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}."
+        )
+    fit, held, series = Sample(rows[::2]), Sample(rows[1::2]), choices.vectors[0].series
+    if labelled := study.kind.ANSWER in rows[0]:
+        outcome = _by_labels(study, choices, current, fit, held, budget)
+    else:
+        outcome = _by_text(study, choices, current, planner.evidence(series), fit, held, budget)
     used = [*choices.vectors, *choices.lm]
-    gain = outcome.gain if outcome.terms else Estimate(0, 0, 0)
-    return Evidence(
-        series=subject.series,
+    evidence = Evidence(
+        series=series,
         scope="period",
         period=period.name,
-        method=outcome.method if outcome.terms else "nearest",
-        terms=tuple(outcome.terms or stale.terms),
+        method="fitted" if outcome.terms else current.method,
+        terms=tuple(outcome.terms or current.terms),
         default_terms=choices.default().terms,
         measured=measured(used),
         data_end=max(period.end, *(version.span.end for version in used)),
         metric=outcome.metric,
         examples=outcome.examples,
-        gain=gain.value,
-        interval=(gain.low, gain.high),
+        gain=outcome.gain.value,
+        interval=(outcome.gain.low, outcome.gain.high),
         summary=outcome.summary,
         created=now(),
-        details={
-            "labelled": labelled,
-            "evaluations": outcome.evaluations,
-            "candidate_gain": list(outcome.gain),
-        },
+        details={"labelled": labelled, "evaluations": outcome.evaluations, "candidate_gain": list(outcome.gain)},
     )
+    if outcome.terms:
+        record_evidence(backend, [evidence])
+    return Tuning(evidence, bool(outcome.terms), backend.plans([query])[0])
 
 
-def _by_labels(study: Study, choices: Choices, fit: Sample, held: Sample, budget: int) -> Outcome:
+def _by_labels(study: Study, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Outcome:
     """Searches the stale vector's size, its share against the rule's other vectors, and the analogy's shifts."""
-    stale, default = rules.closest(choices.period, choices.vectors), choices.default()
+    stale, default = choices.vectors.closest(choices.period), choices.default()
     assert stale
     others = [t for t in default.terms if t.task == stale.task and t.period != stale.period]
     analogy = choices.by("analogy", (1, 1, 1))
+    analogy = analogy if analogy and study.can_build(analogy.terms) else None
+    sizes = SCALES if study.can_build([rules.term(stale, 0.5)]) else [1.0]
+    shares = [step / 10 for step in range(11)] if others and study.can_build(default.terms) else [0.0]
     shifts = [0.0, *SHIFTS] if analogy else [0.0]
-    grid = list(product(SCALES, [step / 10 for step in range(11)] if others else [0.0], shifts, shifts))
+    grid = list(product(sizes, shares, shifts, shifts))
 
     def terms(row: int) -> Terms:
         size, share, *a = grid[row]
@@ -89,8 +100,6 @@ def _by_labels(study: Study, choices: Choices, fit: Sample, held: Sample, budget
         weighted += [(t, shift * t.weight) for t, shift in zip(analogy.terms[1:], a, strict=True)] if analogy else []
         return [t.model_copy(update={"weight": round(weight, 12)}) for t, weight in weighted if weight]
 
-    if any(w.base is None for w in study.scorer.objects.open(stale.vector).manifest.weights.values()):
-        grid = [point for point in grid if point[0] == 1]  # The weights of a new head have to sum to 1.
     tried = search(
         np.array(grid),
         grid.index((1, 0, 0, 0)),
@@ -98,57 +107,54 @@ def _by_labels(study: Study, choices: Choices, fit: Sample, held: Sample, budget
         budget,
     )
     how = f"Weights searched on {len(fit.rows)} labelled rows of {choices.period}, in {len(tried)} evaluations,"
-    return _confirm(study, terms(best(tried)), alone(stale), held, how)._replace(evaluations=len(tried))
+    rival = current.terms if study.can_build(current.terms) else alone(stale)
+    return _confirm(study, terms(best(tried)), rival, current.method, held, how)._replace(evaluations=len(tried))
 
 
-def _by_text(subject: Subject, fit: Sample, held: Sample, budget: int) -> Outcome:
-    study, choices = subject.bare, subject.choices
+def _by_text(
+    study: Study, choices: Choices, current: Plan, recorded: Sequence[Evidence], fit: Sample, held: Sample, budget: int
+) -> Outcome:
     placing = Placing(study, choices)
     if not placing.approaches:
         raise InputError(
             f"The data has no {study.kind.ANSWER} column, and raw text alone needs lm vectors for two or more of the "
             "task's periods. Add either."
         )
-    past = next((e for e in subject.recorded() if e.scope == choices.scope and e.details.get("text_tried")), None)
-    if past and not placing.is_lm:
-        approach, gain = past.details["text_approach"], Estimate(*past.details["text_gain"])
-        if approach in placing.approaches:
-            how = f"Weights fitted to {len(fit.rows)} raw texts by the {APPROACHES[approach]}, which in a backtest"
-            terms = placing.terms(placing.weights(approach, fit, budget))
-            return Outcome(terms, gain, past.metric, past.examples, f"{how} beat nearest by {gain} in {past.metric}.")
-        answer = choices.by(past.method, past.coefficients)
-        summary = f"Weights from raw text were not shown to help, so the backtest's choice stands. {past.summary}"
-        return Outcome(
-            answer.terms if answer else None,
-            Estimate(past.gain, *past.interval),
-            past.metric,
-            past.examples,
-            summary,
-            past.method,
-        )
+    how = f"Weights fitted to {len(fit.rows)} raw texts of {choices.period}"
+    if placing.is_lm:
+        mixture = placing.terms(placing.weights("mixture", fit, budget))
+        return _confirm(study, mixture, current.terms, current.method, held, how)._replace(evaluations=budget)
 
-    weights, stale = placing.weights("mixture", fit, budget), rules.closest(choices.period, placing.vectors)
+    # Without labels, the task's own gain can be known only from the evidence that the current plan rests on.
+    if past := next((e for e in recorded if current.evidence and e.id == current.evidence.id), None):
+        details = Details.model_validate(past.details) if past.scope != "period" else Details()
+        if (approach := details.text_approach) in placing.approaches:
+            terms = placing.terms(placing.weights(approach, fit, budget))
+            summary = f"{how} by the {APPROACHES[approach]}, which in a backtest beat nearest by {details.text_gain}"
+            return Outcome(terms, details.text_gain, past.metric, past.examples, f"{summary} in {past.metric}.")
+        summary = (
+            f"Weights from raw text were not shown to help, so nothing is recorded, and the {past.subject} stands."
+        )
+        return Outcome(None, Estimate(0, 0, 0), past.metric, 0, summary)
+
+    weights, stale = placing.weights("mixture", fit, budget), placing.vectors.closest(choices.period)
     assert stale
-    language, how = placing.language, f"Weights fitted to {len(fit.rows)} raw texts of {choices.period}"
-    mixture = placing.terms(weights, language.vectors)
-    outcome = _confirm(language, mixture, alone(language.vectors[placing.vectors.index(stale)]), held, how)
-    if outcome.terms and not placing.is_lm:
+    language = placing.language
+    partner = alone(language.vectors[placing.vectors.index(stale)])
+    outcome = _confirm(language, placing.terms(weights, language.vectors), partner, "nearest", held, how)
+    if outcome.terms:
         caveat = f"That is the lm's gain, not the task's. Run `tvec backtest {stale.task}`, then tune again."
         warn(f"The weights were confirmed on perplexity. {caveat}")
         outcome = outcome._replace(terms=placing.terms(weights), summary=f"{outcome.summary} {caveat}")
     return outcome._replace(evaluations=budget)
 
 
-def _confirm(study: Study, terms: Terms, stale: Terms, held: Sample, how: str) -> Outcome:
-    new, old = study.draws([(terms, held), (stale, held)])
+def _confirm(study: Study, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Outcome:
+    new, old = study.draws([(terms, held), (rival, held)])
     gain = Estimate.of(study.metric.sign * (new - old))
-    summary = f"{how} gained {gain} in {study.metric.name} over nearest, on {len(held.rows)} held-out rows."
+    summary = (
+        f"{how} gained {gain} in {study.metric.name} over the plan by {method}, on {len(held.rows)} held-out rows."
+    )
     if gain.low <= 0:
-        return Outcome(
-            None,
-            gain,
-            study.metric.name,
-            len(held.rows),
-            f"{summary} That confirms no gain, so nearest stays.",
-        )
-    return Outcome(terms, gain, study.metric.name, len(held.rows), summary)
+        summary += " That confirms no gain, so nothing is recorded."
+    return Outcome(terms if gain.low > 0 else None, gain, study.metric.name, len(held.rows), summary)

@@ -4,13 +4,13 @@ from itertools import product
 
 import numpy as np
 
-from pipelines.bootstrap import Draws, Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Curves, Finding, Table
-from pipelines.search import best, search
-from pipelines.study import Study, Terms, alone
-from registry import rules
-from registry.period import Period
+from pipelines.experiments.findings import Curves, Finding, Table
+from pipelines.scoring.search import best, search
+from pipelines.scoring.study import Study, Terms, alone
+from registry.planning import rules
+from registry.tasks.bootstrap import Draws, Estimate
+from registry.values.period import Period
+from registry.values.timeline import Timeline
 
 SCALES = [step / 10 for step in range(6, 23, 2)]
 SHIFTS = [step / 10 for step in range(1, 7)]
@@ -22,19 +22,17 @@ _GRIDS = {
 }
 
 
-def run(setting: Setting) -> Finding:
-    study, source = setting.study, setting.study.vectors[0]
+def run(study: Study) -> Finding:
+    source = study.vectors[0]
     targets = [
         period
-        for period in setting.task.all_periods
-        if period.start >= source.span.end and rules.analogy(period, [source], study.lm, STALE)
+        for period in study.periods
+        if period.start >= source.span.end and rules.analogy(period, Timeline([source]), study.lm, STALE)
     ]
     if not targets:
         sentence = f"This needs lm vectors for {source.period} and for a later period."
         return Finding(title="Analogy", paper="4.4, A.6", sentence=sentence)
-    chosen = {
-        name: [_tune(study, p, grid, setting.task.evaluation.budget) for p in targets] for name, grid in _GRIDS.items()
-    }
+    chosen = {name: [_tune(study, p, grid, study.evaluation.budget) for p in targets] for name, grid in _GRIDS.items()}
     tests = [study.sample(period.name, "test") for period in targets]
 
     def tested(settings: list[tuple[float, ...]]) -> Draws:
@@ -83,7 +81,7 @@ def run(setting: Setting) -> Finding:
 
 
 def _terms(study: Study, period: Period, coefficients: tuple[float, ...]) -> Terms:
-    answer = rules.analogy(period, study.vectors[:1], study.lm, coefficients)
+    answer = rules.analogy(period, Timeline(study.vectors[:1]), study.lm, coefficients)
     assert answer
     return answer.terms
 

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from pipelines.bootstrap import Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Curves, Finding, Table
-from pipelines.study import Terms, alone
-from registry.rules import term
+from pipelines.experiments.findings import Curves, Finding, Table
+from pipelines.scoring.study import Study, Terms, alone
+from registry.planning.rules import term
+from registry.tasks.bootstrap import Estimate
 
 _TUNED = "best α for each period (upper bound)"
 
 
-def run(setting: Setting) -> Finding:
-    study, steps = setting.study, setting.task.evaluation.steps
+def run(study: Study) -> Finding:
+    steps = study.evaluation.steps
     first, last = study.vectors[0], study.vectors[-1]
     between = [v for v in study.vectors if first.span.position < v.span.position < last.span.position]
     if not between:

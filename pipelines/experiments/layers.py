@@ -6,12 +6,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Heatmap
+from pipelines.experiments.findings import Finding, Heatmap
+from pipelines.scoring.study import Study
 
 
-def run(setting: Setting) -> Finding:
-    study = setting.study
+def run(study: Study) -> Finding:
     if len(study.vectors) < 2:
         return Finding(title="Change by layer", paper="A.7", sentence="This needs two or more periods.")
     weights = study.scorer.objects.open(study.vectors[0].vector).manifest.weights

@@ -2,14 +2,9 @@
 
 import numpy as np
 
-from pipelines.bootstrap import Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Heatmap, Table, number, with_gaps
-from pipelines.matrix import Matrix
-
-
-def run(setting: Setting) -> Finding:
-    return of_matrix(setting.matrix)
+from pipelines.experiments.findings import Finding, Heatmap, Table, number, with_gaps
+from pipelines.scoring.matrix import Matrix
+from registry.tasks.bootstrap import Estimate
 
 
 def of_matrix(matrix: Matrix) -> Finding:
@@ -24,9 +19,9 @@ def of_matrix(matrix: Matrix) -> Finding:
     rows, columns = ([period.name for period in side] for side in (matrix.trained, matrix.tested))
     views = {f"{matrix.metric}, % from each test period's mean": matrix.percent, matrix.metric: matrix.scores}
     intervals = []
-    if len(columns) <= 8 and not np.isnan(matrix.intervals).any():
-        cells = zip(rows, matrix.scores, matrix.intervals, strict=True)
-        lines = [[name, *map(str, map(Estimate, scores, *ends.T))] for name, scores, ends in cells]
+    if len(columns) <= 8 and not np.isnan(matrix.grid("low")).any():
+        cells = zip(rows, matrix.scores, matrix.grid("low"), matrix.grid("high"), strict=True)
+        lines = [[name, *map(str, map(Estimate, *figures))] for name, *figures in cells]
         intervals = [Table(header=["trained on, tested on", *columns], rows=lines)]
     return Finding(
         title="Misalignment",

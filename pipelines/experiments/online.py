@@ -2,23 +2,21 @@
 
 import numpy as np
 
-from pipelines.bootstrap import Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Curves, Finding, Table, with_gaps
-from pipelines.study import alone
-from registry.weights.geometry import cosines, total
+from pipelines.experiments.findings import Curves, Finding, Table, with_gaps
+from pipelines.scoring.study import Study, alone
+from registry.tasks.bootstrap import Estimate
 
 
-def run(setting: Setting) -> Finding:
-    study, months = setting.study, setting.variant("online")
+def run(study: Study) -> Finding:
+    months = study.variants["online"]
     periods = [version.period for version in study.vectors]
     ends = [max(n for n, month in enumerate(months) if not n or month.span.end <= v.span.end) for v in study.vectors]
-    spaced = np.linspace(0, len(months) - 1, setting.task.evaluation.steps + 1).round().astype(int).tolist()
+    spaced = np.linspace(0, len(months) - 1, study.evaluation.steps + 1).round().astype(int).tolist()
     scored = sorted({*spaced, *ends})
     pairs = [(alone(months[n]), study.sample(period, "test")) for period in periods for n in scored]
     draws = np.reshape(study.draws(pairs), (len(periods), len(scored), -1))
     everything = [*study.vectors, *months]
-    similar = cosines(total(study.gram(everything).values(), len(everything)))[: len(periods), len(periods) :]
+    similar = study.cosines(everything)[: len(periods), len(periods) :]
     # As in the paper: each cosine against its own mean over the run, and then against the other periods'.
     relative = similar / similar.mean(1, keepdims=True)
     peaks = [months[n] for n in np.nan_to_num(relative - relative.mean(0)).argmax(1)]

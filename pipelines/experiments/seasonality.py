@@ -2,15 +2,10 @@
 
 import numpy as np
 
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Table, number
-from pipelines.matrix import Matrix
+from pipelines.experiments.findings import Finding, Table, number
+from pipelines.scoring.matrix import Matrix
 
 _GROUPS = {"aligned": "same month and year", "same_month": "same month, another year", "other": "neither"}
-
-
-def run(setting: Setting) -> Finding:
-    return of_matrix(setting.matrix)
 
 
 def of_matrix(matrix: Matrix) -> Finding:

@@ -1,23 +1,24 @@
 """4.2, A.3: whether vectors that are close in weight space are close in time and in score."""
 
 import warnings
-from dataclasses import replace
 
 import numpy as np
 
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Heatmap, Points, Table, number, with_gaps
-from pipelines.matrix import Matrix
-from registry.weights.geometry import by_group, cosines
-from registry.weights.tensor import Array
+from pipelines.experiments.findings import Finding, Heatmap, Points, Table, number, with_gaps
+from pipelines.scoring.matrix import Matrix
+from pipelines.scoring.study import Study
+from registry.interface import Array, geometry
 
 UMAP_AT_LEAST = 6
 
 
-def run(setting: Setting) -> Finding:
-    vectors, matrix = setting.study.vectors, setting.matrix
+def run(study: Study) -> Finding:
+    vectors, matrix = study.vectors, study.matrix()
     names = [version.period for version in vectors]
-    groups = {group: cosines(products) for group, products in by_group(setting.study.gram(vectors), len(names)).items()}
+    groups = {
+        group: geometry.cosines(products)
+        for group, products in geometry.by_group(study.gram(vectors), len(names)).items()
+    }
     rows = []
     for group, similar in groups.items():
         cells = np.full_like(matrix.scores, np.nan)
@@ -27,7 +28,7 @@ def run(setting: Setting) -> Finding:
             [
                 group,
                 number(apart.mean() if apart.size else None),
-                number(replace(matrix, cosines=cells).pearson_r()),
+                number(matrix.pearson_r(cells)),
             ]
         )
     whole = of_matrix(matrix)
@@ -47,7 +48,7 @@ def run(setting: Setting) -> Finding:
 
 
 def of_matrix(matrix: Matrix) -> Finding:
-    r, known = matrix.pearson_r(), ~np.isnan(matrix.cosines + matrix.degradation)
+    r, known = matrix.pearson_r(), ~np.isnan(matrix.grid("cosine") + matrix.degradation)
     if r is None:
         return Finding(title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate.")
     verdict = (
@@ -65,13 +66,13 @@ def of_matrix(matrix: Matrix) -> Finding:
                 "cosine",
                 [p.name for p in matrix.trained],
                 np.array([p.name for p in matrix.tested])[shown].tolist(),
-                matrix.cosines[:, shown],
+                matrix.grid("cosine")[:, shown],
             ),
             Points(
                 title="degradation against cosine",
                 x_label="cosine",
                 y_label="degradation, %",
-                x=matrix.cosines[known].tolist(),
+                x=matrix.grid("cosine")[known].tolist(),
                 y=matrix.degradation[known].tolist(),
             ),
         ],

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pipelines.bootstrap import Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Table
-from pipelines.study import Terms, alone
-from registry.rules import term
+from pipelines.experiments.findings import Finding, Table
+from pipelines.scoring.study import Study, Terms, alone
+from registry.planning.rules import term
+from registry.tasks.bootstrap import Estimate
 
 
-def run(setting: Setting) -> Finding:
-    study = setting.study
+def run(study: Study) -> Finding:
     validation, tests = ([study.sample(v.period, split) for v in study.vectors] for split in ("validation", "test"))
 
     def average(members: Sequence[int]) -> Terms:
@@ -30,7 +28,7 @@ def run(setting: Setting) -> Finding:
         "uniform soup": average(everyone),
         "greedy soup": average(members),
     }
-    for version in setting.variant("all-periods"):
+    for version in study.variants.get("all-periods", ()):
         models["trained on all periods"] = alone(version)
     means = {name: np.mean(study.draws((terms, test) for test in tests), axis=0) for name, terms in models.items()}
     gains = {

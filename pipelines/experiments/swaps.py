@@ -1,19 +1,17 @@
 """A.7, Table 5: the first model on the last period, with some of its parameters taken from the last model."""
 
-from pipelines.bootstrap import Estimate
-from pipelines.experiments import Setting
-from pipelines.findings import Finding, Table
-from pipelines.study import Terms, alone
-from registry.rules import term
-from registry.weights.geometry import group_of
+from pipelines.experiments.findings import Finding, Table
+from pipelines.scoring.study import Study, Terms, alone
+from registry.interface import geometry
+from registry.planning.rules import term
+from registry.tasks.bootstrap import Estimate
 
 
-def run(setting: Setting) -> Finding:
-    study = setting.study
+def run(study: Study) -> Finding:
     first, last = study.vectors[0], study.vectors[-1]
     changed = set(study.gram([first, last]))
     groups = {
-        group: {name for name in changed if group_of(name) == group}
+        group: {name for name in changed if geometry.group_of(name) == group}
         for group in ("feed-forward", "attention", "embeddings")
     }
     groups["non-embedding"] = changed - groups["embeddings"]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 
-from pipelines.findings import Curves, Heatmap, Points
+from pipelines.experiments.findings import Curves, Heatmap, Points
 
 _MOST_TICKS, _MOST_NUMBERS = 24, 120
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from pipelines.experiments import misalignment, seasonality, similarity
-from pipelines.findings import Finding
-from pipelines.matrix import Matrix, read_matrix
-from pipelines.project import Project
+from pipelines.experiments.findings import Finding
+from pipelines.experiments.score_tables import read_matrix
+from pipelines.project.layout import Project
 from pipelines.report.figures import png
+from pipelines.scoring.matrix import Matrix
 from registry.errors import InputError
 from registry.files import read_at_most, write_file
 

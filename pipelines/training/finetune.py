@@ -6,8 +6,9 @@ import random
 import shutil
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,15 +16,18 @@ from safetensors import safe_open
 from tqdm import tqdm
 
 from pipelines.data.periods import period_of
-from pipelines.data.samples import read_split
+from pipelines.data.samples import Splits
 from pipelines.training.jobs import RECORD, Job, Run
 from pipelines.training.learner import Learner
-from registry.documents import digest
+from pipelines.training.precision import autocast
+from pipelines.training.profile import ROWS, profile_of
 from registry.errors import InputError, WeightsError
 from registry.files import new_file, write_file
-from registry.period import Period
+from registry.interface import StoredModel
 from registry.tasks import Row, kind
 from registry.tasks.runner import Example
+from registry.values.documents import digest
+from registry.values.period import Period
 
 DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as the base's."""
@@ -42,12 +46,18 @@ def finetune(
     work: Path,
     git_commit: str | None,
     watch: Callable[[Run], None] = lambda _: None,
+    parent: StoredModel | None = None,
 ) -> None:
-    """Leave the checkpoints and the record in `work/result`. `watch` is shown the record after every step."""
-    learner, state, result = Learner(base, job.training), work / "state.safetensors", work / "result"
-    steps = _schedule(job, learner, splits)
+    """Train, and leave the checkpoints and the record in `work/result`.
+
+    `watch` is shown the record after every step. `parent` is the vector that the job names as its start.
+    """
+    learner, state, result = Learner(base, job.training, job.spec), work / "state.safetensors", work / "result"
+    steps = _schedule(job, learner, Splits(splits))
     probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
     untrained = learner.loss(probe)
+    if parent:
+        learner.start_from(parent)
     run = Run(
         id=uuid.uuid4().hex,
         key=job.key,
@@ -59,6 +69,7 @@ def finetune(
         device=learner.device.type,
         examples=sum(len(step.examples) for step in steps),
         checkpoints={s.completes: s.completes if job.name == "online" else "." for s in steps if s.completes},
+        parent=job.parent,
     )
     if state.exists():
         learner.load_state(state)
@@ -90,14 +101,20 @@ def finetune(
             watch(run)
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
+    if job.name == job.period and (held_out := _held_out(Splits(splits), job.period)):
+        learner.runner.model.eval()
+        with autocast(job.training.precision):
+            run = run.model_copy(update={"profile": profile_of(learner.runner, job.spec, held_out)})
     write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
 
 
-def _schedule(job: Job, learner: Learner, splits: Path) -> list[Step]:
+def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
     training, shuffler = job.training, random.Random(job.training.seed)
     size, task = training.batch_size * training.accumulation, kind(job.spec.kind)
-    periods = [read_split(splits, period, "train").rows for period in job.data]
+    periods = [splits.sample(period, "train").rows for period in job.data]
+    if job.earlier and training.replay:
+        periods.append(_replayed(splits.folder, job.earlier, round(training.replay * len(periods[0]))))
     phases: dict[str, list[Sequence[Row]]] = {job.period: periods}
     if job.name == "online":
         rows = sorted((row for rows in periods for row in rows), key=_month)
@@ -109,11 +126,32 @@ def _schedule(job: Job, learner: Learner, splits: Path) -> list[Step]:
         ]
         if not examples:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
+        if training.balance:
+            examples = _balanced(examples)
         for _ in range(training.epochs):
             shuffler.shuffle(examples)
             steps += [Step(examples[start : start + size]) for start in range(0, len(examples), size)]
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
+
+
+def _replayed(folder: Path, periods: Sequence[str], count: int) -> list[Row]:
+    """Training rows of earlier periods, taken from each in turn, newest first."""
+    newest = periods[::-1][:count]
+    splits = Splits(folder, {"train": -(-count // max(len(newest), 1))})
+    turns = zip_longest(*(splits.sample(period, "train").rows for period in newest))
+    return [row for turn in turns for row in turn if row][:count]
+
+
+def _balanced(examples: list[Example]) -> list[Example]:
+    """Weighted so that every label counts alike, as it does in macro F1."""
+    counts = Counter(tuple(example.target) for example in examples)
+    return [e._replace(weight=len(examples) / len(counts) / counts[tuple(e.target)]) for e in examples]
+
+
+def _held_out(splits: Splits, period: str) -> list[Row]:
+    parts = (splits.sample(period, part).rows for part in ("validation", "test") if splits.has(period, part))
+    return [row for rows in parts for row in rows][:ROWS]
 
 
 def _month(row: Row) -> Period:

@@ -1,23 +1,21 @@
 """What a finetune is made from, and the record that it leaves."""
 
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from pipelines.params import Training
-from pipelines.project import Project
-from pipelines.recipes import RECIPES
-from registry.documents import Document, Value, digest
+from pipelines.project.params import Training
+from pipelines.project.recipes import RECIPES
+from pipelines.training.profile import Profile
 from registry.errors import InputError
-from registry.files import file_digest, read_at_most, read_json
-from registry.manifest import TaskSpec
-from registry.period import Period
+from registry.files import read_at_most
+from registry.values.documents import Document, Value, digest
+from registry.values.manifest import TaskSpec
 
 RECORD = "run.json"
 
 
 class Job(Value):
-    """It names its inputs by content, so it means the same on any machine."""
+    """One finetune to do. It names its inputs by content, so it means the same on any machine."""
 
     name: str
     """A period or a variant."""
@@ -28,10 +26,17 @@ class Job(Value):
     base: dict[str, str | None]
     data: dict[str, str]
     """The SHA-256 of each period's training split."""
+    parent: str | None = None
+    """The id of the vector to start from, if not from the base."""
+    earlier: tuple[str, ...] = ()
+    """The periods that the parent was trained on, as far as their rows are at hand to replay."""
 
     @property
     def key(self) -> str:
-        fields = self.model_dump(mode="json") | {"training": self.training.recipe()}
+        """Jobs with one key give one result."""
+        fields = self.model_dump(mode="json", exclude={"earlier", *([] if self.parent else ["parent"])}) | {
+            "training": self.training.recipe()
+        }
         return digest(fields | {"recipe": RECIPES["train"]})
 
     @property
@@ -39,7 +44,8 @@ class Job(Value):
         training = self.training.recipe()
         lora = {f"lora_{name}": value for name, value in training.pop("lora", {}).items()}
         base = {"base": self.base["model"], "base_revision": self.base["revision"]}
-        return {"period": self.period, **base, **self.spec.model_dump(mode="json"), **training, **lora}
+        start = {"start": self.training.start, **({"parent": self.parent} if self.parent else {})}
+        return {"period": self.period, **base, **start, **self.spec.model_dump(mode="json"), **training, **lora}
 
 
 class Run(Document):
@@ -57,24 +63,13 @@ class Run(Document):
     losses: tuple[float, ...] = ()
     checkpoints: dict[str, str] = {}  # noqa: RUF012
     """The folder of each period's checkpoint, beside this record."""
+    parent: str | None = None
+    profile: Profile | None = None
 
-
-def job_for(project: Project, entry: str, name: str) -> Job:
-    task = project.task(entry)
-    if name not in (*task.periods, *task.variants):
-        raise InputError(f"params.yaml has no period or variant {name!r} in tasks.{entry}.")
-    periods = sorted(map(Period.parse, task.periods if name in task.variants else [name]))
-    last_day = max(period.end for period in periods) - timedelta(days=1)
-    years = f"{periods[0].start.year}-{last_day.year}"
-    files = {path.name: file_digest(path) for path in project.base.iterdir()}
-    return Job(
-        name=name,
-        period=Period.parse(years).name if name in task.variants else name,
-        spec=project.spec(entry),
-        training=task.training,
-        base=read_json(project.base / "origin.json") | {"files": digest(files)},
-        data={p.name: file_digest(project.splits(entry) / p.name / "train.jsonl") for p in periods},
-    )
+    @property
+    def ended(self) -> int:
+        """When its last step was taken, as `started` is given."""
+        return self.started + int(self.seconds * 1000)
 
 
 def read_run(folder: Path) -> Run:

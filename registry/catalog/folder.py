@@ -13,10 +13,10 @@ from urllib.parse import quote
 
 from registry.catalog.records import ModelRecord, Snapshot, VersionRecord, snapshot_of
 from registry.catalog.server import MlflowCatalog, client_for
-from registry.documents import Document
 from registry.errors import StoreError
 from registry.files import new_file, read_at_most, write_file
-from registry.index import Index
+from registry.values.documents import Document
+from registry.values.index import Index
 
 MARKER = "tvec.json"
 DATABASE = "mlflow.db"

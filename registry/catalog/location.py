@@ -13,10 +13,10 @@ from registry.catalog.records import Catalog, Snapshot
 from registry.catalog.server import MlflowCatalog
 from registry.errors import InputError, ResolveError
 from registry.files import StrPath
-from registry.index import Index
 from registry.store.folder import FolderStore
 from registry.store.objects import Store
 from registry.store.s3 import Bucket, CachedBucket
+from registry.values.index import Index
 
 
 class Location:

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from registry.catalog.records import Catalog, Snapshot
-from registry.documents import digest
 from registry.errors import InputError, StoreError, warn
 from registry.files import read_at_most, write_file
-from registry.index import Index
 from registry.store.s3 import Bucket, UnreachableError, cache_folder
+from registry.values.documents import digest
+from registry.values.index import Index
 
 INDEX_KEY = "index.json"
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from registry.documents import first_problem
 from registry.errors import InputError, StoreError
-from registry.index import EvidenceRef, Index
-from registry.period import Period
-from registry.vector import Series, Version
+from registry.values.documents import first_problem
+from registry.values.index import EvidenceRef, Index
+from registry.values.period import Period
+from registry.values.version import Series, Version
 
 EVIDENCE_TAG = "evidence."
 MODEL_TAG = "time_vectors_format"

@@ -20,8 +20,8 @@ from registry.catalog.records import (
     tags_of,
 )
 from registry.errors import StoreError, gist
-from registry.index import Index
-from registry.vector import Version
+from registry.values.index import Index
+from registry.values.version import Version
 
 VECTOR_URI = "tvec://vectors/"
 RUNS_URI = "tvec://runs/"

@@ -5,20 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from registry.cli.shell import (
-    Base,
-    Domain,
-    Json,
-    Period,
-    Query,
-    Task,
-    Variant,
-    Where,
-    emit,
-    opened,
-    say,
-    which,
-)
+from registry.cli.shell import Base, Domain, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
 from registry.errors import InputError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import io
 import json
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -53,12 +53,6 @@ def emit(as_json: bool, result: Any, text: object) -> None:
 
 def say(message: object) -> None:
     print(message, file=sys.stderr)
-
-
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def megabytes(size: int) -> str:

@@ -19,12 +19,12 @@ from registry.cli.shell import (
     megabytes,
     opened,
     say,
-    table,
     which,
 )
+from registry.values.display import table
 
 if TYPE_CHECKING:
-    from registry.vector import Version
+    from registry.values.version import Version
 
 Selector = Annotated[str | None, Argument(help='"TASK, PERIOD", "TASK, PERIOD@VERSION" or a vector\'s id.')]
 Number = Annotated[str | None, Option("--version", help="A version's number, or the start of its vector's id.")]

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from registry.files import publish, read_at_most, scratch_file
-from registry.manifest import Blob
 from registry.store.objects import Progress, Store, blob_key
+from registry.values.manifest import Blob
 
 
 class FolderStore(Store):

@@ -5,16 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeAlias
 
 from tqdm import tqdm
 
-from registry.documents import Document
 from registry.errors import DamagedError
 from registry.files import file_digest, scratch_file
-from registry.manifest import Blob, Manifest
+from registry.values.documents import Document
+from registry.values.manifest import Blob, Manifest
 
 Progress: TypeAlias = Callable[[int], object]
 REPAIR = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
@@ -118,13 +119,25 @@ class Store(ABC):
         if file_digest(path) != blob.sha256:
             raise self.damaged(blob.sha256, "it does not match its hash")
 
-    def is_whole(self, object_id: str) -> bool:
+    def blob_problem(self, blob: Blob) -> str | None:
+        """What is wrong with the stored bytes of a blob, if anything is."""
         try:
-            for blob in self.manifest(object_id).blobs:
-                self.check_blob(blob)
-        except DamagedError:
-            return False
-        return True
+            self.check_blob(blob)
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    def problems(self, object_ids: Iterable[str]) -> dict[str, str]:
+        """The objects that are missing or do not match their hashes, each with what is wrong."""
+        problems, blob_problem = {}, cache(self.blob_problem)
+        for object_id in tqdm(list(object_ids), "Checking", leave=False, delay=1):
+            try:
+                problem = next(filter(None, map(blob_problem, self.manifest(object_id).blobs)), None)
+            except DamagedError as error:
+                problem = str(error)
+            if problem:
+                problems[object_id] = problem
+        return problems
 
 
 def copy_blobs(source: Store, target: Store, blobs: Iterable[Blob], label: str) -> int:

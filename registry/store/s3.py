@@ -11,12 +11,12 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from registry.documents import Document, digest
 from registry.errors import DamagedError, InputError, StoreError
-from registry.manifest import Blob, Manifest
 from registry.store.folder import FolderStore
 from registry.store.lease import lease
 from registry.store.objects import Progress, Store, blob_key, copy_blobs, manifest_key
+from registry.values.documents import Document, digest
+from registry.values.manifest import Blob, Manifest
 
 
 class UnreachableError(StoreError):
@@ -184,8 +184,8 @@ class CachedBucket(Bucket):
         self.cache.put_small_blob(data)
         return data
 
-    def is_whole(self, object_id: str) -> bool:
-        return self.origin.is_whole(object_id)
+    def problems(self, object_ids: Iterable[str]) -> dict[str, str]:
+        return self.origin.problems(object_ids)
 
     def prefetch(self, object_ids: Iterable[str]) -> None:
         with ThreadPoolExecutor(8) as pool:

@@ -1,12 +1,12 @@
 """How each kind of task prompts a model, reads its answer and scores it. A kind is one module here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
 
 from registry.errors import InputError
-from registry.manifest import TaskSpec
-from registry.names import fold, suggestion
+from registry.values.manifest import TaskSpec
+from registry.values.names import fold, suggestion
 
 if TYPE_CHECKING:
     from registry.tasks.runner import Example, Runner
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 KINDS = ("lm", "classification", "summarization")
 Row: TypeAlias = Mapping[str, str]
+Texts: TypeAlias = str | Iterable[Any]
+"""A text, a list of texts, or a table with the column `text`."""
 
 
 class Metric(NamedTuple):

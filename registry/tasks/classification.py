@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from registry.errors import InputError, some
-from registry.manifest import TaskSpec
+from registry.tables.cells import label_key
 from registry.tasks import Metric, Row
+from registry.values.manifest import TaskSpec
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
@@ -22,25 +23,47 @@ ANSWER = "label"
 
 
 def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
+    """Each text with its label: as tokens, or for a head, as the number of its output."""
     from registry.tasks.runner import Example
 
-    answers = _answers(runner, spec)
-    sources = runner.sources(spec.prompt, [row["text"] for row in rows], spec.input_tokens)
-    return [Example(source, answers[gold]) for source, gold in zip(sources, _gold(spec.labels, rows), strict=True)]
+    labels = labels_of(runner, spec)
+    answers = [[number] for number in range(len(labels))] if runner.has_classifier else _answers(runner, spec)
+    sources = _sources(runner, spec, [row["text"] for row in rows])
+    return [Example(source, answers[gold]) for source, gold in zip(sources, numbered(labels, rows), strict=True)]
 
 
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
-    labels = _labels(runner, spec)
+    """The likeliest label for each text."""
+    labels = labels_of(runner, spec)
     return [labels[number] for number in _choose(runner, spec, texts)]
 
 
+def log_probabilities(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> Array:
+    """For each text, a row with the logarithm of each label's probability."""
+    from registry.tasks.likeliest import likelihoods
+
+    sources = _sources(runner, spec, texts)
+    scores = runner.classify(sources) if runner.has_classifier else likelihoods(runner, sources, _answers(runner, spec))
+    return np.asarray(scores.double().log_softmax(-1).cpu().numpy())
+
+
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
-    """For each label: rightly predicted, predicted, and true."""
-    labels = _labels(runner, spec)
-    one_hot = np.eye(len(labels), dtype=np.uint8)
-    gold = one_hot[_gold(labels, rows)]
-    predicted = one_hot[_choose(runner, spec, [row["text"] for row in rows])]
-    return np.hstack([gold * predicted, predicted, gold])
+    """The `tally` of the model's answers."""
+    labels = labels_of(runner, spec)
+    return tally(numbered(labels, rows), _choose(runner, spec, [row["text"] for row in rows]), len(labels))
+
+
+def tally(gold: Sequence[int], predicted: Sequence[int], labels: int) -> Array:
+    """For each row and label: whether it was rightly predicted, predicted, and true."""
+    true, said = (np.eye(labels, dtype=np.uint8)[list(numbers)] for numbers in (gold, predicted))
+    return np.hstack([true * said, said, true])
+
+
+def commonest(counts: Array, label: int | None = None) -> Array:
+    """The tally of always giving one label, by default the commonest, on the rows of another tally."""
+    true = np.split(counts, 3, axis=-1)[2]
+    always = int(true.sum(0).argmax()) if label is None else label
+    return tally(true.argmax(1).tolist(), [always] * len(true), true.shape[1])
 
 
 def score(totals: Array) -> Array:
@@ -50,7 +73,8 @@ def score(totals: Array) -> Array:
     return np.asarray(100 * (2 * right / np.maximum(seen, 1)).sum(-1) / (seen > 0).sum(-1))
 
 
-def _labels(runner: "Runner", spec: TaskSpec) -> Sequence[str]:
+def labels_of(runner: "Runner", spec: TaskSpec) -> Sequence[str]:
+    """The labels that the model can give, in the order of its outputs."""
     if not runner.has_classifier:
         if len(spec.labels) < 2:
             raise InputError("The vector records no labels. Add it again with --labels A,B.")
@@ -63,11 +87,12 @@ def _labels(runner: "Runner", spec: TaskSpec) -> Sequence[str]:
     return spec.labels
 
 
-def _gold(labels: Sequence[str], rows: Sequence[Row]) -> list[int]:
-    numbers = {label.lower(): number for number, label in enumerate(labels)}
-    if unknown := {row["label"] for row in rows if row["label"].lower() not in numbers}:
+def numbered(labels: Sequence[str], rows: Sequence[Row]) -> list[int]:
+    """The place of each row's label among the labels, whatever its case."""
+    numbers = {label_key(label): number for number, label in enumerate(labels)}
+    if unknown := {row["label"] for row in rows if label_key(row["label"]) not in numbers}:
         raise InputError(f"The data has the label {some(sorted(unknown))}, but the task has only {some(labels, 20)}.")
-    return [numbers[row["label"].lower()] for row in rows]
+    return [numbers[label_key(row["label"])] for row in rows]
 
 
 def _answers(runner: "Runner", spec: TaskSpec) -> list[list[int]]:
@@ -77,19 +102,14 @@ def _answers(runner: "Runner", spec: TaskSpec) -> list[list[int]]:
     return answers
 
 
+def _sources(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[list[int]]:
+    return runner.sources(spec.prompt, texts, min(spec.input_tokens, runner.head_tokens or spec.input_tokens))
+
+
 def _choose(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[int]:
     from registry.tasks.likeliest import likeliest
-    from registry.tasks.runner import batches
 
+    sources = _sources(runner, spec, texts)
     if not runner.has_classifier:
-        return likeliest(runner, runner.sources(spec.prompt, texts, spec.input_tokens), _answers(runner, spec))
-    config = runner.model.config
-    room = min(spec.input_tokens, getattr(config, "max_position_embeddings", spec.input_tokens))
-    sources, chosen = runner.sources(spec.prompt, texts, room), [0] * len(texts)
-    # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
-    unpadded = getattr(config, "pad_token_id", None) is None
-    for batch in [[n] for n in range(len(texts))] if unpadded else batches([len(source) for source in sources]):
-        ids, mask = runner.padded([sources[number] for number in batch])
-        for number, best in zip(batch, runner.model(input_ids=ids, attention_mask=mask).logits.argmax(-1), strict=True):
-            chosen[number] = int(best)
-    return chosen
+        return likeliest(runner, sources, _answers(runner, spec))
+    return runner.classify(sources).argmax(-1).tolist()

@@ -15,26 +15,35 @@ from registry.tasks.runner import TOKENS_PER_PASS, Runner, batches, summed
 
 
 def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
-    """The answers are distinct, and each ends in the end-of-text token."""
+    """The number of the likeliest answer for each source. The answers are distinct, and each ends in the end-of-text token."""
+    return likelihoods(runner, sources, answers, prune=True).argmax(1).tolist()
+
+
+def likelihoods(
+    runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]], prune: bool = False
+) -> torch.Tensor:
+    """Each answer's log-likelihood after each source, less that of the tokens that all answers start with.
+
+    With `prune`, an answer that cannot be the likeliest gets minus infinity.
+    """
     shared = list(commonprefix([answer[:-1] for answer in answers]))  # noqa: RUF071 - these are tokens, not paths
     tails = [answer[len(shared) :] for answer in answers]
-    chosen = [0] * len(sources)
+    found = torch.zeros(len(sources), len(answers), device=runner.model.device)
     # A CPU is saturated sooner, and smaller groups hold less padding.
     tokens = TOKENS_PER_PASS // 2 if runner.model.device.type == "cpu" else TOKENS_PER_PASS
     for batch in batches([len(source) for source in sources], tokens):
         state = _State(runner, [sources[number] for number in batch], shared)
         bounds = state.next_token[:, [tail[0] for tail in tails]]
         scores = torch.full_like(bounds, -torch.inf)
-        pending = torch.nn.functional.one_hot(bounds.argmax(1), len(tails)).bool()
+        pending = torch.nn.functional.one_hot(bounds.argmax(1), len(tails)).bool() | (not prune)
         while pending.any():
             for pairs in pending.nonzero().split(len(batch)):
                 rows, columns = pairs.unbind(1)
                 scores[rows, columns] = bounds[rows, columns] + state.rest(rows, [tails[c] for c in columns.tolist()])
             bounds = bounds.masked_fill(pending, -torch.inf)
             pending = bounds > scores.max(1, keepdim=True).values
-        for number, best in zip(batch, scores.argmax(1).tolist(), strict=True):
-            chosen[number] = best
-    return chosen
+        found[batch] = scores
+    return found
 
 
 class _State:

@@ -1,18 +1,20 @@
 """Load a saved folder with transformers, and predict with it."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from registry.errors import InputError, WeightsError
+from registry.errors import InputError, WeightsError, some
 from registry.files import read_json
-from registry.manifest import TaskSpec
-from registry.tasks import kind
+from registry.tables.cells import column_key
+from registry.tasks import Texts, classification, kind
 from registry.tasks.runner import Runner
+from registry.values.manifest import TaskSpec
 from registry.weights.architecture import model_class, quietly
-from registry.weights.checkpoint import has_vocabulary
+from registry.weights.ingest.checkpoint import has_vocabulary
 
 
 def load_model(folder: Path, **options: Any) -> Any:
@@ -47,11 +49,39 @@ def spec_for(runner: Runner, spec: TaskSpec | None) -> TaskSpec:
     return spec or TaskSpec(kind="classification", input_tokens=512)
 
 
-def predict(runner: Runner, spec: TaskSpec | None, texts: str | Iterable[str]) -> list[str]:
-    given = [texts] if isinstance(texts, str) else list(texts)
-    for number, text in enumerate(given):
-        if not isinstance(text, str):
-            raise InputError(f"Text {number} is {text!r:.40}, not a string.")
+def predict(runner: Runner, spec: TaskSpec | None, texts: Texts) -> list[str]:
+    """A label, summary or continuation for each text."""
     spec = spec_for(runner, spec)
     with torch.no_grad(), quietly():
-        return kind(spec.kind).predict(runner, spec, given)
+        return kind(spec.kind).predict(runner, spec, texts_in(texts))
+
+
+def predict_proba(runner: Runner, spec: TaskSpec | None, texts: Texts) -> list[dict[str, float]]:
+    """Each label's probability, for each text."""
+    spec = spec_for(runner, spec)
+    if spec.kind != "classification":
+        raise InputError(f"Only a classifier has probabilities, and this task's kind is {spec.kind}.")
+    labels = classification.labels_of(runner, spec)
+    with torch.no_grad(), quietly():
+        rows = np.exp(classification.log_probabilities(runner, spec, texts_in(texts))).tolist()
+    return [dict(zip(labels, row, strict=True)) for row in rows]
+
+
+def texts_in(given: Texts) -> list[str]:
+    """The texts of a string, of a list, or of a table with the column `text` or with one column."""
+    source: Any = [given] if isinstance(given, str) else given
+    columns = getattr(source, "column_names", None) or getattr(
+        source, "columns", source if isinstance(source, Mapping) else None
+    )
+    if columns is not None:
+        named = [name for name in columns if column_key(name) == "text"] or list(columns)
+        if len(named) != 1:
+            raise InputError(
+                f"The table has the columns {some(named, 20)}. Name one of them `text`, or pass that column."
+            )
+        source = source[named[0]]
+    texts = [source] if isinstance(source, str) else [t.get("text", t) if isinstance(t, Mapping) else t for t in source]
+    for number, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(f"Text {number} is {text!r:.40}, not a string.")
+    return texts

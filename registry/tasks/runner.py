@@ -17,6 +17,8 @@ _CHARACTERS_PER_TOKEN = 32
 class Example(NamedTuple):
     source: list[int]
     target: list[int]
+    weight: float = 1
+    """Of its loss, in training."""
 
     @property
     def length(self) -> int:
@@ -64,6 +66,8 @@ class Runner:
     def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
         """Of each target, in one pass. Gradients flow if they are enabled."""
         targets, scored = self.padded([example.target for example in examples])
+        if self.has_classifier:
+            return summed(self._head([example.source for example in examples]), targets, scored)
         if self.seq2seq:
             ids, mask = self.padded([example.source for example in examples])
             shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])
@@ -75,6 +79,24 @@ class Runner:
             wanted, _ = self.padded([[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0)
             logits = self.logits_at(wanted.bool(), input_ids=ids)
         return summed(logits, targets, scored)
+
+    def classify(self, sources: Sequence[list[int]]) -> torch.Tensor:
+        """The logits of a classification head, with a row for each source."""
+        logits = torch.zeros(len(sources), self.model.config.num_labels, device=self.model.device)
+        # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
+        padded = getattr(self.model.config, "pad_token_id", None) is not None
+        for batch in batches([len(source) for source in sources], TOKENS_PER_PASS if padded else 0):
+            logits[batch] = self._head([sources[number] for number in batch]).float()
+        return logits
+
+    @cached_property
+    def head_tokens(self) -> int | None:
+        """The longest input that a model with a classification head takes, if it has a limit."""
+        if not self.has_classifier or not (positions := getattr(self.model.config, "max_position_embeddings", None)):
+            return None
+        # RoBERTa counts its positions from after the padding token's.
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        return int(positions if (padding := getattr(table, "padding_idx", None)) is None else positions - padding - 1)
 
     def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
         with self.head_only_at(wanted):
@@ -143,6 +165,11 @@ class Runner:
         whole, (body,) = self.tokenizer("a")["input_ids"], self.tokens(["a"])
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
         return whole[:start], whole[start + len(body) :]
+
+    def _head(self, sources: Sequence[list[int]]) -> torch.Tensor:
+        ids, mask = self.padded(sources)
+        logits: torch.Tensor = self.model(input_ids=ids, attention_mask=mask).logits
+        return logits
 
     def _check_generative(self) -> None:
         if not self.model.can_generate():

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from registry.manifest import TaskSpec
 from registry.tasks import Metric, Row
+from registry.values.manifest import TaskSpec
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:

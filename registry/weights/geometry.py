@@ -8,9 +8,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from registry.errors import WeightsError
-from registry.weights.shelf import StoredModel, Verified
-from registry.weights.sums import product_chunk
-from registry.weights.tensor import FLOATS, Array, on_all_cores
+from registry.weights.reader import StoredModel, Verified
+from registry.weights.tensor import FLOATS, Array, on_all_cores, product_chunk
 
 _GROUPS = {
     "norm": r"norm|(^|\.)ln(_\w+)?\.",

@@ -6,7 +6,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
@@ -14,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from registry.manifest import DType
+from registry.values.manifest import DType
 
 Array: TypeAlias = NDArray[Any]
 Job = TypeVar("Job")
@@ -110,23 +109,16 @@ def widest(dtypes: Iterable[DType]) -> DType:
 def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
     """`map` on threads. File reads, hashes and numpy all release the GIL."""
     todo = list(jobs)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(cores, 16, len(todo))
-    if workers <= 1:
+    if len(todo) < 2:
         return [work(job) for job in todo]
-    results: dict[int, Result] = {}
-    numbers, stop = count(), threading.Event()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(min(cores, 16)) as pool:
+        return list(pool.map(work, todo))
 
-    def worker() -> None:
-        try:
-            while not stop.is_set() and (number := next(numbers)) < len(todo):
-                results[number] = work(todo[number])
-        finally:
-            stop.set()
 
-    with ThreadPoolExecutor(workers - 1) as pool:
-        others = [pool.submit(worker) for _ in range(workers - 1)]
-        worker()
-        for other in others:
-            other.result()
-    return [results[number] for number in range(len(todo))]
+def product_chunk(left: Array, right: Array, extent: slice) -> Array:
+    """Some flat elements of `left @ right`, from just the rows that hold them."""
+    columns = right.shape[1]
+    first, last = extent.start // columns, -(-extent.stop // columns)
+    flat: Array = (left[first:last] @ right).reshape(-1)
+    return flat[extent.start - first * columns : extent.stop - first * columns]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from registry.documents import MIB, canonical, parse_json
 from registry.errors import InputError, WeightsError
-from registry.manifest import DType
+from registry.values.documents import MIB, canonical, parse_json
+from registry.values.manifest import DType
 from registry.weights.tensor import CHUNK, NUMPY, Array, Tensor, on_all_cores, raw
 
 HEADER_LIMIT = 32 * MIB

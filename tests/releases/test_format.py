@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from registry import Registry
-from registry.index import Index
+from registry.values.index import Index
 
 FIXTURE = Path(__file__).parent / "format-1"
 

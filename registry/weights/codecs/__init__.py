@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from registry.errors import InputError
-from registry.manifest import Stored
+from registry.values.manifest import Stored
 from registry.weights.tensor import Tensor
 from registry.weights.tensorfile import InFile
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from registry.errors import WeightsError
-from registry.manifest import Stored
+from registry.values.manifest import Stored
 from registry.weights.tensor import Tensor
 from registry.weights.tensorfile import InFile, write_tensors
 

@@ -11,7 +11,7 @@ import numpy as np
 import zstandard
 
 from registry.errors import WeightsError
-from registry.manifest import Stored
+from registry.values.manifest import Stored
 from registry.weights.tensor import CHUNK, NUMPY, Array, Tensor, on_all_cores
 from registry.weights.tensorfile import InFile, encode_header
 

@@ -1,0 +1,201 @@
+"""Does `resolve` beat the stale model? Each period of four real series is hidden in turn, and scored on its test split.
+
+Finetunes and scores are kept under `.tvec/bench/quality`, so an interrupted run goes on where it stopped. Several
+processes may share the work. The arXiv series needs `TVEC_BENCH_ARXIV`, the path of that corpus.
+"""
+
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from benchmarks.harness import HOME
+from pipelines.data.samples import Splits
+from pipelines.data.sources import Source
+from pipelines.evidence import backtest
+from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
+from pipelines.evidence.staleness import estimated_accuracy
+from pipelines.project.bases import fetch_base, is_encoder, settled
+from pipelines.project.defaults import ENCODER, GENERATOR, new_task
+from pipelines.project.params import Task, overlaid
+from pipelines.project.splitting import split_task
+from pipelines.scoring.scorer import Scorer
+from pipelines.scoring.study import Study, Terms, alone
+from pipelines.training.profile import Profile, profile_of
+from pipelines.training.trainer import Trainer
+from registry.files import read_json, write_json
+from registry.interface import config_of
+from registry.planning import planner, rules
+from registry.planning.query import Query
+from registry.values.display import table
+from registry.values.evidence import Evidence, Scope
+from registry.values.index import Index
+from registry.values.plan import Plan
+from registry.values.timeline import Timeline
+
+FOLDER = HOME / "quality"
+_WEAKNESSES = {
+    "CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure",
+    "CWE-89": "database", "CWE-22": "path", "CWE-352": "request", "CWE-287": "login",
+}  # fmt: skip
+_CVE = {"periods": ["2012", "2014", "2016", "2018", "2020"], "data": {"builtin": "cve"}}
+_T5 = _CVE | {"base": GENERATOR, "training": {"learning_rate": 0.003, "dropout": False, "precision": "fp32"}}
+_ENCODER = {
+    "kind": "classification",
+    "base": ENCODER,
+    "input_tokens": 48,
+    "data": {"max_rows": {"train": 400, "validation": 160, "test": 400}},
+    "training": {"precision": "fp32"},
+}
+SERIES: dict[str, dict[str, Any]] = {
+    "cve-minilm": overlaid(_ENCODER, _CVE | {"labels": list(_WEAKNESSES)}),
+    "arxiv-minilm": overlaid(
+        _ENCODER,
+        {
+            "periods": ["2014", "2015", "2016", "2017", "2018"],
+            "labels": ["cs.NI", "cs.DS", "cs.CL", "cs.CR", "cs.DC", "cs.LO", "cs.SI", "cs.SE"],
+            "data": {"path": os.environ.get("TVEC_BENCH_ARXIV", "")},
+        },
+    ),
+    "cve-t5": overlaid(
+        _T5,
+        {"kind": "classification", "prompt": "weakness: ", "labels": _WEAKNESSES, "input_tokens": 48}
+        | {"data": {"max_rows": {"train": 560, "validation": 96, "test": 280}, "balance": True}},
+    ),
+    "cve-lm-t5": overlaid(
+        _T5,
+        {"kind": "lm", "prompt": "lm:", "input_tokens": 16, "target_tokens": 32, "training": {"max_examples": 400}}
+        | {"data": {"max_rows": {"train": 400, "validation": 32, "test": 80}}},
+    ),
+}
+SEEDS = {name: (0, 1, 2) if fields["base"] == ENCODER else (0, 1) for name, fields in SERIES.items()}
+STALE, CHAINED, RESOLVED, RETRAINED = "nearest, from the base", "nearest, chained", "resolved", "retrained"
+SCOPES: tuple[Scope, ...] = ("gap", "future")
+
+
+def quality(work: Path) -> Iterator[str]:
+    """Means over hidden periods and seeds, with the standard deviation between seeds."""
+    names = [name for name, fields in SERIES.items() if fields["data"].get("path", True)]
+    yield from (f"{name} is skipped: set TVEC_BENCH_ARXIV" for name in SERIES.keys() - names)
+    runs = sorted(((name, seed) for name in names for seed in SEEDS[name]), key=lambda run: run[1])
+    results = shared({f"{name}-{seed}": partial(_measure, name, seed) for name, seed in runs})
+    for name in names:
+        seeds = [results[f"{name}-{seed}"] for seed in SEEDS[name]]
+        rows = [
+            [model, *(spread([np.mean(s[scope][model]) for s in seeds if model in s[scope]]) for scope in SCOPES)]
+            for model in dict.fromkeys([*seeds[0]["gap"], *seeds[0]["future"]])
+        ]
+        yield from table([name, *SCOPES], rows).splitlines()
+        yield f"chosen: {dict(Counter(method for s in seeds for method in s['chosen']))}"
+        if pairs := [pair for s in seeds for pair in s["staleness"]]:
+            yield _staleness_line(np.array(pairs))
+
+
+def shared(runs: dict[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Each run's result, from its file if it has one. One that another process holds is waited for last."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for patience in (0, -1):
+        for name, run in runs.items():
+            with suppress(Timeout), FileLock(FOLDER / f"{name}.lock", patience):
+                if not (FOLDER / f"{name}.json").exists():
+                    write_json(FOLDER / f"{name}.json", run())
+    return {name: read_json(FOLDER / f"{name}.json") for name in runs}
+
+
+def spread(values: list[Any]) -> str | None:
+    """A mean and its standard deviation."""
+    return f"{np.mean(values):.1f} ± {np.std(values, ddof=len(values) > 1):.1f}" if values else None
+
+
+def trainer_for(name: str, seed: int, **training: object) -> Trainer:
+    """A series with a new project's defaults, its data split and its base fetched."""
+    config = config_of(SERIES[name]["base"])
+    fields = overlaid(new_task(SERIES[name]["kind"], is_encoder(config)), SERIES[name])
+    fields = overlaid(fields, {"name": name, "domain": "bench", "training": {"seed": seed, **training}})
+    task, folder = settled(Task.model_validate(fields), config), FOLDER / name
+    with FileLock(FOLDER / f"{name}.lock"):
+        if not (folder / "splits" / "labels.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            fetch_base(task.base, folder / "base", link=True)
+            split_task(task, Source(task.data), folder / "splits", name)
+    spec = task.spec(read_json(folder / "splits" / "labels.json")["labels"])
+    return Trainer(task, spec, folder / "base", folder / "splits", FOLDER)
+
+
+def study_for(trainer: Trainer) -> Study:
+    """Train the series, as far as that is still to do."""
+    done = trainer.all(lambda job: trainer.read(trainer.train(job)))
+    vectors = Timeline.of(finetune.versions[0] for finetune in done.values())
+    scorer, periods = Scorer(trainer.drafts, FOLDER / "scores"), [version.span for version in vectors]
+    return Study(vectors, Timeline(), trainer.spec, scorer, Splits(trainer.splits), periods, trainer.task)
+
+
+def from_the_base(trainer: Trainer, study: Study) -> Timeline:
+    """Each period trained alone. The first of a chain already was."""
+    jobs = [trainer.job(f"{version.period} alone", [version.period]) for version in study.vectors[1:]]
+    return Timeline([study.vectors[0], *(trainer.read(trainer.train(job)).versions[0] for job in jobs)])
+
+
+def _measure(name: str, seed: int) -> dict[str, Any]:
+    study = study_for(trainer := trainer_for(name, seed))
+    apart, result = from_the_base(trainer, study), dict[str, Any](chosen=[])
+    for scope in SCOPES:
+        cases, scores = list(cases_of(study, scope, lambda: trainer, None)), defaultdict(list)
+        for case in cases:
+            others = Timeline(version for version in apart if version.span != case.hidden.span)
+            plan = _resolved(case, cases, scope)
+            models: dict[str, Terms] = {STALE: alone(others.before(case.hidden.span) or others[0])}
+            if scope == "gap" and (midpoint := rules.interpolate(case.hidden.span, others)):
+                models["midpoint, from the base"] = midpoint.terms
+            models |= {CHAINED: case.terms(NEAREST), RESOLVED: plan.terms}
+            if trainer.task.base.model == ENCODER and (again := retrained(case, trainer)):
+                models[RETRAINED] = alone(again)
+            for model, terms in (models | {"the period's own, chained": alone(case.hidden)}).items():
+                scores[model].append(float(case.test(terms)[0]))
+            result["chosen"].append(f"{scope}: {plan.method}")
+        result[scope] = scores
+    return result | {"staleness": list(_staleness(study)) if study.spec.kind == "classification" else []}
+
+
+def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
+    """What the planner gives in a registry that lacks the period, after a backtest that knew nothing of it."""
+    index = Index().with_versions(version.but(current=True) for version in case.choices.vectors)
+    blind = [other for other in cases if other.knows_nothing_of(case.hidden.span)]
+    evidence = []
+    if blind:
+        options = backtest.options_in(blind, PLAIN)
+        option = backtest.decided(blind, options, backtest.incumbent(case.study, scope))
+        evidence = [
+            Evidence(
+                series=case.hidden.series, scope=scope, method=option.name, coefficients=option.coefficients,
+                measured=backtest.measured(case.choices.vectors), data_end=case.hidden.span.start,
+                metric=case.study.metric.name, examples=0, gain=0, interval=(0, 0), summary="", created="",
+            )
+        ]  # fmt: skip
+    return planner.plan(Query(case.hidden.task, case.hidden.span), index, lambda _: evidence)
+
+
+def _staleness(study: Study) -> Iterator[list[float]]:
+    """For each vector and later period: its own accuracy, its accuracy there, and the estimate with its range."""
+    for number, version in enumerate(study.vectors):
+        before = Profile(**version.lineage["profile"])
+        for later in study.vectors[number + 1 :]:
+            runner, rows = study.scorer.runner(study.plan(alone(version))), study.sample(later.period, "test").rows
+            after = profile_of(runner, study.spec, rows, before.temperature)
+            yield [before.accuracy or 0, after.accuracy or 0, *estimated_accuracy(before, after)]
+
+
+def _staleness_line(pairs: Any) -> str:
+    own, true, estimate, low, high = pairs.T
+    return (
+        f"estimated accuracy, {len(pairs)} pairs: off by {np.abs(estimate - true).mean():.1f} points on average and "
+        f"{np.abs(estimate - true).max():.1f} at worst, against {np.abs(own - true).mean():.1f} for assuming no change; "
+        f"{np.mean((low <= true) & (true <= high)):.0%} within the range"
+    )

@@ -1,0 +1,55 @@
+"""Folders in a store: a list of files, each a blob."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+from registry.files import file_digest, scratch_file
+from registry.interface import CachedBucket, FolderStore, Store, blob_key
+from registry.values.documents import Document
+from registry.values.manifest import Blob
+
+_Inside = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
+
+class Parcel(Document):
+    files: dict[_Inside, Blob]
+
+
+def store_at(address: str) -> Store:
+    return CachedBucket(address) if "://" in address else FolderStore(Path(address))
+
+
+def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
+    files = {}
+    for path in filter(Path.is_file, paths):
+        blob = files[path.relative_to(folder).as_posix()] = Blob(sha256=file_digest(path), size=path.stat().st_size)
+        if store.size(blob_key(blob.sha256)) != blob.size:
+            with scratch_file(store.scratch) as copy:
+                shutil.copyfile(path, copy)
+                store.take(blob_key(blob.sha256), copy)
+    return Parcel(files=files)
+
+
+def unpack(store: Store, parcel: Parcel, folder: Path) -> None:
+    for name, blob in parcel.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        store.download(blob, folder / name)
+
+
+def finished(store: Store, key: str) -> Parcel | None:
+    """The result of a finetune or a trial, if any worker has delivered it."""
+    data = store.read(_result_key(key), Parcel.limit)
+    return None if data is None else Parcel.unseal(data, f"{store}/{_result_key(key)}", "Delete it and run again.")
+
+
+def deliver(store: Store, key: str, folder: Path) -> None:
+    """The list goes last, so a worker that is lost on the way has delivered nothing."""
+    store.write(_result_key(key), pack(store, folder, folder.rglob("*")).sealed())
+
+
+def _result_key(key: str) -> str:
+    return f"results/{key}.json"

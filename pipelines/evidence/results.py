@@ -1,0 +1,136 @@
+"""What backtests and tuning give back, and store in the `details` of their evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipelines.project.layout import Project
+from registry.files import read_at_most
+from registry.tasks.bootstrap import Estimate, decimals
+from registry.values.display import Result
+from registry.values.documents import Document, Value
+from registry.values.evidence import Evidence
+from registry.values.plan import Plan
+
+CHOSEN, RETRAINED, OWN = "chosen, without text", "retrained on all earlier periods", "hidden vector"
+"""Names of rows: what `resolve` would have given, one finetune on all the past, and the hidden period's own."""
+
+
+class InPeriod(Value):
+    """One row of a backtest, in one hidden period."""
+
+    gain: Estimate
+    terms: list[tuple[str, str, float]]
+
+
+class Row(Value):
+    """One way of handling a hidden period, averaged over all of them."""
+
+    method: str
+    score: float
+    interval: tuple[float, float] | None = None
+    gain: Estimate
+    """Over `nearest`."""
+    gap_closed: Estimate | None
+    """That gain, as a share of the hidden vector's."""
+    examples: float | None = None
+    """The training that it takes for each new period, beyond the vectors that exist."""
+    seconds: float | None = None
+    periods: dict[str, InPeriod]
+
+
+class Details(Value):
+    """A backtest's table, and what it found of weights fitted to raw text."""
+
+    periods: list[str] = []  # noqa: RUF012
+    table: list[Row] = []  # noqa: RUF012
+    text_tried: bool = False
+    text_approach: str | None = None
+    """The approach that was confirmed, if any."""
+    text_gain: Estimate = Estimate(0, 0, 0)
+
+    def row(self, method: str) -> Row | None:
+        """The row of that name."""
+        return next((row for row in self.table if row.method == method), None)
+
+
+class Findings(Document):
+    """A backtest stage's output."""
+
+    evidence: list[Evidence]
+
+    @staticmethod
+    def of_project(project: Project, entry: str) -> list[Evidence]:
+        """What a task's backtest stage found, if it has one."""
+        path = project.results(entry) / "backtest.json"
+        found = project.task(entry).backtest and path.is_file()
+        return Findings.parse(read_at_most(path, Findings.limit), path).evidence if found else []
+
+
+@dataclass(frozen=True, repr=False)
+class Backtest(Result):
+    """A table of every way to resolve a hidden period, and the verdict that `resolve` now follows."""
+
+    evidence: Sequence[Evidence]
+    """For gaps, and for the future."""
+
+    @staticmethod
+    def of(evidence: Sequence[Evidence]) -> "Backtest":
+        """From the newest of this evidence for each scope."""
+        newest = {e.scope: e for e in sorted(evidence, key=lambda e: e.created) if e.scope != "period"}
+        return Backtest([newest[scope] for scope in sorted(newest, reverse=True)])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {e.scope: {"id": e.id, **e.model_dump(mode="json")} for e in self.evidence}
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {"hidden_as": e.scope, "method": row.method, "metric": e.metric, "score": row.score}
+            | dict(zip(("low", "high"), row.interval or (None, None), strict=True))
+            | dict(zip(("gain", "gain_low", "gain_high"), row.gain, strict=True))
+            | {"training_examples": row.examples, "training_seconds": row.seconds}
+            for e, row in self._rows()
+        ]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "hidden as": e.scope,
+                "method": row.method,
+                e.metric: str(Estimate(row.score, *row.interval)) if row.interval else decimals(row.score),
+                "gain over nearest": str(row.gain),
+                "training for a new period": f"{row.examples:.0f} examples, {row.seconds:.0f} s"
+                if row.examples
+                else "none" * (row.examples == 0) or None,
+            }
+            for e, row in self._rows()
+        ]
+
+    def notes(self) -> list[str]:
+        return [evidence.summary for evidence in self.evidence]
+
+    def _rows(self) -> list[tuple[Evidence, Row]]:
+        return [(e, row) for e in self.evidence for row in Details.model_validate(e.details).table]
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning(Result):
+    """What tuning found for one period, and the plan that `resolve` gives for it now."""
+
+    evidence: Evidence
+    recorded: bool
+    """Whether the gain was confirmed. If not, nothing was changed."""
+    plan: Plan
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = self.evidence.model_dump(mode="json") | {"recorded": self.recorded, "plan": self.plan.to_dict()}
+        return {"id": self.evidence.id if self.recorded else None, **fields}
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{"task": term.task, "period": term.period, "weight": term.weight} for term in self.plan.terms]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return []
+
+    def notes(self) -> list[str]:
+        return [str(self.plan), *([] if self.recorded else [self.evidence.summary])]

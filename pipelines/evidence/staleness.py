@@ -1,0 +1,232 @@
+"""Estimate from raw text whether a model has gone stale.
+
+A classifier's estimated accuracy is its accuracy on its own period, plus the change in its mean calibrated confidence.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from typing import Any
+
+from tqdm import tqdm
+
+from pipelines.data.periods import length_of, period_of
+from pipelines.data.rows import Reader
+from pipelines.data.samples import Sample
+from pipelines.data.sources import Source
+from pipelines.evidence.inputs import labels_of
+from pipelines.evidence.results import CHOSEN, OWN, Details
+from pipelines.scoring.study import Study, Terms, alone
+from pipelines.training.profile import Profile, profile_of, text_distance
+from registry.errors import InputError, some, warn
+from registry.interface import Backend
+from registry.planning.query import Query
+from registry.tasks import Row
+from registry.tasks.bootstrap import Estimate, decimals
+from registry.values.display import Result
+from registry.values.documents import digest
+from registry.values.evidence import Evidence
+from registry.values.period import Period
+
+LEAST_ROWS = 20
+NOTABLE_DROP = 3.0
+"""In points of accuracy, or percent of perplexity. The advice changes here, unless a limit is given."""
+NOTABLE_MOVE = 0.2
+_BLIND_SPOT = (
+    "This reads no labels, so it cannot see a change in what they mean. Score some labelled rows now and then."
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one period's text compares with the model's own."""
+
+    period: str
+    rows: int
+    model: str
+    """The period of the vector that was checked, or the formula of the plan."""
+    text_moved: float
+    """The distance between the mean texts. It is 0 for the same text, and 1 if they lie as far apart as single texts do."""
+    labels_moved: float | None
+    """The share of answers, in percent, that would have to change to restore the labels' shares."""
+    shares: dict[str, float]
+    reference: float | None
+    """The model's score on its own period."""
+    estimate: Estimate | None
+    drop: float | None
+    """Points of accuracy lost, or percent of perplexity gained."""
+    advice: str
+
+
+@dataclass(frozen=True, repr=False)
+class Check(Result):
+    """For each period of some raw text: how far it has moved, the estimated score, and what to do."""
+
+    task: str
+    metric: str | None
+    """`accuracy`, which is estimated; `perplexity`, which is measured; or None, for summaries."""
+    periods: Sequence[Reading]
+    max_drop: float | None
+    labels_bought: str | None
+    """What a period's own labels gained in the backtest, if there is one."""
+
+    @property
+    def stale(self) -> bool:
+        """Whether any period's drop is over `max_drop`, or over 3 if none was given."""
+        limit = NOTABLE_DROP if self.max_drop is None else self.max_drop
+        return any(reading.drop is not None and reading.drop > limit for reading in self.periods)
+
+    def to_dict(self) -> dict[str, Any]:
+        periods = [asdict(r) | {"estimate": r.estimate and r.estimate._asdict()} for r in self.periods]
+        return asdict(self) | {"periods": periods, "stale": self.stale}
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in asdict(reading).items() if name != "shares"}
+            | dict(zip(("estimate", "low", "high"), reading.estimate or [None] * 3, strict=True))
+            for reading in self.periods
+        ]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "period": r.period,
+                "rows": r.rows,
+                "model": r.model,
+                "text moved": f"{r.text_moved:.2f}",
+                "labels moved": None if r.labels_moved is None else f"{r.labels_moved:.0f}%",
+                f"{self.metric or 'score'} then": None if r.reference is None else decimals(r.reference),
+                "estimated now": r.estimate,
+                "what to do": r.advice,
+            }
+            for r in self.periods
+        ]
+
+    def notes(self) -> list[str]:
+        return list(filter(None, [self.labels_bought, _BLIND_SPOT if self.metric == "accuracy" else None]))
+
+
+def check(
+    backend: Backend, query: Query, study: Study, source: Source, reference: Source | None, by: str | None,
+    max_drop: float | None, most: int,
+) -> Check:  # fmt: skip
+    """Compare each period of the text with what training recorded, or with the rows of `reference`."""
+    metric = {"classification": "accuracy", "lm": "perplexity"}.get(study.spec.kind)
+    if max_drop is not None and not (metric and max_drop >= 0):
+        raise InputError(
+            "--max-drop takes 0 or more, for a classifier or a language model. A summary's score cannot be estimated."
+        )
+    planner, readings = backend.planner(), []
+    known = reference and _reference_rows(study, reference, most)
+    for period, rows in tqdm(
+        _by_period(source, by or length_of(study.vectors.newest.span), most).items(), "Checking", leave=False
+    ):
+        plan = planner.plan(replace(query, period=period))
+        if known:
+            terms, model = plan.terms, plan.formula.removeprefix("base + ")
+            before, then = _profile(study, terms, known), None
+        else:
+            # What training recorded is of one vector, so the plan's largest stands for it.
+            largest = max((term for term in plan.terms if term.task == plan.task), key=lambda term: term.weight)
+            version = next(version for version in study.vectors if version.period == largest.period)
+            if "profile" not in version.lineage:
+                raise InputError(
+                    f"The vector for {version.period} has no record of its own period's text. Give some rows of that "
+                    f"time{', with their labels,' * (metric == 'accuracy')} with --reference."
+                )
+            terms, model = tuple(alone(version)), version.period
+            before, then = Profile(**version.lineage["profile"]), version.lineage.get("scores", {}).get(version.period)
+        after = _profile(study, terms, rows, before.temperature)
+        estimate = drop = None
+        if metric == "accuracy":
+            then, estimate = before.accuracy, estimated_accuracy(before, after)
+            drop = (then or 0) - estimate.value
+        elif metric == "perplexity":
+            then = study.scores([(terms, Sample(known))])[0] if known else then
+            estimate = Estimate.of(study.draws([(terms, Sample(rows))])[0])
+            drop = 100 * (estimate.value / then - 1) if then else None
+        moved = text_distance(before, after)
+        shift = (
+            sum(abs(after.shares[name] - share) for name, share in before.shares.items()) / 2 if before.shares else None
+        )
+        advice = _advice(period, drop, moved, NOTABLE_DROP if max_drop is None else max_drop, metric)
+        readings.append(
+            Reading(
+                period.name,
+                len(rows),
+                model,
+                moved,
+                shift,
+                after.shares,
+                then if metric else None,
+                estimate,
+                drop,
+                advice,
+            )
+        )
+    evidence = [*planner.evidence(study.vectors[0].series), *planner.evidence(study.vectors[0].series, lapsed=True)]
+    return Check(study.vectors[0].task, metric, readings, max_drop, labels_bought(evidence))
+
+
+def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
+    """The range is the sampling error of both samples, widened by half of the change, which confidence may misjudge."""
+    assert before.accuracy is not None
+    change, right = after.confidence - before.confidence, min(max(before.accuracy, 5), 95)
+    margin = 1.96 * math.sqrt(right * (100 - right) * (1 / before.rows + 1 / after.rows)) + abs(change) / 2
+    return Estimate(*(min(max(before.accuracy + change + side * margin, 0), 100) for side in (0, -1, 1)))
+
+
+def labels_bought(evidence: Sequence[Evidence]) -> str | None:
+    """What training on a period's own labels gained over resolving it from earlier ones, in the newest backtest."""
+    found = max((e for e in evidence if e.scope == "future"), key=lambda e: e.created, default=None)
+    details = Details.model_validate(found.details) if found else Details()
+    if not (found and (own := details.row(OWN)) and (chosen := details.row(CHOSEN))):
+        return None
+    return (
+        f"In the backtest, training on a period's own rows gained {decimals(own.gain.value - chosen.gain.value)} in "
+        f"{found.metric} over the resolved model, and {own.gain} over the closest vector."
+    )
+
+
+def _advice(period: Period, drop: float | None, moved: float, limit: float, metric: str | None) -> str:
+    if drop is not None and drop > limit:
+        return f"Stale: {'label' if metric == 'accuracy' else 'collect'} some rows of {period}, and train."
+    if moved > NOTABLE_MOVE:
+        return "The text has moved: label some rows, and run `tvec score`." if metric != "perplexity" else "Nothing."
+    return "Nothing."
+
+
+def _profile(study: Study, terms: Terms, rows: Sequence[Row], temperature: float | None = None) -> Profile:
+    return profile_of(study.scorer.runner(study.plan(terms)), study.spec, rows, temperature)
+
+
+def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:
+    """Up to `most` distinct texts of each period, at random. Rows of a table without dates are today's."""
+    reader, texts = Reader(source), defaultdict[int, set[str]](set)
+    for row in reader.rows(Period.parse(date.today())):
+        texts[row.date].add(row.fields["text"])
+    reader.dropped.report()
+    dates, grouped = reader.dates.periods(), defaultdict[Period, set[str]](set)
+    for code, found in texts.items():
+        period = period_of(by, dates[code].start, min(dates).start.year)
+        grouped[period if period.contains(dates[code]) else dates[code]] |= found
+    if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
+        if len(thin) == len(grouped):
+            raise InputError(
+                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, or choose longer periods with --by."
+            )
+        warn(f"Left out, with under {LEAST_ROWS} texts: {some(thin, 12)}.")
+    return {
+        p: [{"text": text} for text in sorted(grouped[p], key=digest)[:most]] for p in sorted(grouped) if p not in thin
+    }
+
+
+def _reference_rows(study: Study, source: Source, most: int) -> list[Row]:
+    reader = Reader(source, ["label"] if study.spec.kind == "classification" else [], labels=labels_of(study))
+    rows = sorted((row.fields for row in reader.rows(Period.parse(date.today()))), key=digest)[:most]
+    reader.dropped.report()
+    if len(rows) < LEAST_ROWS:
+        raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_ROWS}.")
+    return list(rows)

@@ -1,0 +1,1 @@
+"""A project's settings and generated files: `params.yaml`, `dvc.yaml` and the layout of its outputs."""

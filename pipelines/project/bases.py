@@ -1,0 +1,81 @@
+"""What a base model can do, judged from its config, and the settings that follow from that."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pipelines.project.params import Base, Task, Training, overlaid
+from registry.errors import InputError
+from registry.files import write_json
+from registry.interface import fetch
+
+ORIGIN = "origin.json"
+"""Says where a fetched base came from."""
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def is_encoder(config: dict[str, Any]) -> bool:
+    """Whether a model only reads text, as BERT does."""
+    if config.get("is_encoder_decoder") or config.get("is_decoder") or _named_as_generator(config):
+        return False
+    from transformers.models.auto import modeling_auto
+
+    return config.get("model_type") in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def check_can_do(kind: str, config: dict[str, Any], name: str) -> None:
+    """Refuse a base that cannot be trained for this kind of task."""
+    if _named_as_generator(config):
+        return
+    from transformers.models.auto import modeling_auto
+
+    encoder = is_encoder(config)
+    if encoder and kind != "classification":
+        raise InputError(
+            f"base.model: {name} is an encoder, which can classify but not do {kind}. "
+            "Give the task a base that generates text, such as google-t5/t5-small."
+        )
+    heads = ["SEQUENCE_CLASSIFICATION"] if encoder else ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
+    if not any(config.get("model_type") in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads):
+        raise InputError(
+            f"base.model: {name}, of the type {config.get('model_type')!r}, is no text model that transformers can train "
+            f"for {kind}. Name an encoder, an encoder-decoder or a decoder-only language model."
+        )
+
+
+def settled(task: Task, config: dict[str, Any]) -> Task:
+    """The task, with an encoder's own defaults for the keys that it leaves out."""
+    check_can_do(task.kind, config, task.base.model)
+    if not is_encoder(config):
+        return task
+    # Wider models need smaller steps. The rates are those that suit MiniLM, whose width is 384.
+    rate = min(1, 384 / int(config.get("hidden_size") or config.get("dim") or 768))
+    defaults = {
+        "lora": {"dropout": 0},
+        "epochs": 2,
+        "batch_size": 16,
+        "accumulation": 1,
+        "learning_rate": rate * (3e-3 if task.training.method == "lora" else 1e-4),
+        "head_learning_rate": rate * 1e-2,
+        "dropout": False,
+        "balance": True,
+    }
+    training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
+    return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
+
+
+def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
+    """Put a base's files in a new folder: copies, or with `link`, links to them."""
+    files = fetch(base.model, base.revision)
+    folder.mkdir(parents=True)
+    for path in files:
+        (folder / path.name).symlink_to(path.resolve()) if link else shutil.copyfile(path, folder / path.name)
+    snapshot = files[0].parent
+    revision = snapshot.name if snapshot.parent.name == "snapshots" else None
+    write_json(folder / ORIGIN, {"model": base.model, "revision": revision})
+
+
+def _named_as_generator(config: dict[str, Any]) -> bool:
+    """This settles the usual cases without the seconds that importing transformers takes."""
+    hears_or_sees = "num_mel_bins" in config or "encoder" in config
+    return any(str(name).endswith(_GENERATORS) for name in config.get("architectures") or ()) and not hears_or_sees

@@ -1,0 +1,76 @@
+"""A project: its parameters, and where its stages keep things."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from pipelines.project.bases import ORIGIN, settled
+from pipelines.project.params import Params, Task, parse_params, read_yaml
+from registry.errors import InputError
+from registry.files import StrPath, read_json
+from registry.interface import config_of
+from registry.values.manifest import TaskSpec
+from registry.values.names import suggestion
+
+
+class Project:
+    """A folder with a `params.yaml`, and the paths of its outputs. An entry is a key of `tasks` there."""
+
+    def __init__(self, root: Path = Path()) -> None:
+        self.root = root
+        self.outputs = root / "outputs"
+        self.base = self.outputs / "base"
+        self.report = self.outputs / "report.html"
+        self.receipt = root / "mlruns" / "pipeline.json"
+        self.scratch = root / ".tvec"
+        """Caches and unfinished work. Nothing is lost but time if it is deleted."""
+        self.scores = self.scratch / "scores"
+
+    @cached_property
+    def params(self) -> Params:
+        return parse_params(read_yaml(self.root / "params.yaml"))
+
+    @property
+    def registry(self) -> StrPath:
+        """Where it registers. A project never writes to the registry of a folder above it."""
+        return os.environ.get("TVEC_REGISTRY") or self.receipt.parent
+
+    def matrix(self, entry: str) -> Path:
+        """The file with every vector's score on every period."""
+        return self.results(entry) / "scores.csv"
+
+    def task(self, entry: str) -> Task:
+        if entry not in self.params.tasks:
+            raise InputError(f"params.yaml has no task {entry!r}. {suggestion(entry, self.params.tasks)}")
+        return self.params.tasks[entry]
+
+    def settled(self, entry: str) -> Task:
+        """The task with the defaults that its base gives it. A base that was already fetched needs no network."""
+        task, fetched = self.task(entry), self.base_of(entry)
+        same = (fetched / ORIGIN).is_file() and read_json(fetched / ORIGIN)["model"] == task.base.model
+        local = Path(task.base.model).expanduser().is_dir()
+        return settled(task, config_of(str(fetched) if same and not local else task.base.model, task.base.revision))
+
+    def spec(self, entry: str) -> TaskSpec:
+        """What the entry's vectors record of their task."""
+        return self.task(entry).spec(read_json(self.splits(entry) / "labels.json")["labels"])
+
+    def has_own_base(self, entry: str) -> bool:
+        """Whether a task's base is not the project's."""
+        return self.task(entry).base != self.params.base
+
+    def base_of(self, entry: str) -> Path:
+        """The folder that a task's base is fetched into."""
+        return self.outputs / "bases" / entry if self.has_own_base(entry) else self.base
+
+    def settings(self, name: str) -> Path:
+        return self.outputs / "settings" / f"{name}.json"
+
+    def splits(self, entry: str) -> Path:
+        return self.outputs / "splits" / entry
+
+    def vectors(self, entry: str) -> Path:
+        return self.outputs / "vectors" / entry
+
+    def results(self, entry: str) -> Path:
+        return self.outputs / "results" / entry

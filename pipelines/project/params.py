@@ -1,0 +1,295 @@
+"""`params.yaml`, validated. docs/pipeline.md describes each key."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from pipelines.data.settings import Data, Section
+from registry.errors import InputError, some
+from registry.tasks import kind_name
+from registry.values.manifest import TaskSpec, check_labels
+from registry.values.names import DEFAULT_DOMAIN, LM, Key, key
+from registry.values.period import Period
+
+Experiment = Literal[
+    "misalignment",
+    "seasonality",
+    "similarity",
+    "interpolation",
+    "analogy",
+    "soups",
+    "online",
+    "swaps",
+    "layers",
+]
+Precision = Literal["auto", "bf16", "fp32"]
+Variant = Literal["all-periods", "online"]
+Promote = Literal["always", "baseline", "better"]
+_SOURCES = ("path", "dataset", "builtin")
+
+
+def _canonical(value: object) -> str:
+    """DVC names stages and folders after the text as it is typed."""
+    name = Period.parse(str(value)).name
+    if name != str(value) or not isinstance(value, str | int):
+        raise ValueError(f'write {value} as "{name}", with the quotes')
+    return name
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if twice := {value for value in values if values.count(value) > 1}:
+        raise ValueError(f"{some(sorted(twice))} is listed twice")
+    return values
+
+
+def _switch(value: object) -> object:
+    """`true` stands for a section with its defaults."""
+    return {} if value is True else None if value is False else value
+
+
+Periods = Annotated[tuple[Annotated[str, BeforeValidator(_canonical)], ...], AfterValidator(_distinct)]
+
+
+class Base(Section):
+    """The model that is finetuned: a hub name or a folder."""
+
+    model: str
+    revision: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, fields: Any) -> Any:
+        return {"model": fields} if isinstance(fields, str) else fields
+
+
+class Lora(Section):
+    rank: PositiveInt = 8
+    alpha: PositiveFloat = 32
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    targets: tuple[str, ...] | None = None
+
+
+class Training(Section):
+    method: Literal["lora", "full"] = "lora"
+    lora: Lora = Lora()
+    epochs: PositiveInt = 1
+    batch_size: PositiveInt = 2
+    accumulation: PositiveInt = 8
+    learning_rate: PositiveFloat = 8e-4
+    schedule: Literal["linear", "constant"] = "linear"
+    dropout: bool = True
+    precision: Precision = "auto"
+    max_examples: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 42
+    tokens_per_pass: PositiveInt = 2048
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 300
+    start: Literal["base", "previous"] = "base"
+    head_learning_rate: PositiveFloat | None = None
+    balance: bool | None = None
+    replay: Annotated[float, Field(ge=0, le=10)] | None = None
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide one finetune's result, given the vector that it starts from."""
+        ignored = {"checkpoint_seconds", "start", *(["lora"] if self.method == "full" else [])}
+        # A key that is not set is left out, so that a new key makes no project train again.
+        ignored |= {name for name in ("head_learning_rate", "balance", "replay") if getattr(self, name) is None}
+        return self.model_dump(mode="json", exclude=ignored)
+
+
+class Evaluation(Section):
+    precision: Precision = "fp32"
+    rows: PositiveInt | None = None
+    budget: PositiveInt = 24
+    steps: PositiveInt = 10
+
+
+class Backtest(Section):
+    """How a backtest is run."""
+
+    rows: PositiveInt = 1000
+    budget: PositiveInt = 24
+    retrain: bool = False
+
+
+class Ray(Section):
+    cpus: PositiveFloat = 1
+    gpus: Annotated[float, Field(ge=0)] = 0
+    store: str | None = None
+
+
+class Task(Section, TaskSpec):
+    """A task as its vectors describe it, with its data and how it is trained, scored and promoted."""
+
+    name: Key
+    domain: Key
+    base: Base
+    kind: Annotated[str, AfterValidator(kind_name)]
+    label_map: dict[str, str] = {}
+    """The word for each of the data's labels. Users type it under `labels`."""
+    label_case: Literal["lower", "own"] | None = None
+    periods: Annotated[Periods, Field(min_length=1)]
+    test_periods: Periods = ()
+    variants: Annotated[tuple[Variant, ...], AfterValidator(_distinct)] = ()
+    experiments: Annotated[tuple[Experiment, ...], AfterValidator(_distinct)] = ()
+    data: Data = Data()
+    training: Training = Training()
+    evaluation: Evaluation = Evaluation()
+    backtest: Annotated[Backtest | None, BeforeValidator(_switch)] = None
+    promote: Promote = "always"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _labels_as_typed(cls, fields: Any) -> Any:
+        typed = fields.get("labels") if isinstance(fields, dict) else None
+        if not isinstance(typed, dict | list | tuple) or "label_map" in fields:
+            return fields
+        pairs = typed.items() if isinstance(typed, dict) else zip(typed, typed, strict=True)
+        words = {str(raw): str(word).strip() for raw, word in pairs}
+        return fields | {"labels": list(dict.fromkeys(words.values())), "label_map": words}
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        check_labels(self.labels, self.kind)
+        if self.training.balance and self.kind != "classification":
+            raise ValueError(f"`training.balance` is for classification, not for {self.kind}. Remove it")
+        if self.name == LM and self.kind != LM:
+            raise ValueError("the name lm is kept for language modelling. Rename the task")
+        if "online" in self.experiments and "online" not in self.variants:
+            raise ValueError("the experiment `online` needs the online run. Add `online` to `variants`")
+        return self
+
+    @property
+    def all_periods(self) -> list[Period]:
+        return sorted(map(Period.parse, {*self.periods, *self.test_periods}))
+
+    @property
+    def chained(self) -> bool:
+        """Whether each period starts from the vector before it."""
+        return self.training.start == "previous"
+
+    def spec(self, labels: Sequence[str]) -> TaskSpec:
+        """What its vectors record of it, once the data has shown its labels."""
+        return TaskSpec(**self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
+
+    def recorded(self) -> dict[str, Any]:
+        """What a version's lineage keeps, so that a backtest can train as the version was trained."""
+        fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation"}
+        return self.model_dump(mode="json", include={**dict.fromkeys(fields, True), "data": {"max_rows", "balance"}})
+
+
+class _Shared(Section):
+    """The top level. A task inherits all but `ray`, and may override any part."""
+
+    domain: Key = DEFAULT_DOMAIN
+    base: Base | None = None
+    data: Data = Data()
+    training: Training = Training()
+    evaluation: Evaluation = Evaluation()
+    promote: Promote = "always"
+    ray: Ray = Ray()
+
+
+class _AsTyped(_Shared):
+    tasks: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
+
+
+class Params(_Shared):
+    tasks: dict[str, Task]
+
+    @model_validator(mode="after")
+    def _one_owner_for_each_vector(self) -> Self:
+        owners: dict[tuple[str, str, str], str] = {}
+        for entry, task in self.tasks.items():
+            if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", entry):
+                raise ValueError(f"tasks: {entry!r} names stages and folders, so use letters, digits, - and _")
+            for made in (*task.periods, *task.variants):
+                if (other := owners.setdefault((task.domain, task.name, made), entry)) != entry:
+                    raise ValueError(f"tasks: both {other} and {entry} train {made} of {task.name}. Remove one")
+            if "analogy" in task.experiments and not self.language_models(entry):
+                raise ValueError(
+                    f"tasks.{entry}.experiments: `analogy` needs another task, named lm, with its domain and base"
+                )
+        return self
+
+    def language_models(self, entry: str) -> list[str]:
+        """The entries that train the `lm` vectors for this one's analogies."""
+        own = self.tasks[entry]
+        return [
+            e
+            for e, task in self.tasks.items()
+            if (task.domain, task.name, task.base) == (own.domain, LM, own.base) and own.name != LM
+        ]
+
+
+def read_yaml(path: Path) -> Any:
+    """As DVC reads it: YAML 1.2, where `no` is a word and a repeated key is an error."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    if not path.is_file():
+        raise InputError(f"There is no {path}. Run this in a project's folder, or make one with `tvec init`.")
+    try:
+        return YAML(typ="safe", pure=True).load(path)
+    except (YAMLError, ValueError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", None)
+        where = "" if line is None else f" at line {line + 1}"
+        raise InputError(f"{path} is not valid YAML{where}: {getattr(error, 'problem', error)}.") from None
+
+
+def parse_params(fields: Any) -> Params:
+    """Validate the fields of a `params.yaml`, and give each task what it inherits."""
+    try:
+        typed = _AsTyped.model_validate(fields)
+        tasks = {}
+        for entry, own in typed.tasks.items():
+            shared = {name: fields[name] for name in ("data", "training", "evaluation", "promote") if name in fields}
+            if isinstance(own.get("data"), dict) and own["data"].keys() & _SOURCES:
+                shared["data"] = {k: v for k, v in shared.get("data", {}).items() if k not in (*_SOURCES, "pattern")}
+            defaults = {"name": entry, "domain": typed.domain, **({"kind": LM} if key(entry) == LM else {})}
+            tasks[entry] = overlaid(defaults | ({"base": typed.base} if typed.base else {}) | shared, own)
+        params = Params.model_validate(fields | {"tasks": tasks})
+    except ValidationError as error:
+        raise InputError(f"params.yaml: {explained(error)}") from None
+    for entry, task in params.tasks.items():
+        if sum(getattr(task.data, source) is not None for source in _SOURCES) != 1:
+            raise InputError(
+                f"params.yaml: tasks.{entry}: its data needs one source. "
+                "Set `data.path` to a file, or `data.dataset` to a hub name."
+            )
+    return params
+
+
+def overlaid(under: Any, over: Any) -> Any:
+    """Nested settings, with those of `over` in the place of those of `under`."""
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {name: overlaid(under.get(name), value) for name, value in over.items()}
+
+
+def explained(error: ValidationError) -> str:
+    """The first mistake in some settings, with its key and its remedy."""
+    problem = error.errors()[0]
+    where = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "missing":
+        return f"{where} is missing. Add it."
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        remedies = {
+            "tuple_type": 'Write a list, as in ["2015", "2016"]',
+            "too_short": "List at least one",
+            "model_type": "Write keys and values under it",
+            "dict_type": "Write keys and values under it",
+        }
+        message = f"{problem['input']!r:.80} will not do. {remedies.get(problem['type'], message)}"
+    return f"{where}: " * bool(where) + message + "." * (message[-1] not in ".?")

@@ -1,0 +1,33 @@
+"""Split a task's data, and find its labels."""
+
+from pathlib import Path
+
+from pipelines.data.rows import Reader
+from pipelines.data.sources import Source
+from pipelines.data.split import MAX_LABELS, Summary, split
+from pipelines.project.params import Task
+from registry.errors import InputError, some, warn
+from registry.files import write_json
+from registry.tasks import kind
+
+
+def split_task(task: Task, source: Source, out: Path, where: str) -> Summary:
+    """Write the splits and `labels.json` into a new folder. `where` names the task in messages."""
+    answer = kind(task.kind).ANSWER
+    out.mkdir(parents=True)
+    summary = split(Reader(source, [answer] if answer else [], labels=task.label_map), task.all_periods, out)
+    needs = [(p, "train", "periods") for p in task.periods]
+    needs += [(p.name, "test", "periods" if p.name in task.periods else "test_periods") for p in task.all_periods]
+    for period, part, key in needs:
+        if not summary.counts.get(period, {}).get(part):
+            raise InputError(f"{where}.{key}: {period} has no {part} rows. Remove it, or add data.")
+    if answer == "label" and not 2 <= len(summary.labels) <= MAX_LABELS:
+        raise InputError(
+            f"{where} needs 2 to {MAX_LABELS} labels, and its data has: {some(summary.labels)}. "
+            "Check `data.columns.label` and `labels`."
+        )
+    if unseen := set(task.labels) - set(summary.labels):
+        warn(f"No row of {task.name} has the label {some(sorted(unseen))}.")
+    found = [summary.spellings[label] for label in summary.labels] if task.label_case == "own" else summary.labels
+    write_json(out / "labels.json", {"labels": task.labels or found})
+    return summary

@@ -1,0 +1,1 @@
+"""Scores of plans on a series' data, cached so that nothing is measured twice."""

@@ -1,0 +1,156 @@
+"""A train-period by test-period table of scores, and the paper's analyses of it (3.1, 3.2, 4.2, A.1, A.2)."""
+
+import csv
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipelines.project.layout import Project
+from registry.errors import InputError
+from registry.files import new_file
+from registry.interface import Array
+from registry.tasks import kind
+from registry.tasks.score import flags_of
+from registry.values.period import Period
+
+KEYS = ("train_period", "eval_period")
+
+
+class Cell(NamedTuple):
+    """One vector on one period's test split. What is not known is NaN."""
+
+    score: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    cosine: float = math.nan
+    """Between the vector and that period's own."""
+    commonest_label: float = math.nan
+    """The score of always giving it."""
+    distinct_answers: float = math.nan
+
+
+COLUMNS = Cell._fields[1:]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Scores of each vector on each period. Rows are training periods and columns test periods. A gap is NaN."""
+
+    metric: str
+    higher_is_better: bool
+    trained: list[Period]
+    tested: list[Period]
+    cells: Mapping[tuple[Period, ...], Cell]
+
+    @staticmethod
+    def of(metric: str, higher_is_better: bool, cells: Mapping[tuple[Period, ...], Cell]) -> "Matrix":
+        """From the cell of each pair of a training and a test period."""
+        trained, tested = (sorted({pair[side] for pair in cells}) for side in (0, 1))
+        return Matrix(metric, higher_is_better, trained, tested, cells)
+
+    @staticmethod
+    def of_project(project: Project, entry: str) -> "Matrix":
+        """What a project's evaluation stage saved."""
+        metric = kind(project.task(entry).kind).METRIC
+        if not (path := project.matrix(entry)).is_file():
+            raise InputError(f"There is no {path} yet. Run `dvc repro`.")
+        with path.open(newline="") as file:
+            cells = {
+                tuple(Period.parse(row[key]) for key in KEYS): Cell(
+                    *(float(row.get(name) or "nan") for name in (metric.name, *COLUMNS))
+                )
+                for row in csv.DictReader(file)
+            }
+        return Matrix.of(*metric, cells)
+
+    def save(self, path: Path) -> None:
+        """Write it as the CSV that `dvc plots` draws."""
+        with new_file(path) as temporary, temporary.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow([*KEYS, self.metric, *COLUMNS])
+            writer.writerows([*pair, *("" if math.isnan(n) else n for n in cell)] for pair, cell in self.cells.items())
+
+    @cached_property
+    def scores(self) -> Array:
+        """The cells' scores."""
+        return self.grid("score")
+
+    def grid(self, field: str) -> Array:
+        """One field of every cell."""
+        return np.array([[getattr(self.cells.get((a, b), Cell()), field) for b in self.tested] for a in self.trained])
+
+    def flags(self, period: Period) -> tuple[str, ...]:
+        """What a classifier's score on its own period shows to be wrong with it."""
+        cell = self.cells.get((period, period), Cell())
+        if math.isnan(cell.commonest_label):
+            return ()
+        return flags_of(cell.score, cell.commonest_label, 1 if cell.distinct_answers == 1 else None)
+
+    @property
+    def percent(self) -> Array:
+        """The difference from each test period's mean."""
+        means = np.nanmean(self.scores, axis=0)
+        return np.asarray(100 * (self.scores - means) / np.where(means == 0, np.nan, np.abs(means)))
+
+    @property
+    def degradation(self) -> Array:
+        """`percent`, with positive meaning worse."""
+        return self._worse(self.percent)
+
+    def td(self, normalized: bool) -> tuple[float | None, float | None]:
+        """The slope against years of misalignment, and its R², each averaged over the test periods."""
+        values, slopes, fits = self.degradation if normalized else self._worse(self.scores), [], []
+        for column, period in zip(values.T, self.tested, strict=True):
+            known = ~np.isnan(column)
+            years = np.array([float(period.distance(other)) / 12 for other in self.trained])[known]
+            if len(set(years)) > 1:
+                slopes.append(float(np.polyfit(years, column[known], 1)[0]))
+                fits.append(_pearson(years, column[known]))
+        return _mean(slopes), _mean([r**2 for r in fits if r is not None])
+
+    def seasons(self) -> dict[str, Array] | None:
+        """Degradation by how two months relate. Other months of the same year are in no group."""
+        if any(period.length != 1 for period in (*self.trained, *self.tested)):
+            return None
+        month, year = (
+            np.equal.outer(*([getattr(p.start, unit) for p in side] for side in (self.trained, self.tested)))
+            for unit in ("month", "year")
+        )
+        groups = {"aligned": month & year, "same_month": month & ~year, "other": ~month & ~year}
+        return {name: self.degradation[cells & ~np.isnan(self.degradation)] for name, cells in groups.items()}
+
+    def pearson_r(self, cosines: Array | None = None) -> float | None:
+        """The correlation of degradation with its own cosines or with others, the diagonal included."""
+        cosines = self.grid("cosine") if cosines is None else cosines
+        known = ~np.isnan(cosines + self.degradation)
+        return _pearson(cosines[known], self.degradation[known])
+
+    def summary(self) -> dict[str, Any]:
+        seasons = self.seasons() or dict.fromkeys(("aligned", "same_month", "other"), np.empty(0))
+        return {
+            "metric": self.metric,
+            "higher_is_better": self.higher_is_better,
+            "train_periods": len(self.trained),
+            "eval_periods": len(self.tested),
+            "gaps": int(np.isnan(self.scores).sum()),
+            **dict(zip(("td_score", "td_r2"), self.td(normalized=False), strict=True)),
+            **dict(zip(("td_score_normalized", "td_r2_normalized"), self.td(normalized=True), strict=True)),
+            "pearson_r": self.pearson_r(),
+            "seasonality": {name: _mean(values.tolist()) for name, values in seasons.items()},
+        }
+
+    def _worse(self, values: Array) -> Array:
+        return -values if self.higher_is_better else values
+
+
+def _pearson(x: Array, y: Array) -> float | None:
+    return float(np.corrcoef(x, y)[0, 1]) if len(x) > 1 and np.ptp(x) and np.ptp(y) else None
+
+
+def _mean(values: list[float]) -> float | None:
+    return float(np.mean(values)) if values else None

@@ -1,0 +1,30 @@
+"""One loaded model, switched in place from plan to plan."""
+
+from typing import Any
+
+from registry.interface import Objects, Resolved, merge_of
+from registry.tasks.loading import best_device
+from registry.tasks.runner import Runner
+from registry.values.manifest import TaskSpec
+from registry.values.plan import Plan
+
+
+class LiveModel:
+    """One loaded model that is switched from plan to plan. Not for two threads at once."""
+
+    def __init__(self) -> None:
+        self._model: tuple[object, Any] = (None, None)
+        self._tokenizer: tuple[object, Any] = (None, None)
+
+    def become(self, plan: Plan, objects: Objects) -> tuple[Runner, TaskSpec | None]:
+        """Switch to a plan, and give its task. It loads anew only if it cannot hold the plan, as for more tokens."""
+        found, merge = Resolved(plan, objects), merge_of(plan, objects)
+        layout = {name: (tensor.dtype, tensor.shape) for name, tensor in merge.tensors.items()}
+        architecture = (layout, merge.lead.manifest.settings)
+        if self._model[0] != architecture:
+            self._model = (None, None)
+            self._model = (architecture, found.model.to(best_device()).requires_grad_(False))
+        files = {name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"}
+        if self._tokenizer[0] != files:
+            self._tokenizer = (files, found.tokenizer)
+        return Runner(found.apply(self._model[1]), self._tokenizer[1]), found.task

@@ -1,0 +1,1 @@
+"""What each stage of `dvc.yaml` does with a project's folders."""

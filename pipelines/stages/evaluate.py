@@ -1,0 +1,55 @@
+"""The stages that measure: every vector on every period, the experiments, and the backtest."""
+
+from pipelines import experiments
+from pipelines.data.samples import Splits
+from pipelines.project.layout import Project
+from pipelines.project.params import Backtest as BacktestSettings
+from pipelines.scoring.matrix import Matrix
+from pipelines.scoring.study import Study
+from pipelines.training.trainer import Trainer
+from registry.errors import warn
+from registry.files import write_file, write_json
+from registry.values.display import table
+
+
+def evaluate(project: Project, entry: str) -> None:
+    """Score every vector on the test split of every period."""
+    matrix = Study.of(project, entry).matrix()
+    matrix.save(project.matrix(entry))
+    scores = {a.name: {b.name: matrix.cells[a, b].score for b in matrix.tested} for a in matrix.trained}
+    write_json(project.results(entry) / "metrics.json", {matrix.metric: scores})
+    lines = [(name, *(f"{score:.1f}" for score in row.values())) for name, row in scores.items()]
+    if project.task(entry).kind == "classification":
+        lines.append(("commonest label", *(f"{score:.1f}" for score in matrix.grid("commonest_label")[0])))
+    print(table((f"{matrix.metric} of, on", *matrix.tested), lines))
+    for period in matrix.trained:
+        for flag in matrix.flags(period):
+            warn(f"The model of {entry} for {period} is flagged. {flag}")
+
+
+def experiment(project: Project, entry: str, name: str) -> None:
+    """Run one of the paper's experiments."""
+    with_lm = name == "analogy"
+    finding = experiments.run(
+        name, lambda: Study.of(project, entry, with_lm=with_lm), lambda: Matrix.of_project(project, entry)
+    )
+    write_json(project.results(entry) / f"{name}.json", finding.model_dump(mode="json"))
+    print(finding.sentence)
+
+
+def backtest(project: Project, entry: str) -> None:
+    """Backtest a task's outputs. The evidence reaches the registry with its vectors, in the last stage."""
+    from pipelines.evidence import backtest as backtesting
+    from pipelines.evidence.inputs import with_splits
+    from pipelines.evidence.results import Backtest, Findings
+
+    study, settings = Study.of(project, entry, with_lm=True), project.task(entry).backtest or BacktestSettings()
+    study = with_splits(study, Splits(project.splits(entry), dict.fromkeys(("validation", "test"), settings.rows)))
+    drafts = study.scorer.objects
+    found = []
+    if len(study.vectors) > 1:
+        found = backtesting.backtest(
+            study, lambda: Trainer.of(project, entry, drafts), settings.budget, settings.retrain
+        )
+    write_file(project.results(entry) / "backtest.json", Findings(evidence=found).to_bytes())
+    print(Backtest.of(found) if found else f"{entry} has one period, so there is nothing to backtest yet.")

@@ -1,0 +1,48 @@
+"""The last stage: put the project's runs, vectors and evidence in the registry. Repeating it changes nothing."""
+
+import json
+import os
+from pathlib import Path
+
+from pipelines.evidence.results import Findings
+from pipelines.project.layout import Project
+from pipelines.publishing import publish
+from pipelines.scoring.matrix import Matrix
+from pipelines.tracking import record_evidence
+from pipelines.training.trainer import Trainer
+from registry.files import file_digest, read_json, write_file
+from registry.interface import Backend, Drafts, Tracker, backend_of
+from registry.values.version import Version, Versions, now
+
+
+def register(project: Project) -> None:
+    """The receipt records what the pipeline last registered, so that it can tell news from a choice made by hand."""
+    backend, drafts, registered = backend_of(project.registry), Drafts(), Versions()
+    last = read_json(project.receipt).get("vectors", {}) if project.receipt.exists() else {}
+    hold = "It is the result of `dvc exp run`." if os.environ.get("DVC_EXP_BASELINE_REV") else None
+    for entry, task in project.params.tasks.items():
+        trainer = Trainer.of(project, entry, drafts)
+        done = {name: trainer.read(project.vectors(entry) / name) for name in (*task.periods, *task.variants)}
+        matrix = Matrix.of_project(project, entry)
+        versions = publish(backend, trainer, done, matrix, lambda version, _: last.get(_slot(version)), hold)
+        registered += versions
+        if not hold:
+            last |= {_slot(version): version.vector for version in versions}
+        if evidence := Findings.of_project(project, entry):
+            record_evidence(backend, evidence)
+    log_report(backend, project, project.report)
+    write_file(project.receipt, json.dumps({"format": 1, "vectors": last}, indent=2, sort_keys=True).encode())
+    print(registered)
+
+
+def log_report(backend: Backend, project: Project, path: Path) -> None:
+    """Put a report in MLflow, as a run named after the time."""
+    domain, name = project.params.domain, f"report {now()[:19].replace('T', ' ')}"
+    tags = {"domain": domain, "mlflow.note.content": "The report is this run's artifact."}
+    Tracker(backend.mlflow()).log_result(
+        f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags
+    )
+
+
+def _slot(version: Version) -> str:
+    return f"{version.name}@{version.period}"

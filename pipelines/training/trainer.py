@@ -1,0 +1,157 @@
+"""One task's finetunes: which there are to do, in what order, and the vectors that they give."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from pipelines.project.bases import ORIGIN
+from pipelines.project.layout import Project
+from pipelines.project.params import Task
+from pipelines.training.jobs import RECORD, Job, Run, read_run
+from registry.files import file_digest, read_json
+from registry.interface import Draft, Drafts, base_name_of, draft_base, draft_vector
+from registry.values.documents import digest
+from registry.values.manifest import TaskSpec
+from registry.values.period import Period
+from registry.values.timeline import Timeline
+from registry.values.version import Version
+
+Watcher = Callable[[], AbstractContextManager[Callable[[Run], None]]]
+"""For each finetune, gives the function that is shown its record after every step."""
+
+
+class Finetune(NamedTuple):
+    """A finished job."""
+
+    run: Run | None
+    """None if it was found in a registry."""
+    versions: list[Version]
+    """In order of time. Only the online run has more than one."""
+
+
+@dataclass
+class Trainer:
+    """Trains a task, and reads the results as vectors where they lie. It needs no registry."""
+
+    task: Task
+    spec: TaskSpec
+    base_folder: Path
+    splits: Path
+    scratch: Path
+    """Where unfinished work is kept, for a later call to take up."""
+    drafts: Drafts = field(default_factory=Drafts)
+    git_commit: str | None = None
+    watcher: Watcher = lambda: nullcontext(lambda _: None)
+
+    @staticmethod
+    def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
+        """The trainer of one of a project's tasks."""
+        folders = project.base_of(entry), project.splits(entry), project.scratch
+        return Trainer(project.settled(entry), project.spec(entry), *folders, drafts or Drafts(), _commit(project.root))
+
+    @cached_property
+    def base(self) -> Draft:
+        """The base, hashed."""
+        return self.drafts.keep(draft_base(self.base_folder))
+
+    def all(self, finish: Callable[[Job], Finetune], known: Iterable[Version] = ()) -> dict[str, Finetune]:
+        """Have `finish` do each period's job in order of time, then each variant's.
+
+        A chain may go on from the `known` vectors of other periods.
+        """
+        done: dict[str, Finetune] = {}
+        earlier = [version for version in known if version.period not in self.task.periods]
+        for period in sorted(map(Period.parse, self.task.periods)):
+            done[period.name] = finish(self.job(period.name, after=earlier if self.task.chained else ()))
+            earlier += done[period.name].versions
+        return done | {name: finish(self.job(name)) for name in self.task.variants}
+
+    def job(self, name: str, periods: Sequence[str] = (), after: Iterable[Version] = ()) -> Job:
+        """The finetune of a period or a variant; or under any other name, one on these periods' data.
+
+        It starts from the last of the vectors `after` that ends before its data begins, or else from the base.
+        """
+        data = sorted(map(Period.parse, periods or (self.task.periods if name in self.task.variants else [name])))
+        last_day = max(period.end for period in data) - timedelta(days=1)
+        earlier = Timeline.of(version for version in after if version.span.end <= data[0].start)
+        one_period = len(data) == 1 and name not in self.task.variants
+        return Job(
+            name=name,
+            period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
+            spec=self.spec,
+            training=self.task.training,
+            base=self._origin,
+            data={period.name: file_digest(self.splits / period.name / "train.jsonl") for period in data},
+            parent=earlier.newest.vector if earlier else None,
+            earlier=tuple(v.period for v in earlier if v.period in self.task.periods and self.task.training.replay),
+        )
+
+    def result(self, job: Job) -> Path:
+        """The folder in which a job's result appears. DVC deletes a stage's outputs first, so it is not one of those."""
+        return self.scratch / "training" / job.key / "result"
+
+    def train(self, job: Job) -> Path:
+        """Do a job, unless an earlier call or Ray has, and return its result's folder."""
+        if not (self.result(job) / RECORD).exists():
+            from pipelines.training.finetune import finetune
+
+            parent = self.drafts.open(job.parent) if job.parent else None
+            with self.watcher() as watch:
+                finetune(job, self.base_folder, self.splits, self.result(job).parent, self.git_commit, watch, parent)
+        return self.result(job)
+
+    def discard(self, job: Job) -> None:
+        """Delete what a job left in the scratch folder."""
+        shutil.rmtree(self.result(job).parent, ignore_errors=True)
+
+    def read(self, folder: Path) -> Finetune:
+        """A finished job's vectors."""
+        run, task, versions = read_run(folder), self.task, []
+        lineage = run.model_dump(mode="json", include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
+        lineage |= run.model_dump(mode="json", include={"parent", "profile"}, exclude_none=True)
+        for period, checkpoint in run.checkpoints.items():
+            with draft_vector(folder / checkpoint, self.base, self.spec) as draft:
+                self.drafts.keep(draft)
+            versions.append(
+                Version(
+                    domain=task.domain,
+                    task=task.name,
+                    variant=run.name if run.name in task.variants else None,
+                    base=self.base.manifest.id,
+                    base_name=base_name_of(task.base.model),
+                    period=period,
+                    vector=draft.manifest.id,
+                    lineage=lineage | {"job": run.key, "settings": task.recorded()},
+                )
+            )
+        return Finetune(run, sorted(versions, key=lambda version: version.span))
+
+    @cached_property
+    def _origin(self) -> dict[str, str | None]:
+        files = {path.name: file_digest(path) for path in self.base_folder.iterdir()}
+        return read_json(self.base_folder / ORIGIN) | {"files": digest(files)}
+
+
+def say_why(job: Job, data_hash: object, parent: object) -> None:
+    """Say why a period that was trained on this data, from this parent, is trained again."""
+    if job.parent != parent:
+        cause = "the vector that it starts from has changed"
+    else:
+        cause = (
+            "its data has changed" if job.data.get(job.name, data_hash) != data_hash else "its settings have changed"
+        )
+    print(f"Training {job.name} again: {cause}.", file=sys.stderr)
+
+
+def _commit(root: Path) -> str | None:
+    if not shutil.which("git"):
+        return None
+    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, check=False).stdout.strip() or None

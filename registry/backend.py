@@ -1,0 +1,154 @@
+"""A registry's catalog and store put together: what `Registry` and the pipelines both stand on."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from registry.catalog.folder import FolderCatalog
+from registry.catalog.location import Location
+from registry.catalog.server import MlflowCatalog
+from registry.catalog.tracker import Tracker
+from registry.errors import StoreError
+from registry.planning.planner import Planner
+from registry.planning.query import Query
+from registry.resolved import Resolved
+from registry.store.objects import Store
+from registry.tables.memory import Table
+from registry.values.documents import canonical, digest
+from registry.values.evidence import Evidence
+from registry.values.index import EvidenceRef, Index
+from registry.values.names import LM
+from registry.values.plan import Plan
+from registry.values.version import Series, Version
+from registry.weights.reader import ObjectReader
+
+if TYPE_CHECKING:
+    from registry.operations.add import Addition
+    from registry.tasks.score import Score
+    from registry.weights.ingest.draft import Draft
+
+
+class Backend:
+    """The operations of a registry that take and give values, where `Registry` takes what users type."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    @cached_property
+    def objects(self) -> ObjectReader:
+        """The stored bases and vectors."""
+        return ObjectReader(self.location.store)
+
+    def index(self) -> Index:
+        """All versions. A registry that does not exist yet has none."""
+        return self.location.catalog.read().index
+
+    def planner(self, index: Index | None = None) -> Planner:
+        """A planner for the registry as it is now."""
+        index = index or self.location.read().index
+        # The store is opened only if there is evidence to read.
+        return Planner(index, partial(evidence_in, lambda: self.location.store, index))
+
+    def plans(self, queries: Sequence[Query]) -> list[Plan]:
+        """The plan for each query, all from one reading of the catalog."""
+        return self._planned(queries)[0]
+
+    def resolve(self, query: Query) -> Resolved:
+        """The model for a query."""
+        (plan,), index = self._planned([query])
+        return self.resolved(plan, index)
+
+    def resolved(self, plan: Plan, index: Index | None = None) -> Resolved:
+        """The model of a plan, which knows the versions behind its terms as far as the index has them."""
+
+        def versions() -> list[Version]:
+            terms = {(term.task, term.period, term.vector) for term in plan.terms}
+            return [v for v in (index or self.index()).versions if (v.task, v.period, v.vector) in terms]
+
+        return Resolved(plan, self.objects, versions)
+
+    def record(self, findings: Iterable[Evidence]) -> None:
+        """Store evidence, for `resolve` to follow."""
+        with self.location.editing() as (index, commit):
+            store = self.location.origin
+            references = [EvidenceRef(series=e.series, id=store.put_small_blob(e.to_bytes())) for e in findings]
+            commit(index.with_evidence(references))
+
+    def add(self, addition: "Addition") -> list[Version]:
+        """Add checkpoints from folders or the hub."""
+        from registry.operations.add import add
+
+        versions = add(self.location, addition)
+        self.objects.forget()
+        return versions
+
+    def register(
+        self, drafted: Iterable[tuple[Version, "Draft | None"]], settle: Callable[[Version, Index], Version | None]
+    ) -> list[Version]:
+        """Add checkpoints that were already read."""
+        from registry.operations.register import register
+
+        return register(self.location, drafted, settle)
+
+    def challenge(self, version: Version, candidate: Resolved, rows: Table, **reading: Any) -> "Score":
+        """Score a version against the model that its period resolves to now, and log the comparison to MLflow."""
+        index, series, current = self.index(), version.series, None
+        if index.current(series):
+            query = Query(series.task, version.span, series.domain, series.base, series.variant)
+            current = self.resolved(self.planner(index).plan(query), index)
+        found = candidate.score(rows, against=current, **reading)
+        fields = found.to_dict() | {"candidate": version.vector, "current": current and current.plan.to_dict()}
+        metrics = {found.metric: found.score, "baseline": found.baseline, "rows": found.rows}
+        if found.gain:
+            metrics |= dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True))
+        tags = {
+            "domain": version.domain,
+            "task": version.task,
+            "period": version.period,
+            "wins": str(found.wins).lower(),
+        }
+        Tracker(self.mlflow()).log_result(
+            f"{version.domain}.{version.task}",
+            digest(fields),
+            f"gate {version.period}: {'passed' if found.wins else 'failed'}",
+            {"comparison.json": canonical(fields)},
+            metrics,
+            tags | {"vector_id": version.vector, "mlflow.note.content": " ".join(found.notes())},
+        )
+        return found
+
+    def mlflow(self) -> MlflowCatalog:
+        """The MLflow that runs are logged to. A folder's is created if need be."""
+        self.location.check_writable()
+        catalog = self.location.catalog
+        assert isinstance(catalog, MlflowCatalog)
+        if isinstance(catalog, FolderCatalog) and not catalog.exists():
+            with self.location.store.lock():
+                catalog.create()
+        return catalog
+
+    def _planned(self, queries: Sequence[Query]) -> tuple[list[Plan], Index]:
+        tasks: Collection[str] = {query.task for query in queries if query.task}
+        snapshot = self.location.read({*tasks, LM})
+        if not {series.task for series in snapshot.index.series}.issuperset(tasks):
+            snapshot = self.location.read()  # For the suggestion of another task.
+        planner, plans = self.planner(snapshot.index), []
+        for query in queries:
+            for series, fault in snapshot.faults.items():
+                if query.domain in (None, series.domain) and query.task == series.task:
+                    raise StoreError(fault)
+            plans.append(planner.plan(query))
+            lm = Series(domain=plans[-1].domain, task=LM, base=plans[-1].base)
+            if lm in snapshot.faults and plans[-1].method in ("analogy", "nearest"):
+                raise StoreError(snapshot.faults[lm])
+        return plans, snapshot.index
+
+
+def evidence_in(store: Callable[[], Store], index: Index, series: Series) -> list[Evidence]:
+    """All the evidence that an index names for a series."""
+    return [_read_evidence(store(), reference.id) for reference in index.evidence if reference.series == series]
+
+
+@lru_cache(maxsize=1024)
+def _read_evidence(store: Store, evidence_id: str) -> Evidence:
+    return Evidence.parse(store.small_blob(evidence_id), f"The evidence {evidence_id}")

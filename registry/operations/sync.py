@@ -1,0 +1,125 @@
+"""Push and pull. Objects travel first and the index last, so an index never names what is not there."""
+
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from registry.catalog.location import Location
+from registry.catalog.pushed import INDEX_KEY, not_pushed, parse_index
+from registry.errors import DamagedError, StoreError, some, warn
+from registry.operations.reconcile import Side, reconcile
+from registry.operations.verify import damaged_evidence
+from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
+from registry.store.s3 import Bucket
+from registry.values.documents import digest
+from registry.values.index import Index
+from registry.values.manifest import Blob
+
+_ATTEMPTS = 50
+
+
+class Transfer(NamedTuple):
+    objects: int
+    bytes: int
+    versions: int
+    """How many were added or changed."""
+
+
+def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) -> Transfer:
+    location.read()
+    remote.check_exists()
+    with location.editing() as (ours, _):
+        _refuse_faults(location)
+        store, seen = location.origin, _seen(location, remote)
+        objects = size = 0
+        for attempt in range(_ATTEMPTS):
+            found = remote.read_tagged(INDEX_KEY, Index.limit)
+            theirs = parse_index(found[0], remote) if found else Index()
+            merged = reconcile(theirs, ours, seen, winner)
+            wanted = Index(versions=tuple(v for v in merged.versions if ours.find(v))).objects
+            sizes = remote.sizes()
+            missing = list(remote.problems(wanted)) if repair else _absent(store, remote, wanted, sizes)
+            size += _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
+            objects += len(missing)
+            for reference in ours.evidence:
+                if repair or blob_key(reference.id) not in sizes:
+                    remote.put_small_blob(store.small_blob(reference.id))
+            if len(data := merged.sealed()) > Index.limit:
+                raise StoreError(f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix.")
+            if (found and data == found[0]) or remote.write_if(INDEX_KEY, data, found[1] if found else None):
+                # What the remote changed has not reached this registry, so only our side counts as seen.
+                _remember(location, remote, seen.with_versions(ours.versions))
+                return Transfer(objects, size, len(merged.changes_since(theirs).versions))
+            time.sleep(random.uniform(0, 0.05 * attempt))
+    raise StoreError(f"The index of {remote} changed under {_ATTEMPTS} attempts to push. Try again.")
+
+
+def pull(location: Location, remote: Bucket, winner: Side | None, select: Callable[[Index], Index]) -> Transfer:
+    location.check_writable()
+    if (data := remote.read(INDEX_KEY, Index.limit)) is None:
+        raise not_pushed(remote)
+    theirs = select(parse_index(data, remote))
+    with location.editing() as (ours, commit):
+        _refuse_faults(location)
+        store, seen = location.origin, _seen(location, remote)
+        merged = reconcile(ours, theirs, seen, winner)
+        offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
+        missing = list(store.problems(offered.objects))
+        size = _copy(remote, store, missing, lambda blob: not store.blob_problem(blob))
+        for evidence_id in damaged_evidence(store, theirs):
+            store.put_small_blob(remote.small_blob(evidence_id))
+        commit(merged)
+        _remember(location, remote, seen.with_versions(theirs.versions))
+    return Transfer(len(missing), size, len(merged.changes_since(ours).versions))
+
+
+def _copy(source: Store, target: Store, object_ids: Iterable[str], has: Callable[[Blob], bool]) -> int:
+    with ThreadPoolExecutor(8) as pool:
+        manifests = list(pool.map(source.manifest, object_ids))
+        blobs = {blob for manifest in manifests for blob in manifest.blobs}
+        label = "Uploading" if isinstance(target, Bucket) else "Downloading"
+        size = copy_blobs(source, target, [blob for blob in blobs if not has(blob)], label)
+        list(pool.map(target.put_manifest, manifests))
+    return size
+
+
+def _absent(store: Store, remote: Store, object_ids: Iterable[str], sizes: dict[str, int]) -> list[str]:
+    """Judged by a listing. The remote may hold an object in another codec, so its own manifest has the last word."""
+
+    def listed(side: Store, object_id: str) -> bool:
+        with suppress(DamagedError):
+            return all(_is_listed(sizes, blob) for blob in side.manifest(object_id).blobs)
+        return False
+
+    return [i for i in object_ids if manifest_key(i) not in sizes or not (listed(store, i) or listed(remote, i))]
+
+
+def _is_listed(sizes: dict[str, int], blob: Blob) -> bool:
+    return sizes.get(blob_key(blob.sha256)) == blob.size
+
+
+def _refuse_faults(location: Location) -> None:
+    if faults := location.catalog.read().faults:
+        raise StoreError(some(faults.values(), 1))
+
+
+def _seen_key(remote: Bucket) -> str:
+    return f"remotes/{digest(remote.address)}.json"
+
+
+def _seen(location: Location, remote: Bucket) -> Index:
+    if (data := location.origin.read(_seen_key(remote), Index.limit)) is None:
+        return Index()
+    try:
+        return Index.unseal(data, f"The record of the last exchange with {remote}", "It is made anew.")
+    except DamagedError as error:
+        warn(str(error))
+        return Index()
+
+
+def _remember(location: Location, remote: Bucket, seen: Index) -> None:
+    location.origin.write(_seen_key(remote), seen.sealed())

@@ -1,0 +1,38 @@
+"""Find what is damaged in a store."""
+
+from typing import NamedTuple
+
+from registry.catalog.location import Location
+from registry.errors import DamagedError
+from registry.store.objects import Store
+from registry.values.index import Index
+
+
+def damaged_evidence(store: Store, index: Index) -> dict[str, str]:
+    problems = {}
+    for reference in index.evidence:
+        try:
+            store.small_blob(reference.id)
+        except DamagedError as error:
+            problems[reference.id] = str(error)
+    return problems
+
+
+class Problem(NamedTuple):
+    object: str | None
+    affects: list[str]
+    problem: str
+
+
+def verify(location: Location) -> list[Problem]:
+    snapshot = location.read()
+    index, store = snapshot.index, location.origin
+    damaged = store.problems(index.objects) | damaged_evidence(store, index)
+    return [Problem(None, [], fault) for fault in snapshot.faults.values()] + [
+        Problem(
+            object_id,
+            [f"{v.name} {v.period}" for v in index.versions if not v.retired and object_id in (v.vector, v.base)],
+            problem,
+        )
+        for object_id, problem in damaged.items()
+    ]

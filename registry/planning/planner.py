@@ -1,0 +1,177 @@
+"""Choose the plan for a query: by force, by evidence, or by the first rule that applies."""
+
+from collections.abc import Callable, Sequence
+from datetime import date
+from functools import cache
+
+from registry.errors import InputError, ResolveError, some
+from registry.planning.choices import Choices
+from registry.planning.query import Query
+from registry.planning.rules import Answer
+from registry.values.evidence import Evidence
+from registry.values.index import Index
+from registry.values.names import LM
+from registry.values.period import Period
+from registry.values.plan import COEFFICIENTS, Plan
+from registry.values.timeline import Timeline
+from registry.values.version import Series, Version
+
+_NEEDS = {
+    "exact": "a vector that contains the period",
+    "soup": "shorter vectors that cover half of the period",
+    "interpolate": "a vector on each side of the period",
+    "analogy": "two different lm vectors of this domain and base, for the period and for the closest vector",
+    "recent": "two or more earlier vectors",
+    "scale": "one coefficient, or evidence from `tvec backtest`",
+    "fitted": "weights from `tvec tune`",
+}
+
+
+class Planner:
+    """Plans any number of queries from one state of a registry."""
+
+    def __init__(self, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> None:
+        self.index, self._evidence_of = index, evidence_of
+        self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
+
+    def plan(self, query: Query) -> Plan:
+        """The plan for a query. What may surprise is in its `warnings`."""
+        choices = self.choices(query)
+        plan = self._plan(query, choices)
+        if plan.method == "exact" and plan.terms[0].period == plan.period:
+            return plan
+        vacant = self._vacant(choices.vectors[0].series).overlapping(choices.period)
+        if not (hidden := [v for v in vacant if not query.as_of or v.span.end <= query.as_of.end]):
+            return plan
+        return plan.model_copy(update={"warnings": (self._no_current(hidden[0]), *plan.warnings)})
+
+    def choices(self, query: Query) -> Choices:
+        """The vectors that a query may use. Without a period, it is for today."""
+        if query.task is None:
+            query.needs_period()
+        if not self.index.versions:
+            raise ResolveError("The registry is empty. Fill it with `tvec add`, `tvec pull` or `dvc repro`.")
+
+        def visible(series: Series) -> Timeline:
+            current = self.index.current(series)
+            return Timeline(v for v in current if v.span.end <= query.as_of.end) if query.as_of else current
+
+        matching = query.matching(self.index.series)
+        if not (candidates := {series: vectors for series in matching if (vectors := visible(series))}):
+            staged = [self._no_current(vacant.newest) for series in matching if (vacant := self._vacant(series))]
+            remedy = f"as of {query.as_of}. Choose a later date." if query.as_of else "now. See `tvec history`."
+            raise ResolveError(" ".join([f"The task {query.task!r} has no current vector {remedy}", *staged[:1]]))
+        series = query.series(candidates)
+        vectors = candidates[series]
+        period = vectors.newest.span if query.latest else query.period or Period.parse(date.today())
+        return Choices(period, vectors, Timeline() if series.task == LM else visible(lm_series(series)))
+
+    def evidence(self, series: Series, lapsed: bool = False) -> list[Evidence]:
+        """A series' evidence that still holds, or that which has lapsed: tuning first, then the newest first."""
+        return [evidence for evidence, replaced in self._recorded(series) if bool(replaced) == lapsed]
+
+    def _plan(self, query: Query, choices: Choices) -> Plan:
+        if query.coefficients and len(query.coefficients) != COEFFICIENTS.get(str(query.method), 3):
+            raise InputError(
+                f"{len(query.coefficients)} coefficients were given. An analogy takes three, and `scale` or `recent` one."
+            )
+        answer = choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
+        if answer and query.coefficients and answer.method not in COEFFICIENTS:
+            raise InputError(
+                f"{choices.period} resolves by {answer.method}, which takes no coefficients. "
+                "Leave them out, or force the method `analogy`."
+            )
+        if answer and (query.method or query.coefficients or answer.method == "exact"):
+            return choices.plan(answer)
+        lapses: list[str] = []
+        default, scope = choices.default(), choices.scope
+        recorded = () if query.coefficients or default.method == "exact" else self._recorded(choices.vectors[0].series)
+        for evidence, replaced in recorded:
+            hidden = query.as_of and evidence.data_end > query.as_of.end
+            speaks = evidence.period == choices.period.name if evidence.period else evidence.scope == scope
+            if hidden or not speaks or query.method not in (None, evidence.method):
+                continue
+            if replaced or not _covers(evidence, choices, default):
+                lapses += [] if query.as_of else [_lapse(evidence, replaced)]
+            elif measured := _by_evidence(evidence, choices):
+                return choices.plan(measured._replace(warnings=(*lapses[:1], *measured.warnings)), evidence)
+        if answer:
+            return choices.plan(answer._replace(warnings=(*lapses[:1], *answer.warnings)))
+        raise ResolveError(
+            f"The method {query.method!r} cannot give {choices.period}: it needs {_NEEDS[str(query.method)]}. "
+            f"{choices.vectors[0].name} has {some((v.period for v in choices.vectors), 12)}."
+        )
+
+    def _read_evidence(self, series: Series) -> list[tuple[Evidence, list[str]]]:
+        """What was not withdrawn, each with the periods whose measured vectors were since replaced or retired."""
+        recorded = self._evidence_of(series)
+        withdrawn = {evidence.withdraws for evidence in recorded}
+        standing = [evidence for evidence in recorded if not evidence.withdraws and evidence.id not in withdrawn]
+        standing.sort(key=lambda e: (e.scope == "period", e.created, e.id), reverse=True)
+        return [(evidence, self._replaced(evidence)) for evidence in standing]
+
+    def _replaced(self, evidence: Evidence) -> list[str]:
+        """A vector that was merely never pulled does not count."""
+        replaced = []
+        for measured in evidence.measured:
+            series = evidence.series if measured.task == evidence.series.task else lm_series(evidence.series)
+            versions = self.index.slots.get((series, measured.period), ())
+            if versions and not any(v.current and v.vector == measured.vector for v in versions):
+                replaced.append(f"{measured.task} {measured.period}")
+        return replaced
+
+    def _find_vacant(self, series: Series) -> Timeline:
+        """A kept version of each period that has no current one."""
+        filled = {version.period for version in self.index.current(series)}
+        kept = {v.period: v for v in self.index.series[series] if not v.retired and v.period not in filled}
+        return Timeline.of(kept.values())
+
+    def _no_current(self, kept: Version) -> str:
+        names = [str(v.number or v.vector[:12]) for v in self.index.slots[kept.slot] if not v.retired]
+        return (
+            f"{kept.period} has no current version, so none of its own is used. It has version {some(names)}"
+            f"{f' (flagged: {kept.flags[0]})' if kept.flags else ''}; "
+            f'to use one, run `tvec promote "{kept.task}, {kept.period}@{names[-1]}"`.'
+        )
+
+
+def plan(query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> Plan:
+    """The plan for one query."""
+    return Planner(index, evidence_of).plan(query)
+
+
+def lm_series(series: Series) -> Series:
+    """The language-modelling series of the same domain and base."""
+    return Series(domain=series.domain, task=LM, base=series.base)
+
+
+def _covers(evidence: Evidence, choices: Choices, default: Answer) -> bool:
+    """Whether the evidence was gathered among the vectors that the period would use now."""
+    if evidence.scope != "period":
+        return evidence.saw(default.terms)
+    at_hand = {(v.task, v.period, v.vector) for v in (*choices.vectors, *choices.lm)}
+    return evidence.default_terms == default.terms and all(
+        (term.task, term.period, term.vector) in at_hand for term in evidence.terms
+    )
+
+
+def _by_evidence(evidence: Evidence, choices: Choices) -> Answer | None:
+    if evidence.scope == "period":
+        return Answer(
+            evidence.method, evidence.terms, f"No vector for {choices.period}; these weights were tuned for it."
+        )
+    # An analogy is backtested with the hidden period's own lm vector, so it says nothing of a period without one.
+    if evidence.method == "analogy" and not choices.lm.containing(choices.period):
+        return None
+    return choices.by(evidence.method, evidence.coefficients)
+
+
+def _lapse(evidence: Evidence, replaced: Sequence[str]) -> str:
+    cause = f"the vector for {some(replaced, 3)} was replaced" if replaced else "there are vectors that it did not see"
+    again = (
+        f'tune "{evidence.series.task}, {evidence.period}"' if evidence.period else f"backtest {evidence.series.task}"
+    )
+    return (
+        f"The {evidence.subject} has lapsed, since {cause}. Run `tvec {again}` again, "
+        f"or `tvec withdraw {evidence.id[:12]}`."
+    )

@@ -1,0 +1,1 @@
+"""Tables as people keep them, read and written a row at a time."""

@@ -1,0 +1,56 @@
+"""Tables that a program already holds: a DataFrame, a Hugging Face dataset, or a list of dicts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from registry.errors import InputError
+from registry.files import StrPath
+from registry.tables.cells import Record
+from registry.tables.read import read_table
+
+Table: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Any
+"""A path, a pandas DataFrame, a `datasets.Dataset` or a list of dicts."""
+IN_MEMORY = "The table"
+"""What messages call one that has no name."""
+
+
+def is_path(table: Table) -> bool:
+    """Whether a table is given by its path."""
+    return isinstance(table, str | os.PathLike)
+
+
+def records_of(table: Table, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> Iterator[Record]:
+    """The rows of a file or of a table in memory, numbered from 1."""
+    if is_path(table):
+        yield from read_table(Path(os.fspath(table)).expanduser(), wanted, encoding)  # type: ignore[arg-type]
+        return
+    for number, cells in enumerate(_rows(table), 1):
+        if not isinstance(cells, Mapping):
+            raise InputError(
+                f"Row {number} is {cells!r:.60}, not a dict of columns such as `date`, `text` and `label`."
+            )
+        yield Record(number, {str(name): value for name, value in cells.items()})
+
+
+def _rows(table: Any) -> Iterable[Any]:
+    if hasattr(table, "itertuples"):
+        frame = table.reset_index() if any(n is not None and n not in table for n in table.index.names) else table
+        if not frame.columns.is_unique:
+            raise InputError(
+                f"The table has more than one column named {frame.columns[frame.columns.duplicated()][0]!r}."
+            )
+        plain = frame.astype(object).where(frame.notna(), None)
+        return (dict(zip(frame.columns, row, strict=True)) for row in plain.itertuples(index=False, name=None))
+    if features := getattr(table, "features", None):
+        classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
+        return (
+            cells | {c: None if cells[c] in (None, -1) else names[cells[c]] for c, names in classes.items()}
+            for cells in table.with_format(None)
+        )
+    if isinstance(table, Mapping) or not isinstance(table, Iterable):
+        raise InputError(
+            f"A {type(table).__name__} is not a table. Give a path, a DataFrame, one split of a dataset or a list of dicts."
+        )
+    return table

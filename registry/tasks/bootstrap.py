@@ -1,0 +1,60 @@
+"""Bootstrap intervals.
+
+A score is kept as its draws: the score itself, then its value on each resample of the rows. One sample is always
+resampled in the same way, so the difference of two models' draws is their paired bootstrap.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from registry.tasks import Kind
+from registry.weights.tensor import Array
+
+RESAMPLES = 1000
+Draws: TypeAlias = Array
+_WORST = 1e30
+
+
+class Estimate(NamedTuple):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(draws: Draws) -> "Estimate":
+        low, high = np.percentile(draws[1:], [2.5, 97.5])
+        return Estimate(float(draws[0]), float(low), float(high))
+
+    def __str__(self) -> str:
+        digits = 1 if self.high - self.low >= 0.5 or self.high == self.low else 2
+        return "{} ({} to {})".format(*(decimals(number, digits) for number in self))
+
+    @property
+    def verdict(self) -> str:
+        """Of a gain."""
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "no different beyond noise"
+
+
+def decimals(number: float, digits: int = 1) -> str:
+    """A score or a gain, as it is printed everywhere."""
+    return f"{number:.3g}" if abs(number) >= 1e6 else f"{round(number, digits) + 0.0:.{digits}f}"
+
+
+def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
+    random, rows, values = (
+        np.random.default_rng(int(sample_id[:16], 16)),
+        len(counts),
+        counts.astype(np.float64),
+    )
+    times = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
+    return score(task, np.array([values.sum(0), *(taken @ values for taken in times)]))
+
+
+def score(task: Kind, totals: Array) -> Array:
+    """A ruined model can have an infinite perplexity, which would spoil every mean and difference."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = np.nan_to_num(task.score(totals), nan=0 if task.METRIC.higher_is_better else _WORST)
+    return np.asarray(np.minimum(scores, _WORST))

@@ -1,0 +1,1 @@
+"""Immutable, validated values, and the JSON documents that store them."""

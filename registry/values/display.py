@@ -1,0 +1,50 @@
+"""Results as people read them: a table in a terminal or a notebook."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], form: str = "plain") -> str:
+    """Rows under a header, as aligned text or as `html`. None is shown as a dash."""
+    from tabulate import tabulate
+
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    return tabulate(cells, list(map(str, header)), form, disable_numparse=True)
+
+
+class Result(ABC):
+    """A result that prints as a table and a verdict, and converts to a dict or a DataFrame."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as plain JSON values."""
+
+    @abstractmethod
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of its table, with numbers as numbers."""
+
+    def notes(self) -> list[str]:
+        """The sentences under its table."""
+        return []
+
+    def shown(self) -> list[dict[str, Any]]:
+        """The rows of its table, as they are printed."""
+        return [{n: f"{c:.1f}" if isinstance(c, float) else c for n, c in row.items()} for row in self.records()]
+
+    def to_frame(self) -> Any:
+        """Its table, as a pandas DataFrame."""
+        import pandas
+
+        return pandas.DataFrame(self.records())
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._tables("plain"), *self.notes()])
+
+    def _repr_html_(self) -> str:
+        return "".join([*self._tables("html"), *(f"<p>{escape(note)}</p>" for note in self.notes())])
+
+    def _tables(self, form: str) -> list[str]:
+        rows = self.shown()
+        return [table(list(rows[0]), (list(row.values()) for row in rows), form)] if rows else []

@@ -1,0 +1,85 @@
+"""Measured choices, which `resolve` prefers to its defaults for as long as they hold."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import date
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from registry.values.documents import Document, Value
+from registry.values.names import Digest, Key
+from registry.values.period import PeriodName
+from registry.values.plan import COEFFICIENTS, Citation, Method, Term
+from registry.values.version import Series
+
+Scope = Literal["gap", "future", "period"]
+
+
+class Measured(Value):
+    """A vector that a measurement used, and where it stood."""
+
+    task: Key
+    period: PeriodName
+    vector: Digest
+
+
+class Evidence(Document):
+    series: Series
+    scope: Scope
+    """A backtest speaks for gaps or for the future; tuning speaks for one period."""
+    method: Method
+    coefficients: tuple[float, ...] | None = None
+    period: PeriodName | None = None
+    terms: tuple[Term, ...] = ()
+    default_terms: tuple[Term, ...] = ()
+    """What the plain rules gave for `period` at the time."""
+    measured: tuple[Measured, ...]
+    data_end: date
+    """The day after the last one whose data was used."""
+    metric: str
+    examples: int
+    gain: float
+    interval: tuple[float, float]
+    summary: str
+    created: str
+    details: dict[str, Any] = {}  # noqa: RUF012
+    withdraws: Digest | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Set in a copy of the evidence with this id, which cancels both. Deleting it would not survive a pull."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.scope == "period":
+            if not (self.period and self.terms):
+                raise ValueError("evidence for one period needs that period and its terms")
+        elif len(self.coefficients or ()) != COEFFICIENTS.get(self.method, 0):
+            raise ValueError(f"the coefficients do not fit the method {self.method}")
+        return self
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.to_bytes()).hexdigest()
+
+    @cached_property
+    def citation(self) -> Citation:
+        return Citation(id=self.id, **self.model_dump(include=set(Citation.model_fields)))
+
+    @property
+    def subject(self) -> str:
+        """What it speaks for, in words."""
+        return {"gap": "backtest of gaps", "future": "backtest of the future"}.get(
+            self.scope, f"tuning for {self.period}"
+        )
+
+    def saw(self, terms: Iterable[Term]) -> bool:
+        """Whether all these terms' vectors were measured."""
+        return all((term.task, term.period, term.vector) in self._seen for term in terms)
+
+    def withdrawal(self) -> "Evidence":
+        """The record that cancels it."""
+        return Evidence(**self.model_dump() | {"withdraws": self.id, "details": {}})
+
+    @cached_property
+    def _seen(self) -> set[tuple[str, str, str]]:
+        return {(m.task, m.period, m.vector) for m in self.measured}

@@ -1,0 +1,102 @@
+"""The state of a registry as one value, and every change to it as a pure function."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from registry.values.documents import MIB, Document, Value
+from registry.values.names import Digest, fold
+from registry.values.timeline import Timeline
+from registry.values.version import Series, Slot, Version
+
+
+class EvidenceRef(Value):
+    """Evidence is a blob in the store; the index says which series it belongs to."""
+
+    series: Series
+    id: Digest
+
+
+class Index(Document):
+    limit: ClassVar[int] = 64 * MIB
+
+    versions: tuple[Version, ...] = ()
+    evidence: tuple[EvidenceRef, ...] = ()
+
+    @model_validator(mode="after")
+    def _one_current_version_a_period(self) -> Self:
+        for versions in self.slots.values():
+            if sum(v.current for v in versions) > 1 or any(v.current and v.retired for v in versions):
+                raise ValueError(f"{versions[0].name} has no single current version for {versions[0].period}")
+        return self
+
+    @cached_property
+    def slots(self) -> dict[Slot, list[Version]]:
+        slots = defaultdict(list)
+        for version in self.versions:
+            slots[version.slot].append(version)
+        return dict(slots)
+
+    @cached_property
+    def series(self) -> dict[Series, list[Version]]:
+        """Every version of each series."""
+        series = defaultdict(list)
+        for (key, _), versions in self.slots.items():
+            series[key].extend(versions)
+        return dict(series)
+
+    @cached_property
+    def objects(self) -> list[str]:
+        """The ids of what the kept versions need, bases first."""
+        kept = [version for version in self.versions if not version.retired]
+        return list(dict.fromkeys([*(v.base for v in kept), *(v.vector for v in kept)]))
+
+    def current(self, series: Series) -> Timeline:
+        """The current version of each of a series' periods."""
+        if series not in self._timelines:
+            self._timelines[series] = Timeline.of(v for v in self.series.get(series, ()) if v.current)
+        return self._timelines[series]
+
+    @cached_property
+    def _timelines(self) -> dict[Series, Timeline]:
+        return {}
+
+    def find(self, version: Version) -> Version | None:
+        """This index's record of the same vector in the same slot."""
+        return next((v for v in self.slots.get(version.slot, ()) if v.vector == version.vector), None)
+
+    def with_versions(self, versions: Iterable[Version]) -> "Index":
+        """Put in or replace versions. A current one takes over from its period's current version."""
+        slots = dict(self.slots)
+        for version in self._in_local_names(list(versions)):
+            records = {v.vector: v for v in slots.get(version.slot, ())}
+            if version.current:
+                records = {vector: v.but(current=False) for vector, v in records.items()}
+            slots[version.slot] = list({**records, version.vector: version}.values())
+        return Index(versions=tuple(v for slot in slots.values() for v in slot), evidence=self.evidence)
+
+    def with_evidence(self, references: Iterable[EvidenceRef]) -> "Index":
+        return Index(versions=self.versions, evidence=tuple(dict.fromkeys((*self.evidence, *references))))
+
+    def changes_since(self, before: "Index") -> "Index":
+        """What `before` needs to become this index."""
+        known = set(before.evidence)
+        return Index(
+            versions=tuple(v for v in self.versions if before.find(v) != v),
+            evidence=tuple(reference for reference in self.evidence if reference not in known),
+        )
+
+    def _in_local_names(self, versions: Sequence[Version]) -> Iterable[Version]:
+        """A base or variant keeps the name that it has here, and two bases never share one."""
+        bases = {members[0].base: members[0].base_name for members in self.series.values()}
+        variants = {series: members[0].variant for series, members in self.series.items()}
+        for version in versions:
+            if version.base not in bases:
+                taken = fold(version.base_name) in map(fold, bases.values())
+                distinct = f"{version.base_name[:50].rstrip('-')}-{version.base[:8]}"
+                bases[version.base] = distinct if taken else version.base_name
+            variant = variants.setdefault(version.series, version.variant)
+            yield version.but(base_name=bases[version.base], variant=variant)

@@ -1,0 +1,138 @@
+"""Manifests: what a stored base or vector consists of. docs/formats.md specifies them."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from registry.errors import InputError
+from registry.values.documents import Document, Value, digest
+from registry.values.names import Digest
+
+FloatType = Literal["F64", "F32", "F16", "BF16"]
+DType = Literal[FloatType, "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"]
+FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$")]
+Size = Annotated[int, Field(ge=0, lt=1 << 48)]
+Shape = Annotated[tuple[Size, ...], Field(max_length=8)]
+
+
+class TaskSpec(Value):
+    """How a model is prompted and how its answer is read."""
+
+    kind: str
+    prompt: str = ""
+    labels: tuple[str, ...] = ()
+    input_tokens: Annotated[int, Field(ge=2, le=1 << 20)] = 128
+    target_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 64
+
+
+def check_labels(labels: Sequence[str], kind: str) -> None:
+    """Refuse labels that a task of this kind cannot answer with."""
+    if labels and kind != "classification":
+        raise InputError(f"Labels are for classification, not for {kind}. Leave them out.")
+    if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
+        raise InputError(f"The labels {list(labels)!r:.200} are not two or more different words, as in left,right.")
+
+
+class Blob(Value):
+    sha256: Digest
+    size: Size
+
+
+class File(Blob):
+    meaning: Digest
+    """A hash of the content without what varies from save to save, such as paths and library versions."""
+
+
+class Stored(Value):
+    """A tensor in the object's safetensors blob."""
+
+    dtype: DType
+    shape: Shape
+    sha256: Digest
+    check: Annotated[int, Field(ge=0, lt=1 << 64)]
+    """A checksum that is fast enough to verify on every read."""
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+class LowRank(Value):
+    """An update `scale·B·A`, whose factors are stored as `<name>/A` and `<name>/B`."""
+
+    scale: float
+    module: Literal["linear", "conv1d", "embedding"]
+
+
+class Weight(Value):
+    """A tensor of the finetuned model. Its value is the stored tensor of its name, else that of `base`."""
+
+    dtype: DType
+    shape: Shape
+    base: str | None = None
+    lora: LowRank | None = None
+
+
+class AdapterOrigin(Value):
+    """What PEFT needs in order to load a sum of such vectors as an adapter again."""
+
+    base_model: str | None = None
+    task_type: str | None = None
+    modules_to_save: tuple[str, ...] = ()
+
+
+class Manifest(Document):
+    base: Digest | None = None
+    """The base's id. A base has none."""
+    weights: dict[str, Weight]
+    ties: dict[str, str] = {}  # noqa: RUF012
+    """Other names of a tensor in `weights`."""
+    stored: dict[str, Stored]
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    """The part of the model's config that bears on its output."""
+    vocabulary: Digest | None = None
+    files: dict[FileName, File] = {}  # noqa: RUF012
+    task: TaskSpec | None = None
+    adapter: AdapterOrigin | None = None
+    codec: str = "raw"
+    blob: Blob | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, weight in self.weights.items():
+            own = self.stored.get(name)
+            if own.shape != weight.shape if own else weight.base is None:
+                raise ValueError(f"the tensor {name!r} has no value of its shape")
+            if weight.lora:
+                a, b = self.stored.get(f"{name}/A"), self.stored.get(f"{name}/B")
+                if not (a and b and factors_fit(a.shape, b.shape, weight.shape, weight.lora)):
+                    raise ValueError(f"the factors of {name!r} do not fit it")
+        if not self.weights.keys() >= set(self.ties.values()):
+            raise ValueError("a tie names no tensor")
+        return self
+
+    @cached_property
+    def id(self) -> str:
+        tensors = {name: [t.dtype, t.shape, t.sha256] for name, t in self.stored.items()}
+        if self.base is None:
+            return digest({"tensors": tensors})
+        return digest(
+            {
+                "tensors": tensors,
+                "files": {name: file.meaning for name, file in self.files.items()},
+                **self.model_dump(mode="json", include={"base", "weights", "ties", "settings", "vocabulary", "task"}),
+            }
+        )
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [*self.files.values(), *([self.blob] if self.blob else [])]
+
+
+def factors_fit(a: tuple[int, ...], b: tuple[int, ...], shape: tuple[int, ...], lora: LowRank) -> bool:
+    if len(a) != 2 or len(b) != 2 or a[0] != b[1]:
+        return False
+    return shape == ((b[0], a[1]) if lora.module == "linear" else (a[1], b[0]))

@@ -1,0 +1,68 @@
+"""A plan: `base + Σ weight·vector`, and why. It names vectors by id, so it replays exactly."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from registry.values.documents import MIB, Document, Value
+from registry.values.names import Digest, Key, Slug
+from registry.values.period import PeriodName
+
+Method = Literal["exact", "soup", "interpolate", "analogy", "nearest", "recent", "scale", "fitted"]
+COEFFICIENTS = {"analogy": 3, "scale": 1, "recent": 1}
+"""How many each method takes."""
+MAX_TERMS = 1000
+
+
+def _unset(value: object) -> bool:
+    return value is None
+
+
+class Term(Value):
+    vector: Digest
+    task: Key
+    period: PeriodName
+    weight: Annotated[float, Field(strict=True)]
+    only: tuple[str, ...] | None = Field(default=None, exclude_if=_unset)
+    """Limit the term to the tensors with these names."""
+
+
+class Citation(Value):
+    """The measurement behind a plan."""
+
+    id: Digest
+    metric: str
+    examples: int
+    gain: float
+    """Over the plan that it was compared with, in the metric's units. Positive is better, whatever the metric."""
+    interval: tuple[float, float]
+    summary: str
+
+
+class Plan(Document):
+    limit: ClassVar[int] = 4 * MIB
+
+    domain: Key
+    task: Key
+    variant: Slug | None = Field(default=None, exclude_if=_unset)
+    period: PeriodName
+    method: Method
+    base: Digest
+    terms: Annotated[tuple[Term, ...], Field(min_length=1, max_length=MAX_TERMS)]
+    reason: str = ""
+    evidence: Citation | None = None
+    warnings: tuple[str, ...] = Field(default=(), exclude=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @property
+    def formula(self) -> str:
+        terms = (f"{'-' if t.weight < 0 else '+'} {abs(t.weight):.4g} {t.task}@{t.period}" for t in self.terms)
+        return "base " + " ".join(terms)
+
+    def __str__(self) -> str:
+        lines = [f"{self.domain}.{self.task}, {self.period}: {self.method}", self.formula, self.reason]
+        if self.evidence:
+            lines.append(self.evidence.summary)
+        return "\n  ".join(filter(None, lines))

@@ -1,0 +1,113 @@
+"""Where a vector stands: its series, its period, and how it came to be."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from registry.values.display import Result
+from registry.values.documents import Value
+from registry.values.names import Digest, Key, Slug
+from registry.values.period import Period, PeriodName
+
+
+class Series(Value):
+    """The vectors of one domain, task, base and variant."""
+
+    domain: Key
+    task: Key
+    base: Digest
+    variant: Key | None = None
+
+
+Slot: TypeAlias = tuple[Series, str]
+"""A period of a series. At most one of its versions is current."""
+
+
+class Version(Value):
+    """A vector at a period of a series."""
+
+    domain: Key
+    task: Key
+    base: Digest
+    variant: Slug | None = None
+    period: PeriodName
+    vector: Digest
+    base_name: Slug
+    current: bool = False
+    retired: bool = False
+    created: str = ""
+    lineage: dict[str, Any] = {}  # noqa: RUF012
+    # MLflow gives these two, so they hold in one registry only.
+    number: int | None = None
+    run: str | None = None
+
+    @property
+    def series(self) -> Series:
+        return _series(self.domain, self.task, self.base, self.variant)
+
+    @property
+    def slot(self) -> Slot:
+        return self.series, self.period
+
+    @property
+    def span(self) -> Period:
+        return Period.parse(self.period)
+
+    @property
+    def name(self) -> str:
+        """The series' name, which is also that of its model in MLflow."""
+        return ".".join(filter(None, (self.domain, self.task, self.base_name, self.variant)))
+
+    @property
+    def status(self) -> str:
+        return "retired" if self.retired else "current" if self.current else "kept"
+
+    @property
+    def parent(self) -> str | None:
+        """The id of the vector that its finetune started from. None if that was the base."""
+        parent = self.lineage.get("parent")
+        return parent if isinstance(parent, str) else None
+
+    @property
+    def label_map(self) -> dict[str, str]:
+        """The word that its training used for each of the data's labels."""
+        return dict(self.lineage.get("settings", {}).get("label_map", {}))
+
+    @property
+    def flags(self) -> list[str]:
+        """What its own score showed to be wrong with it."""
+        return [str(flag) for flag in self.lineage.get("flags", ())]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = self.model_dump(mode="json", exclude={"number"})
+        return {"series": self.name, "version": self.number, "status": self.status, **fields}
+
+    def but(self, **changes: object) -> "Version":
+        return self.model_copy(update=changes)
+
+
+@lru_cache(maxsize=4096)
+def _series(domain: str, task: str, base: str, variant: str | None) -> Series:
+    return Series(domain=domain, task=task, base=base, variant=variant)
+
+
+class Versions(Result, list[Version]):
+    """A list of versions that prints as a table."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"versions": [version.to_dict() for version in self]}
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {"series": v.name, "period": v.period, "version": v.number, "status": v.status}
+            | {"vector": v.vector[:12], "added": v.created[:10], "score": v.lineage.get("scores", {}).get(v.period)}
+            for v in self
+        ]
+
+    def notes(self) -> list[str]:
+        return [f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags]
+
+
+def now() -> str:
+    """The time, as versions and evidence record it."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")

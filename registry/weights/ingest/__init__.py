@@ -1,0 +1,1 @@
+"""Checkpoints and adapters in: read, checked, and given their ids."""

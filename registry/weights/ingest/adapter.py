@@ -1,0 +1,223 @@
+"""Read a PEFT adapter. Plain LoRA stays factored; any other method that can merge is merged by PEFT."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from registry.errors import WeightsError, gist, some
+from registry.files import read_json
+from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
+from registry.weights.architecture import architecture_of, model_class, quietly
+from registry.weights.ingest.checkpoint import load_files, load_tensors
+from registry.weights.ingest.source import Source, config_in, counterparts, read_full
+from registry.weights.layouts import MODEL_CONFIG, is_saved_whole
+from registry.weights.tensor import Tensor
+
+_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight)")
+# Any other option that is switched on may change what the factors mean, so PEFT has to merge them.
+_PLAIN_OPTIONS = re.compile(
+    r"(peft|task)_type|auto_mapping|peft_version|base_model_name_or_path|revision|inference_mode|r|bias"
+    r"|(target|exclude)_modules|lora_(alpha|dropout)|fan_in_fan_out|use_rslora|modules_to_save|init_lora_weights"
+    r"|layers_(to_transform|pattern)|(rank|alpha)_pattern|megatron_core|qalora_group_size|eva_config"
+)
+_HEADS = {
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+}
+
+
+def named_base(folder: Path) -> tuple[str | None, str | None]:
+    """The base that an adapter names, and its revision."""
+    options = read_json(folder / "adapter_config.json")
+    name = options.get("base_model_name_or_path")
+    return (str(name) if name else None), options.get("revision")
+
+
+def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
+    options = read_json(folder / "adapter_config.json")
+    _refuse_unmergeable(options, folder)
+    saved = {
+        re.sub(r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")): tensor
+        for name, tensor in load_tensors(folder).items()
+    }
+    files = load_files(folder, base.files)
+    if (folder / MODEL_CONFIG).is_file():
+        files["config.json"] = (folder / MODEL_CONFIG).read_bytes()
+    source = Source(folder, base.architecture, files, {})
+    source.set_config(_adapted_config(config_in(files, folder), options, saved, folder))
+    if not source.architecture.model:
+        raise WeightsError(f"transformers does not know the base's architecture, so {folder} cannot be applied to it.")
+    plain = options.get("peft_type") == "LORA" and all(
+        _PLAIN_OPTIONS.fullmatch(option) or not value for option, value in options.items()
+    )
+    if not plain or any(_FACTOR.fullmatch(name) and len(tensor.shape) != 2 for name, tensor in saved.items()):
+        _merge_with_peft(source, base, scratch)
+        return read_full(scratch, base)
+    try:
+        _fill(source, base, options, saved)
+    except (KeyError, TypeError, AttributeError, re.error) as error:
+        raise WeightsError(f"{folder}/adapter_config.json is not a valid LoRA config: {gist(error)}") from None
+    return source
+
+
+def _refuse_unmergeable(options: dict[str, Any], folder: Path) -> None:
+    start = options.get("init_lora_weights", True)
+    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise WeightsError(
+            f"{folder} was initialised by {start}, which changes the base, as PiSSA does. Save it with "
+            "`path_initial_model_for_weight_conversion`, or add the merged model."
+        )
+    if options.get("num_virtual_tokens") or options.get("adapter_len"):
+        raise WeightsError(
+            f"{folder} is prompt tuning ({options.get('peft_type')}): it changes no weight, so it has no vector."
+        )
+
+
+def _adapted_config(
+    config: dict[str, Any], options: dict[str, Any], saved: dict[str, Tensor], folder: Path
+) -> dict[str, Any]:
+    """An adapter has no config of its own, so its head and sizes are worked out from what it saved."""
+    from transformers.models.auto import modeling_auto
+
+    heads = getattr(modeling_auto, f"{_HEADS.get(str(options.get('task_type')))}_NAMES", {})
+    name = heads.get(config.get("model_type")) or (options.get("auto_mapping") or {}).get("base_model_class")
+    if name and model_class({"architectures": [name]}):
+        config = {**config, "architectures": [name]}
+    built = architecture_of(config)
+    for key, tensor in saved.items():
+        expected = built.state.get(built.place(key)[1])
+        if expected is None or expected.dim() != 2 or tensor.shape[1:] != tuple(expected.shape[1:]):
+            continue
+        if (rows := tensor.shape[0]) == expected.shape[0]:
+            continue
+        if expected.shape[0] == config.get("vocab_size"):
+            config = {**config, "vocab_size": rows}
+        elif expected.shape[0] == built.model.config.num_labels:
+            config = _with_labels(config, [f"LABEL_{number}" for number in range(rows)])
+    return config
+
+
+def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+    numbered = {str(number): label for number, label in enumerate(labels)}
+    return {
+        **config,
+        "id2label": numbered,
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }
+
+
+def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str, Tensor]) -> None:
+    architecture, folder = source.architecture, source.folder
+    whole = tuple(options.get("modules_to_save") or ())
+    inherited = counterparts(base, architecture)
+    source.tensors = {name: base.tensors[own] for name, own in inherited.items() if architecture.knows(name)}
+    factors: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in saved.items():
+        if match := _FACTOR.fullmatch(key):
+            factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
+            continue
+        name = _placed(source, key)
+        first = architecture.ties.get(name, name)
+        # PEFT copies a module that it saves whole. Any other tensor loads into all that is tied to it.
+        group = [first, *(alias for alias, other in architecture.ties.items() if other == first)]
+        source.tensors |= dict.fromkeys([name] if is_saved_whole(name, whole) else group, tensor)
+    if missing := architecture.missing(source.tensors):
+        raise WeightsError(
+            f"Neither {folder} nor its base has the tensor {some(missing, 3)}. "
+            "Name the model that it adapts, or list a new head in `modules_to_save`."
+        )
+    for name, tensor in source.tensors.items():
+        if name in architecture.state and tensor.shape != tuple(architecture.state[name].shape):
+            raise _misfit(name, folder)
+    for module, pair in factors.items():
+        name = _placed(source, f"{module}.weight")
+        if pair.keys() != {"A", "B"}:
+            raise WeightsError(f"{folder} has only one LoRA factor for {module!r}. Save it again.")
+        rank = pair["A"].shape[0]
+        if rank != _for_module(options, "rank_pattern", "r", module):
+            raise WeightsError(f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's.")
+        alpha = _for_module(options, "alpha_pattern", "lora_alpha", module)
+        lora = LowRank(
+            scale=alpha / (math.sqrt(rank) if options.get("use_rslora") else rank),
+            module=_module_kind(architecture.model.get_submodule(name.removesuffix(".weight"))),
+        )
+        if name not in source.tensors or not factors_fit(
+            pair["A"].shape, pair["B"].shape, source.tensors[name].shape, lora
+        ):
+            raise _misfit(name, folder)
+        source.lora[name] = (lora, pair["A"], pair["B"])
+    source.adapter = AdapterOrigin(
+        base_model=options.get("base_model_name_or_path"),
+        task_type=options.get("task_type"),
+        modules_to_save=whole,
+    )
+
+
+def _placed(source: Source, key: str) -> str:
+    if not source.architecture.knows(key):
+        raise _misfit(key, source.folder)
+    return source.architecture.place(key)[0]
+
+
+def _misfit(name: str, folder: Path) -> WeightsError:
+    return WeightsError(f"The tensor {name!r} of {folder} does not fit the base. Name the model that it adapts.")
+
+
+def _for_module(options: dict[str, Any], patterns: str, default: str, module: str) -> float:
+    for pattern, value in (options.get(patterns) or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return float(value)
+    return float(options.get(default, 8))
+
+
+def _module_kind(module: Any) -> Literal["linear", "conv1d", "embedding"]:
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    return (
+        "embedding" if isinstance(module, torch.nn.Embedding) else "conv1d" if isinstance(module, Conv1D) else "linear"
+    )
+
+
+def _merge_with_peft(source: Source, base: Source, target: Path) -> None:
+    import peft
+    import torch
+
+    cls, config = type(source.architecture.model), source.architecture.model.config
+    try:
+        with quietly(), torch.no_grad():
+            model, loading = cls.from_pretrained(
+                base.folder, config=config, ignore_mismatched_sizes=True, output_loading_info=True
+            )
+            dtype = model.dtype
+            adapted = peft.PeftModel.from_pretrained(model.float(), source.folder).eval()
+            # An adapter acts on its own module, but a merged update would reach everything tied to it.
+            for module in adapted.modules():
+                if (inner := getattr(module, "base_layer", None)) is not None and hasattr(inner, "weight"):
+                    inner.weight = torch.nn.Parameter(inner.weight.clone())
+            before = _probe(adapted.get_base_model())
+            merged = adapted.merge_and_unload(safe_merge=True)
+            after = _probe(merged)
+            merged.to(dtype).save_pretrained(target)
+    except Exception as error:  # Each PEFT method fails in its own way.
+        raise WeightsError(f"PEFT cannot merge {source.folder} into the base: {gist(error)}") from None
+    kept = load_tensors(source.folder)
+    if unset := [name for name in loading["missing_keys"] if not any(key.endswith(name) for key in kept)]:
+        raise WeightsError(f"Neither {source.folder} nor its base has the tensor {some(sorted(unset), 3)}.")
+    if (before - after).norm() > 1e-3 * before.norm():
+        raise WeightsError(f"Merging {source.folder} changes its output, so it has no vector. Add a merged model.")
+    for name, data in source.files.items():
+        (target / name).write_bytes(data)
+
+
+def _probe(model: Any) -> Any:
+    import torch
+
+    if model.main_input_name != "input_ids":
+        return torch.zeros(1)
+    tokens = torch.tensor([[3, 4, 5, 6]])
+    return model(input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0]

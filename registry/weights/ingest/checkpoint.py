@@ -1,0 +1,141 @@
+"""A checkpoint folder as people have it: its tensors under their saved names, and its other files."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from registry.errors import WeightsError, gist, some
+from registry.files import read_at_most, read_json
+from registry.weights.reader import FILE_LIMIT
+from registry.weights.tensor import DTYPES, InMemory, Tensor
+from registry.weights.tensorfile import quantised, read_tensors
+
+_FULL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|(\w+[-_])?vocab\.(json|txt)|merges\.txt|\w[\w.-]*\.(model|spm)")
+_TOKENIZER = re.compile(
+    rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens)\.json|bpe\.codes|dict\.txt"
+    r"|chat_template\.(jinja|json)"
+)
+_CONFIGS = re.compile(r"((generation|preprocessor|processor)_)?config\.json")
+
+
+def locate(source: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder of a local checkpoint, or of a hub model, which is downloaded without its code."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_file():
+        raise WeightsError(f"{source} is a file. Name the checkpoint's folder.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) or ("/" in source and path.parent.is_dir()):
+        raise WeightsError(f"There is no folder {source}. Name a checkpoint folder or a hub model.")
+    from huggingface_hub import snapshot_download
+
+    def download(*patterns: str) -> Path:
+        return Path(snapshot_download(source, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+
+    try:
+        if not weights:
+            return download("config.json")
+        folder = download("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*model*.safetensors")
+        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin", "adapter_model.bin")
+    except Exception as error:  # The hub client has no common error class.
+        raise WeightsError(
+            f"{source} is not a folder, and the hub does not give a model of that name: {gist(error)}"
+        ) from None
+
+
+def config_of(source: str, revision: str | None = None) -> dict[str, Any]:
+    """The config of a local or hub model, without downloading its weights."""
+    if not (path := locate(source, revision, weights=False) / "config.json").is_file():
+        raise WeightsError(f"{source} holds no config.json. Name a whole model, saved with `save_pretrained`.")
+    return read_json(path)
+
+
+def fetch(source: str, revision: str | None = None) -> list[Path]:
+    """The files that make up a local or hub model: its weights, config and tokenizer."""
+    folder = locate(source, revision)
+    load_tensors(folder)
+    weights = [*folder.glob("model*.safetensors*")] or [*folder.glob("pytorch_model*.bin*")]
+    return [*weights, *(folder / name for name in load_files(folder))]
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
+
+
+def load_tensors(folder: Path) -> dict[str, Tensor]:
+    full, adapter = ([name for name in names if (folder / name).is_file()] for names in (_FULL, _ADAPTER))
+    if full and is_adapter(folder):
+        raise WeightsError(f"{folder} holds both an adapter and full weights. Move one of them elsewhere.")
+    if not (found := adapter if is_adapter(folder) else full):
+        inner = sorted(path.parent.name for name in (*_FULL, *_ADAPTER) for path in folder.glob(f"*/{name}"))
+        remedy = f"Name one of its folders: {some(inner)}." if inner else "Save the model with `save_pretrained`."
+        wanted = _ADAPTER[0] if is_adapter(folder) else "adapter_config.json" if adapter else _FULL[0]
+        raise WeightsError(f"{folder} holds no {wanted}. {remedy}")
+    path = folder / found[0]
+    if not (tensors := _load_shards(path) if path.suffix == ".json" else _load_file(path)):
+        raise WeightsError(f"{path} holds no tensors.")
+    return tensors
+
+
+def load_files(folder: Path, fallback: dict[str, bytes] | None = None) -> dict[str, bytes]:
+    """Config and tokenizer files, completed from the base's. Two vocabularies' files are never mixed."""
+    own = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and (_CONFIGS.fullmatch(path.name) or _TOKENIZER.fullmatch(path.name)):
+            own[path.name] = read_at_most(path, FILE_LIMIT)
+            if len(own[path.name]) > FILE_LIMIT:
+                raise WeightsError(f"{path} is larger than the limit of {FILE_LIMIT >> 20} MiB.")
+    complete = has_vocabulary(own)
+    return {n: data for n, data in (fallback or {}).items() if not (complete and _TOKENIZER.fullmatch(n))} | own
+
+
+def has_vocabulary(files: dict[str, Any]) -> bool:
+    return any(_VOCABULARY.fullmatch(name) for name in files)
+
+
+def _load_shards(index: Path) -> dict[str, Tensor]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise WeightsError(f"{index} has no weight_map from tensors to files. Save the model again.")
+    shards = {}
+    for file in sorted(set(weight_map.values())):
+        if not re.fullmatch(r"\w[\w.-]{0,200}\.(safetensors|bin)", file):
+            raise WeightsError(f"{index} names {file!r:.200}, which is not a weights file in its own folder.")
+        if not (index.parent / file).is_file():
+            raise WeightsError(f"The shard {file} of {index.parent} is missing. Copy or download it again.")
+        shards[file] = _load_file(index.parent / file)
+    for name, file in weight_map.items():
+        if name not in shards[file]:
+            raise WeightsError(f"{index} puts the tensor {name!r:.200} in {file}, which lacks it.")
+    return {name: shards[file][name] for name, file in weight_map.items()}
+
+
+def _load_file(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return dict(read_tensors(path))
+    import torch
+
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception:  # Unpickling can raise anything.
+        raise WeightsError(
+            f"{path} is truncated, or holds more than tensors and so is not safe to read. Save it as safetensors."
+        ) from None
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise WeightsError(f"{path} is not a plain state dict. Save the model with `save_pretrained`.")
+    by_name = {dtype.name: dtype for dtype in DTYPES}
+    tensors: dict[str, Tensor] = {}
+    for name, value in state.items():
+        if (dtype := by_name.get(str(value.dtype).removeprefix("torch."))) is None:
+            raise quantised(f"The tensor {name!r} of {path} has the type {value.dtype}")
+        memory = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+        tensors[name] = InMemory(memory.view(dtype).reshape(value.shape))
+    return tensors

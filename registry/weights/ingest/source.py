@@ -1,0 +1,105 @@
+"""A checkpoint or adapter, read into the one form that is stored: tensors under the model's own names."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from registry.errors import WeightsError, some, warn
+from registry.values.documents import parse_json
+from registry.values.manifest import AdapterOrigin, LowRank
+from registry.weights.architecture import Architecture, architecture_of
+from registry.weights.ingest.checkpoint import is_adapter, load_files, load_tensors
+from registry.weights.tensor import FLOATS, Tensor
+from registry.weights.tensorfile import quantised
+
+
+@dataclass
+class Source:
+    folder: Path
+    architecture: Architecture
+    files: dict[str, bytes]
+    tensors: dict[str, Tensor]
+    """A tied tensor is here under its first name, and also under any other that was saved."""
+    lora: dict[str, tuple[LowRank, Tensor, Tensor]] = field(default_factory=dict)
+    adapter: AdapterOrigin | None = None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return config_in(self.files, self.folder)
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        self.files["config.json"] = json.dumps(config, indent=2).encode()
+        self.architecture = architecture_of(config)
+
+
+def config_in(files: dict[str, bytes], folder: Path) -> dict[str, Any]:
+    return parse_json(files["config.json"], folder / "config.json") if "config.json" in files else {}
+
+
+def read_full(folder: Path, base: Source | None = None) -> Source:
+    """Read a finetune of `base`, or without it, a base."""
+    if is_adapter(folder) and not base:
+        raise WeightsError(f"{folder} is an adapter, so it cannot be a base. Name the model that it adapts.")
+    saved, files = load_tensors(folder), load_files(folder, base.files if base else None)
+    config = config_in(files, folder)
+    if config.get("quantization_config"):
+        raise quantised(f"The config of {folder} has a quantization_config")
+    architecture = architecture_of(config)
+    names = architecture.unwrapped(saved, base.tensors if base else ())
+    if not any(map(architecture.knows, names.values())) and not (base and base.architecture.model):
+        architecture = Architecture(None, config)
+
+    tensors: dict[str, Tensor] = {}
+    unused = []
+    for old, name in names.items():
+        kept, target = architecture.place(name)
+        if (expected := architecture.state.get(target)) is not None:
+            if expected.is_floating_point() and saved[old].dtype not in FLOATS:
+                raise quantised(f"The tensor {old!r} of {folder} has the type {saved[old].dtype}")
+            if kept == target and saved[old].shape != tuple(expected.shape):
+                raise WeightsError(
+                    f"The tensor {old!r} of {folder} has the shape {saved[old].shape}, but its config gives "
+                    f"{tuple(expected.shape)}. Save the model with its own config."
+                )
+        elif architecture.model and architecture.is_leftover(name):
+            continue
+        elif architecture.model and base:
+            # A base keeps such tensors: a finetune with another head may need them.
+            unused.append(kept)
+            continue
+        if kept in tensors:
+            raise WeightsError(f"{folder} holds the tensor {kept!r} twice, under different prefixes.")
+        tensors[kept] = saved[old]
+    for alias, first in architecture.ties.items():
+        if alias in tensors:
+            tensors.setdefault(first, tensors[alias])
+
+    source = Source(folder, architecture, files, tensors)
+    if base:
+        _check_complete(source, base, unused)
+    return source
+
+
+def counterparts(base: Source, architecture: Architecture) -> dict[str, str]:
+    """For each name in this architecture, the base's tensor."""
+    names = {**base.architecture.ties, **{name: name for name in base.tensors}}
+    found = {architecture.place(name)[0]: own for name, own in names.items() if own in base.tensors}
+    return {alias: found[first] for alias, first in architecture.ties.items() if first in found} | found
+
+
+def _check_complete(source: Source, base: Source, unused: list[str]) -> None:
+    inherited = counterparts(base, source.architecture)
+    if not inherited.keys() & source.tensors.keys():
+        raise WeightsError(
+            f"No tensor of {source.folder} ({some([*source.tensors, *unused], 2)}) matches one of the base "
+            f"({some(base.tensors, 2)}). Name the model that it was finetuned from."
+        )
+    if source.architecture.model:
+        missing = source.architecture.missing(source.tensors)
+    else:
+        missing = sorted(inherited.keys() - source.tensors.keys())
+    if missing:
+        raise WeightsError(f"{source.folder} lacks the tensor {some(missing, 3)}. Save the whole model.")
+    if foreign := [name for name in unused if name not in inherited]:
+        warn(f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out.")

@@ -1,0 +1,138 @@
+"""Turn a loaded model into a merge, in place and on its own device.
+
+Every tensor is computed afresh from the store, so nothing accumulates. One that is already right is skipped.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from registry.errors import WeightsError, some
+from registry.weights.architecture import settings_of
+from registry.weights.merge.layout import Merge, differing_settings
+from registry.weights.merge.sums import Sum
+from registry.weights.tensor import NUMPY, Array
+
+_SAMPLES = 16
+
+
+@dataclass
+class _Memory:
+    """What was last written to a model."""
+
+    recipes: dict[str, tuple[object, object]] = field(default_factory=dict)
+    sample: torch.Tensor | None = None
+    pivots: dict[str, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    """The base's value of each tensor that LoRA changes, kept on the model's device."""
+    configs: object = None
+
+
+_memories: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
+
+
+@torch.no_grad()
+def switch(model: Any, merge: Merge) -> None:
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, torch.nn.Module):
+        raise WeightsError(f"A {type(model).__name__} is not a model. Pass one that transformers loaded.")
+    memory = _memories.setdefault(model, _Memory())
+    state: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
+    wanted = {**merge.tensors, **{alias: merge.tensors[first] for alias, first in merge.ties.items()}}
+    _check_fit(state, wanted)
+    _adopt_configs(model, merge, memory)
+    # Writes through `.data`, as in PEFT's merge, leave no other trace.
+    if memory.sample is None or not torch.equal(memory.sample, _sample(state)):
+        memory.recipes.clear()
+    memory.sample = None
+
+    written: dict[int, Sum] = {}
+    for name, total in wanted.items():
+        target = state[name]
+        if id(target) in written:
+            if written[id(target)].recipe == total.recipe:
+                continue
+            target = state[name] = _untie(model, name, target)
+        written[id(target)] = total
+        if memory.recipes.get(name) != (total.recipe, _stamp(target)):
+            _write(target, total, memory)
+            memory.recipes[name] = (total.recipe, _stamp(target))
+    memory.sample = _sample(state)
+
+
+def _write(target: torch.Tensor, total: Sum, memory: _Memory) -> None:
+    if total.dense or not total.updates or total.dtype == "F64":
+        target.copy_(_to_torch(total.whole()))
+        return
+    sha256, pivot = memory.pivots.get(total.name, (None, target))
+    if sha256 != total.pivot.stored.sha256 or pivot.device != target.device:
+        pivot = _to_torch(total.pivot.whole()).to(target.device)
+        memory.pivots[total.name] = (total.pivot.stored.sha256, pivot)
+    left, right = (torch.from_numpy(factor).to(target.device) for factor in total.factors())
+    dtype = getattr(torch, NUMPY[total.dtype].name)
+    with torch.autocast(target.device.type, enabled=False):
+        if dtype == target.dtype == torch.float32:
+            torch.addmm(pivot.float(), left, right, out=target)
+        else:
+            target.copy_(torch.addmm(pivot.float(), left, right).to(dtype))
+
+
+def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum]) -> None:
+    problem = None
+    if lone := state.keys() ^ wanted.keys():
+        problem = f"only one of them has the tensor {some(sorted(lone), 3)}"
+    for name, tensor in state.items() if not problem else ():
+        if tensor.shape != wanted[name].shape:
+            problem = f"{name!r} has the shape {tuple(tensor.shape)}, not {wanted[name].shape}"
+        elif tensor.is_meta or tensor.is_inference():
+            problem = f"{name!r} is offloaded, or was made in inference mode"
+        elif wanted[name].updates and not tensor.is_floating_point():
+            problem = f"{name!r} is quantised"
+    if problem:
+        raise WeightsError(
+            f"The model does not fit the plan: {problem}. Load the base with the vector's own class, or use `.model`."
+        )
+
+
+def _adopt_configs(model: Any, merge: Merge, memory: _Memory) -> None:
+    """Labels and generation settings are taken over. Any other difference means another architecture."""
+    manifest = merge.lead.manifest
+    configs = (manifest.settings, manifest.files.get("generation_config.json"))
+    if memory.configs == configs or not hasattr(model, "config"):
+        return
+    own = settings_of(model.config.to_dict())
+    labels = own.pop("id2label", None)
+    if differences := differing_settings(own, manifest.settings):
+        raise WeightsError(f"The model's config and the plan's differ in {some(differences, 3)}. Use `.model`.")
+    if labels != (wanted := manifest.settings.get("id2label", labels)):
+        model.config.id2label = {int(number): label for number, label in wanted.items()}
+        model.config.label2id = {label: int(number) for number, label in wanted.items()}
+    if configs[1] and getattr(model, "generation_config", None) is not None:
+        fields = json.loads(merge.lead.model.file("generation_config.json"))
+        model.generation_config = type(model.generation_config).from_dict(fields)
+    memory.configs = configs
+
+
+def _untie(model: torch.nn.Module, name: str, shared: torch.Tensor) -> torch.Tensor:
+    own = torch.nn.Parameter(torch.empty_like(shared), requires_grad=shared.requires_grad)
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, own)
+    getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+    return own
+
+
+def _stamp(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor._version, tensor.dtype
+
+
+def _sample(state: dict[str, torch.Tensor]) -> torch.Tensor:
+    device = next(iter(state.values())).device
+    return torch.cat([t.reshape(-1)[:: t.numel() // _SAMPLES + 1].to(device) for t in state.values()]).cpu()
+
+
+def _to_torch(array: Array) -> torch.Tensor:
+    if array.dtype == NUMPY["BF16"]:
+        return torch.from_numpy(array.view("<i2")).view(torch.bfloat16)
+    return torch.from_numpy(array)

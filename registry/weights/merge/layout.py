@@ -1,0 +1,178 @@
+"""Lay out a weighted sum of vectors tensor by tensor, or refuse where it would be a wrong model."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from registry.errors import WeightsError, some
+from registry.values.manifest import DType, Manifest
+from registry.weights.merge.sums import Sum, Update
+from registry.weights.reader import StoredModel, Verified
+from registry.weights.tensor import FLOATS, InMemory, Tensor, widest
+
+
+@dataclass(frozen=True)
+class Part:
+    model: StoredModel
+    weight: float = 1.0
+    leads: bool = True
+    """Leading parts give the result its architecture, tokenizer and task. The others only move its weights."""
+    only: frozenset[str] | None = None
+    label: str = "a vector"
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.model.manifest
+
+    def own_name(self, name: str, base_name: str | None) -> str | None:
+        """This vector's name for a tensor of the result."""
+        weights = self.manifest.weights
+        if (own := self.manifest.ties.get(name, name)) in weights:
+            return own
+        # A model with another head may have its body under another prefix.
+        alike = (n for n in weights if n.endswith(f".{name}") or name.endswith(f".{n}"))
+        return next((n for n in alike if weights[n].base == base_name), None) if base_name else None
+
+
+class Merge:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        leads = [part for part in parts if part.leads]
+        if not leads:
+            raise WeightsError("No term of the plan belongs to the plan's task.")
+        self._leads = [part for part in leads if part.weight] or leads[:1]
+        self.parts = [part for part in parts if part.weight]
+        self.lead = min(self._leads, key=lambda part: len(part.manifest.ties))
+        for part in self._leads:
+            _check_agreement(self.lead, part)
+        for part in self.parts:
+            if unknown := [name for name in part.only or () if name not in part.manifest.weights]:
+                raise WeightsError(f"{part.label} has no tensor {some(sorted(unknown))}.")
+        self.ties = {
+            alias: source
+            for alias, source in self.lead.manifest.ties.items()
+            if all(alias not in part.manifest.weights for part in self.parts)
+        }
+        names = {*self.lead.manifest.weights, *self.lead.manifest.ties} - self.ties.keys()
+        self.tensors = {name: self._sum(name) for name in sorted(names)}
+
+    @property
+    def dtype(self) -> DType:
+        """That of most weights."""
+        sizes: Counter[DType] = Counter({"F32": 0})
+        for tensor in self.tensors.values():
+            sizes[tensor.dtype] += tensor.count * (tensor.dtype in FLOATS)
+        return sizes.most_common(1)[0][0]
+
+    def changed_densely(self) -> set[str]:
+        return {name for name in self.tensors if self._changes(name)[0]}
+
+    def deltas(self) -> dict[str, Tensor]:
+        """`θ − θ_base` for the tensors that change. Where the base has no value, it counts as zero."""
+        deltas: dict[str, Tensor] = {}
+        for name, total in self.tensors.items():
+            base, (dense, updates) = self._base(name), self._changes(name)
+            if total.dtype not in FLOATS or not (dense or updates):
+                continue
+            dtype = widest([total.dtype, "F32"])
+            if base and base.shape == total.shape:
+                deltas[name] = Sum(name, dtype, base, dense, updates, with_pivot=False)
+                continue
+            values = Sum(name, dtype, total.pivot, total.dense, total.updates).whole()
+            if base:
+                shared = tuple(map(slice, np.minimum(base.shape, total.shape)))
+                values[shared] -= base.whole()[shared].astype(values.dtype)
+            deltas[name] = InMemory(values)
+        return deltas
+
+    def _base(self, name: str) -> Verified | None:
+        return self.lead.model.base_tensor(self.lead.manifest.ties.get(name, name))
+
+    def _start(self, name: str) -> Verified | None:
+        """Where the heads of all the terms started, if they started alike. It stands in for the base."""
+        starts = [part.model.start(name) for part in self._leads]
+        return starts[0] if len({start and start.stored for start in starts}) == 1 else None
+
+    def _changes(self, name: str) -> tuple[list[tuple[float, Verified]], list[Update]]:
+        """The terms of one tensor. Equal terms are combined first, so that opposite ones cancel exactly."""
+        wanted = self.lead.manifest.weights[self.lead.manifest.ties.get(name, name)]
+        dense: dict[object, tuple[float, Verified]] = {}
+        updates: dict[object, Update] = {}
+        for part in self.parts:
+            own = part.own_name(name, wanted.base)
+            if own is None or (part.only is not None and own not in part.only):
+                continue
+            weight = part.manifest.weights[own]
+            if weight.shape != wanted.shape:
+                raise WeightsError(
+                    f"The tensor {name!r} has the shape {wanted.shape} in {self.lead.label} and {weight.shape} in "
+                    f"{part.label}. Vectors with different vocabularies or labels cannot be mixed."
+                )
+            if own in part.manifest.stored:
+                tensor = part.model.tensor(own)
+                if part.manifest.vocabulary != self.lead.manifest.vocabulary and self._is_resized(name, tensor):
+                    raise WeightsError(
+                        f"The added rows of {name!r} stand for other tokens in {part.label} than in "
+                        f"{self.lead.label}. Vectors with different vocabularies cannot be mixed."
+                    )
+                so_far, _ = dense.get(tensor.stored, (0.0, None))
+                dense[tensor.stored] = (so_far + part.weight, tensor)
+            if weight.lora:
+                so_far, *_ = updates.get(part.manifest.id, (0.0,))
+                updates[part.manifest.id] = Update(so_far + part.weight * weight.lora.scale, part.model, own)
+        return [term for term in dense.values() if term[0]], [update for update in updates.values() if update.weight]
+
+    def _is_resized(self, name: str, tensor: Tensor) -> bool:
+        base = self._base(name)
+        return base is not None and base.shape != tensor.shape
+
+    def _sum(self, name: str) -> Sum:
+        described = [part.manifest.weights[part.manifest.ties.get(name, name)] for part in self._leads]
+        others = [p.manifest.weights[name] for p in self.parts if not p.leads and name in p.manifest.weights]
+        dense, updates = self._changes(name)
+        total, dtype = math.fsum(weight for weight, _ in dense), described[0].dtype
+        whole = math.isclose(total, 1, abs_tol=1e-9)
+        if dtype in FLOATS:
+            dtype = widest(weight.dtype for weight in (*described, *others))
+        elif len(dense) > whole:
+            raise WeightsError(f"The tensor {name!r} holds integers that differ among the terms, so it has no sum.")
+        if whole:
+            return Sum(name, dtype, dense[0][1], dense[1:], updates)
+        base = self._start(name) or self._base(name)
+        if base is None or base.shape != described[0].shape:
+            raise WeightsError(
+                f"The base has no tensor {name!r} of this shape (a new head, or added tokens), so its weights must "
+                f"sum to 1; they sum to {total:.6g}."
+            )
+        return Sum(name, dtype, base, dense, updates)
+
+
+def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """A setting that only one side has comes from another release of transformers, and is let pass."""
+    shared = sorted(first.keys() & second.keys())
+    return [f"{key} ({first[key]!r:.80} and {second[key]!r:.80})" for key in shared if first[key] != second[key]]
+
+
+def _check_agreement(first: Part, second: Part) -> None:
+    a, b = first.manifest, second.manifest
+    both = f"{first.label} and {second.label} cannot be mixed:"
+    if lone := {*a.weights, *a.ties} ^ {*b.weights, *b.ties}:
+        raise WeightsError(f"{both} only one has the tensor {some(sorted(lone), 3)}. Their heads differ.")
+    reshaped = [name for name in a.weights if name in b.weights and a.weights[name].shape != b.weights[name].shape]
+    if reshaped or a.vocabulary != b.vocabulary:
+        where = (
+            f"labels or vocabularies differ, in {some(reshaped, 3)}" if reshaped else "tokenizers' vocabularies differ"
+        )
+        raise WeightsError(f"{both} their {where}.")
+    if differences := differing_settings(a.settings, b.settings):
+        heads = [name for name, weight in a.weights.items() if weight.base is None]
+        note = f" The labels of {some(heads, 2)} must agree." if "id2label" in "".join(differences) else ""
+        raise WeightsError(f"{both} their configs differ in {some(differences, 3)}.{note}")
+    if a.task != b.task:
+        tasks = [manifest.task.model_dump() if manifest.task else {"kind": None} for manifest in (a, b)]
+        raise WeightsError(
+            f"{both} their tasks differ in {some(differing_settings(*tasks))}. Add one again with the other's settings."
+        )

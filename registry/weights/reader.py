@@ -1,0 +1,162 @@
+"""Stored objects, opened for reading. Every read is verified."""
+
+import hashlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from registry.errors import DamagedError, WeightsError
+from registry.store.objects import Store
+from registry.values.manifest import Manifest, Stored
+from registry.weights.codecs import codec
+from registry.weights.tensor import Array, Tensor, chunk_check, raw
+from registry.weights.tensorfile import InFile, read_tensors
+
+FILE_LIMIT = 128 << 20
+"""For a tokenizer or config file."""
+
+
+class Verified(Tensor):
+    """Raises once its last unread chunk shows that the bytes are not those described."""
+
+    def __init__(self, inner: Tensor, stored: Stored, complaint: Callable[[str], Exception]) -> None:
+        self.dtype, self.shape, self.stored = stored.dtype, stored.shape, stored
+        self._inner, self._complaint = inner, complaint
+        self._checks: dict[int, int] = {}
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        try:
+            chunk = self._inner.chunk(index, slot)
+        except (WeightsError, FileNotFoundError) as error:
+            raise self._complaint(f"cannot be read ({error})") from None
+        check = chunk_check(chunk, index)
+        with self._lock:
+            self._total += check - self._checks.get(index, 0)
+            self._checks[index] = check
+            if len(self._checks) == len(self.chunks) and self._total % (1 << 64) != self.stored.check:
+                self._checks, self._total = {}, 0
+                raise self._complaint("does not match its checksum")
+        return chunk
+
+    def check_hash(self) -> None:
+        sha256 = hashlib.sha256()
+        for index in self.chunks:
+            sha256.update(raw(self.chunk(index)))
+        if sha256.hexdigest() != self.stored.sha256:
+            raise self._complaint("does not match its hash")
+
+
+class StoredModel(ABC):
+    """A base, or a vector with its base."""
+
+    def __init__(self, manifest: Manifest, base: "StoredModel | None") -> None:
+        self.manifest, self.base = manifest, base
+        self._tensors: dict[str, Verified] = {}
+        self._factors: dict[str, tuple[Array, Array]] = {}
+
+    def tensor(self, name: str) -> Verified:
+        if name not in self._tensors:
+            self._tensors[name] = self._open(name)
+        return self._tensors[name]
+
+    def base_tensor(self, name: str) -> Verified | None:
+        """What the base has in the place of this weight, whatever its shape."""
+        weight = self.manifest.weights.get(name)
+        if not (self.base and weight and weight.base):
+            return None
+        tensor = self.base.tensor(weight.base)
+        if name not in self.manifest.stored and tensor.shape != weight.shape:
+            raise DamagedError(f"The manifest {self.manifest.id} gives {name!r} a shape that its base has not.")
+        return tensor
+
+    def start(self, name: str) -> Verified | None:
+        """What a tensor of a new head was before any finetuning, if the vector records that."""
+        return self.tensor(f"{name}/start") if f"{name}/start" in self.manifest.stored else None
+
+    def reference(self, name: str) -> Verified | None:
+        """The base's tensor, if it has the shape of this stored one."""
+        tensor = self.base_tensor(name)
+        return tensor if tensor and tensor.shape == self.manifest.stored[name].shape else None
+
+    def factors(self, name: str) -> tuple[Array, Array]:
+        """`left @ right` is the unscaled LoRA update, in the orientation of the weight."""
+        if name not in self._factors:
+            a, b = (self.tensor(f"{name}/{side}").whole().astype(np.float32, copy=False) for side in "AB")
+            lora = self.manifest.weights[name].lora
+            self._factors[name] = (b, a) if lora and lora.module == "linear" else (a.T, b.T)
+        return self._factors[name]
+
+    @abstractmethod
+    def file(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def _open(self, name: str) -> Verified: ...
+
+
+class _InStore(StoredModel):
+    def __init__(self, store: Store, manifest: Manifest, base: StoredModel | None) -> None:
+        super().__init__(manifest, base)
+        self.store = store
+
+    def file(self, name: str) -> bytes:
+        file = self.manifest.files[name]
+        return self.store.small_blob(file.sha256, min(file.size, FILE_LIMIT))
+
+    @cached_property
+    def _entries(self) -> dict[str, InFile]:
+        if not (blob := self.manifest.blob):
+            return {}
+        try:
+            return read_tensors(self.store.path(blob))
+        except WeightsError:
+            raise self.store.damaged(blob.sha256, "its header cannot be read") from None
+
+    def _open(self, name: str) -> Verified:
+        def complaint(problem: str) -> Exception:
+            blob = self.manifest.blob.sha256 if self.manifest.blob else self.manifest.id
+            vars(self).pop("_entries", None)  # The next attempt looks at the store afresh.
+            self._tensors.clear()
+            return self.store.damaged(blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}")
+
+        if name not in self.manifest.stored or name not in self._entries:
+            raise complaint("is missing")
+        stored, reference = self.manifest.stored[name], self.reference(name)
+        try:
+            return Verified(codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint)
+        except WeightsError as error:
+            raise complaint(f"cannot be read ({error})") from None
+
+
+class Objects(Protocol):
+    """Bases and vectors, by id."""
+
+    def open(self, object_id: str) -> StoredModel: ...
+
+    def prefetch(self, object_ids: Iterable[str]) -> None: ...
+
+
+class ObjectReader:
+    """Keeps recently used objects open."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._recent = lru_cache(maxsize=128)(self._open)
+
+    def open(self, object_id: str) -> StoredModel:
+        return self._recent(object_id)
+
+    def prefetch(self, object_ids: Iterable[str]) -> None:
+        self.store.prefetch(object_ids)
+
+    def forget(self) -> None:
+        self._recent.cache_clear()
+
+    def _open(self, object_id: str) -> StoredModel:
+        manifest = self.store.manifest(object_id)
+        return _InStore(self.store, manifest, self.open(manifest.base) if manifest.base else None)

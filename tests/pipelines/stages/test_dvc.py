@@ -1,0 +1,111 @@
+"""The life of a project under real DVC."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlflow
+import pytest
+
+from pipelines.cli.stages import stage
+from pipelines.project.dvcfile import to_yaml
+from registry import Registry
+from tests import projects, tiny
+
+
+def current():
+    return {(version.name, version.period): version.vector for version in Registry().list()}
+
+
+def client():
+    uri = Registry()._location.catalog.uri
+    return mlflow.MlflowClient(uri, uri)
+
+
+def runs(experiment):
+    return {
+        run.info.run_name: run
+        for run in client().search_runs([client().get_experiment_by_name(experiment).experiment_id])
+    }
+
+
+def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path):
+    fields = projects.params(bases["t5"], side={"kind": "classification", "periods": ["2012"]})
+    projects.write(tmp_path, fields, dvc=True)
+    assert projects.repro(tmp_path) == [
+        "configure",
+        "base",
+        "split-side",
+        "train-side@2012",
+        "evaluate-side",
+        "report",
+        "register",
+    ]
+    assert projects.repro(tmp_path) == []
+
+    fields["tasks"]["side"]["periods"].append("2014")
+    Path("params.yaml").write_text(to_yaml(fields))
+    assert [name for name in projects.repro(tmp_path) if name.startswith("train")] == ["train-side@2014"]
+    terms = [(0.5, tmp_path / "outputs/vectors/side" / period) for period in ("2012", "2014")]
+    tiny.assert_same_weights(tiny.load(Registry().resolve("side, 2013").save("model")), tiny.summed(bases["t5"], terms))
+    assert "macro_f1.2012.2014" in projects.dvc(tmp_path, "metrics", "show", "--md")
+    assert len(json.loads(projects.dvc(tmp_path, "plots", "show", "--json"))["data"]) == 1
+
+    before = current()
+    shutil.rmtree("mlruns")
+    assert projects.repro(tmp_path) == ["register"]
+    assert current() == before
+
+    fields["tasks"]["lm"] = {"periods": ["2012"]}
+    Path("params.yaml").write_text(to_yaml(fields))
+    assert "Run `tvec init .`" in projects.dvc(tmp_path, "repro", fails=True)
+
+
+def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project, new_registry):
+    record = json.loads((project.vectors("side") / "2013/run.json").read_text())
+    scores = json.loads((project.results("side") / "metrics.json").read_text())["macro_f1"]["2013"]
+    for _ in ("live", "replayed"):
+        stage("register")
+        run = runs("tiny.side")["2013"]
+        assert (len(runs("tiny.side")), run.info.status, run.data.params["learning_rate"]) == (3, "FINISHED", "0.004")
+        assert run.data.params["data_hash"] == record["data_hash"]
+        assert [point.value for point in client().get_metric_history(run.info.run_id, "loss")] == record["losses"]
+        assert run.data.metrics["macro_f1/2015"] == scores["2015"]
+        shown = Registry().show("side, 2013")
+        assert (shown["run"], shown["scores"]) == (run.info.run_id, scores)
+        shutil.rmtree("mlruns")
+        new_registry(project.root / "mlruns")
+
+
+@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large")
+def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project):
+    made = current()
+    other = Registry().add(project.vectors("side") / "2014", task="side", domain="tiny", period=2012)
+    Registry().retire("side, 2013")
+    by_hand = current()
+    stage("register")
+    assert current() == by_hand != made
+
+    params = Path("params.yaml").read_text()
+    for text, is_original in ((params.replace("epochs: 2", "epochs: 1"), False), (params, True)):
+        Path("params.yaml").write_text(text)
+        stage("train", "side", "2012")
+        stage("register")
+        vector = current()["tiny.side.gpt2", "2012"]
+        assert vector != other.vector
+        assert (vector == made["tiny.side.gpt2", "2012"]) == is_original
+
+
+def test_a_moved_project_still_has_its_run_artifacts(project, tmp_path):
+    Path("note.txt").write_text("new")
+    script = """
+import sys, mlflow
+client = mlflow.MlflowClient("sqlite:///mlruns/mlflow.db")
+client.log_artifact(sys.argv[1], "note.txt")
+client.download_artifacts(sys.argv[1], "report.html", ".")
+"""
+    subprocess.run([sys.executable, "-c", script, runs("tiny.reports")["report"].info.run_id], check=True)
+    assert Path("report.html").read_bytes() == project.report.read_bytes()
+    assert len(list((tmp_path / "mlruns").rglob("note.txt"))) == 1
