@@ -1,3 +1,5 @@
+"""Run the benchmarks that are named, or all of them."""
+
 import os
 import sys
 from pathlib import Path

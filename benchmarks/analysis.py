@@ -8,21 +8,23 @@ from pathlib import Path
 
 from benchmarks.harness import advisories, dense_finetune, lora_finetunes, process, seconds, t5_small
 from registry import Registry
+from registry.interface import Drafts, backend_of
 
 _COSINES = """
 import sys
 from pathlib import Path
 from registry.weights import geometry
-from registry.weights.ingest import draft as ingest
-base, vectors = ingest.draft_base(Path(sys.argv[1])), []
+from registry.weights.ingest import draft
+base, vectors = draft.draft_base(Path(sys.argv[1])), []
 for folder in sys.argv[2:]:
-    with ingest.draft_vector(Path(folder), base, None) as vector:
+    with draft.draft_vector(Path(folder), base, None) as vector:
         vectors.append(vector)
 assert geometry.cosines(geometry.total(geometry.gram(vectors).values(), len(vectors))).trace() > len(vectors) - 1e-3
 """
 
 
 def split(work: Path) -> Iterator[str]:
+    """Time and memory of `tvec split` on a synthetic CSV."""
     generator = random.Random(0)
     phrases = [" ".join(f"w{generator.randrange(9999)}" for _ in range(8)) for _ in range(10_007)]
     for millions in (1, 5):
@@ -35,7 +37,10 @@ def split(work: Path) -> Iterator[str]:
 
 
 def cosine(work: Path) -> Iterator[str]:
-    """As the evaluation stage does it: from the checkpoints, each hashed first."""
+    """The cosine matrix of 58 dense vectors.
+
+    As the evaluation stage does it: from the checkpoints, each hashed first.
+    """
     runs = [dense_finetune(t5_small(), work / str(seed), seed) for seed in range(58)]
     yield f"58 dense t5-small vectors: {process(sys.executable, '-c', _COSINES, t5_small(), *runs)}"
 
@@ -60,7 +65,7 @@ def _outside_forward(registry: Registry, cache: Path) -> float:
     from pipelines.data.samples import Sample
     from pipelines.scoring.scorer import Scorer, Trial
 
-    scorer, sample, marks = Scorer(registry._objects, cache), Sample(advisories(160)), []
+    scorer, sample, marks = Scorer(Drafts(backend_of(registry).objects), cache), Sample(advisories(160)), []
     first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
     model = scorer.runner(first).model
     model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))

@@ -20,6 +20,7 @@ _UNSHARE = ["unshare", "-n", "unshare", "-pf", "--kill-child", "--mount-proc"]
 
 
 def can_isolate() -> bool:
+    """Whether this process may make a network namespace."""
     with contextlib.suppress(FileNotFoundError):
         return not subprocess.run([*_UNSHARE, "ip", "link", "set", "lo", "up"], capture_output=True).returncode
     return False

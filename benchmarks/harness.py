@@ -30,6 +30,8 @@ sys.exit(bool(status))
 
 
 class Cost(NamedTuple):
+    """What a process took: time, and peak memory."""
+
     seconds: float
     megabytes: float
 
@@ -38,6 +40,7 @@ class Cost(NamedTuple):
 
 
 def process(*command: object) -> Cost:
+    """Run a command, and measure it."""
     done = subprocess.run([sys.executable, "-Sc", _LAUNCHER, *map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
@@ -45,10 +48,12 @@ def process(*command: object) -> Cost:
 
 
 def typical(costs: list[Cost]) -> Cost:
+    """The median time and the highest memory."""
     return Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """How long a call takes."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -61,6 +66,7 @@ def in_turns(*timers: Callable[[], float]) -> list[float]:
 
 
 def t5_small() -> Path:
+    """The folder of t5-small, which is downloaded if need be."""
     return locate("google-t5/t5-small")
 
 
@@ -68,8 +74,9 @@ def advisories(count: int) -> list[dict[str, str]]:
     """Real texts, with the spread of lengths that real texts have."""
     from pipelines.data.rows import Reader
     from pipelines.data.settings import Data
+    from pipelines.data.sources import Source
 
-    return [row.fields for row in islice(Reader(Data(builtin="cve"), ["label"], labels=LABELS).rows(), count)]
+    return [row.fields for row in islice(Reader(Source(Data(builtin="cve")), ["label"], labels=LABELS).rows(), count)]
 
 
 class Nudged(Tensor):
@@ -84,6 +91,7 @@ class Nudged(Tensor):
 
 
 def dense_finetune(base: Path, folder: Path, seed: int) -> Path:
+    """Write a stand-in for a full finetune."""
     noise = np.random.default_rng(seed).standard_normal(CHUNK, np.float32) * np.float32(1e-3)
     folder.mkdir()
     for name in load_files(base):
@@ -93,12 +101,14 @@ def dense_finetune(base: Path, folder: Path, seed: int) -> Path:
 
 
 def load_t5() -> Any:
+    """A freshly loaded t5-small."""
     from transformers import T5ForConditionalGeneration
 
     return T5ForConditionalGeneration.from_pretrained(t5_small())
 
 
 def lora_finetunes(folders: list[Path]) -> list[Path]:
+    """Write a random LoRA adapter of t5-small into each folder."""
     import peft
     import torch
 

@@ -20,6 +20,7 @@ from registry.weights.tensorfile import write_tensors
 
 
 def startup(work: Path) -> Iterator[str]:
+    """How long the command and the library take to start."""
     for command in (["tvec", "--help"], [sys.executable, "-c", "import registry"]):
         yield f"{command[-1]}: {typical([process(*command) for _ in range(5)]).seconds:.3f} s"
 

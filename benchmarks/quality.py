@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -37,7 +37,7 @@ from registry.planning.query import Query
 from registry.values.display import table
 from registry.values.evidence import Evidence, Scope
 from registry.values.index import Index
-from registry.values.plan import Plan
+from registry.values.plan import Method, Plan
 from registry.values.timeline import Timeline
 
 FOLDER = HOME / "quality"
@@ -174,7 +174,8 @@ def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
         option = backtest.decided(blind, options, backtest.incumbent(case.study, scope))
         evidence = [
             Evidence(
-                series=case.hidden.series, scope=scope, method=option.name, coefficients=option.coefficients,
+                series=case.hidden.series, scope=scope, method=cast(Method, option.name),
+                coefficients=option.coefficients,
                 measured=backtest.measured(case.choices.vectors), data_end=case.hidden.span.start,
                 metric=case.study.metric.name, examples=0, gain=0, interval=(0, 0), summary="", created="",
             )
@@ -196,6 +197,7 @@ def _staleness_line(pairs: Any) -> str:
     own, true, estimate, low, high = pairs.T
     return (
         f"estimated accuracy, {len(pairs)} pairs: off by {np.abs(estimate - true).mean():.1f} points on average and "
-        f"{np.abs(estimate - true).max():.1f} at worst, against {np.abs(own - true).mean():.1f} for assuming no change; "
+        f"{np.abs(estimate - true).max():.1f} at worst, against {np.abs(own - true).mean():.1f} for "
+        f"assuming no change; "
         f"{np.mean((low <= true) & (true <= high)):.0%} within the range"
     )

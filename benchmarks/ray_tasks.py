@@ -11,6 +11,7 @@ from benchmarks.harness import advisories, seconds, t5_small
 
 
 def ray(work: Path) -> Iterator[str]:
+    """Measure the overhead inside a namespace that has only loopback."""
     if not cluster.can_isolate():
         yield "skipped: a network namespace cannot be made here"
         return
@@ -29,10 +30,11 @@ def _inside(work: Path, base: str) -> None:
     from pipelines.project.dvcfile import to_yaml
     from pipelines.project.layout import Project
     from pipelines.scoring.scorer import Scorer, Trial
-    from pipelines.scoring.study import alone, study_of
+    from pipelines.scoring.study import Study, alone
     from pipelines.stages import prepare
     from pipelines.stages.train import train
     from pipelines.training.jobs import read_run
+    from registry.interface import Drafts
     from registry.tables.write import write_table
 
     torch.set_num_threads(1)  # As a task has.
@@ -41,8 +43,8 @@ def _inside(work: Path, base: str) -> None:
     data = {"path": "data.csv", "max_rows": {"train": 16, "test": 4}}
     tasks = {"news": {"kind": "classification", "input_tokens": 32, "periods": years}}
     (project.root / "params.yaml").write_text(to_yaml({"base": {"model": base}, "data": data, "tasks": tasks}))
-    prepare.fetch_base(project)
-    prepare.split_task(project, "news")
+    prepare.base(project)
+    prepare.split(project, "news")
     with cluster.two_nodes(project.root, work / "caches"):
         ray.init(cluster.ADDRESS)
         remote, extra = Cluster(project, cluster.STORE, tqdm(disable=True)), []
@@ -51,8 +53,9 @@ def _inside(work: Path, base: str) -> None:
             train(project, "news", year)
             extra.append(whole - read_run(project.vectors("news") / year).seconds)
         print(f"a finetune: {statistics.median(extra):.1f} s beside its steps; {extra[0]:.0f} s for a node's first")
-        local = Scorer(remote.trained, work / "scores")
-        study = study_of(remote.trained, "news", local)
+        local = Scorer(Drafts(), work / "scores")
+        study = Study.of(project, "news", local)
+        remote.objects = local.objects
         trials = [
             Trial(study.plan(alone(v)), study.spec, study.sample(y, "test"), "fp32")
             for y in years

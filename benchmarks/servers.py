@@ -34,6 +34,7 @@ def free_port() -> int:
 
 
 def wait_for(condition: Callable[[], Found], seconds: float = 180) -> Found:
+    """Ask until there is an answer, and return it."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):

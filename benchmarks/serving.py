@@ -14,6 +14,7 @@ from registry import Registry
 
 
 def serving(work: Path) -> Iterator[str]:
+    """Latency and memory, staying on one period and alternating among all."""
     months = [f"{year}-{month:02}" for year in range(2012, 2017) for month in range(1, 13)]
     lora_finetunes([work / "runs" / month for month in months])
     Registry(work / "mlruns").add(work / "runs/{period}", task="news", base=t5_small(), labels=list(LABELS.values()))

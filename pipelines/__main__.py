@@ -1,3 +1,5 @@
+"""`python -m pipelines` is `tvec`."""
+
 from pipelines.cli import main
 
 main()

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from pipelines.data.settings import Data
 from pipelines.data.sources import Source
@@ -30,7 +28,6 @@ from registry.values.names import DEFAULT_DOMAIN, LM, key
 from registry.values.period import Period
 from registry.values.version import Versions
 
-Settings = TypeVar("Settings", bound=BaseModel)
 Where = Registry | StrPath | None
 
 
@@ -46,9 +43,9 @@ def train(
 ) -> Versions:
     """Finetune on each period of some dated rows, register the vectors, and return their versions.
 
-    `rows` is a path, a DataFrame, a dataset or a list of dicts, with `date`, `text`, and `label` or `summary`. `keys` are
-    those of a task in `params.yaml`, such as `input_tokens=64` or `training={"method": "full"}`, and default to what
-    `tvec init` writes. Only what is new or changed is trained.
+    `rows` is a path, a DataFrame, a dataset or a list of dicts, with `date`, `text`, and `label` or `summary`. `keys`
+    are those of a task in `params.yaml`, such as `input_tokens=64` or `training={"method": "full"}`, and default to
+    what `tvec init` writes. Only what is new or changed is trained.
     """
     backend = backend_of(registry)
     backend.location.check_writable()
@@ -56,11 +53,11 @@ def train(
         raise InputError(f"`{unused[0]}` is for projects, and `train` does not take it.")
     source = _source(rows, keys.get("data"))
     kind = kind_name(keys["kind"]) if keys.get("kind") else LM if key(task) == LM else kind_of(source)
-    model = _valid(params.Base, dict(base) if isinstance(base, Mapping) else str(base or default_base(kind)))
+    model = params.valid(params.Base, dict(base) if isinstance(base, Mapping) else str(base or default_base(kind)))
     config = config_of(model.model, model.revision)
     periods = [Period.parse(period).name for period in keys.pop("periods", ())]
     fields = params.overlaid(new_task(kind, is_encoder(config)), keys) | {"name": task, "domain": domain, "base": model}
-    own = settled(_valid(params.Task, fields | {"periods": periods or ["2000"]}), config)
+    own = settled(params.valid(params.Task, fields | {"periods": periods or ["2000"]}), config)
     source = source.but(max_rows=own.data.max_rows)
     if not periods:
         own = own.model_copy(update={"periods": tuple(survey(source, by, kind, own.label_map).periods)})
@@ -85,12 +82,12 @@ def backtest(
 ) -> Backtest:
     """Hide each trained period in turn, find which way of resolving it works best, and have `resolve` follow that.
 
-    With `retrain`, one finetune on all earlier periods is set beside them. `max_rows` caps each split that is scored, and
-    `data` takes the keys of `data` in `params.yaml`, such as `columns`.
+    With `retrain`, one finetune on all earlier periods is set beside them. `max_rows` caps each split that is scored,
+    and `data` takes the keys of `data` in `params.yaml`, such as `columns`.
     """
     backend, settings = (
         backend_of(registry),
-        _valid(params.Backtest, {"rows": max_rows, "budget": budget, "retrain": retrain}),
+        params.valid(params.Backtest, {"rows": max_rows, "budget": budget, "retrain": retrain}),
     )
     study = registered(backend, Query.of(task=task, domain=domain, base=base))
     return backtest_registered(backend, study, _source(rows, data), settings)
@@ -112,7 +109,7 @@ def tune(
     They are recorded only if held-out rows confirm that they beat the current plan.
     """
     backend, asked = backend_of(registry), Query.of(query, domain=domain, base=base)
-    limits = _valid(params.Backtest, {"rows": max_rows, "budget": budget})
+    limits = params.valid(params.Backtest, {"rows": max_rows, "budget": budget})
     return tuning.tune(backend, asked, registered(backend, asked), _source(rows, data), limits.rows, limits.budget)
 
 
@@ -131,21 +128,14 @@ def check(
 ) -> staleness.Check:
     """Say from raw text how far each of its periods has moved, what that has probably cost, and what to do.
 
-    `reference` is labelled rows from the model's own time, for vectors that were not trained here. The result's `stale` is
-    true if an estimated drop is over `max_drop`. It cannot see a change in what the labels mean.
+    `reference` is labelled rows from the model's own time, for vectors that were not trained here. The result's `stale`
+    is true if an estimated drop is over `max_drop`. It cannot see a change in what the labels mean.
     """
     backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
     known = None if reference is None else _source(reference, data)
-    most = _valid(params.Backtest, {"rows": max_rows}).rows
+    most = params.valid(params.Backtest, {"rows": max_rows}).rows
     return staleness.check(backend, asked, registered(backend, asked), _source(rows, data), known, by, max_drop, most)
 
 
 def _source(rows: Table, data: Mapping[str, Any] | None) -> Source:
-    return Source.of(rows, _valid(Data, data or {}))
-
-
-def _valid(model: type[Settings], fields: object) -> Settings:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise InputError(params.explained(error)) from None
+    return Source.of(rows, params.valid(Data, data or {}))

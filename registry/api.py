@@ -27,7 +27,7 @@ from registry.values.index import Index
 from registry.values.names import DEFAULT_DOMAIN, key, slug
 from registry.values.period import Period, PeriodLike
 from registry.values.plan import Plan
-from registry.values.version import Version
+from registry.values.version import Version, Versions
 
 if TYPE_CHECKING:
     from registry.operations.reconcile import Side
@@ -149,7 +149,7 @@ class Registry:
 
     def list(self, query: str | None = None, **which: Unpack[Which]) -> builtins.list[Version]:
         """The current versions."""
-        return [version for version in self.history(query, **which) if version.current]
+        return Versions(version for version in self.history(query, **which) if version.current)
 
     def history(self, query: str | None = None, **which: Unpack[Which]) -> builtins.list[Version]:
         """All versions, oldest first within each period."""
@@ -157,7 +157,7 @@ class Registry:
         snapshot = self._location.catalog.read() if asked == Query() else self._location.read()
         for fault in snapshot.faults.values():
             warn(fault)
-        return selection.versions_of(snapshot.index, asked)
+        return Versions(selection.versions_of(snapshot.index, asked))
 
     def show(
         self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]
@@ -194,8 +194,8 @@ class Registry:
     ) -> Version:
         """Make a version current: by default, the period's newest.
 
-        With `if_better_on`, it must first beat the period's current model on those rows, or `GateError` is raised. They are
-        read as by `Resolved.score`.
+        With `if_better_on`, it must first beat the period's current model on those rows, or `GateError` is raised. They
+        are read as by `Resolved.score`.
         """
         before = self._location.read().index
         chosen = self._select(before, query, version, which, newest=True)
@@ -225,10 +225,12 @@ class Registry:
             chosen = self._select(index, query, version, which)
             return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
 
-    def evidence(self, task: str, **which: Unpack[Which]) -> builtins.list[Evidence]:
-        """What backtests and tuning recorded for a task, as far as it still holds, in the order that `resolve` tries it."""
+    def evidence(self, query: str | None = None, **which: Unpack[Which]) -> builtins.list[Evidence]:
+        """What backtests and tuning recorded, as far as it still holds, in the order that `resolve` tries it."""
         planner = self._backend.planner()
-        return planner.evidence(Query.of(task, **which).series(planner.index.series))
+        return [
+            e for series in Query.of(query, **which).matching(planner.index.series) for e in planner.evidence(series)
+        ]
 
     def withdraw(self, evidence: str, **which: Unpack[Which]) -> builtins.list[Evidence]:
         """Stop `resolve` from following some evidence, and return it.

@@ -36,7 +36,7 @@ def repository(artifact_uri: str, tracking_uri: str | None = None, registry_uri:
 
 
 class VectorRepository(ArtifactRepository):  # type: ignore[misc]
-    """Read-only. The model is built when it is downloaded."""
+    """A vector as the artifacts of an MLflow model. It is read-only, and built when it is downloaded."""
 
     def __init__(self, artifact_uri: str, tracking_uri: str | None, registry_uri: str | None) -> None:
         super().__init__(artifact_uri, tracking_uri, registry_uri)
@@ -67,6 +67,7 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
 
 
 def write_mlmodel(folder: Path, loader: str) -> None:
+    """Write the file that tells MLflow which module loads a model."""
     flavor = {"loader_module": loader, "data": "model", "python_version": platform.python_version()}
     (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor}}, indent=2))
 

@@ -41,6 +41,7 @@ class RegistryWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Give a `RegistryWarning`."""
     warnings.warn(message, RegistryWarning, stacklevel=3)
 
 

@@ -5,39 +5,54 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from registry.errors import InputError
+from registry.errors import InputError, RegistryError
 from registry.values.documents import Document, parse_json
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def read_at_most(path: Path, limit: int) -> bytes:
-    """One byte more than the limit, so that a parser can tell that the file is too large."""
+    """The start of a file.
+
+    One byte more than the limit, so that a parser can tell that the file is too large.
+    """
     with path.open("rb") as file:
         return file.read(limit + 1)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
     return parse_json(read_at_most(path, Document.limit), path)
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as a JSON file."""
     write_file(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def file_digest(path: Path) -> str:
+    """A file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_file(path: Path, data: bytes) -> None:
+    """Write a file, whole or not at all."""
     with new_file(path) as temporary:
         temporary.write_bytes(data)
+
+
+def check_ours(path: Path, what: str, is_ours: Callable[[Path], bool]) -> None:
+    """Refuse to replace a file that holds anything but an earlier result of the same kind."""
+    with suppress(RegistryError):
+        if not path.exists() or (path.is_file() and (not path.stat().st_size or is_ours(path))):
+            return
+    raise InputError(f"{path} exists, and is not {what} that time-vectors wrote. Name a new file.")
 
 
 def publish(temporary: Path, path: Path) -> None:
@@ -60,6 +75,7 @@ def scratch_file(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
+    """Gives a temporary path, which takes the place of `path` once it is written."""
     with scratch_file(path.parent) as temporary:
         yield temporary
         publish(temporary, path)

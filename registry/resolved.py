@@ -31,7 +31,7 @@ EXPORT_MARKER = ".tvec-export"
 
 
 class Resolved:
-    """Nothing is read until it is needed."""
+    """The model for a query: its plan, and all that can be made from it. Nothing is read until it is needed."""
 
     def __init__(self, plan: Plan, objects: Objects, versions: Callable[[], Sequence[Version]] = tuple) -> None:
         self.plan = plan
@@ -51,6 +51,7 @@ class Resolved:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
         from registry.tasks.loading import load_tokenizer
 
         with TemporaryDirectory() as folder:
@@ -85,8 +86,8 @@ class Resolved:
     ) -> "Score":
         """Measure it on a file, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
-        `columns` names the column of `text`, `label` or `summary`. `labels` maps the data's labels to the model's, where
-        training did not record that. Rows with any other label are dropped, with a warning.
+        `columns` names the column of `text`, `label` or `summary`. `labels` maps the data's labels to the model's,
+        where training did not record that. Rows with any other label are dropped, with a warning.
         """
         from registry.tasks import classification, measuring
         from registry.tasks.loading import spec_for
@@ -164,6 +165,7 @@ class Resolved:
 
 
 def merge_of(plan: Plan, objects: Objects) -> Merge:
+    """A plan, laid out tensor by tensor."""
     objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
     parts = []
     for term in plan.terms:

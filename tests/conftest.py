@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 from tqdm import tqdm
 
+import pipelines
 from benchmarks.servers import KEYS
 
 # Before any library reads them: no test reaches beyond this machine, or finds the user's own keys and registry.
@@ -115,3 +116,21 @@ def tvec(capfd):
         return Outcome(ended.value.code or 0, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return tiny.save_encoder("bert", tmp_path_factory.mktemp("encoders") / "bert")
+
+
+@pytest.fixture(scope="session")
+def _chain(encoder, new_registry, tmp_path_factory):
+    registry = new_registry(tmp_path_factory.mktemp("chain") / "mlruns")
+    pipelines.train(tiny.labelled(range(2012, 2016)), task="side", base=encoder, training=tiny.FAST, registry=registry)
+    return registry._location.address
+
+
+@pytest.fixture
+def chain(_chain, tmp_path):
+    """A registry, in the working directory, of four years of an encoder that were trained one from the other."""
+    return Registry(shutil.copytree(_chain, tmp_path / "mlruns"))

@@ -36,9 +36,12 @@ def write(root, fields, dvc=False):
 def run_stages(project, until="register"):
     tasks = project.params.tasks.items()
     stages = [("base",), *(("split", entry) for entry, _ in tasks)]
-    stages += [("train", entry, name) for entry, task in tasks for name in (*task.periods, *task.variants)]
+    stages += [("base", entry) for entry, _ in tasks if project.has_own_base(entry)]
+    for entry, task in tasks:
+        stages += [("train", entry, name) for name in ([""] if task.chained else (*task.periods, *task.variants))]
     stages += [("evaluate", entry) for entry, _ in tasks]
     stages += [("experiment", entry, name) for entry, task in tasks for name in task.experiments]
+    stages += [("backtest", entry) for entry, task in tasks if task.backtest]
     stages += [("report",), ("register",)]
     last = max(number for number, arguments in enumerate(stages) if arguments[0] == until)
     with contextlib.chdir(project.root):

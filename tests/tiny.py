@@ -161,3 +161,33 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+ENCODERS = {
+    "bert": ("BertModel", {}),
+    "distilbert": ("DistilBertForMaskedLM", {"hidden_dim": 48}),
+    "roberta": ("RobertaForMaskedLM", {}),
+    "modernbert": ("ModernBertForMaskedLM", {"cls_token_id": 1, "sep_token_id": 1, "bos_token_id": 1}),
+}
+
+
+def save_encoder(kind, folder):
+    """Its weights are large enough for a frozen body to tell the words apart."""
+    name, own = ENCODERS[kind]
+    cls, sizes = getattr(transformers, name), {"hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.1}
+    torch.manual_seed(0)
+    cls(cls.config_class(**_SPECIAL | _SIZES | sizes | own)).save_pretrained(folder)
+    words = tokenizer()
+    template = processors.TemplateProcessing(single="</s> $A </s>", special_tokens=[("</s>", 1)])
+    words.backend_tokenizer.post_processor = template
+    words.save_pretrained(folder)
+    return folder
+
+
+FAST = {"learning_rate": 0.01, "head_learning_rate": 0.02, "epochs": 3, "precision": "fp32"}
+"""Settings with which a tiny encoder learns `labelled`."""
+
+
+def labelled(years, rows=240, seed=0):
+    """The corpus for a classifier, with labels that are not in lower case."""
+    return [{"date": r["date"], "text": r["text"], "label": r["label"].title()} for r in corpus(years, rows, seed)]

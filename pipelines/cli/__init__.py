@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from pipelines.cli import adding, projects, serving, stages, studies
-from registry.cli import models, sharing, shell, versions
+from pipelines.cli import adding, measuring, projects, serving, stages, studies
+from registry.cli import evidence, models, sharing, shell, versions
 
 _EXTRAS = {
     "ray": "ray",
@@ -25,11 +25,13 @@ _COMMANDS: list[Callable[..., None]] = [
     *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.ui),
     *(serving.serve, serving.predict),
     *(projects.init, projects.split, projects.repro),
-    *(studies.analyze, studies.report, studies.soup, studies.backtest, studies.tune),
+    *(evidence.score, measuring.check, measuring.backtest, measuring.tune, evidence.evidence, evidence.withdraw),
+    *(studies.analyze, studies.report, studies.soup),
 ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `tvec` with these arguments, or with those of the process."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(shell.before_any_command)
     for command in _COMMANDS:

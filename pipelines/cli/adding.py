@@ -1,13 +1,12 @@
 """The command that takes finetunes in."""
 
-import sys
 from dataclasses import replace
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from registry.cli.shell import Domain, Json, Period, Variant, Where, emit, opened
-from registry.cli.versions import print_versions, version_table
+from registry.cli.shell import Domain, Json, Period, Variant, Where, opened
+from registry.cli.versions import print_version, print_versions
 from registry.errors import InputError
 
 Preset = Annotated[Literal["paper"] | None, Option(help="The paper's own models, data and settings.")]
@@ -31,6 +30,9 @@ def add(
     labels: Annotated[str | None, Option(help="A classifier's answers, as in left,right.")] = None,
     input_tokens: Annotated[int | None, Option(help="Texts are cut to this length.")] = None,
     target_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
+    parent: Annotated[
+        str | None, Option(help="The period or version that it was finetuned from, or `previous`, if not the base.")
+    ] = None,
     preset: Preset = None,
     size: Size = None,
     monthly: Annotated[bool, Option("--monthly", help="With --preset: the months of the news lm.")] = False,
@@ -39,7 +41,6 @@ def add(
 ) -> None:
     """Add a finetune, full or PEFT, as the vector for a period."""
     where = opened(registry)
-    where._owns_process = sys.platform == "linux" and "torch" not in sys.modules
     spec = {
         "kind": kind,
         "prompt": prompt,
@@ -49,16 +50,18 @@ def add(
     }
     if preset:
         from pipelines.project.paper import released
+        from registry.interface import backend_of
 
         given = {field: value for field, value in spec.items() if value is not None}
         wanted = released(task, domain, size or "small", period, monthly, checkpoint)
-        versions = where._add(
+        versions = backend_of(where).add(
             replace(
                 wanted,
                 base=base or wanted.base,
                 variant=variant,
                 codec=codec,
                 promote=promote,
+                parent=parent,
                 spec={**wanted.spec, **given},
             )
         )
@@ -68,9 +71,9 @@ def add(
         raise InputError("Name a checkpoint, or give --preset paper, to which --size and --monthly belong.")
     added = where.add(
         checkpoint, task=task, period=period, base=base, domain=domain, variant=variant, codec=codec, promote=promote,
-        kind=kind, prompt=prompt, labels=labels, input_tokens=input_tokens, target_tokens=target_tokens,
+        kind=kind, prompt=prompt, labels=labels, input_tokens=input_tokens, target_tokens=target_tokens, parent=parent,
     )  # fmt: skip
     if period is None:
         print_versions(added, as_json)
     else:
-        emit(as_json, added.to_dict(), version_table([added]))
+        print_version(added, as_json)

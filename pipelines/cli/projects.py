@@ -6,18 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pipelines.cli.adding import Kind, Preset, Size
-from pipelines.cli.options import (
-    SOURCE,
-    By,
-    DateColumn,
-    DateFormat,
-    Encoding,
-    LabelColumn,
-    SummaryColumn,
-    TextColumn,
-    data_at,
-)
-from registry.cli.shell import Domain, Json, emit, say
+from pipelines.cli.options import SOURCE, By, DateColumn, DateFormat, data_at
+from registry.cli.shell import Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, emit, say
 from registry.errors import InputError
 
 Cap = Annotated[int | None, Option(help="The most rows that each period keeps of this split.", min=1)]
@@ -29,24 +19,24 @@ def init(
     by: By = "year",
     task: Annotated[str | None, Option(help="The task's name.")] = None,
     kind: Kind = None,
-    base: Annotated[str | None, Option(help="A hub name or a folder. Default: google-t5/t5-small.")] = None,
+    base: Annotated[str | None, Option(help="A hub name or a folder. Default: MiniLM or t5-small.")] = None,
     domain: Domain = None,
-    date: DateColumn = None,
-    text: TextColumn = None,
-    label: LabelColumn = None,
-    summary: SummaryColumn = None,
-    date_format: DateFormat = None,
-    encoding: Encoding = "utf-8-sig",
-    preset: Preset = None,
-    size: Size = None,
-    as_json: Json = False,
-) -> None:
+    periods: Annotated[str | None, Option(help="As in 2019,2020. Default: all that have enough rows.")] = None,
+    max_train: Cap = None, max_validation: Cap = None, max_test: Cap = None,
+    input_tokens: Annotated[int | None, Option(help="Texts are cut to this length.")] = None,
+    target_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
+    date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,
+    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    preset: Preset = None, size: Size = None, as_json: Json = False,
+) -> None:  # fmt: skip
     """Write a DVC project that trains, scores and registers time vectors."""
-    from pipelines.project import dvcfile, scaffold
+    from pipelines.project import paper, scaffold, starter
     from pipelines.project.layout import Project
-    from registry.tasks import kind_name
 
-    params, own = None, any((data, task, kind, base, domain, date, text, label, summary))
+    caps = {"train": max_train, "validation": max_validation, "test": max_test}
+    tokens = {"input_tokens": input_tokens, "target_tokens": target_tokens}
+    own = any((data, task, kind, base, domain, periods, date, text, label, summary, *caps.values(), *tokens.values()))
+    params, found = None, {}
     if (preset and own) or (size and not preset):
         raise InputError("--preset takes --size and no other setting, and --size needs --preset.")
     if (folder / "params.yaml").exists():
@@ -55,27 +45,21 @@ def init(
                 f"{folder} has a params.yaml. Edit it and run `tvec init` with no options, or choose a new folder."
             )
     elif preset:
-        from pipelines.project import paper
-
-        sizes = "".join(
-            f"#   t5-{name}: method {s.method}, learning_rate {s.learning_rate}\n" for name, s in paper.SIZES.items()
-        )
-        params = f"# The paper's settings for each size of T5:\n{sizes}" + dvcfile.to_yaml(
-            paper.params(size or "small")
-        )
+        params = paper.params_text(size or "small")
     else:
         source = data and data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
-        model = str(Path(base).resolve()) if base and Path(base).is_dir() else base or "google-t5/t5-small"
-        params = scaffold.starter(
-            folder, source or None, by, task, kind and kind_name(kind), base=model, domain=domain or "default"
+        keys = {name: n for name, n in tokens.items() if n is not None}
+        keys_for_data = {"data": {"max_rows": {name: n for name, n in caps.items() if n}}}
+        wishes = starter.Wishes(
+            task, kind, base, domain, by, periods.split(",") if periods else [], keys | keys_for_data
         )
+        params, findings = starter.starter(folder, source or None, wishes)
+        found = findings.to_dict() if findings else {}
+        say(findings or "There is no data yet. Put yours in data.csv, and its periods in params.yaml.")
     scaffold.write_project(folder, params)
-    periods = {entry: found.periods for entry, found in Project(folder).params.tasks.items()}
-    emit(
-        as_json,
-        {"folder": str(folder), "tasks": periods},
-        f"Check {folder / 'params.yaml'}, then run `dvc repro` in that folder.",
-    )
+    tasks = {entry: listed.periods for entry, listed in Project(folder).params.tasks.items()}
+    advice = f"Check {folder / 'params.yaml'}, then run `dvc repro` in that folder."
+    emit(as_json, {"folder": str(folder), "tasks": tasks, **found}, advice)
 
 
 def split(
@@ -108,7 +92,7 @@ def split(
     caps = MaxRows(train=max_train, validation=max_validation, test=max_test)
     named = {"label": label, "summary": summary}
     reader = Reader(
-        data.model_copy(update={"max_rows": caps, "balance": balance}),
+        data.but(max_rows=caps, balance=balance),
         needs=[role for role, column in named.items() if column],
         may_have=[role for role, column in named.items() if not column],
     )

@@ -6,11 +6,10 @@ runs every stage as usual and finds the work done, so DVC alone writes outputs, 
 
 import json
 import os
-import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -22,15 +21,16 @@ from tqdm import tqdm
 from pipelines import experiments
 from pipelines.cluster import worker
 from pipelines.cluster.transfer import finished, pack, store_at, unpack
+from pipelines.data.sources import SPLITS
 from pipelines.project.layout import Project
 from pipelines.project.scaffold import dvc
 from pipelines.scoring.scorer import Scorer, Trial
-from pipelines.stages.evaluate import estimate_all
-from pipelines.stages.train import git_commit, work_folder
-from pipelines.training.jobs import RECORD, job_for
-from pipelines.training.outputs import Trained
+from pipelines.scoring.study import Study
+from pipelines.stages.train import is_done
+from pipelines.training.jobs import RECORD, Job
+from pipelines.training.trainer import Finetune, Trainer
 from registry.errors import InputError, RegistryError, StoreError, gist
-from registry.interface import Array, manifest_key
+from registry.interface import Array, Drafts, manifest_key
 from registry.values.documents import canonical
 from registry.values.manifest import Blob
 
@@ -40,13 +40,15 @@ _RETRIES = 3
 
 
 def run_on(project: Project, address: str, store: str | None) -> None:
+    """Have a Ray cluster do a project's finetunes and scores. `store` is how files reach the workers."""
     settings, entries = project.params.ray, list(project.params.tasks)
     store = store or settings.store or os.environ.get("TVEC_STORE")
     if not (store and store.startswith("s3://")) and address != "local":
         raise InputError(
             "Workers share no disk with this machine. Give --store s3://bucket/prefix, or set `ray.store`."
         )
-    dvc(project.root, "repro", "base", *(f"split-{entry}" for entry in entries))
+    bases = {f"base-{entry}" if project.has_own_base(entry) else "base" for entry in entries}
+    dvc(project.root, "repro", *sorted(bases), *(f"split-{entry}" for entry in entries))
     try:
         ray.init(
             address,
@@ -67,7 +69,7 @@ def run_on(project: Project, address: str, store: str | None) -> None:
                 project, f"{store.rstrip('/')}/ray" if store else str(project.scratch.resolve() / "ray"), bar
             )
             if stale := _stale_finetunes(project):
-                cluster.train(list(stale.values()))
+                cluster.train(stale.values())
                 dvc(project.root, "repro", "--quiet", *stale)
             cluster.score()
     finally:
@@ -75,58 +77,79 @@ def run_on(project: Project, address: str, store: str | None) -> None:
 
 
 def _stale_finetunes(project: Project) -> dict[str, tuple[str, str]]:
-    stages = {
-        f"{prefix}-{entry}@{name}": (entry, name)
-        for entry, task in project.params.tasks.items()
-        for prefix, names in (("train", task.periods), ("variant", task.variants))
-        for name in names
-    }
+    """The training stages that are out of date, each with its task and its period or variant. A chain has none."""
+    stages: dict[str, tuple[str, str]] = {}
+    for entry, task in project.params.tasks.items():
+        loops = (("train", task.periods), ("variant", task.variants))
+        apart = {f"{prefix}-{entry}@{name}": (entry, name) for prefix, names in loops for name in names}
+        stages |= {f"train-{entry}": (entry, "")} if task.chained else apart
     changed = json.loads(dvc(project.root, "status", "--json", *stages, capture=True))
     return {stage: job for stage, job in stages.items() if stage in changed}
 
 
+def _side_by_side(jobs: Sequence[Callable[[], object]], most: int) -> None:
+    pool = ThreadPoolExecutor(most)
+    try:
+        list(pool.map(lambda job: job(), jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 class Cluster(Scorer):
-    """A scorer that several threads may use."""
+    """Has Ray's workers train and score. Several threads may use it."""
 
     def __init__(self, project: Project, address: str, bar: "tqdm[Any]") -> None:
         self.project, self.address, self.store, self.bar = project, address, store_at(address), bar
-        self.trained = Trained(project)
-        super().__init__(self.trained, project.scores)
+        super().__init__(Drafts(), project.scores)
         self._sent: dict[str, Blob | None] = {}
         self._lock = threading.Lock()
 
-    def train(self, names: Sequence[tuple[str, str]]) -> None:
-        base, commit, calls, jobs = self.trained.base.manifest.id, git_commit(self.project), [], []
-        for entry, name in names:
-            job, splits = job_for(self.project, entry, name), self.project.splits(entry)
-            if (work_folder(self.project, job) / "result" / RECORD).exists():
-                continue
-            jobs.append(job)
-            if not finished(self.store, job.key):
-                self._send(base)
-                parcel = pack(self.store, splits, (splits / period / "train.jsonl" for period in job.data))
-                calls.append((job.key, (base, job, parcel, commit)))
-        list(self._run(worker.finetune, calls))
-        for job in jobs:
-            work = work_folder(self.project, job)
-            shutil.rmtree(work, ignore_errors=True)
-            self._fetch(job.key, work / "arriving")
-            (work / "arriving").rename(work / "result")
+    def train(self, stages: Iterable[tuple[str, str]]) -> None:
+        """Do these stages' finetunes. Those of one chain go in order, beside everything else."""
+        jobs: list[Callable[[], object]] = []
+        trainer_of = cache(lambda entry: Trainer.of(self.project, entry, self.objects))
+        for entry, name in stages:
+            trainer = trainer_of(entry)
+            self._send(trainer.base.manifest.id)
+            if name:
+                jobs.append(partial(self._finetune, trainer, trainer.job(name)))
+            else:
+                jobs.append(partial(trainer.all, partial(self._link, entry, trainer)))
+        _side_by_side(jobs, 256)
+
+    def _link(self, entry: str, trainer: Trainer, job: Job) -> Finetune:
+        """One finetune of a chain."""
+        done = is_done(self.project, entry, job)
+        folder = self.project.vectors(entry) / job.name if done else self._finetune(trainer, job)
+        with self._lock:  # Reading a checkpoint changes settings that transformers keeps for the whole process.
+            return trainer.read(folder)
+
+    def _finetune(self, trainer: Trainer, job: Job) -> Path:
+        result = trainer.result(job)
+        if (result / RECORD).exists():
+            return result
+        if not finished(self.store, job.key):
+            if job.parent:
+                self._send(job.parent)
+            files = (
+                trainer.splits / period / f"{part}.jsonl" for period in (*job.data, *job.earlier) for part in SPLITS
+            )
+            arguments = (trainer.base.manifest.id, job, pack(self.store, trainer.splits, files), trainer.git_commit)
+            list(self._run(worker.finetune, [(job.key, arguments)]))
+        trainer.discard(job)
+        self._fetch(job.key, result.with_name("arriving"))
+        return result.with_name("arriving").rename(result)
 
     def score(self) -> None:
+        """Fill the cache with the scores that evaluation and the sweeps will ask for."""
+        self.objects.held.clear()  # The stages have moved what was trained.
         jobs: list[Callable[[], object]] = []
         for entry, task in self.project.params.tasks.items():
-            for name in (*task.periods, *task.variants):
-                self.trained.of(entry, name)
-            jobs.append(partial(estimate_all, self.trained, entry, self))
-            setting = experiments.Setting(self.trained, entry, self)
-            jobs += [partial(experiments.run, setting, name) for name in task.experiments if name in _SWEEPS]
+            study = Study.of(self.project, entry, self, with_lm=True)
+            jobs.append(study.matrix)
+            jobs += [partial(experiments.module(name).run, study) for name in task.experiments if name in _SWEEPS]
         # A search waits for each score before it asks for the next, so the searches run side by side.
-        pool = ThreadPoolExecutor(16)
-        try:
-            list(pool.map(lambda job: job(), jobs))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        _side_by_side(jobs, 16)
 
     def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Array]]:
         done, calls = [], []
@@ -166,7 +189,7 @@ class Cluster(Scorer):
     def _send(self, object_id: str) -> None:
         with self._lock:
             if object_id not in self._sent and self.store.size(manifest_key(object_id)) is None:
-                self.trained.open(object_id).write(self.store)
+                self.objects.held[object_id].write(self.store)
             self._sent[object_id] = None
 
     def _rows(self, trial: Trial) -> Blob | None:

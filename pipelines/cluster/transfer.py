@@ -16,14 +16,18 @@ _Inside = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
 
 class Parcel(Document):
+    """A folder in a store: the blob of each file."""
+
     files: dict[_Inside, Blob]
 
 
 def store_at(address: str) -> Store:
+    """The store at an `s3://` URL, or in a folder."""
     return CachedBucket(address) if "://" in address else FolderStore(Path(address))
 
 
 def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
+    """Put some of a folder's files in a store."""
     files = {}
     for path in filter(Path.is_file, paths):
         blob = files[path.relative_to(folder).as_posix()] = Blob(sha256=file_digest(path), size=path.stat().st_size)
@@ -35,6 +39,7 @@ def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
 
 
 def unpack(store: Store, parcel: Parcel, folder: Path) -> None:
+    """Write a parcel's files into a folder."""
     for name, blob in parcel.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         store.download(blob, folder / name)
@@ -47,7 +52,7 @@ def finished(store: Store, key: str) -> Parcel | None:
 
 
 def deliver(store: Store, key: str, folder: Path) -> None:
-    """The list goes last, so a worker that is lost on the way has delivered nothing."""
+    """Store a task's result. The list goes last, so a worker that is lost on the way has delivered nothing."""
     store.write(_result_key(key), pack(store, folder, folder.rglob("*")).sealed())
 
 

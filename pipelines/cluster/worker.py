@@ -13,7 +13,7 @@ from pipelines.project.params import Precision
 from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.training.jobs import Job
 from registry.files import new_folder
-from registry.interface import ObjectReader, cache_folder, write_base
+from registry.interface import Drafts, ObjectReader, cache_folder, write_base
 from registry.values.documents import parse_json
 from registry.values.manifest import Blob, TaskSpec
 from registry.values.plan import Plan
@@ -22,6 +22,7 @@ COUNTS = "counts.safetensors"
 
 
 def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: str | None) -> None:
+    """Do one finetune, unless another worker has."""
     from pipelines.training import finetune as training
 
     store = _objects(address).store
@@ -30,11 +31,13 @@ def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: s
     with TemporaryDirectory() as name:
         folder = Path(name)
         unpack(store, splits, folder / "splits")
-        training.finetune(job, _base_folder(address, base_id), folder / "splits", folder / "work", git_commit)
+        base, parent = _base_folder(address, base_id), _objects(address).open(job.parent) if job.parent else None
+        training.finetune(job, base, folder / "splits", folder / "work", git_commit, parent=parent)
         deliver(store, job.key, folder / "work" / "result")
 
 
 def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Precision) -> None:
+    """Score one plan on one sample."""
     objects = _objects(address)
     with _node_lock():
         objects.prefetch([plan.base])
@@ -53,7 +56,7 @@ def _objects(address: str) -> ObjectReader:
 @lru_cache(maxsize=1)
 def _scorer(address: str) -> Scorer:
     """A worker keeps its model from one task to the next."""
-    return Scorer(_objects(address), cache_folder() / "scores")
+    return Scorer(Drafts(_objects(address)), cache_folder() / "scores")
 
 
 def _base_folder(address: str, base_id: str) -> Path:

@@ -29,7 +29,10 @@ class Reading(NamedTuple):
 
 
 class DateColumn:
-    """Numbers the distinct dates as they come, and settles the order of day and month once it has seen them all."""
+    """A column of dates, read a value at a time.
+
+    Numbers the distinct dates as they come, and settles the order of day and month once it has seen them all.
+    """
 
     def __init__(self, date_format: str | None = None) -> None:
         if date_format and not re.search("%[Yy]", date_format):
@@ -40,7 +43,7 @@ class DateColumn:
         self._code = lru_cache(maxsize=1 << 15)(self._number)
 
     def code(self, value: object) -> int | None:
-        """None if the value is no date."""
+        """The number of a value's date, or None if it is no date."""
         if isinstance(value, date | Period):
             with suppress(InputError, TypeError, ValueError):
                 return self._code(Period.parse(value))

@@ -11,7 +11,7 @@ MAX_PERIODS = 20_000
 
 
 def period_of(by: str, day: date, first_year: int = 0) -> Period:
-    """Ranges of years, such as `3y`, count from `first_year`."""
+    """The period of some length that holds a day. Ranges of years, such as `3y`, count from `first_year`."""
     length = by.strip().lower()
     if match := re.fullmatch(r"([1-9]\d?)y", length):
         start = day.year - (day.year - first_year) % int(match[1])
@@ -28,7 +28,7 @@ def period_of(by: str, day: date, first_year: int = 0) -> Period:
 
 
 def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
-    """From the first date to the last, empty ones too."""
+    """The periods of one length from the first date to the last, empty ones too."""
     first, last = min(dates).start, max(dates).start
     periods = [period_of(by, first, first.year)]
     while periods[-1].end <= last:

@@ -10,6 +10,8 @@ from registry.values.names import suggestion
 
 
 class Section(BaseModel):
+    """A part of `params.yaml`. It refuses a key that it does not know."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
@@ -22,6 +24,8 @@ class Section(BaseModel):
 
 
 class Columns(Section):
+    """The data's name for each field."""
+
     date: str = "date"
     text: str = "text"
     label: str = "label"
@@ -29,12 +33,16 @@ class Columns(Section):
 
 
 class MaxRows(Section):
+    """The most rows that a period keeps of each split. None keeps all."""
+
     train: PositiveInt | None = None
     validation: PositiveInt | None = None
     test: PositiveInt | None = None
 
 
 class Data(Section):
+    """Where rows come from, and how they are read."""
+
     path: str | None = None
     dataset: str | None = None
     builtin: Literal["cve"] | None = None
@@ -51,4 +59,5 @@ class Data(Section):
 
     @property
     def origin(self) -> str:
+        """What messages call it."""
         return str(self.path or self.dataset or self.builtin or IN_MEMORY)

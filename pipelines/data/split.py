@@ -41,6 +41,8 @@ _ROW = np.dtype([(name, f"<{code}") for name, code in _FIELDS.items()])
 
 @dataclass
 class Summary:
+    """What a split wrote: each period's rows and overlap, and the labels."""
+
     counts: dict[str, dict[str, int]]
     overlap: dict[str, float | None]
     labels: list[str]
@@ -57,7 +59,10 @@ class Summary:
 
 
 def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True) -> Summary:
-    """`periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named."""
+    """Write each period's splits into `out`.
+
+    `periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named.
+    """
     with TemporaryFile(dir=out) as spool:
         rows, labels, spelled = _spool(reader, spool)
         dates = reader.dates.periods()

@@ -55,7 +55,8 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
         if not cases:
             if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.parent:
                 warn(
-                    "Gaps are not backtested: each later vector descends from the hidden one, and cannot be trained again."
+                    "Gaps are not backtested: each later vector descends from the hidden one, and "
+                    "cannot be trained again."
                 )
             continue
         plain = options_in(cases, PLAIN)
@@ -122,7 +123,8 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
         examples=examples,
         gain=gain.value,
         interval=(gain.low, gain.high),
-        summary=f"{_verdict(cases, options, option)} That is from a backtest of {'gaps' if scope == 'gap' else 'the future'}, "
+        summary=f"{_verdict(cases, options, option)} That is from a backtest of "
+        f"{'gaps' if scope == 'gap' else 'the future'}, "
         f"on {examples} test rows of {len(cases)} hidden {'period' if len(cases) == 1 else 'periods'}.",
         created=now(),
         details=details.model_dump(mode="json"),

@@ -10,11 +10,12 @@ from pipelines.data.settings import MaxRows
 from pipelines.data.sources import Source
 from pipelines.data.split import split
 from pipelines.project.bases import ORIGIN, settled
+from pipelines.project.layout import Project
 from pipelines.project.params import Task
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.study import Study, alone
 from pipelines.training.trainer import Trainer
-from registry.errors import some, warn
+from registry.errors import InputError, some, warn
 from registry.files import write_json
 from registry.interface import Backend, Drafts, cache_folder, config_of, write_base
 from registry.planning.query import Query
@@ -26,14 +27,37 @@ from registry.values.period import Period
 from registry.values.version import Version
 
 
-def registered(backend: Backend, query: Query, task: Task | None = None, cache: Path | None = None) -> Study:
-    """The series that a query means, without data. Its settings are `task`, or else those that training recorded."""
-    choices = backend.planner().choices(query)
-    if task is None and (recorded := choices.vectors.newest.lineage.get("settings")):
+def registered(backend: Backend, query: Query, cache: Path | None = None) -> Study:
+    """The series that a query means, without data. It has the settings that training recorded, if any."""
+    choices, task = backend.planner().choices(query), None
+    if recorded := choices.vectors.newest.lineage.get("settings"):
         task = Task.model_validate(recorded | {"periods": [version.period for version in choices.vectors]})
     scorer = Scorer(Drafts(backend.objects), cache or cache_folder() / "scores")
     study = Study(choices.vectors, choices.lm, TaskSpec(kind="lm"), scorer, Splits(scorer.cache), (), task)
     return replace(study, spec=spec_of(study, choices.vectors.newest))
+
+
+def in_project(backend: Backend, query: Query, needed: bool) -> tuple[Study, Path]:
+    """A series with the settings and the folder of splits that the project in the working directory has for it.
+
+    Unless the project is `needed`, one that is missing, broken or about something else does no harm.
+    """
+    project, series = Project(), backend.planner().choices(query).vectors[0].series
+    try:
+        tasks = project.params.tasks if (project.root / "params.yaml").exists() else {}
+    except InputError:
+        if needed:
+            raise
+        tasks = {}
+    entries = [entry for entry, task in tasks.items() if (task.domain, task.name) == (series.domain, series.task)]
+    if not entries and needed:
+        raise InputError(f"There is no project here with the task {series.task}. Give its dated text with --data.")
+    if not entries:
+        return registered(backend, query), project.root
+    entry = max(entries, key=lambda entry: len(tasks[entry].periods))
+    study = registered(backend, query, cache=project.scores)
+    # Vectors of the first release record no settings.
+    return (study if study.task else replace(study, task=tasks[entry])), project.splits(entry)
 
 
 def with_splits(study: Study, splits: Splits) -> Study:
@@ -47,7 +71,8 @@ def with_splits(study: Study, splits: Splits) -> Study:
 def with_data(study: Study, source: Source, folder: Path, most: int) -> Study:
     """The study on a user's data, which is split into `folder`.
 
-    Data that the vectors may have been trained on is split as it was for training, so that only held-out rows are scored.
+    Data that the vectors may have been trained on is split as it was for training, so that only held-out rows are
+    scored.
     """
     trained_here = any("data_hash" in version.lineage for version in study.vectors)
     caps = study.task.data.max_rows if study.task else MaxRows(train=2 * most)

@@ -24,7 +24,9 @@ _SHARE_RATE, _SIZE_RATE = 0.15, 0.05
 
 
 def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
-    """Starts from equal shares, so it knows nothing of the calendar.
+    """The weights of the `lm` vectors under which the texts are likeliest.
+
+    Starts from equal shares, so it knows nothing of the calendar.
 
     The loss is far steeper in the mixture's overall size than in its shares, so each has its own step length.
     """
@@ -47,7 +49,7 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
 
 
 def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example], precision: Precision) -> Array:
-    """Of the mean loss for each token, along each merge's delta."""
+    """The slope of the mean loss for each token, along each merge's delta."""
     deltas = [merge.deltas() for merge in merges]
     parameters = {
         name: p for name, p in runner.model.named_parameters(remove_duplicate=False) if any(name in d for d in deltas)

@@ -53,6 +53,7 @@ class Placing:
         return [name for name in APPROACHES if name != "geometry" or self.own]
 
     def weights(self, approach: str, texts: Sample, budget: int) -> Array:
+        """The weight of each vector, as one approach fits it to some texts."""
         weights: Array = getattr(self, f"_{approach}")(texts, budget)
         if self.is_lm and approach == "mixture":
             return weights
@@ -61,6 +62,7 @@ class Placing:
         return np.asarray(shares / shares.sum())
 
     def terms(self, weights: Array, vectors: Sequence[Version] | None = None) -> Terms:
+        """These weights as terms, of the task's vectors or of others."""
         return [rules.term(v, weight) for v, weight in zip(vectors or self.vectors, weights, strict=True) if weight]
 
     def _mixture(self, texts: Sample, budget: int) -> Array:

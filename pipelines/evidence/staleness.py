@@ -48,7 +48,10 @@ class Reading:
     model: str
     """The period of the vector that was checked, or the formula of the plan."""
     text_moved: float
-    """The distance between the mean texts. It is 0 for the same text, and 1 if they lie as far apart as single texts do."""
+    """The distance between the mean texts.
+
+    It is 0 for the same text, and 1 if they lie as far apart as single texts do.
+    """
     labels_moved: float | None
     """The share of answers, in percent, that would have to change to restore the labels' shares."""
     shares: dict[str, float]
@@ -215,7 +218,8 @@ def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:
     if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
         if len(thin) == len(grouped):
             raise InputError(
-                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, or choose longer periods with --by."
+                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, or choose "
+                f"longer periods with --by."
             )
         warn(f"Left out, with under {LEAST_ROWS} texts: {some(thin, 12)}.")
     return {

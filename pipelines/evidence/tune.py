@@ -12,8 +12,7 @@ from pipelines.evidence.backtest import measured
 from pipelines.evidence.inputs import rows_of
 from pipelines.evidence.placing import APPROACHES, Placing
 from pipelines.evidence.results import Details, Tuning
-from pipelines.experiments.analogy import SCALES, SHIFTS
-from pipelines.scoring.search import best, search
+from pipelines.scoring.search import SCALES, SHIFTS, best, search
 from pipelines.scoring.study import Study, Terms, alone
 from pipelines.tracking import record_evidence
 from registry.errors import InputError, warn

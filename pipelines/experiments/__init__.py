@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipelines.experiments.findings import Finding
 from pipelines.scoring.matrix import Matrix
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 def run(name: str, study: Callable[[], "Study"], matrix: Callable[[], Matrix]) -> Finding:
     """Run an experiment. The series' vectors are read only if it needs them."""
-    module = import_module(f"{__name__}.{name}")
-    finding: Finding = module.run(study()) if hasattr(module, "run") else module.of_matrix(matrix())
+    found = module(name)
+    finding: Finding = found.run(study()) if hasattr(found, "run") else found.of_matrix(matrix())
     return finding
+
+
+def module(name: str) -> Any:
+    """An experiment's module."""
+    return import_module(f"{__name__}.{name}")

@@ -5,15 +5,13 @@ from itertools import product
 import numpy as np
 
 from pipelines.experiments.findings import Curves, Finding, Table
-from pipelines.scoring.search import best, search
+from pipelines.scoring.search import SCALES, SHIFTS, best, search
 from pipelines.scoring.study import Study, Terms, alone
 from registry.planning import rules
 from registry.tasks.bootstrap import Draws, Estimate
 from registry.values.period import Period
 from registry.values.timeline import Timeline
 
-SCALES = [step / 10 for step in range(6, 23, 2)]
-SHIFTS = [step / 10 for step in range(1, 7)]
 STALE = (1.0, 0.0, 0.0)
 _GRIDS = {
     "analogy": list(product(SCALES, SHIFTS, SHIFTS)),
@@ -23,6 +21,7 @@ _GRIDS = {
 
 
 def run(study: Study) -> Finding:
+    """Search the analogy's coefficients for each later period, and test them beside the first vector."""
     source = study.vectors[0]
     targets = [
         period

@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from registry.tasks.bootstrap import decimals
 from registry.values.documents import Document, Value
 
 
 class Heatmap(Value):
+    """A figure: a grid of values."""
+
     kind: Literal["heatmap"] = "heatmap"
     title: str
     rows: list[str]
@@ -18,18 +21,26 @@ class Heatmap(Value):
     higher_is_better: bool = True
     centred: bool = False
     """On zero."""
+    key: str = ""
+    """What its values measure, if they are scores. Only those are coloured as better or worse."""
 
 
 class Curves(Value):
+    """A figure: named lines over one axis."""
+
     kind: Literal["curves"] = "curves"
     title: str
     x_label: str
     y_label: str
     x: list[float]
     lines: dict[str, list[float | None]]
+    ticks: list[str] = []  # noqa: RUF012
+    """A name for each x."""
 
 
 class Points(Value):
+    """A figure: a scatter plot."""
+
     kind: Literal["points"] = "points"
     title: str
     x_label: str
@@ -41,11 +52,15 @@ class Points(Value):
 
 
 class Table(Value):
+    """Cells of text under a header."""
+
     header: list[str]
     rows: list[list[str]]
 
 
 class Finding(Document):
+    """One part of the report: a sentence, with its numbers, figures and tables."""
+
     title: str
     paper: str = ""
     """The paper's sections."""
@@ -57,8 +72,10 @@ class Finding(Document):
 
 
 def with_gaps(rows: Iterable[Iterable[float]]) -> list[list[float | None]]:
+    """Rows of numbers, with None for those that JSON cannot hold."""
     return [[float(value) if math.isfinite(value) else None for value in row] for row in rows]
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None or not math.isfinite(value) else f"{value:.3g}"
+    """A coefficient as it is printed, or a dash."""
+    return "-" if value is None or not math.isfinite(value) else decimals(value, 2)

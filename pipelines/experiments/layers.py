@@ -11,6 +11,7 @@ from pipelines.scoring.study import Study
 
 
 def run(study: Study) -> Finding:
+    """Measure how far each tensor moves between neighbouring periods."""
     if len(study.vectors) < 2:
         return Finding(title="Change by layer", paper="A.7", sentence="This needs two or more periods.")
     weights = study.scorer.objects.open(study.vectors[0].vector).manifest.weights

@@ -8,16 +8,24 @@ from registry.tasks.bootstrap import Estimate
 
 
 def of_matrix(matrix: Matrix) -> Finding:
-    (raw, raw_fit), (slope, fit) = matrix.td(normalized=False), matrix.td(normalized=True)
+    """The scores as heatmaps, and their slope against years apart."""
+    sound = matrix.unflagged()
+    (raw, raw_fit), (slope, fit) = (
+        sound.td(normalized) if sound.cells else (None, None) for normalized in (False, True)
+    )
     if slope is None:
-        sentence = "There are too few periods to measure a trend."
+        sentence = "There are too few models that beat their baseline, or too few periods, to measure a trend."
     else:
-        trend = "worse" if slope > 0 else "better, so this model shows no decay"
-        sentence = f"For each year between training and testing, {matrix.metric} is {abs(slope):.3g}% {trend}."
+        trend = "worse" if slope > 0 else "better"
+        sentence = (
+            f"On one period's text, a model is on average {abs(slope):.1f}% {trend} for each year between that and "
+            "its training. This compares models with each other. It is no forecast of what one model will score, "
+            "since later text may be harder for all of them."
+        )
         if fit is not None and fit < 0.5:
             sentence += f" A straight line describes this poorly (R² {fit:.2f})."
     rows, columns = ([period.name for period in side] for side in (matrix.trained, matrix.tested))
-    views = {f"{matrix.metric}, % from each test period's mean": matrix.percent, matrix.metric: matrix.scores}
+    views = {f"{matrix.metric}, % from each column's mean": matrix.percent, matrix.metric: matrix.scores}
     intervals = []
     if len(columns) <= 8 and not np.isnan(matrix.grid("low")).any():
         cells = zip(rows, matrix.scores, matrix.grid("low"), matrix.grid("high"), strict=True)
@@ -36,6 +44,7 @@ def of_matrix(matrix: Matrix) -> Finding:
                 values=with_gaps(values),
                 higher_is_better=matrix.higher_is_better,
                 centred=title != matrix.metric,
+                key=matrix.metric if title == matrix.metric else "%",
             )
             for title, values in views.items()
         ],

@@ -8,6 +8,7 @@ from registry.tasks.bootstrap import Estimate
 
 
 def run(study: Study) -> Finding:
+    """Score the online run's checkpoints on each period."""
     months = study.variants["online"]
     periods = [version.period for version in study.vectors]
     ends = [max(n for n, month in enumerate(months) if not n or month.span.end <= v.span.end) for v in study.vectors]

@@ -16,6 +16,7 @@ _HIGHER = re.compile(r"f1|rouge|acc|bleu|auc|precision|recall|^score$")
 
 
 def read_matrix(path: Path, metric: str | None = None, higher_is_better: bool | None = None) -> Matrix:
+    """The matrix in a table with a row for each pair of periods."""
     records = list(read_table(path, [*KEYS, *filter(None, [metric])]))
     if not records:
         raise InputError(f"{path} has no rows.")
@@ -50,6 +51,7 @@ def _only_metric(records: list[Record], path: Path) -> str:
 
 
 def parse_number(value: object) -> float:
+    """A cell as a number. An empty one is NaN."""
     text = cell_text(value).replace("−", "-")
     if text.lower() in ("", "-", "na", "n/a", "#n/a", "nan", "null", "none"):
         return math.nan

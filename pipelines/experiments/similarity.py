@@ -13,6 +13,7 @@ UMAP_AT_LEAST = 6
 
 
 def run(study: Study) -> Finding:
+    """The vectors' cosines, by group of parameters, and how they go with the scores."""
     vectors, matrix = study.vectors, study.matrix()
     names = [version.period for version in vectors]
     groups = {
@@ -48,6 +49,7 @@ def run(study: Study) -> Finding:
 
 
 def of_matrix(matrix: Matrix) -> Finding:
+    """The same from the cosines that a matrix holds."""
     r, known = matrix.pearson_r(), ~np.isnan(matrix.grid("cosine") + matrix.degradation)
     if r is None:
         return Finding(title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate.")
@@ -58,7 +60,7 @@ def of_matrix(matrix: Matrix) -> Finding:
     return Finding(
         title="Similarity",
         paper="4.2, A.3",
-        sentence=f"Cosine and degradation correlate at r = {r:.3f} over {known.sum()} pairs, "
+        sentence=f"Cosine and degradation correlate at r = {r:.2f} over {known.sum()} pairs, "
         f"the diagonal included: {verdict}.",
         values={"pearson_r": r},
         figures=[

@@ -12,6 +12,7 @@ from registry.tasks.bootstrap import Estimate
 
 
 def run(study: Study) -> Finding:
+    """Test the uniform and the greedy soup beside the best single vector."""
     validation, tests = ([study.sample(v.period, split) for v in study.vectors] for split in ("validation", "test"))
 
     def average(members: Sequence[int]) -> Terms:
@@ -64,7 +65,10 @@ def run(study: Study) -> Finding:
 
 
 def greedy(candidates: Sequence[int], gain: Callable[[Sequence[int]], float]) -> list[int]:
-    """From the best alone to the worst, add each for as long as that helps. It may go in more than once."""
+    """The members of a greedy soup.
+
+    From the best alone to the worst, add each for as long as that helps. It may go in more than once.
+    """
     ranked = sorted(candidates, key=lambda candidate: -gain([candidate]))
     members = ranked[:1]
     for candidate in ranked[1:]:

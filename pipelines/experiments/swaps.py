@@ -4,10 +4,11 @@ from pipelines.experiments.findings import Finding, Table
 from pipelines.scoring.study import Study, Terms, alone
 from registry.interface import geometry
 from registry.planning.rules import term
-from registry.tasks.bootstrap import Estimate
+from registry.tasks.bootstrap import Estimate, decimals
 
 
 def run(study: Study) -> Finding:
+    """Swap each group of parameters in turn, and test on the last period."""
     first, last = study.vectors[0], study.vectors[-1]
     changed = set(study.gram([first, last]))
     groups = {
@@ -35,7 +36,9 @@ def run(study: Study) -> Finding:
         )
     )
     gains = {name: Estimate.of(study.metric.sign * (found - draws["none"])) for name, found in draws.items()}
-    parts = [f"{group} gains {gains[group].value:.3g}" for group, names in groups.items() if names and names != changed]
+    parts = [
+        f"{group} gains {decimals(gains[group].value)}" for group, names in groups.items() if names and names != changed
+    ]
     detail = f"Alone, {', '.join(parts)}." if parts else "Training changed one group only, so no swap is partial."
     return Finding(
         title="Parameter swaps",

@@ -38,7 +38,8 @@ def check_can_do(kind: str, config: dict[str, Any], name: str) -> None:
     heads = ["SEQUENCE_CLASSIFICATION"] if encoder else ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
     if not any(config.get("model_type") in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads):
         raise InputError(
-            f"base.model: {name}, of the type {config.get('model_type')!r}, is no text model that transformers can train "
+            f"base.model: {name}, of the type {config.get('model_type')!r}, is no text model that "
+            f"transformers can train "
             f"for {kind}. Name an encoder, an encoder-decoder or a decoder-only language model."
         )
 

@@ -50,6 +50,7 @@ def misfits(project: Project) -> list[str]:
 
 
 def to_yaml(value: object) -> str:
+    """A value as YAML text."""
     from ruamel.yaml import YAML
 
     writer, text = YAML(), StringIO()
@@ -66,6 +67,7 @@ def text(project: Project) -> str:
 
 
 def is_generated(path: Path) -> bool:
+    """Whether `tvec init` wrote this `dvc.yaml`."""
     return path.read_bytes().startswith(_HEADER[:28].encode())
 
 

@@ -28,6 +28,7 @@ class Project:
 
     @cached_property
     def params(self) -> Params:
+        """Its `params.yaml`, validated."""
         return parse_params(read_yaml(self.root / "params.yaml"))
 
     @property
@@ -40,6 +41,7 @@ class Project:
         return self.results(entry) / "scores.csv"
 
     def task(self, entry: str) -> Task:
+        """An entry's task, as it was typed."""
         if entry not in self.params.tasks:
             raise InputError(f"params.yaml has no task {entry!r}. {suggestion(entry, self.params.tasks)}")
         return self.params.tasks[entry]
@@ -64,13 +66,17 @@ class Project:
         return self.outputs / "bases" / entry if self.has_own_base(entry) else self.base
 
     def settings(self, name: str) -> Path:
+        """The file with one stage's part of the parameters."""
         return self.outputs / "settings" / f"{name}.json"
 
     def splits(self, entry: str) -> Path:
+        """The folder of an entry's splits."""
         return self.outputs / "splits" / entry
 
     def vectors(self, entry: str) -> Path:
+        """The folder of an entry's finetunes."""
         return self.outputs / "vectors" / entry
 
     def results(self, entry: str) -> Path:
+        """The folder of an entry's scores and findings."""
         return self.outputs / "results" / entry

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipelines.project.dvcfile import to_yaml
 from registry.errors import InputError, some
 from registry.interface import Addition
 from registry.values.names import key, suggestion
@@ -22,6 +23,8 @@ _NEWSROOM = {
 
 
 class Size(NamedTuple):
+    """How the paper trains one size of T5."""
+
     tag: str
     method: str
     learning_rate: float
@@ -35,6 +38,8 @@ SIZES = {
 
 
 class Dataset(NamedTuple):
+    """One of the paper's datasets, with the name of its released models."""
+
     task: str
     domain: str
     kind: str
@@ -44,6 +49,7 @@ class Dataset(NamedTuple):
 
     @property
     def spec(self) -> dict[str, Any]:
+        """How its models are prompted."""
         inputs = 512 if self.kind == "summarization" else 128
         return {
             "kind": self.kind,
@@ -83,6 +89,7 @@ MONTHLY = DATASETS["wmt"]._replace(periods=list(_MONTHS), data=_hub("WMT-month",
 
 
 def params(size: str) -> dict[str, Any]:
+    """The fields of the preset's `params.yaml`."""
     tasks = {}
     for entry, dataset in {**DATASETS, "wmt-monthly": MONTHLY}.items():
         experiments = ["misalignment", "similarity", "interpolation", "soups", "swaps", "layers"]
@@ -111,6 +118,12 @@ def params(size: str) -> dict[str, Any]:
         "ray": {"cpus": 4, "gpus": 1},
         "tasks": tasks,
     }
+
+
+def params_text(size: str) -> str:
+    """The preset as a `params.yaml`."""
+    sizes = "".join(f"#   t5-{n}: method {s.method}, learning_rate {s.learning_rate}\n" for n, s in SIZES.items())
+    return f"# The paper's settings for each size of T5:\n{sizes}{to_yaml(params(size))}"
 
 
 def released(

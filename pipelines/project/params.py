@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -36,6 +36,7 @@ Experiment = Literal[
 Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better"]
+Settings = TypeVar("Settings", bound=Section)
 _SOURCES = ("path", "dataset", "builtin")
 
 
@@ -74,6 +75,8 @@ class Base(Section):
 
 
 class Lora(Section):
+    """The shape of a LoRA adapter."""
+
     rank: PositiveInt = 8
     alpha: PositiveFloat = 32
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
@@ -81,6 +84,8 @@ class Lora(Section):
 
 
 class Training(Section):
+    """How each finetune is run."""
+
     method: Literal["lora", "full"] = "lora"
     lora: Lora = Lora()
     epochs: PositiveInt = 1
@@ -108,6 +113,8 @@ class Training(Section):
 
 
 class Evaluation(Section):
+    """How models are scored, and how finely experiments search."""
+
     precision: Precision = "fp32"
     rows: PositiveInt | None = None
     budget: PositiveInt = 24
@@ -123,6 +130,8 @@ class Backtest(Section):
 
 
 class Ray(Section):
+    """What each Ray task needs."""
+
     cpus: PositiveFloat = 1
     gpus: Annotated[float, Field(ge=0)] = 0
     store: str | None = None
@@ -135,7 +144,7 @@ class Task(Section, TaskSpec):
     domain: Key
     base: Base
     kind: Annotated[str, AfterValidator(kind_name)]
-    label_map: dict[str, str] = {}
+    label_map: dict[str, str] = {}  # noqa: RUF012
     """The word for each of the data's labels. Users type it under `labels`."""
     label_case: Literal["lower", "own"] | None = None
     periods: Annotated[Periods, Field(min_length=1)]
@@ -171,6 +180,7 @@ class Task(Section, TaskSpec):
 
     @property
     def all_periods(self) -> list[Period]:
+        """Those that are trained on, and those that are only scored."""
         return sorted(map(Period.parse, {*self.periods, *self.test_periods}))
 
     @property
@@ -180,7 +190,7 @@ class Task(Section, TaskSpec):
 
     def spec(self, labels: Sequence[str]) -> TaskSpec:
         """What its vectors record of it, once the data has shown its labels."""
-        return TaskSpec(**self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
+        return TaskSpec.model_validate(self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
 
     def recorded(self) -> dict[str, Any]:
         """What a version's lineage keeps, so that a backtest can train as the version was trained."""
@@ -205,6 +215,8 @@ class _AsTyped(_Shared):
 
 
 class Params(_Shared):
+    """A whole `params.yaml`, in which each task has what it inherits."""
+
     tasks: dict[str, Task]
 
     @model_validator(mode="after")
@@ -233,7 +245,7 @@ class Params(_Shared):
 
 
 def read_yaml(path: Path) -> Any:
-    """As DVC reads it: YAML 1.2, where `no` is a word and a repeated key is an error."""
+    """A YAML file's value. As DVC reads it: YAML 1.2, where `no` is a word and a repeated key is an error."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
@@ -275,6 +287,14 @@ def overlaid(under: Any, over: Any) -> Any:
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return under | {name: overlaid(under.get(name), value) for name, value in over.items()}
+
+
+def valid(model: type[Settings], fields: object) -> Settings:
+    """Settings from what a user gave, or an error that names the first mistake."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(explained(error)) from None
 
 
 def explained(error: ValidationError) -> str:

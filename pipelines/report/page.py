@@ -1,41 +1,34 @@
-"""Gather findings and write the page."""
+"""Write the page."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from pipelines.experiments import misalignment, seasonality, similarity
-from pipelines.experiments.findings import Finding
-from pipelines.experiments.score_tables import read_matrix
 from pipelines.project.layout import Project
 from pipelines.report.figures import png
-from pipelines.scoring.matrix import Matrix
-from registry.errors import InputError
-from registry.files import read_at_most, write_file
+from pipelines.report.sections import Section, of_task
+from registry.files import check_ours, read_at_most, write_file
+from registry.interface import Backend
+
+# MLflow shows the page in a sandboxed frame, where following a link to "#id" would leave it.
+_SCRIPT = (
+    "for (const link of document.querySelectorAll('nav a')) link.onclick = () => "
+    "{ document.getElementById(link.dataset.to).scrollIntoView(); return false; };"
+)
 
 
-def findings_of(project: Project, entry: str) -> list[Finding]:
-    """The misalignment matrix is always there, since it costs nothing."""
-    results = project.results(entry)
-    paths = [results / f"{name}.json" for name in project.task(entry).experiments if name != "misalignment"]
-    if missing := [path for path in (results / "scores.csv", *paths) if not path.is_file()]:
-        raise InputError(f"There is no {missing[0]} yet. Run `dvc repro`.")
-    stored = [Finding.parse(read_at_most(path, Finding.limit), path) for path in paths]
-    return [misalignment.of_matrix(read_matrix(results / "scores.csv")), *stored]
-
-
-def findings_in(matrix: Matrix) -> list[Finding]:
-    return [experiment.of_matrix(matrix) for experiment in (misalignment, seasonality, similarity)]
-
-
-def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Finding]]) -> None:
+def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+    """One file, which fetches nothing."""
+    check_ours(path, "a report", lambda old: b"<title>Time vectors: " in read_at_most(old, 1000))
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     templates.filters["image"] = lambda figure: f"data:image/png;base64,{b64encode(png(figure)).decode()}"
-    write_file(path, templates.get_template("page.jinja").render(title=title, sections=sections).encode())
+    script = {"script": _SCRIPT, "script_hash": b64encode(sha256(_SCRIPT.encode()).digest()).decode()}
+    write_file(path, templates.get_template("page.jinja").render(title=title, sections=sections, **script).encode())
 
 
-def write_report(project: Project, path: Path, more: Mapping[str, Sequence[Finding]]) -> None:
-    sections = {entry: [*findings_of(project, entry), *more.get(entry, ())] for entry in project.params.tasks}
-    write_page(path, f"{project.params.domain} on {Path(project.params.base.model).name}", sections)
+def write_report(project: Project, path: Path, backend: Backend | None = None) -> None:
+    """The page for all of a project's tasks."""
+    write_page(path, project.params.domain, [of_task(project, entry, backend) for entry in project.params.tasks])

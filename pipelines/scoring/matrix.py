@@ -91,6 +91,11 @@ class Matrix:
             return ()
         return flags_of(cell.score, cell.commonest_label, 1 if cell.distinct_answers == 1 else None)
 
+    def unflagged(self) -> "Matrix":
+        """Without the models that did not learn their task, whose scores say nothing of time."""
+        cells = {pair: cell for pair, cell in self.cells.items() if not self.flags(pair[0])}
+        return Matrix.of(self.metric, self.higher_is_better, cells)
+
     @property
     def percent(self) -> Array:
         """The difference from each test period's mean."""
@@ -131,6 +136,7 @@ class Matrix:
         return _pearson(cosines[known], self.degradation[known])
 
     def summary(self) -> dict[str, Any]:
+        """The paper's figures for it, as `tvec analyze` prints them."""
         seasons = self.seasons() or dict.fromkeys(("aligned", "same_month", "other"), np.empty(0))
         return {
             "metric": self.metric,

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Trial(NamedTuple):
+    """One model to be measured on one sample."""
+
     plan: Plan
     spec: TaskSpec
     sample: Sample
@@ -33,15 +35,19 @@ class Trial(NamedTuple):
 
     @property
     def model_key(self) -> str:
+        """Equal for plans that give the same weights."""
         terms = [(t.vector, t.weight, t.only, t.task == self.plan.task) for t in self.plan.terms if t.weight]
         return digest([self.plan.base, sorted(map(digest, terms))])
 
     @property
     def key(self) -> str:
+        """Equal for trials that give the same counts."""
         return digest([self.model_key, self.spec.model_dump(), self.sample.id, self.precision, RECIPES["score"]])
 
 
 class Scorer:
+    """Measures trials on one loaded model, and keeps the results in a folder."""
+
     def __init__(self, objects: Drafts, cache: Path) -> None:
         self.objects, self.cache = objects, cache
 
@@ -55,10 +61,12 @@ class Scorer:
         return [load_file(path)["counts"] for path in paths]
 
     def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Array]]:
+        """Each trial with its counts, in any order, without the cache."""
         for trial in tqdm(trials, "Scoring", leave=False, disable=len(trials) < 2):
             yield trial, self.measure(trial)
 
     def measure(self, trial: Trial) -> Array:
+        """One trial's counts, without the cache."""
         import torch
 
         from pipelines.training.precision import autocast
@@ -70,6 +78,7 @@ class Scorer:
         return np.ascontiguousarray(counts)
 
     def runner(self, plan: Plan) -> "Runner":
+        """The loaded model, switched to a plan."""
         return self._live.become(plan, self.objects)[0]
 
     @cached_property

@@ -10,6 +10,9 @@ from scipy.stats import norm, rankdata
 
 from registry.interface import Array
 
+SCALES = [step / 10 for step in range(6, 23, 2)]
+SHIFTS = [step / 10 for step in range(1, 7)]
+"""The paper's grid: of the task vector's weight, and of each lm vector's."""
 _LENGTH_SCALE = 0.35
 """As a share of each coefficient's range."""
 _NOISE = 0.1
@@ -28,7 +31,7 @@ def search(candidates: Array, start: int, gain: Callable[[int], float], budget: 
 
 
 def best(tried: dict[int, float]) -> int:
-    """Of equals, the first that was tried."""
+    """The row with the highest gain. Of equals, the first that was tried."""
     return max(tried, key=tried.__getitem__)
 
 

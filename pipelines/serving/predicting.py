@@ -1,115 +1,64 @@
 """Answer each text with the model for its date, from one loaded model."""
 
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from pipelines.data.dates import DateColumn
-from pipelines.data.settings import Data
 from pipelines.scoring.model import LiveModel
-from registry.errors import InputError, some, warn
-from registry.interface import Registry
+from registry.interface import Backend
 from registry.planning.query import Query
-from registry.tables.cells import Record, cell_text, column_key, no_columns, tidy
-from registry.tables.read import read_table
-from registry.tables.write import output_format, write_table
-from registry.tasks.loading import predict
+from registry.tasks import classification
+from registry.tasks.loading import predict, predict_proba, spec_for
 from registry.values.period import Period
-from registry.values.plan import Term
-
-_ADDED = ("prediction", "method")
-_EMPTY = "The prediction for an empty text means nothing."
+from registry.values.plan import Plan, Term
 
 
 class Predictor:
-    """The catalog is read for each batch, so a promotion counts from the next one."""
+    """One task's models for all dates. Threads take turns at it."""
 
-    def __init__(self, registry: Registry, query: Query) -> None:
-        self.registry, self.query = registry, query
+    def __init__(self, backend: Backend, query: Query) -> None:
+        self.backend, self.query = backend, query
         self._live, self._lock = LiveModel(), threading.Lock()
 
     def warm_up(self) -> None:
         """Load the model, and fail now if the task cannot predict."""
-        versions = self.registry.list(task=self.query.task, domain=self.query.domain, variant=self.query.variant)
-        self.answer(["a"], [versions[-1].span if versions else Period.parse(2000)])
+        self.answer(["a"], self.backend.plans([replace(self.query, latest=True)]))
 
-    def answer(self, texts: Sequence[str], dates: Sequence[Period], progress: bool = False) -> list[dict[str, Any]]:
+    def plans(self, dates: Iterable[Period]) -> dict[Period, Plan]:
+        """The plan for each date, as the catalog stands now."""
+        distinct = sorted(set(dates))
+        return dict(zip(distinct, self.backend.plans([replace(self.query, period=d) for d in distinct]), strict=True))
+
+    def labels(self, plans: Iterable[Plan]) -> list[str]:
+        """Every label that these plans' models can give. Other kinds of task have none."""
+        kinds, labels = {}, list[str]()
+        for plan in plans:
+            manifest = self.backend.objects.open(next(t for t in plan.terms if t.task == plan.task).vector).manifest
+            kinds[manifest.task, str(manifest.settings.get("id2label"))] = plan
+        with self._lock:
+            for plan in kinds.values():
+                runner, task = self._live.become(plan, self.backend.objects)
+                if (spec := spec_for(runner, task)).kind == "classification":
+                    labels += classification.labels_of(runner, spec)
+        return list(dict.fromkeys(labels))
+
+    def answer(self, texts: Sequence[str], plans: Sequence[Plan], probabilities: bool = False) -> list[dict[str, Any]]:
+        """Each text's `prediction` by its plan, and if they are asked for, a classifier's `probabilities`."""
+        groups: Mapping[tuple[Term, ...], list[int]] = defaultdict(list)
+        for number, plan in enumerate(plans):
+            groups[plan.terms].append(number)
         answers: list[dict[str, Any]] = [{} for _ in texts]
         # There is one set of weights, so it is held from the switch until the last prediction.
         with self._lock:
-            distinct = sorted(set(dates))
-            plans = dict(
-                zip(
-                    distinct,
-                    self.registry._plans([replace(self.query, period=d) for d in distinct]),
-                    strict=True,
-                )
-            )
-            groups: dict[tuple[Term, ...], list[int]] = defaultdict(list)
-            for number, date in enumerate(dates):
-                groups[plans[date].terms].append(number)
-            for numbers in tqdm(groups.values(), "Predicting", disable=not progress, delay=1):
-                found = self.registry.build(plans[dates[numbers[0]]])
-                predictions = predict(self._live.become(found), found.task, [texts[number] for number in numbers])
-                for number, prediction in zip(numbers, predictions, strict=True):
-                    plan = plans[dates[number]]
-                    answers[number] = {
-                        "prediction": prediction,
-                        "period": plan.period,
-                        "method": plan.method,
-                        "vectors": [term.model_dump(mode="json") for term in plan.terms],
-                        "warnings": [*plan.warnings, *([] if texts[number] else [_EMPTY])],
-                    }
+            for numbers in groups.values():
+                runner, task = self._live.become(plans[numbers[0]], self.backend.objects)
+                batch = [texts[number] for number in numbers]
+                if probabilities and spec_for(runner, task).kind == "classification":
+                    for number, row in zip(numbers, predict_proba(runner, task, batch), strict=True):
+                        answers[number] = {"prediction": max(row, key=row.__getitem__), "probabilities": row}
+                else:
+                    for number, prediction in zip(numbers, predict(runner, task, batch), strict=True):
+                        answers[number] = {"prediction": prediction}
         return answers
-
-
-def dated_texts(records: Sequence[Record], data: Data, origin: str, unit: str) -> tuple[list[str], list[Period]]:
-    """No row may be dropped, so any that cannot be read is an error."""
-    wanted = (data.columns.text, data.columns.date)
-    present = {column_key(name): name for record in records for name in record.cells}
-    if not records:
-        raise InputError(f"{origin} has no rows.")
-    if not present.keys() >= set(map(column_key, wanted)):
-        raise no_columns(origin, wanted, present.values())
-    dates, texts, codes = DateColumn(data.date_format), [], []
-    for record in records:
-        cells = {column_key(name): value for name, value in record.cells.items()}
-        text, date = (cells.get(column_key(name)) for name in wanted)
-        where = f"{origin}, {unit} {record.line},"
-        if record.fault or isinstance(text, list | dict):
-            raise InputError(f"{where} has {record.fault or 'a text that is not plain text'}.")
-        if (code := dates.code(date)) is None:
-            raise InputError(
-                f"{where} has the date {date!r:.60}, which cannot be read. Write it as 2015-03-14, 2015-03 or 2015."
-            )
-        texts.append(tidy(cell_text(text)))
-        codes.append(code)
-    periods = dates.periods()
-    return texts, [periods[code] for code in codes]
-
-
-def predict_file(predictor: Predictor, file: Path, out: Path, data: Data) -> Counter[str]:
-    """Returns how many rows each method answered."""
-    output_format(out)
-    if out.exists() and file.exists() and out.samefile(file):
-        raise InputError(f"{out} is the input. Name another file with --out.")
-    records = list(read_table(file, [data.columns.date, data.columns.text], data.encoding))
-    if taken := {name for record in records for name in record.cells if column_key(name) in _ADDED}:
-        raise InputError(f"{file} already has a column {min(taken)!r}, which would be lost. Rename it.")
-    answers = predictor.answer(*dated_texts(records, data, str(file), "line"), progress=True)
-    lines = defaultdict(list)
-    for record, answer in zip(records, answers, strict=True):
-        for message in answer["warnings"]:
-            lines[message].append(record.line)
-    for message in sorted(lines, key=lambda message: message != _EMPTY)[:3]:
-        warn(f"{message} Lines: {some(lines[message])}.")
-    write_table(
-        out,
-        [record.cells | {name: a[name] for name in _ADDED} for record, a in zip(records, answers, strict=True)],
-    )
-    return Counter(answer["method"] for answer in answers)

@@ -1,94 +1,130 @@
-"""A predictor behind MLflow's scoring server."""
+"""A predictor over HTTP, with the routes and the request formats of MLflow's scoring server."""
 
+import asyncio
 import json
-from collections.abc import Awaitable, Callable
+import signal
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import pandas
 import uvicorn
-from fastapi.responses import JSONResponse
-from mlflow.exceptions import MlflowException
-from mlflow.models import Model
-from mlflow.pyfunc import PyFuncModel, scoring_server
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
 
 from pipelines.data.settings import Data
-from pipelines.serving.predicting import Predictor, dated_texts
-from registry.errors import InputError, RegistryError, ResolveError
+from pipelines.serving.predicting import Predictor
+from pipelines.serving.questions import Questions
+from registry.errors import InputError, RegistryError, ResolveError, gist
 from registry.tables.cells import Record
+from registry.tables.read import read_table
 from registry.values.documents import MIB
 
-MAX_BYTES, MAX_ROWS = 4 * MIB, 1000
+MAX_BYTES, MAX_ROWS, MAX_SECONDS = 4 * MIB, 1000, 60
+_GRACE_SECONDS = 5
 _SHAPE = '{"dataframe_records": [{"text": "...", "date": "2015-03-14"}]}'
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-
-
-class _Refusal(MlflowException):  # type: ignore[misc]
-    """MLflow would put the whole request in front of the message."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.body, self.status = _error(message, status), status
-
-    def serialize_as_json(self) -> str:
-        return json.dumps(self.body)
-
-    def get_http_status_code(self) -> int:
-        return self.status
-
-
-class _Flavor:
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
-
-    def predict(self, model_input: Any, params: Any = None) -> list[dict[str, Any]]:
-        try:
-            rows = pandas.DataFrame(model_input.tolist() if hasattr(model_input, "tolist") else model_input)
-        except (ValueError, TypeError):
-            rows = pandas.DataFrame()
-        if len(rows) > MAX_ROWS:
-            raise _Refusal(f"The request has {len(rows)} rows, and the limit is {MAX_ROWS}. Send it in parts.", 413)
-        if not {"text", "date"} <= {str(name).strip().lower() for name in rows.columns}:
-            raise _Refusal(f"Each row needs a `text` and a `date`, as in {_SHAPE}.", 400)
-        records = [Record(number, cells) for number, cells in enumerate(rows.to_dict("records"), 1)]
-        try:
-            return self.predictor.answer(*dated_texts(records, Data(), "The request", "row"))
-        except RegistryError as error:
-            raise _Refusal(str(error), 400 if isinstance(error, InputError | ResolveError) else 503) from None
+_FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 
 
 def serve(predictor: Predictor, host: str, port: int) -> None:
+    """Answer until the process is ended."""
     predictor.warm_up()
-    metadata = Model(flavors={"python_function": {"loader_module": __name__}})
-    app = scoring_server.init(PyFuncModel(metadata, _Flavor(predictor)))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # After its grace, uvicorn passes it on. No thread may hold that up.
+    uvicorn.run(
+        application(predictor), host=host, port=port, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
+    )
 
-    async def guarded(scope: Message, receive: Receive, send: Any) -> None:
-        """MLflow's server reads a body of any size."""
-        if scope["type"] != "http" or scope["method"] != "POST":
-            await app(scope, receive, send)
-            return
-        body, more = bytearray(), True
-        while more and len(body) <= MAX_BYTES:
-            message = await receive()
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-        pending = [{"type": "http.request", "body": bytes(body)}]
 
-        async def replay() -> Message:
-            return pending.pop() if pending else await receive()
+def application(predictor: Predictor) -> Starlette:
+    """The ASGI application."""
+    turn = asyncio.Lock()
 
-        handler = app
+    async def invocations(request: Request) -> Response:
+        form = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if form not in ("application/json", "text/csv"):
+            raise HTTPException(415, "Set Content-Type to application/json or text/csv.")
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                body = await _body(request)
+                async with turn:
+                    answers = await asyncio.to_thread(_answers, predictor, body, form)
+        except TimeoutError:
+            raise HTTPException(504, f"The request took over the limit of {MAX_SECONDS} s. Send fewer rows.") from None
+        except ClientDisconnect:
+            raise HTTPException(400, "The request was cut off.") from None
+        return Response(json.dumps({"predictions": answers}), media_type="application/json")
+
+    routes = [Route(path, lambda _: PlainTextResponse("\n")) for path in ("/ping", "/health")]
+    routes += [Route("/version", lambda _: PlainTextResponse(version("mlflow")))]
+    routes += [Route("/invocations", invocations, methods=["POST"])]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, RegistryError), _refusal))
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
         if len(body) > MAX_BYTES:
-            handler = JSONResponse(
-                _error(f"The request is over the limit of {MAX_BYTES // MIB} MiB. Send it in parts.", 413),
-                413,
-            )
-        elif not dict(scope["headers"]).get(b"content-type", b"").startswith((b"application/json", b"text/csv")):
-            handler = JSONResponse(_error("Set Content-Type to application/json or text/csv.", 415), 415)
-        await handler(scope, replay, send)
-
-    uvicorn.run(guarded, host=host, port=port, interface="asgi3", access_log=False)
+            raise HTTPException(413, f"The request is over the limit of {MAX_BYTES // MIB} MiB. Send it in parts.")
+    return bytes(body)
 
 
-def _error(message: str, status: int) -> dict[str, str]:
-    return {"error_code": "BAD_REQUEST" if status < 500 else "TEMPORARILY_UNAVAILABLE", "message": message}
+def _answers(predictor: Predictor, body: bytes, form: str) -> list[dict[str, Any]]:
+    records, options = (_csv_records(body), {}) if form == "text/csv" else _json_records(body)
+    if len(records) > MAX_ROWS:
+        raise HTTPException(413, f"The request has too many rows: the limit is {MAX_ROWS}. Send it in parts.")
+    if not records:
+        raise InputError(f"The request has no rows. Send some, as in {_SHAPE}.")
+    questions = Questions(Data(), "The request", "line" if form == "text/csv" else "row")
+    asked, dates = list(map(questions.read, records)), questions.dates.periods()
+    plan_for = predictor.plans(dates)
+    plans = [plan_for[dates[question.date]] for question in asked]
+    answers = predictor.answer([question.text for question in asked], plans, options.get("probabilities") is not False)
+    return [
+        answer
+        | {"period": plan.period, "method": plan.method, "vectors": plan.to_dict()["terms"]}
+        | {"warnings": [*plan.warnings, *question.warnings]}
+        for question, plan, answer in zip(asked, plans, answers, strict=True)
+    ]
+
+
+def _csv_records(body: bytes) -> list[Record]:
+    with TemporaryDirectory() as folder:
+        (path := Path(folder) / "request.csv").write_bytes(body)
+        try:
+            return list(islice(read_table(path, ["text"]), MAX_ROWS + 1))
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "The request")) from None
+
+
+def _json_records(body: bytes) -> tuple[list[Record], dict[str, Any]]:
+    """The rows and the `params`. Numbers stay as they were typed, so that 2015.10 is October."""
+    try:
+        fields = json.loads(body, parse_float=str, parse_int=str)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The request is not valid JSON: {gist(error)}") from None
+    try:
+        (form,) = (name for name in _FORMS if name in fields)
+        rows = fields[form]
+        if form == "dataframe_split":
+            rows = [dict(zip(rows["columns"], cells, strict=True)) for cells in rows["data"]]
+        elif isinstance(rows, dict) and all(isinstance(column, list) for column in rows.values()):
+            rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
+        listed = [
+            {"text": row} if isinstance(row, str) else {**row} for row in (rows if isinstance(rows, list) else [rows])
+        ]
+        return [Record(number, cells) for number, cells in enumerate(listed, 1)], {**(fields.get("params") or {})}
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"Each row needs a `text`, and may have a `date`, as in {_SHAPE}.") from None
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    status = getattr(error, "status_code", 400 if isinstance(error, InputError | ResolveError) else 503)
+    message = str(getattr(error, "detail", error)).encode(errors="backslashreplace").decode()
+    return JSONResponse(
+        {"error_code": "BAD_REQUEST" if status < 500 else "TEMPORARILY_UNAVAILABLE", "message": message}, status
+    )

@@ -27,7 +27,7 @@ def register(project: Project) -> None:
         versions = publish(backend, trainer, done, matrix, lambda version, _: last.get(_slot(version)), hold)
         registered += versions
         if not hold:
-            last |= {_slot(version): version.vector for version in versions}
+            last.update({_slot(version): version.vector for version in versions})
         if evidence := Findings.of_project(project, entry):
             record_evidence(backend, evidence)
     log_report(backend, project, project.report)

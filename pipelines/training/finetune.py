@@ -34,6 +34,8 @@ DIVERGED = 1.25
 
 
 class Step(NamedTuple):
+    """The examples of one update."""
+
     examples: list[Example]
     completes: str | None = None
     """The period whose checkpoint is saved after this step."""

@@ -41,6 +41,7 @@ class Job(Value):
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """Its settings, flat, as MLflow shows them."""
         training = self.training.recipe()
         lora = {f"lora_{name}": value for name, value in training.pop("lora", {}).items()}
         base = {"base": self.base["model"], "base_revision": self.base["revision"]}
@@ -49,6 +50,8 @@ class Job(Value):
 
 
 class Run(Document):
+    """The record of a finetune, which lies beside its checkpoint."""
+
     id: str
     key: str
     name: str
@@ -73,6 +76,7 @@ class Run(Document):
 
 
 def read_run(folder: Path) -> Run:
+    """The record in a finetune's folder."""
     if not (path := folder / RECORD).is_file():
         raise InputError(f"There is no finetune in {folder}. Run `dvc repro`.")
     return Run.parse(read_at_most(path, Run.limit), path)

@@ -23,6 +23,8 @@ _PADDING_ON_CPU = 128
 
 
 class Learner:
+    """A base model in training, with its optimiser."""
+
     def __init__(self, base: Path, training: Training, spec: TaskSpec | None = None) -> None:
         self.training, self.device, tokenizer = training, best_device(), load_tokenizer(base)
         head: list[str] = []
@@ -90,6 +92,7 @@ class Learner:
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
+        """The mean loss of these examples' target tokens."""
         self.runner.model.eval()
         with autocast(self.training.precision):
             total = sum(float(self.runner.log_likelihoods(batch).sum()) for batch in self._passes(examples))
@@ -112,6 +115,7 @@ class Learner:
                     self.runner.model.config.to_json_file(folder / MODEL_CONFIG)
 
     def save_state(self, path: Path, notes: dict[str, str]) -> None:
+        """Write all that resuming needs."""
         tensors = {"random/cpu": torch.get_rng_state()}
         if self.device.type == "cuda":
             tensors["random/cuda"] = torch.cuda.get_rng_state()
@@ -122,6 +126,7 @@ class Learner:
 
     @torch.no_grad()
     def load_state(self, path: Path) -> None:
+        """Take up what `save_state` wrote."""
         for key, value in load_file(path).items():
             field, _, name = key.partition("/")
             if field == "value":

@@ -7,7 +7,10 @@ from registry.tasks.loading import best_device
 
 
 def uses_bf16(precision: Precision) -> bool:
-    """`auto` does where the hardware has instructions for it. Emulated, it is slower than float32."""
+    """Whether a precision means bf16 here.
+
+    `auto` does where the hardware has instructions for it. Emulated, it is slower than float32.
+    """
     if precision != "auto":
         return precision == "bf16"
     if best_device().type == "cuda":
@@ -21,4 +24,5 @@ def actual(precision: Precision) -> Precision:
 
 
 def autocast(precision: Precision) -> torch.autocast:
+    """A context in which products have this precision."""
     return torch.autocast(best_device().type, torch.bfloat16, enabled=uses_bf16(precision))

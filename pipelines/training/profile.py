@@ -37,11 +37,15 @@ class Profile(Value):
 
 
 def profile_of(runner: "Runner", spec: TaskSpec, rows: Sequence[Row], temperature: float | None = None) -> Profile:
-    """Summarise a model on some rows. With labels, that includes its accuracy, and a temperature unless one is given."""
+    """Summarise a model on some rows.
+
+    With labels, that includes its accuracy, and a temperature unless one is given.
+    """
     import torch
 
     texts = [row["text"] for row in rows]
-    plain = Profile(rows=len(rows), words=tuple(np.round(np.mean(list(map(_word_vector, texts)), axis=0), 5).tolist()))
+    words = np.array(list(map(_word_vector, texts))).mean(0).round(5)
+    plain = Profile(rows=len(rows), words=tuple(words.tolist()))
     if spec.kind != "classification":
         return plain
     with torch.no_grad(), quietly():

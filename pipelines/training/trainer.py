@@ -94,7 +94,10 @@ class Trainer:
         )
 
     def result(self, job: Job) -> Path:
-        """The folder in which a job's result appears. DVC deletes a stage's outputs first, so it is not one of those."""
+        """The folder in which a job's result appears.
+
+        DVC deletes a stage's outputs first, so it is not one of those.
+        """
         return self.scratch / "training" / job.key / "result"
 
     def train(self, job: Job) -> Path:

@@ -27,16 +27,19 @@ class Marker(Document):
 
 
 class FolderCatalog(MlflowCatalog):
+    """The catalog of a registry in a folder."""
+
     def __init__(self, root: Path) -> None:
         self.root, self.database, self.journal = root, root / DATABASE, root / "journal.json"
         super().__init__(sqlite_uri(self.database))
 
     def exists(self) -> bool:
+        """Whether the folder is a registry."""
         marker = self.root / MARKER
         return marker.is_file() and bool(Marker.parse(read_at_most(marker, Marker.limit), marker))
 
     def create(self) -> None:
-        """The caller holds the store's lock. A kill leaves no half-made database."""
+        """Make the folder a registry. The caller holds the store's lock. A kill leaves no half-made database."""
         if not self.database.exists():
             with new_file(self.database) as temporary, self.explained():
                 client_for(sqlite_uri(temporary)).search_registered_models(max_results=1)
@@ -53,7 +56,10 @@ class FolderCatalog(MlflowCatalog):
         return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), snapshot.faults)
 
     def write(self, changes: Index) -> None:
-        """A change takes several calls to MLflow. The journal makes it count from the first, all at once."""
+        """Record some changes.
+
+        A change takes several calls to MLflow. The journal makes it count from the first, all at once.
+        """
         vars(self).pop("client", None)  # The folder may have been replaced since the last write.
         self.create()
         self._finish()
@@ -113,6 +119,7 @@ def _cache(database: Path) -> dict[str, object]:
 
 
 def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
+    """Every registered model in MLflow's tables."""
     models = {
         name: ModelRecord(name, {}, {}, []) for (name,) in connection.execute("SELECT name FROM registered_models")
     }
@@ -132,4 +139,5 @@ def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
 
 
 def sqlite_uri(database: Path) -> str:
+    """A database's path as MLflow takes it."""
     return "sqlite:///" + "".join(quote(letter) if letter in "%?" else letter for letter in str(database))

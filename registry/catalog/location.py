@@ -20,6 +20,8 @@ from registry.values.index import Index
 
 
 class Location:
+    """Where a registry is: its catalog, and its store."""
+
     def __init__(self, location: StrPath | None = None) -> None:
         self.address = os.fspath(location or os.environ.get("TVEC_REGISTRY") or _nearest())
         self.catalog: Catalog
@@ -42,6 +44,7 @@ class Location:
 
     @cached_property
     def store(self) -> Store:
+        """Its objects. Those in S3 are read through the cache."""
         if isinstance(self.catalog, FolderCatalog):
             self.catalog.exists()  # Refuses a newer format.
             return FolderStore(self.catalog.root / "store")
@@ -65,6 +68,7 @@ class Location:
         return self.catalog.read(tasks)
 
     def check_writable(self) -> None:
+        """Refuse to change a pushed registry."""
         if isinstance(self.catalog, PushedCatalog):
             raise read_only(self)
 

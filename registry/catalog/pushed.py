@@ -14,6 +14,8 @@ INDEX_KEY = "index.json"
 
 
 class PushedCatalog(Catalog):
+    """The read-only catalog of a pushed registry."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         self._last: tuple[bytes, Snapshot] | None = None
@@ -39,13 +41,16 @@ class PushedCatalog(Catalog):
 
 
 def parse_index(data: bytes, bucket: Bucket) -> Index:
+    """The index in a bucket's `index.json`."""
     remedy = "Restore it, or delete it and push again from each registry."
     return Index.unseal(data, f"The index {bucket}/{INDEX_KEY}", remedy)
 
 
 def not_pushed(bucket: Bucket) -> StoreError:
+    """The error for a prefix that holds no registry."""
     return StoreError(f"{bucket} holds no registry. Check the prefix, or run `tvec push {bucket}`.")
 
 
 def read_only(bucket: object) -> InputError:
+    """The error for a write to a pushed registry."""
     return InputError(f"{bucket} is a pushed registry, which is read-only. Change a local one and `tvec push` it.")

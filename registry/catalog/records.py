@@ -21,28 +21,36 @@ MODEL_TAG = "time_vectors_format"
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A catalog at one moment."""
+
     index: Index = field(default_factory=Index)
     faults: Mapping[Series, str] = field(default_factory=dict)
     """Series that an edit in the MLflow UI has left without a meaning."""
 
 
 class Catalog(ABC):
+    """What says which versions there are, and which are current."""
+
     @abstractmethod
     def read(self, tasks: Collection[str] = ()) -> Snapshot:
-        """Given some tasks, it may leave out the others."""
+        """The catalog as it is now. Given some tasks, it may leave out the others."""
 
     @abstractmethod
     def write(self, changes: Index) -> None:
-        """The caller holds the store's lock."""
+        """Record some changes. The caller holds the store's lock."""
 
 
 class VersionRecord(NamedTuple):
+    """A model version, as MLflow has it."""
+
     number: int
     run: str | None
     tags: Mapping[str, str]
 
 
 class ModelRecord(NamedTuple):
+    """A registered model, as MLflow has it."""
+
     name: str
     tags: Mapping[str, str]
     aliases: Mapping[str, int]
@@ -50,6 +58,7 @@ class ModelRecord(NamedTuple):
 
 
 def tags_of(version: Version) -> dict[str, str]:
+    """A version as the tags of a model version."""
     return {
         "domain": version.domain,
         "task": version.task,
@@ -66,6 +75,7 @@ def tags_of(version: Version) -> dict[str, str]:
 
 
 def description(version: Version, period: str) -> str:
+    """The line of Python that loads a version."""
     variant = f', variant="{version.variant}"' if version.variant else ""
     return (
         f'`registry.resolve(task="{version.task}", period="{period}", domain="{version.domain}", '
@@ -74,6 +84,7 @@ def description(version: Version, period: str) -> str:
 
 
 def snapshot_of(models: Iterable[ModelRecord]) -> Snapshot:
+    """What MLflow's records mean."""
     versions: list[Version] = []
     evidence: list[EvidenceRef] = []
     faults: dict[Series, str] = {}

@@ -28,6 +28,8 @@ RUNS_URI = "tvec://runs/"
 
 
 class MlflowCatalog(Catalog):
+    """The catalog in an MLflow server or database."""
+
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self._versions: dict[str, tuple[object, list[VersionRecord]]] = {}
@@ -38,11 +40,13 @@ class MlflowCatalog(Catalog):
 
     @cached_property
     def client(self) -> Any:
+        """MLflow's own client."""
         with self.explained():
             return client_for(self.uri)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn MLflow's errors into ours."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -144,6 +148,7 @@ class MlflowCatalog(Catalog):
 
 
 def client_for(uri: str) -> Any:
+    """An MLflow client that gives up soon, and says little."""
     # MLflow's default is to retry an unreachable server for four minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
@@ -160,6 +165,7 @@ def client_for(uri: str) -> Any:
 
 
 def paged(search: Callable[..., Any]) -> Iterator[Any]:
+    """Every result of a search that MLflow answers in pages."""
     token = None
     while True:
         page = search(page_token=token)

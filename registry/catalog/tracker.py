@@ -9,7 +9,10 @@ from registry.catalog.server import RUNS_URI, MlflowCatalog
 
 
 class Tracker:
-    """Logs runs, their numbers and their files. A run is found by its `record` tag, so logging it twice logs it once."""
+    """Logs runs, their numbers and their files.
+
+    A run is found by its `record` tag, so logging it twice logs it once.
+    """
 
     def __init__(self, catalog: MlflowCatalog) -> None:
         self.catalog, self.client = catalog, catalog.client

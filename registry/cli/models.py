@@ -22,9 +22,13 @@ def resolve(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
-    method: Annotated[str | None, Option(help="exact, soup, interpolate, analogy, nearest, scale or fitted.")] = None,
+    method: Annotated[
+        str | None, Option(help="exact, soup, interpolate, recent, analogy, nearest, scale or fitted.")
+    ] = None,
     as_of: Annotated[str | None, Option(help="Use nothing that saw data from after this period.")] = None,
-    coefficients: Annotated[str | None, Option(help="A1,A2,A3 of an analogy.")] = None,
+    coefficients: Annotated[
+        str | None, Option(help="A1,A2,A3 of an analogy, or the one of `scale` or `recent`.")
+    ] = None,
     task: Task = None,
     period: Period = None,
     domain: Domain = None,

@@ -24,10 +24,14 @@ Where = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Query = Annotated[str | None, typer.Argument(help='A task and a period, as in "PoliAff, 2018".')]
 Task = Annotated[str | None, typer.Option(help="The task.")]
-Period = Annotated[str | None, typer.Option(help="Such as 2015, 2015-Q1, 2015-03, 2015-03-14 or 2006-2008.")]
+Period = Annotated[str | None, typer.Option(help="Such as 2015, 2015-Q1, 2015-03, 2015-03-14, 2006-2008 or today.")]
 Domain = Annotated[str | None, typer.Option(help="The domain.")]
 Base = Annotated[str | None, typer.Option(help="The base model's name, where a task has several.")]
 Variant = Annotated[str | None, typer.Option(help="Such as online or all-periods.")]
+TextColumn = Annotated[str | None, typer.Option("--text", help="The column of texts.")]
+LabelColumn = Annotated[str | None, typer.Option("--label", help="The column of labels.")]
+SummaryColumn = Annotated[str | None, typer.Option("--summary", help="The column of summaries.")]
+Encoding = Annotated[str, typer.Option(help="Of a text file.")]
 
 _shared: dict[str, str | None] = {}
 
@@ -38,28 +42,39 @@ def before_any_command(registry: Where = None) -> None:
 
 
 def opened(where: str | None) -> "Registry":
+    """The registry that `--registry` names, before or after the command."""
     from registry.api import Registry
 
     return Registry(where or _shared.get("registry"))
 
 
 def which(task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None) -> "Which":
+    """The options that pick a series and a period, as keywords."""
     return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
 
 
+def named(**columns: str | None) -> dict[str, str]:
+    """The columns that were named by a flag."""
+    return {role: name for role, name in columns.items() if name is not None}
+
+
 def emit(as_json: bool, result: Any, text: object) -> None:
+    """Print a command's result."""
     print(json.dumps(result, indent=2, allow_nan=False) if as_json else text)
 
 
 def say(message: object) -> None:
+    """Print something that is not the result."""
     print(message, file=sys.stderr)
 
 
 def megabytes(size: int) -> str:
+    """A size, as it is printed."""
     return f"{size / 1e6:.1f} MB"
 
 
 def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Our warnings and errors are printed as plain messages."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     usual = warnings.showwarning

@@ -9,14 +9,19 @@ from typer import Argument, Option
 from registry.cli.shell import (
     Base,
     Domain,
+    Encoding,
     Json,
+    LabelColumn,
     Period,
     Query,
+    SummaryColumn,
     Task,
+    TextColumn,
     Variant,
     Where,
     emit,
     megabytes,
+    named,
     opened,
     say,
     which,
@@ -56,7 +61,7 @@ def show(
     shown = [
         (name, json.dumps(value) if isinstance(value, dict | list) or name == "prompt" else value)
         for name, value in fields.items()
-        if name not in ("lineage", "current", "retired") and value not in (None, {}, [])
+        if name not in ("lineage", "current", "retired", "profile", "settings", "job") and value not in (None, {}, [])
     ]
     emit(as_json, found, table(shown[0], shown[1:]))
 
@@ -76,12 +81,20 @@ def diff(
 
 
 def promote(
-    query: Selector = None, version: Number = None, task: Task = None, period: Period = None, domain: Domain = None,
-    base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
+    query: Selector = None, version: Number = None,
+    if_better_on: Annotated[
+        str | None, Option(help="A labelled table. Unless it beats the current model there, fail and change nothing.")
+    ] = None,
+    text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None, encoding: Encoding = "utf-8-sig",
+    task: Task = None, period: Period = None, domain: Domain = None, base: Base = None, variant: Variant = None,
+    registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Make a version current: by default, the period's newest."""
-    found = opened(registry).promote(query, version, **which(task, period, domain, base, variant))
-    emit(as_json, found.to_dict(), version_table([found]))
+    found = opened(registry).promote(
+        query, version, if_better_on=if_better_on, columns=named(text=text, label=label, summary=summary),
+        encoding=encoding, **which(task, period, domain, base, variant),
+    )  # fmt: skip
+    print_version(found, as_json)
 
 
 def retire(
@@ -93,16 +106,21 @@ def retire(
     found = where.retire(query, version, **which(task, period, domain, base, variant))
     if not any(current.slot == found.slot for current in where.list()):
         say(f"{found.period} now has no current version. To use an older one, run `tvec promote`.")
-    emit(as_json, found.to_dict(), version_table([found]))
+    print_version(found, as_json)
 
 
 def print_versions(versions: Sequence["Version"], as_json: bool) -> None:
+    """Print some versions as a table, or as a list in JSON."""
+    from registry.values.version import Versions
+
     if not versions:
         say("No vectors found. Add one with `tvec add`, `tvec pull` or `dvc repro`.")
     if versions or as_json:
-        emit(as_json, [version.to_dict() for version in versions], version_table(versions))
+        emit(as_json, [version.to_dict() for version in versions], Versions(versions))
 
 
-def version_table(versions: Sequence["Version"]) -> str:
-    rows = [(v.name, v.period, v.number, v.status, v.vector[:12], v.created[:10]) for v in versions]
-    return table(("series", "period", "version", "status", "vector", "added"), rows)
+def print_version(version: "Version", as_json: bool) -> None:
+    """Print one version as a table, or as an object in JSON."""
+    from registry.values.version import Versions
+
+    emit(as_json, version.to_dict(), Versions([version]))

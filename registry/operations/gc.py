@@ -12,11 +12,14 @@ _COLLECTABLE = re.compile(r"blobs/[0-9a-f]{64}|manifests/[0-9a-f]{64}\.json|tmp/
 
 
 class Collected(NamedTuple):
+    """The files that `gc` deleted, and their size."""
+
     files: list[str]
     bytes: int
 
 
 def collect(location: Location, dry_run: bool) -> Collected:
+    """Delete what no kept version needs."""
     location.check_writable()
     location.read()
     store = location.origin

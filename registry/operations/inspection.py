@@ -10,6 +10,7 @@ from registry.weights.reader import ObjectReader
 
 
 def describe(version: Version, objects: ObjectReader) -> dict[str, Any]:
+    """A version with its size, storage and task."""
     fields = version.to_dict() | {"scores": version.lineage.get("scores", {})}
     if version.retired and objects.store.size(manifest_key(version.vector)) is None:
         return fields | {"size": 0, "collected": True}
@@ -26,6 +27,7 @@ def describe(version: Version, objects: ObjectReader) -> dict[str, Any]:
 
 
 def compare(first: Version, second: Version, objects: ObjectReader) -> dict[str, Any]:
+    """The cosine, norms and distance of two vectors, whole and by group of layers."""
     objects.prefetch({first.base, first.vector, second.vector})
     groups = {}
     for group, products in by_group(gram([objects.open(first.vector), objects.open(second.vector)]), 2).items():

@@ -23,6 +23,8 @@ _ATTEMPTS = 50
 
 
 class Transfer(NamedTuple):
+    """What a push or a pull moved."""
+
     objects: int
     bytes: int
     versions: int
@@ -30,6 +32,7 @@ class Transfer(NamedTuple):
 
 
 def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) -> Transfer:
+    """Merge a registry into a bucket. `winner` settles conflicts."""
     location.read()
     remote.check_exists()
     with location.editing() as (ours, _):
@@ -59,6 +62,7 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
 
 
 def pull(location: Location, remote: Bucket, winner: Side | None, select: Callable[[Index], Index]) -> Transfer:
+    """Merge the part of a bucket that `select` picks into a registry. `winner` settles conflicts."""
     location.check_writable()
     if (data := remote.read(INDEX_KEY, Index.limit)) is None:
         raise not_pushed(remote)

@@ -9,6 +9,7 @@ from registry.values.index import Index
 
 
 def damaged_evidence(store: Store, index: Index) -> dict[str, str]:
+    """The evidence that cannot be read, each with what is wrong."""
     problems = {}
     for reference in index.evidence:
         try:
@@ -19,12 +20,15 @@ def damaged_evidence(store: Store, index: Index) -> dict[str, str]:
 
 
 class Problem(NamedTuple):
+    """Something that is damaged, and the versions that need it."""
+
     object: str | None
     affects: list[str]
     problem: str
 
 
 def verify(location: Location) -> list[Problem]:
+    """Hash all that the kept versions need."""
     snapshot = location.read()
     index, store = snapshot.index, location.origin
     damaged = store.problems(index.objects) | damaged_evidence(store, index)

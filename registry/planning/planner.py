@@ -73,7 +73,8 @@ class Planner:
     def _plan(self, query: Query, choices: Choices) -> Plan:
         if query.coefficients and len(query.coefficients) != COEFFICIENTS.get(str(query.method), 3):
             raise InputError(
-                f"{len(query.coefficients)} coefficients were given. An analogy takes three, and `scale` or `recent` one."
+                f"{len(query.coefficients)} coefficients were given. An analogy takes three, and "
+                f"`scale` or `recent` one."
             )
         answer = choices.by(query.method, query.coefficients) if query.method else choices.default(query.coefficients)
         if answer and query.coefficients and answer.method not in COEFFICIENTS:

@@ -17,6 +17,8 @@ TODAY, LATEST = "today", "latest"
 
 @dataclass(frozen=True)
 class Query:
+    """What was asked for. A field that is None was left open."""
+
     task: str | None = None
     period: Period | None = None
     domain: str | None = None
@@ -61,6 +63,7 @@ class Query:
         )
 
     def needs_period(self) -> Period:
+        """Its period. It is an error if it lacks that or a task."""
         if self.task is None or self.period is None:
             raise InputError(f'Name a task and a period, as in "{self.task or "poliaff"}, 2018".')
         return self.period

@@ -111,7 +111,8 @@ def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | 
     return Answer(
         "recent",
         tuple(term(version, decay**age / total) for age, version in enumerate(taken)),
-        f"No vector for {period}; those up to {newest.period} are averaged, each at {decay:g} of the next one's weight.",
+        f"No vector for {period}; those up to {newest.period} are averaged, each at {decay:g} of the "
+        f"next one's weight.",
         _distance_warning("The newest vector used", newest, period),
     )
 

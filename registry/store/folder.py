@@ -11,6 +11,8 @@ from registry.values.manifest import Blob
 
 
 class FolderStore(Store):
+    """A store whose keys are files under one folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.scratch = root / "tmp"

@@ -15,6 +15,8 @@ _KEY, _FREE = "lock", b"free "
 
 
 class Conditional(Protocol):
+    """A bucket that can write on condition that a key has not changed."""
+
     def read_tagged(self, key: str, limit: int) -> tuple[bytes, str] | None: ...
 
     def write_if(self, key: str, data: bytes, tag: str | None) -> str | None: ...
@@ -22,6 +24,7 @@ class Conditional(Protocol):
 
 @contextmanager
 def lease(bucket: Conditional) -> Iterator[Callable[[], None]]:
+    """Hold a bucket's lock. Gives a function that raises if the lock has since been lost."""
     tag: str | None = _acquire(bucket)
     guard, done = threading.Lock(), threading.Event()
 

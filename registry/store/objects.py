@@ -22,15 +22,20 @@ REPAIR = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
 
 
 def blob_key(sha256: str) -> str:
+    """Where a blob lies in a store."""
     return f"blobs/{sha256}"
 
 
 def manifest_key(object_id: str) -> str:
+    """Where an object's manifest lies in a store."""
     return f"manifests/{object_id}.json"
 
 
 class Store(ABC):
-    """Blobs are named by their SHA-256. A manifest is written after its blobs, and makes them an object."""
+    """Immutable bases, vectors and evidence.
+
+    Blobs are named by their SHA-256. A manifest is written after its blobs, and makes them an object.
+    """
 
     scratch: Path
     """A local folder for files on their way in."""
@@ -40,16 +45,20 @@ class Store(ABC):
         """At most `limit + 1` bytes, or None if there is no such key."""
 
     @abstractmethod
-    def write(self, key: str, data: bytes) -> None: ...
+    def write(self, key: str, data: bytes) -> None:
+        """Put bytes under a key, whole or not at all."""
 
     @abstractmethod
-    def size(self, key: str) -> int | None: ...
+    def size(self, key: str) -> int | None:
+        """Of what is under a key, or None if nothing is."""
 
     @abstractmethod
-    def sizes(self) -> dict[str, int]: ...
+    def sizes(self) -> dict[str, int]:
+        """Every key, with its size."""
 
     @abstractmethod
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Remove a key, if it is there."""
 
     @abstractmethod
     def take(self, key: str, finished: Path, progress: Progress | None = None) -> None:
@@ -71,9 +80,11 @@ class Store(ABC):
         """Have these objects at hand."""
 
     def damaged(self, sha256: str, problem: str) -> DamagedError:
+        """The error for a blob that is not whole."""
         return DamagedError(f"The blob {sha256} in {self} is damaged: {problem}. {REPAIR}")
 
     def manifest(self, object_id: str) -> Manifest:
+        """An object's manifest, verified."""
         data = self.read(manifest_key(object_id), Manifest.limit)
         if data is None:
             raise DamagedError(
@@ -87,15 +98,18 @@ class Store(ABC):
         return manifest
 
     def put_manifest(self, manifest: Manifest) -> None:
+        """Store a manifest, once its blobs are there."""
         self.write(manifest_key(manifest.id), manifest.sealed())
 
     def small_blob(self, sha256: str, limit: int = Document.limit) -> bytes:
+        """A blob's bytes, verified."""
         data = self.read(blob_key(sha256), limit)
         if data is None or hashlib.sha256(data).hexdigest() != sha256:
             raise self.damaged(sha256, "it is missing" if data is None else "it does not match its hash")
         return data
 
     def put_small_blob(self, data: bytes) -> str:
+        """Store some bytes, and return their hash."""
         sha256 = hashlib.sha256(data).hexdigest()
         if self.read(blob_key(sha256), len(data)) != data:
             self.write(blob_key(sha256), data)
@@ -107,15 +121,18 @@ class Store(ABC):
             self.download(blob, copy)
 
     def download(self, blob: Blob, target: Path, progress: Progress | None = None) -> None:
+        """Copy a blob to a local file, and verify it."""
         self.check_size(blob)
         self.give(blob_key(blob.sha256), target, progress)
         self.check_hash(blob, target)
 
     def check_size(self, blob: Blob) -> None:
+        """Raise if a blob is missing or has another size."""
         if (size := self.size(blob_key(blob.sha256))) != blob.size:
             raise self.damaged(blob.sha256, "it is missing" if size is None else f"it has {size} of {blob.size} bytes")
 
     def check_hash(self, blob: Blob, path: Path) -> None:
+        """Raise unless a file holds this blob."""
         if file_digest(path) != blob.sha256:
             raise self.damaged(blob.sha256, "it does not match its hash")
 

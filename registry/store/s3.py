@@ -24,6 +24,7 @@ class UnreachableError(StoreError):
 
 
 def cache_folder() -> Path:
+    """Where downloads and scores are kept: `TVEC_CACHE`, or the user's cache."""
     return Path(os.environ.get("TVEC_CACHE") or user_cache_path("time-vectors"))
 
 
@@ -44,6 +45,7 @@ class Bucket(Store):
 
     @cached_property
     def client(self) -> Any:
+        """boto3's client."""
         import boto3
         from botocore.config import Config
 
@@ -58,7 +60,7 @@ class Bucket(Store):
             return f"{self.client.meta.endpoint_url} {self}"
 
     def check_exists(self) -> None:
-        """Some services accept a write to a bucket that does not exist."""
+        """Raise unless the bucket exists. Some services accept a write to a bucket that does not exist."""
         with self._explained():
             self.client.list_objects_v2(Bucket=self.name, Prefix=self.prefix, MaxKeys=1)
 
@@ -157,7 +159,10 @@ class Bucket(Store):
 
 
 class CachedBucket(Bucket):
-    """Objects never change, so each is downloaded once. It is verified before it is cached."""
+    """A bucket that is read through a local cache.
+
+    Objects never change, so each is downloaded once. It is verified before it is cached.
+    """
 
     def __init__(self, url: str) -> None:
         super().__init__(url)

@@ -10,17 +10,20 @@ from registry.errors import InputError, some
 
 
 class Record(NamedTuple):
+    """One row as it was read: its line, its cells, and what is wrong with it."""
+
     line: int
     cells: dict[str, Any]
     fault: str | None = None
 
 
 def column_key(name: object) -> str:
+    """A column's name, regardless of case and spacing."""
     return "_".join(str(name).casefold().split())
 
 
 def cell_text(value: object) -> str:
-    """A spreadsheet's 1.0 is the 1 that was typed, and a missing value is empty."""
+    """A cell as text. A spreadsheet's 1.0 is the 1 that was typed, and a missing value is empty."""
     if isinstance(value, str):
         return value.strip()
     if value is None or value != value:
@@ -29,6 +32,7 @@ def cell_text(value: object) -> str:
 
 
 def no_columns(origin: object, wanted: Sequence[str], found: Iterable[object]) -> InputError:
+    """The error for a table that lacks some columns."""
     names = [str(name).strip()[:40] for name in found]
     missing = [name for name in wanted if column_key(name) not in map(column_key, names)]
     return InputError(
@@ -39,10 +43,12 @@ def no_columns(origin: object, wanted: Sequence[str], found: Iterable[object]) -
 
 @lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
+    """A label, regardless of case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", label).lower().split())
 
 
 def tidy(text: str) -> str:
+    """A text with one kind of line end, and in one Unicode form."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.isascii():

@@ -24,19 +24,24 @@ class Clean(NamedTuple):
 
 @dataclass
 class Dropped:
+    """How many rows were dropped for each reason, with the first few."""
+
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, reason: str, example: str | None = None, count: int = 1) -> None:
+        """Count some rows."""
         self.counts[reason] += count
         if example and len(self.examples[reason]) < 3:
             self.examples[reason].append(example)
 
     def describe(self, reason: str) -> str:
+        """One reason, in words."""
         count, examples = self.counts[reason], "; ".join(self.examples[reason])
         return f"{count} {'row' if count == 1 else 'rows'} with {reason}" + (f" ({examples})" if examples else "")
 
     def report(self) -> None:
+        """Warn of each reason."""
         for reason in +self.counts:
             warn(f"Dropped {self.describe(reason)}.")
 
@@ -95,7 +100,7 @@ class Cleaner:
         """The fields, or why the row is dropped and the value at fault."""
         fields = {}
         for role in (*self.needs, *self.may_have):
-            if isinstance(cell := cells.get(role), list | dict | bytes) or getattr(cell, "ndim", 0):
+            if isinstance(cell := cells.get(role), list | dict | bytes) or bool(getattr(cell, "ndim", None)):
                 return f"a {role} that is not plain text", cell
             if value := tidy(cell_text(cell)):
                 fields[role] = value

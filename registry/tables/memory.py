@@ -51,6 +51,7 @@ def _rows(table: Any) -> Iterable[Any]:
         )
     if isinstance(table, Mapping) or not isinstance(table, Iterable):
         raise InputError(
-            f"A {type(table).__name__} is not a table. Give a path, a DataFrame, one split of a dataset or a list of dicts."
+            f"A {type(table).__name__} is not a table. Give a path, a DataFrame, one split of a "
+            f"dataset or a list of dicts."
         )
     return table

@@ -19,6 +19,8 @@ Texts: TypeAlias = str | Iterable[Any]
 
 
 class Metric(NamedTuple):
+    """What a kind of task is scored by."""
+
     name: str
     higher_is_better: bool
 
@@ -29,6 +31,8 @@ class Metric(NamedTuple):
 
 
 class Kind(Protocol):
+    """What the module of a kind of task provides."""
+
     METRIC: Metric
     ANSWER: str | None
     """The column that holds the right answer."""
@@ -36,7 +40,8 @@ class Kind(Protocol):
     def examples(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
         """What to train on."""
 
-    def predict(self, runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]: ...
+    def predict(self, runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
+        """An answer for each text."""
 
     def measure(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> "Array":
         """A row of counts for each row of data. They add up, so any resample can be scored without the model."""
@@ -46,10 +51,12 @@ class Kind(Protocol):
 
 
 def kind_name(name: str) -> str:
+    """A kind's name as it is stored, from any spelling of it."""
     if (known := fold(name).replace("isation", "ization")) not in KINDS:
         raise InputError(f"There is no task kind {name!r:.40}. {suggestion(known, KINDS)}")
     return known
 
 
 def kind(name: str) -> Kind:
+    """The module of a kind of task."""
     return cast(Kind, import_module(f"{__name__}.{kind_name(name)}"))

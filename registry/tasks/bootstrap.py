@@ -17,7 +17,7 @@ _WORST = 1e30
 
 
 class Estimate(NamedTuple):
-    """With its 95% interval."""
+    """A measured value, with its 95% interval."""
 
     value: float
     low: float
@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
 
     @staticmethod
     def of(draws: Draws) -> "Estimate":
+        """From a score's draws."""
         low, high = np.percentile(draws[1:], [2.5, 97.5])
         return Estimate(float(draws[0]), float(low), float(high))
 
@@ -34,7 +35,7 @@ class Estimate(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """Of a gain."""
+        """What a gain shows, in words."""
         return "better" if self.low > 0 else "worse" if self.high < 0 else "no different beyond noise"
 
 
@@ -44,6 +45,7 @@ def decimals(number: float, digits: int = 1) -> str:
 
 
 def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
+    """The draws of a score, from the counts of each row."""
     random, rows, values = (
         np.random.default_rng(int(sample_id[:16], 16)),
         len(counts),
@@ -54,7 +56,10 @@ def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
 
 
 def score(task: Kind, totals: Array) -> Array:
-    """A ruined model can have an infinite perplexity, which would spoil every mean and difference."""
+    """The metric, kept finite.
+
+    A ruined model can have an infinite perplexity, which would spoil every mean and difference.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         scores = np.nan_to_num(task.score(totals), nan=0 if task.METRIC.higher_is_better else _WORST)
     return np.asarray(np.minimum(scores, _WORST))

@@ -15,7 +15,10 @@ from registry.tasks.runner import TOKENS_PER_PASS, Runner, batches, summed
 
 
 def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
-    """The number of the likeliest answer for each source. The answers are distinct, and each ends in the end-of-text token."""
+    """The number of the likeliest answer for each source.
+
+    The answers are distinct, and each ends in the end-of-text token.
+    """
     return likelihoods(runner, sources, answers, prune=True).argmax(1).tolist()
 
 

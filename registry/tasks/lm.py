@@ -21,17 +21,19 @@ ANSWER = None
 
 
 def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
+    """Each window of each text."""
     return [example for _, example in _windows(runner, spec, rows)]
 
 
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
+    """A continuation of each text."""
     prompt = _prompt(runner, spec)
     ends = runner.tokens([text[-32 * spec.input_tokens :] for text in texts])
     return runner.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens)
 
 
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
-    """Negative log-likelihood, and tokens."""
+    """For each row: its negative log-likelihood, and its tokens."""
     from registry.tasks.runner import batches
 
     windows = _windows(runner, spec, rows)
@@ -45,6 +47,7 @@ def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
 
 
 def score(totals: Array) -> Array:
+    """Perplexity, from summed counts."""
     return np.asarray(np.exp(totals[..., 0] / totals[..., 1]))
 
 

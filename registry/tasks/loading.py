@@ -18,6 +18,7 @@ from registry.weights.ingest.checkpoint import has_vocabulary
 
 
 def load_model(folder: Path, **options: Any) -> Any:
+    """The model in a folder, by the class that its config names."""
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if not (cls := model_class(config)):
         raise WeightsError(
@@ -29,6 +30,7 @@ def load_model(folder: Path, **options: Any) -> Any:
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """The tokenizer in a folder."""
     from transformers import AutoTokenizer
 
     if not has_vocabulary({path.name: path for path in folder.iterdir()}):
@@ -38,10 +40,12 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def best_device() -> torch.device:
+    """The GPU if there is one, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def spec_for(runner: Runner, spec: TaskSpec | None) -> TaskSpec:
+    """A model's task. One with a classification head needs none recorded."""
     if spec is None and not runner.has_classifier:
         raise InputError(
             "The vector does not say what kind of task it is. Add it again with --kind, and --prompt and --labels."

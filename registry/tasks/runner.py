@@ -15,6 +15,8 @@ _CHARACTERS_PER_TOKEN = 32
 
 
 class Example(NamedTuple):
+    """The tokens that a model reads, and those that it should give."""
+
     source: list[int]
     target: list[int]
     weight: float = 1
@@ -22,22 +24,29 @@ class Example(NamedTuple):
 
     @property
     def length(self) -> int:
+        """In tokens."""
         return len(self.source) + len(self.target)
 
 
 class Runner:
+    """A model with its tokenizer, and the batched passes that tasks are built from."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
 
     def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
+        """Each text's tokens, without special ones, and at most this many."""
         cut = [text[: most * _CHARACTERS_PER_TOKEN] for text in texts] if most else list(texts)
         encoded = self.tokenizer(cut, add_special_tokens=False, verbose=False)["input_ids"] if cut else []
         return [ids[:most] for ids in encoded]
 
     def sources(self, prompt: str, texts: Sequence[str], most: int) -> list[list[int]]:
-        """The prompt goes before the text, or around it where it holds `{text}`. Only the text is cut."""
+        """Each text as the model's input.
+
+        The prompt goes before the text, or around it where it holds `{text}`. Only the text is cut.
+        """
         before, marked, after = prompt.partition("{text}")
         if not marked and not self.seq2seq and not self.has_classifier:
             after = "\n"
@@ -48,6 +57,7 @@ class Runner:
         return [self.framed(ids + ending) for ids in self.tokens([before + text for text in texts], room)]
 
     def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
+        """Each answer as the tokens to give, up to the end-of-text token."""
         follows_a_word = not self.seq2seq and "{text}" in prompt and not prompt[-1].isspace()
         spelled = [" " + answer if follows_a_word else answer for answer in answers]
         if self.tokenizer.eos_token_id is None:
@@ -64,7 +74,7 @@ class Runner:
         return opening + ids or [self.tokenizer.eos_token_id if start is None else start]
 
     def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
-        """Of each target, in one pass. Gradients flow if they are enabled."""
+        """The log-likelihood of each target, in one pass. Gradients flow if they are enabled."""
         targets, scored = self.padded([example.target for example in examples])
         if self.has_classifier:
             return summed(self._head([example.source for example in examples]), targets, scored)
@@ -99,19 +109,24 @@ class Runner:
         return int(positions if (padding := getattr(table, "padding_idx", None)) is None else positions - padding - 1)
 
     def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        """The logits at the wanted positions alone."""
         with self.head_only_at(wanted):
             logits: torch.Tensor = self.model(**{"use_cache": False, **inputs}).logits[0]
         return logits
 
     @contextmanager
     def head_only_at(self, wanted: torch.Tensor) -> Iterator[None]:
-        """The output layer is the largest in a small model, so it is spared padding and prompts."""
+        """Compute logits only at some positions.
+
+        The output layer is the largest in a small model, so it is spared padding and prompts.
+        """
         self._check_generative()
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][wanted][None],)):
             yield
 
     def generate(self, sources: Sequence[list[int]], most: int) -> list[str]:
+        """A greedy continuation of each source."""
         self._check_generative()
         answers = [""] * len(sources)
         for batch in batches([len(source) + most for source in sources], 2 * TOKENS_PER_PASS):
@@ -141,6 +156,7 @@ class Runner:
         return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(self.model.device)
 
     def check_length(self, tokens: int) -> None:
+        """Refuse an input that is longer than the model takes."""
         if tokens > (limit := getattr(self.model.config, "max_position_embeddings", None) or tokens):
             raise InputError(
                 f"An example has {tokens} tokens and the model takes {limit}. Lower the task's input_tokens."
@@ -148,6 +164,7 @@ class Runner:
 
     @property
     def decoder_start(self) -> int:
+        """The token that an encoder-decoder's answer starts from."""
         start = getattr(self.model.config, "decoder_start_token_id", None)
         return int(self._filler if start is None else start)
 

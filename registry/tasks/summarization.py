@@ -17,6 +17,7 @@ ANSWER = "summary"
 
 
 def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
+    """Each text with its summary."""
     from registry.tasks.runner import Example
 
     sources = runner.sources(spec.prompt, [row["text"] for row in rows], spec.input_tokens)
@@ -25,11 +26,12 @@ def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Exa
 
 
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
+    """A summary of each text."""
     return runner.generate(runner.sources(spec.prompt, texts, spec.input_tokens), spec.target_tokens)
 
 
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
-    """The F-measure, and 1."""
+    """For each row: its ROUGE-L F-measure, and 1."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rougeL"], use_stemmer=True)
@@ -38,5 +40,5 @@ def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
 
 
 def score(totals: Array) -> Array:
-    """In percent."""
+    """The mean, in percent."""
     return np.asarray(100 * totals[..., 0] / totals[..., 1])

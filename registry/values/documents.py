@@ -12,20 +12,24 @@ MIB = 1 << 20
 
 
 class Value(BaseModel):
-    """Immutable, and validated on construction."""
+    """A value that is immutable, and validated on construction."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Document(Value):
+    """A value that is stored as JSON, with its format's number."""
+
     limit: ClassVar[int] = 16 * MIB
     format: Literal[1] = 1
 
     @classmethod
     def parse(cls, data: bytes, origin: object) -> Self:
+        """From stored bytes. `origin` names them in messages."""
         return cls._from_fields(parse_json(data, origin, cls.limit), origin)
 
     def to_bytes(self) -> bytes:
+        """As canonical JSON."""
         return canonical(self.model_dump(mode="json"))
 
     def sealed(self) -> bytes:
@@ -35,6 +39,7 @@ class Document(Value):
 
     @classmethod
     def unseal(cls, data: bytes, origin: object, remedy: str) -> Self:
+        """From the bytes that `sealed` gave. `remedy` says what to do if they are damaged."""
         try:
             fields = parse_json(data, origin, cls.limit)
         except InputError as error:
@@ -61,6 +66,7 @@ class Document(Value):
 
 
 def parse_json(data: bytes, origin: object, limit: int = Document.limit) -> dict[str, Any]:
+    """The JSON object in some bytes."""
     if len(data) > limit:
         raise InputError(f"{origin} is larger than the limit of {limit // MIB} MiB.")
     try:
@@ -73,6 +79,7 @@ def parse_json(data: bytes, origin: object, limit: int = Document.limit) -> dict
 
 
 def first_problem(error: ValidationError) -> str:
+    """The first thing that pydantic found wrong, in one line."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
     where = ".".join(map(str, problem["loc"]))
@@ -80,6 +87,7 @@ def first_problem(error: ValidationError) -> str:
 
 
 def canonical(value: object) -> bytes:
+    """JSON that is the same for equal values."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 

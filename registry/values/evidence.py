@@ -26,6 +26,8 @@ class Measured(Value):
 
 
 class Evidence(Document):
+    """What a backtest or a tuning chose, on which vectors, and how much that gained."""
+
     series: Series
     scope: Scope
     """A backtest speaks for gaps or for the future; tuning speaks for one period."""
@@ -59,10 +61,12 @@ class Evidence(Document):
 
     @cached_property
     def id(self) -> str:
+        """The hash of its bytes."""
         return hashlib.sha256(self.to_bytes()).hexdigest()
 
     @cached_property
     def citation(self) -> Citation:
+        """What a plan says of it."""
         return Citation(id=self.id, **self.model_dump(include=set(Citation.model_fields)))
 
     @property
@@ -78,7 +82,7 @@ class Evidence(Document):
 
     def withdrawal(self) -> "Evidence":
         """The record that cancels it."""
-        return Evidence(**self.model_dump() | {"withdraws": self.id, "details": {}})
+        return Evidence.model_validate(self.model_dump() | {"withdraws": self.id, "details": {}})
 
     @cached_property
     def _seen(self) -> set[tuple[str, str, str]]:

@@ -21,6 +21,8 @@ class EvidenceRef(Value):
 
 
 class Index(Document):
+    """Every version of a registry, and the names of its evidence."""
+
     limit: ClassVar[int] = 64 * MIB
 
     versions: tuple[Version, ...] = ()
@@ -35,6 +37,7 @@ class Index(Document):
 
     @cached_property
     def slots(self) -> dict[Slot, list[Version]]:
+        """The versions of each period of each series."""
         slots = defaultdict(list)
         for version in self.versions:
             slots[version.slot].append(version)
@@ -79,6 +82,7 @@ class Index(Document):
         return Index(versions=tuple(v for slot in slots.values() for v in slot), evidence=self.evidence)
 
     def with_evidence(self, references: Iterable[EvidenceRef]) -> "Index":
+        """With this evidence too."""
         return Index(versions=self.versions, evidence=tuple(dict.fromkeys((*self.evidence, *references))))
 
     def changes_since(self, before: "Index") -> "Index":

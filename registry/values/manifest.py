@@ -37,11 +37,15 @@ def check_labels(labels: Sequence[str], kind: str) -> None:
 
 
 class Blob(Value):
+    """Some stored bytes, by their hash."""
+
     sha256: Digest
     size: Size
 
 
 class File(Blob):
+    """A config or tokenizer file."""
+
     meaning: Digest
     """A hash of the content without what varies from save to save, such as paths and library versions."""
 
@@ -57,6 +61,7 @@ class Stored(Value):
 
     @property
     def count(self) -> int:
+        """Its elements."""
         return math.prod(self.shape)
 
 
@@ -85,6 +90,8 @@ class AdapterOrigin(Value):
 
 
 class Manifest(Document):
+    """The description of a base or a vector: its tensors, files and task."""
+
     base: Digest | None = None
     """The base's id. A base has none."""
     weights: dict[str, Weight]
@@ -116,6 +123,7 @@ class Manifest(Document):
 
     @cached_property
     def id(self) -> str:
+        """A hash of what it is, whatever its codec."""
         tensors = {name: [t.dtype, t.shape, t.sha256] for name, t in self.stored.items()}
         if self.base is None:
             return digest({"tensors": tensors})
@@ -129,10 +137,12 @@ class Manifest(Document):
 
     @property
     def blobs(self) -> list[Blob]:
+        """All that it needs."""
         return [*self.files.values(), *([self.blob] if self.blob else [])]
 
 
 def factors_fit(a: tuple[int, ...], b: tuple[int, ...], shape: tuple[int, ...], lora: LowRank) -> bool:
+    """Whether LoRA factors of these shapes multiply to a weight's."""
     if len(a) != 2 or len(b) != 2 or a[0] != b[1]:
         return False
     return shape == ((b[0], a[1]) if lora.module == "linear" else (a[1], b[0]))

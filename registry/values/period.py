@@ -45,6 +45,7 @@ class Period:
 
     @staticmethod
     def parse(value: "PeriodLike") -> "Period":
+        """From text such as "2015-Q1" or "March 2015", a year, or a date."""
         if isinstance(value, Period):
             return value
         if isinstance(value, date):
@@ -57,7 +58,7 @@ class Period:
 
     @cached_property
     def length(self) -> Fraction:
-        """In months."""
+        """Its length in months."""
         return _months(self.end) - _months(self.start)
 
     @cached_property
@@ -66,10 +67,11 @@ class Period:
         return _months(self.start) + self.length / 2
 
     def contains(self, other: "Period") -> bool:
+        """Whether all of the other lies within it."""
         return self.start <= other.start and other.end <= self.end
 
     def distance(self, other: "Period") -> Fraction:
-        """In months."""
+        """The months between the two midpoints."""
         return abs(self.position - other.position)
 
     def __str__(self) -> str:

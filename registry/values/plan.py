@@ -19,6 +19,8 @@ def _unset(value: object) -> bool:
 
 
 class Term(Value):
+    """One vector of a plan, with its weight."""
+
     vector: Digest
     task: Key
     period: PeriodName
@@ -40,6 +42,8 @@ class Citation(Value):
 
 
 class Plan(Document):
+    """The recipe for a model: a base and weighted vectors, with the reason for that choice."""
+
     limit: ClassVar[int] = 4 * MIB
 
     domain: Key
@@ -54,10 +58,12 @@ class Plan(Document):
     warnings: tuple[str, ...] = Field(default=(), exclude=True)
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain JSON values, which `Registry.build` takes."""
         return self.model_dump(mode="json")
 
     @property
     def formula(self) -> str:
+        """As in `base + 0.5 topic@2014 + 0.5 topic@2016`."""
         terms = (f"{'-' if t.weight < 0 else '+'} {abs(t.weight):.4g} {t.task}@{t.period}" for t in self.terms)
         return "base " + " ".join(terms)
 

@@ -43,14 +43,17 @@ class Version(Value):
 
     @property
     def series(self) -> Series:
+        """The series that it belongs to."""
         return _series(self.domain, self.task, self.base, self.variant)
 
     @property
     def slot(self) -> Slot:
+        """Its series and period."""
         return self.series, self.period
 
     @property
     def span(self) -> Period:
+        """Its period, as dates."""
         return Period.parse(self.period)
 
     @property
@@ -60,6 +63,7 @@ class Version(Value):
 
     @property
     def status(self) -> str:
+        """`current`, `kept` or `retired`."""
         return "retired" if self.retired else "current" if self.current else "kept"
 
     @property
@@ -79,10 +83,12 @@ class Version(Value):
         return [str(flag) for flag in self.lineage.get("flags", ())]
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain JSON values."""
         fields = self.model_dump(mode="json", exclude={"number"})
         return {"series": self.name, "version": self.number, "status": self.status, **fields}
 
     def but(self, **changes: object) -> "Version":
+        """A copy with some fields changed."""
         return self.model_copy(update=changes)
 
 

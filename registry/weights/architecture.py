@@ -22,7 +22,10 @@ _INCIDENTAL = re.compile(
 
 
 class Architecture:
-    """Without a model (a config that transformers does not know), names are taken as they come."""
+    """A config's tensor names, ties and settings.
+
+    Without a model (a config that transformers does not know), names are taken as they come.
+    """
 
     def __init__(self, model: Any = None, config: dict[str, Any] | None = None) -> None:
         self.model = model
@@ -52,6 +55,7 @@ class Architecture:
         return (saved if converted else name), name
 
     def knows(self, saved: str) -> bool:
+        """Whether the model has a place for a saved tensor."""
         return self.place(saved)[1] in self.state
 
     def is_leftover(self, saved: str) -> bool:
@@ -85,6 +89,7 @@ class Architecture:
 
 
 def architecture_of(config: dict[str, Any]) -> Architecture:
+    """The architecture that a config describes."""
     return (
         _built(json.dumps(config))
         if config.get("model_type") and config.get("architectures")
@@ -104,6 +109,7 @@ def model_class(config: dict[str, Any]) -> Any:
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that bears on the output."""
     plain: dict[str, Any] = json.loads(json.dumps(config, default=str), parse_constant=str)
     return {
         key: settings_of(value) if isinstance(value, dict) and key != "id2label" else value
@@ -114,7 +120,10 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the progress bars and advice of transformers, which are about files that the user never sees."""
+    """A context in which transformers is silent.
+
+    Without the progress bars and advice of transformers, which are about files that the user never sees.
+    """
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -21,6 +21,7 @@ _PIECE = 1 << 16
 
 
 def group_of(name: str) -> str:
+    """The group of layers that a tensor's name suggests."""
     return next((group for group, pattern in _GROUPS.items() if re.search(pattern, name.lower())), "other")
 
 
@@ -62,11 +63,12 @@ def by_group(matrices: Mapping[str, Array], size: int) -> dict[str, Array]:
 
 
 def total(matrices: Iterable[Array], size: int) -> Array:
+    """The sum of some matrices of inner products."""
     return sum(matrices, np.zeros((size, size)))
 
 
 def cosines(products: Array) -> Array:
-    """NaN where a vector is zero."""
+    """The cosines, from inner products. NaN where a vector is zero."""
     norms = np.sqrt(np.diag(products))
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(np.clip(products / np.outer(norms, norms), -1, 1))

@@ -21,7 +21,10 @@ FILE_LIMIT = 128 << 20
 
 
 class Verified(Tensor):
-    """Raises once its last unread chunk shows that the bytes are not those described."""
+    """A stored tensor that is checked as it is read.
+
+    Raises once its last unread chunk shows that the bytes are not those described.
+    """
 
     def __init__(self, inner: Tensor, stored: Stored, complaint: Callable[[str], Exception]) -> None:
         self.dtype, self.shape, self.stored = stored.dtype, stored.shape, stored
@@ -45,6 +48,7 @@ class Verified(Tensor):
         return chunk
 
     def check_hash(self) -> None:
+        """Raise unless it has its SHA-256."""
         sha256 = hashlib.sha256()
         for index in self.chunks:
             sha256.update(raw(self.chunk(index)))
@@ -61,6 +65,7 @@ class StoredModel(ABC):
         self._factors: dict[str, tuple[Array, Array]] = {}
 
     def tensor(self, name: str) -> Verified:
+        """A tensor that it stores."""
         if name not in self._tensors:
             self._tensors[name] = self._open(name)
         return self._tensors[name]
@@ -93,7 +98,8 @@ class StoredModel(ABC):
         return self._factors[name]
 
     @abstractmethod
-    def file(self, name: str) -> bytes: ...
+    def file(self, name: str) -> bytes:
+        """The bytes of a config or tokenizer file."""
 
     @abstractmethod
     def _open(self, name: str) -> Verified: ...
@@ -136,13 +142,15 @@ class _InStore(StoredModel):
 class Objects(Protocol):
     """Bases and vectors, by id."""
 
-    def open(self, object_id: str) -> StoredModel: ...
+    def open(self, object_id: str) -> StoredModel:
+        """A base or a vector."""
 
-    def prefetch(self, object_ids: Iterable[str]) -> None: ...
+    def prefetch(self, object_ids: Iterable[str]) -> None:
+        """Have these at hand."""
 
 
 class ObjectReader:
-    """Keeps recently used objects open."""
+    """The objects of a store. It keeps recently used ones open."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -155,6 +163,7 @@ class ObjectReader:
         self.store.prefetch(object_ids)
 
     def forget(self) -> None:
+        """Close them all, since the store has changed."""
         self._recent.cache_clear()
 
     def _open(self, object_id: str) -> StoredModel:

@@ -44,6 +44,8 @@ _thread = threading.local()
 
 
 class Tensor(ABC):
+    """Values of one type and shape, which are read a chunk at a time."""
+
     dtype: DType
     shape: tuple[int, ...]
 
@@ -53,17 +55,21 @@ class Tensor(ABC):
 
     @property
     def count(self) -> int:
+        """Its elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """Its size."""
         return self.count * NUMPY[self.dtype].itemsize
 
     @property
     def chunks(self) -> range:
+        """The numbers of its chunks."""
         return range(-(-self.count // CHUNK))
 
     def extent(self, index: int) -> slice:
+        """The flat elements in a chunk."""
         return slice(index * CHUNK, min(self.count, (index + 1) * CHUNK))
 
     def buffer(self, index: int, slot: str, dtype: np.dtype[Any] | None = None) -> Array:
@@ -74,6 +80,7 @@ class Tensor(ABC):
         return memory.view(NUMPY[self.dtype] if dtype is None else dtype)[: min(CHUNK, self.count - index * CHUNK)]
 
     def whole(self) -> Array:
+        """All of it, in new memory."""
         flat = np.empty(self.count, NUMPY[self.dtype])
 
         def fill(index: int) -> None:
@@ -84,6 +91,8 @@ class Tensor(ABC):
 
 
 class InMemory(Tensor):
+    """A tensor that is an array."""
+
     def __init__(self, array: Array) -> None:
         self.dtype, self.shape, self._flat = DTYPES[array.dtype], array.shape, array.reshape(-1)
 
@@ -92,11 +101,15 @@ class InMemory(Tensor):
 
 
 def raw(chunk: Array) -> memoryview:
+    """A chunk's bytes, without a copy."""
     return chunk.view(np.uint8).data
 
 
 def chunk_check(chunk: Array, index: int) -> int:
-    """A tensor's check is the sum of these modulo 2^64, so its chunks can be read in any order."""
+    """A chunk's checksum.
+
+    A tensor's check is the sum of these modulo 2^64, so its chunks can be read in any order.
+    """
     return xxhash.xxh3_64_intdigest(raw(chunk), seed=index)
 
 

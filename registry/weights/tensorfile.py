@@ -14,6 +14,8 @@ HEADER_LIMIT = 32 * MIB
 
 
 class InFile(Tensor):
+    """A tensor that lies in a file."""
+
     def __init__(self, path: Path, offset: int, dtype: DType, shape: tuple[int, ...]) -> None:
         self.path, self.offset, self.dtype, self.shape = path, offset, dtype, shape
 
@@ -23,6 +25,7 @@ class InFile(Tensor):
         return chunk
 
     def read_into(self, memory: memoryview | bytearray, start: int) -> None:
+        """Fill some memory from a place in the tensor's bytes."""
         # Opened for each read, so that a soup of a thousand vectors does not run out of descriptors.
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -48,6 +51,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def read_tensors(path: Path) -> dict[str, InFile]:
+    """The tensors of a safetensors file. Only its header is read."""
     header, start = read_header(path)
     header.pop("__metadata__", None)
     size, tensors = path.stat().st_size, {}
@@ -71,6 +75,7 @@ def read_tensors(path: Path) -> dict[str, InFile]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    """Write a safetensors file, on all cores."""
     # Wider types come first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-NUMPY[tensors[name].dtype].itemsize, name))
     header = encode_header({n: (tensors[n].dtype, tensors[n].shape, tensors[n].nbytes) for n in names}, metadata)
@@ -107,4 +112,5 @@ def encode_header(
 
 
 def quantised(finding: str) -> WeightsError:
+    """The error for weights that are quantised."""
     return WeightsError(f"{finding}: quantised weights cannot be summed. Add the model in float32, bf16 or fp16.")

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.services
 
 
 def fields(base):
-    return projects.params(base, lm={"periods": projects.YEARS, "experiments": ["interpolation"]})
+    chained = {"kind": "lm", "periods": projects.YEARS[:2], "training": {"start": "previous", "replay": 0.5}}
+    return projects.params(base, lm={"periods": projects.YEARS, "experiments": ["interpolation"]}, chain=chained)
 
 
 @pytest.mark.skipif(not cluster.can_isolate(), reason="a network namespace cannot be made here")
@@ -39,9 +40,11 @@ def test_a_run_survives_a_killed_worker_and_driver_and_matches_the_sequential_on
         for key in path:
             found = [value[key] for value in found]
         assert found[1] == pytest.approx(found[0], rel=1e-5)
-    assert [(v.period, v.status) for v in Registry(spread.root / "mlruns").history()] == [
+    assert [(v.period, v.status) for v in Registry(spread.root / "mlruns").history("lm")] == [
         (year, "current") for year in projects.YEARS
     ]
+    chains = [json.loads((p.results("chain") / "metrics.json").read_text())["perplexity"] for p in (alone, spread)]
+    assert chains[1]["2013"] == pytest.approx(chains[0]["2013"], rel=1e-5)
     assert len(list(tmp_path.glob("127.0.0.*/bases/*"))) == 2
 
 
@@ -64,8 +67,8 @@ def inside(project, logs):
     with cluster.two_nodes(project, logs):
         with running(command, logs / "first.log", cwd=project) as driver:
             os.kill(wait_for(finetuning_workers)[0], signal.SIGKILL)
-            # All three, so the lost task was retried. Then the driver is killed, with the scores still to do.
-            wait_for(lambda: driver.poll() is not None or len(delivered()) >= 3)
+            # All five, so the lost task was retried. Then the driver is killed, with the scores still to do.
+            wait_for(lambda: driver.poll() is not None or len(delivered()) >= 5)
             assert driver.poll() is None, (logs / "first.log").read_text()
         before = delivered()
         for leftover in (project / ".tvec/training", project / "outputs/vectors"):
@@ -78,7 +81,7 @@ def inside(project, logs):
         shutil.rmtree(project / ".tvec/scores")
         with running(["tvec", "repro", "--ray", "local"], logs / "local.log", cwd=project) as driver:
             assert driver.wait() == 0, (logs / "local.log").read_text()
-        assert len(list(project.glob(".tvec/ray/results/*"))) == len(delivered()) - 3
+        assert len(list(project.glob(".tvec/ray/results/*"))) == len(delivered()) - 5
 
 
 if __name__ == "__main__":

@@ -16,12 +16,15 @@ CODECS = ("raw", "zstd")
 class Codec(Protocol):
     """A module of this package. A reference is the base's tensor of the same shape, if there is one."""
 
-    def write(self, path: Path, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> None: ...
+    def write(self, path: Path, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> None:
+        """Write tensors as one safetensors file."""
 
-    def read(self, entry: InFile, stored: Stored, reference: Tensor | None) -> Tensor: ...
+    def read(self, entry: InFile, stored: Stored, reference: Tensor | None) -> Tensor:
+        """A tensor, from its entry in that file."""
 
 
 def codec(name: str) -> Codec:
+    """A codec's module."""
     if name not in CODECS:
         raise InputError(f"There is no codec {name!r:.40} in this release. Choose from: {', '.join(CODECS)}.")
     return cast(Codec, import_module(f"{__name__}.{name}"))

@@ -20,6 +20,7 @@ _LARGEST_FRAME = 9 * CHUNK
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> None:
+    """Write each tensor as its frames, followed by the offset at which each ends."""
     # Sizes are known only afterwards, so the header gets the room that the longest numbers would need.
     room = len(encode_header(dict.fromkeys(tensors, ("U8", (10**15,), 10**15))))
     sizes = {}
@@ -39,6 +40,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], references: Mapping[str, Te
 
 
 def read(entry: InFile, stored: Stored, reference: Tensor | None) -> Tensor:
+    """A tensor that is unpacked a chunk at a time."""
     return _Packed(entry, stored, reference)
 
 

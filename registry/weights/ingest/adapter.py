@@ -38,6 +38,7 @@ def named_base(folder: Path) -> tuple[str | None, str | None]:
 
 
 def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
+    """Read an adapter of `base`. One that PEFT has to merge is written into `scratch`."""
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
     saved = {

@@ -67,10 +67,12 @@ def fetch(source: str, revision: str | None = None) -> list[Path]:
 
 
 def is_adapter(folder: Path) -> bool:
+    """Whether a folder holds a PEFT adapter."""
     return (folder / "adapter_config.json").is_file()
 
 
 def load_tensors(folder: Path) -> dict[str, Tensor]:
+    """A folder's tensors, under their saved names."""
     full, adapter = ([name for name in names if (folder / name).is_file()] for names in (_FULL, _ADAPTER))
     if full and is_adapter(folder):
         raise WeightsError(f"{folder} holds both an adapter and full weights. Move one of them elsewhere.")
@@ -98,6 +100,7 @@ def load_files(folder: Path, fallback: dict[str, bytes] | None = None) -> dict[s
 
 
 def has_vocabulary(files: dict[str, Any]) -> bool:
+    """Whether any of these files holds a tokenizer's vocabulary."""
     return any(_VOCABULARY.fullmatch(name) for name in files)
 
 

@@ -60,6 +60,7 @@ class Draft(StoredModel):
 
 
 def draft_base(folder: Path) -> Draft:
+    """Read and hash a base."""
     source = read_full(folder)
     scans = _scan_all(source, source.tensors, {})
     for alias, first in source.architecture.ties.items():
@@ -75,6 +76,7 @@ def draft_base(folder: Path) -> Draft:
 
 @contextmanager
 def draft_vector(folder: Path, base: Draft, task: TaskSpec | None) -> Iterator[Draft]:
+    """Read and hash a finetune of `base`."""
     with TemporaryDirectory() as scratch:
         if is_adapter(folder):
             yield _draft(read_adapter(folder, base.source, Path(scratch)), base, task)

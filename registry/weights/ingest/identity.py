@@ -25,6 +25,8 @@ _vocabularies: dict[str, str] = {}
 
 
 class Scan(NamedTuple):
+    """What one pass over a tensor found."""
+
     stored: Stored
     unchanged: bool
     distance: float | None
@@ -59,6 +61,7 @@ def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
 
 
 def describe_file(name: str, data: bytes) -> File:
+    """A config or tokenizer file's hashes: of its bytes, and of what it means."""
     meaning = sha256 = hashlib.sha256(data).hexdigest()
     if name.endswith(".json") and "vocab" not in name and name != "added_tokens.json":
         try:

@@ -16,6 +16,8 @@ from registry.weights.tensorfile import quantised
 
 @dataclass
 class Source:
+    """A checkpoint that was read: its architecture, files and tensors."""
+
     folder: Path
     architecture: Architecture
     files: dict[str, bytes]
@@ -26,14 +28,17 @@ class Source:
 
     @property
     def config(self) -> dict[str, Any]:
+        """Its `config.json`."""
         return config_in(self.files, self.folder)
 
     def set_config(self, config: dict[str, Any]) -> None:
+        """Replace its config, and with it its architecture."""
         self.files["config.json"] = json.dumps(config, indent=2).encode()
         self.architecture = architecture_of(config)
 
 
 def config_in(files: dict[str, bytes], folder: Path) -> dict[str, Any]:
+    """The config among a checkpoint's files, or an empty one."""
     return parse_json(files["config.json"], folder / "config.json") if "config.json" in files else {}
 
 

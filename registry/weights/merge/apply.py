@@ -35,6 +35,7 @@ _memories: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
 
 @torch.no_grad()
 def switch(model: Any, merge: Merge) -> None:
+    """Write a merge's weights into a loaded model."""
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, torch.nn.Module):
         raise WeightsError(f"A {type(model).__name__} is not a model. Pass one that transformers loaded.")

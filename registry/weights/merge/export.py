@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from registry.errors import InputError, WeightsError
-from registry.files import new_file
+from registry.files import check_ours, new_file
 from registry.values.documents import parse_json
 from registry.weights.merge.layout import Merge
 from registry.weights.reader import StoredModel
@@ -17,6 +16,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 def write_model(merge: Merge, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """Write a merge's weights, config and tokenizer."""
     write_files(merge.lead.model, folder)
     if (path := folder / "config.json").exists():
         config = parse_json(path.read_bytes(), "The vector's config")
@@ -28,29 +28,22 @@ def write_model(merge: Merge, folder: Path, shard_bytes: int = SHARD_BYTES) -> N
 
 
 def write_base(base: StoredModel, folder: Path) -> None:
+    """Write a stored base as a folder."""
     write_files(base, folder)
     _write_shards({name: base.tensor(name) for name in base.manifest.stored}, folder, SHARD_BYTES)
 
 
 def write_files(model: StoredModel, folder: Path) -> None:
+    """Write the config and tokenizer files."""
     for name in model.manifest.files:
         (folder / name).write_bytes(model.file(name))
 
 
 def write_delta(merge: Merge, path: Path, plan: str) -> None:
-    if path.exists() and not _is_delta(path):
-        raise InputError(f"{path} exists and is not a delta that time-vectors wrote. Name a new file.")
+    """Write a merge's changes to the base, with the plan in the file's metadata."""
+    check_ours(path, "a delta", lambda old: "time_vectors_plan" in read_header(old)[0].get("__metadata__", ()))
     with new_file(path) as temporary, _one_blas_thread(merge):
         write_tensors(temporary, merge.deltas(), {"time_vectors_plan": plan})
-
-
-def _is_delta(path: Path) -> bool:
-    try:
-        return path.is_file() and (
-            not path.stat().st_size or "time_vectors_plan" in read_header(path)[0].get("__metadata__", ())
-        )
-    except WeightsError:
-        return False
 
 
 def _write_shards(tensors: Mapping[str, Tensor], folder: Path, shard_bytes: int) -> None:

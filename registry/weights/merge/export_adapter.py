@@ -18,12 +18,15 @@ _PREFIX = "base_model.model."
 
 
 class AdapterSummary(NamedTuple):
+    """The rank of an adapter that was written."""
+
     rank: int
     error: float
     """What truncation lost, as a share of the update's Frobenius norm."""
 
 
 def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> AdapterSummary:
+    """Write a merge as an adapter, of at most `max_rank`."""
     if max_rank is not None and max_rank < 1:
         raise InputError(f"The largest rank is {max_rank}; it must be at least 1.")
     for part in (merge.lead, *merge.parts):

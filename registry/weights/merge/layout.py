@@ -17,6 +17,8 @@ from registry.weights.tensor import FLOATS, InMemory, Tensor, widest
 
 @dataclass(frozen=True)
 class Part:
+    """One vector of a merge, with its weight."""
+
     model: StoredModel
     weight: float = 1.0
     leads: bool = True
@@ -26,6 +28,7 @@ class Part:
 
     @property
     def manifest(self) -> Manifest:
+        """Its vector's manifest."""
         return self.model.manifest
 
     def own_name(self, name: str, base_name: str | None) -> str | None:
@@ -39,6 +42,8 @@ class Part:
 
 
 class Merge:
+    """A weighted sum of vectors, with the sum for each tensor laid out but not yet computed."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         leads = [part for part in parts if part.leads]
         if not leads:
@@ -61,13 +66,14 @@ class Merge:
 
     @property
     def dtype(self) -> DType:
-        """That of most weights."""
+        """The type of most of its weights."""
         sizes: Counter[DType] = Counter({"F32": 0})
         for tensor in self.tensors.values():
             sizes[tensor.dtype] += tensor.count * (tensor.dtype in FLOATS)
         return sizes.most_common(1)[0][0]
 
     def changed_densely(self) -> set[str]:
+        """The tensors that any term changes other than by LoRA."""
         return {name for name in self.tensors if self._changes(name)[0]}
 
     def deltas(self) -> dict[str, Tensor]:
@@ -151,7 +157,10 @@ class Merge:
 
 
 def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """A setting that only one side has comes from another release of transformers, and is let pass."""
+    """The settings in which two configs differ.
+
+    A setting that only one side has comes from another release of transformers, and is let pass.
+    """
     shared = sorted(first.keys() & second.keys())
     return [f"{key} ({first[key]!r:.80} and {second[key]!r:.80})" for key in shared if first[key] != second[key]]
 

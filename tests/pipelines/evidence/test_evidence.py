@@ -12,11 +12,12 @@ import pytest
 
 from pipelines.data.samples import Sample
 from pipelines.evidence import backtest
-from pipelines.evidence.inputs import Subject
+from pipelines.evidence.inputs import registered
 from pipelines.evidence.mixture import slopes
 from pipelines.evidence.placing import Placing
 from pipelines.scoring.search import best, search
 from registry import Registry
+from registry.interface import backend_of
 from registry.planning.query import Query
 from registry.planning.rules import term
 from registry.tasks import lm
@@ -70,7 +71,8 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     assert "Backtest of gaps" in Path("report.html").read_text()
     assert Registry().gc().files == []
     Registry().add(project.vectors("lm") / "all-periods", task="lm", domain="tiny", period=2012)
-    assert tvec("resolve", "lm, 2019", "--json").json["evidence"] is None
+    lapsed = tvec("resolve", "lm, 2019", "--json")
+    assert (lapsed.json["evidence"], "has lapsed" in lapsed.err) == (None, True)
 
 
 class Known:
@@ -89,13 +91,13 @@ class Known:
 @pytest.mark.parametrize(
     ("cases", "wins"),
     [
-        ([Known(1, 1), Known(1, 0)], True),
-        ([Known(1, 1, noise=2)], False),
+        ([Known(1, 1), Known(1, 0.5)], True),
+        ([Known(1, 1, noise=4)], False),
         ([Known(-1, 5)], False),
-        ([Known(1, 5), Known(1, -1)], False),
+        ([Known(1, 5), Known(1, -4)], False),
         ([], False),
     ],
-    ids=["confirmed", "within noise", "only the test split likes it", "worse in one period", "no other period"],
+    ids=["confirmed", "within noise", "only the test split likes it", "scattered", "no other period"],
 )
 def test_a_method_replaces_nearest_only_when_other_data_confirms_it(cases, wins):
     assert backtest.decided(cases, backtest.PLAIN[:2]) == backtest.PLAIN[wins]
@@ -121,7 +123,7 @@ def test_slopes_are_those_of_finite_differences(lora, project):
         folders = [tiny.save_adapter(project.base, project.root / str(seed), seed, size=0.2) for seed in range(2)]
     for year, folder in enumerate(folders, 2000):
         Registry().add(folder, task="other", kind="lm", period=year, base=project.base)
-    study, rows, weights = Subject(Registry(), Query.of("other")).bare, tiny.corpus([2013], 6), np.array([0.3, 0.5])
+    study, rows, weights = registered(backend_of(None), Query.of("other")), tiny.corpus([2013], 6), np.array([0.3, 0.5])
     runner = study.scorer.runner(study.plan(list(map(term, study.vectors, weights))))
     merges = [Merge([Part(study.scorer.objects.open(version.vector))]) for version in study.vectors]
 
@@ -137,8 +139,10 @@ def test_slopes_are_those_of_finite_differences(lora, project):
 @pytest.mark.parametrize("approach", ["mixture", "vote", "geometry"])
 def test_text_is_placed_by_its_looks_and_not_by_the_calendar(approach, project):
     Registry().add(project.vectors("lm") / "2012", task="lm", domain="tiny", period=2030)
-    subject = Subject(Registry(), Query.of("side, 2030"))
-    weights = Placing(subject.bare, subject.choices).weights(approach, Sample(tiny.corpus([2012], 40, 3)).texts(), 16)
+    backend, query = backend_of(None), Query.of("side, 2030")
+    weights = Placing(registered(backend, query), backend.planner().choices(query)).weights(
+        approach, Sample(tiny.corpus([2012], 40, 3)).texts(), 16
+    )
     assert weights[0] > 0.7
     assert weights.sum() == pytest.approx(1)
 

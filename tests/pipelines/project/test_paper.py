@@ -98,7 +98,7 @@ def test_the_preset_reads_their_data_and_says_where_to_get_it(tvec):
     )
     for entry, labels in (("poliaff", ("0", "1")), ("wmt-monthly", ()), ("newscls", ("foxnews", "nytimes"))):
         with pytest.warns(registry.RegistryWarning) if entry == "newscls" else contextlib.nullcontext():
-            prepare.split_task(project, entry)
+            prepare.split(project, entry)
         assert project.spec(entry).labels == labels
     assert (project.splits("poliaff") / "2016/validation.jsonl").read_text().count("(2016, 'dev')") == 80
     assert (project.splits("wmt-monthly") / "2016-10/test.jsonl").read_text().count("2016_9_test") == 80

@@ -79,3 +79,14 @@ def test_init_lists_the_periods_that_it_finds_and_never_overwrites(tvec, tmp_pat
     assert "has a params.yaml" in tvec("init", "new", *options).error
     (tmp_path / "new/dvc.yaml").write_text("stages: {}")
     assert "was not written by" in tvec("init", "new").error
+
+
+def test_init_takes_the_tasks_settings_and_says_what_it_found(tvec, encoder, tmp_path):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.labelled(range(2012, 2016)))
+    options = ["--data", "rows.jsonl", "--base", encoder, "--task", "topic", "--max-train", 60, "--input-tokens", 16]
+    assert "2019 has too few rows" in tvec("init", "new", *options, "--periods", "2013,2019").error
+    done = tvec("init", "new", *options, "--periods", "2013, 2015", "--json")
+    task = Project(tmp_path / "new").task("topic")
+    assert (task.periods, task.data.max_rows.train, task.input_tokens) == (("2013", "2015"), 60, 16)
+    assert (task.chained, task.promote, done.json["rows"]["2015"]["train"]) == (True, "baseline", 60)
+    assert "It has 2 labels: Left, Right.\nTraining will take roughly" in done.err

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -54,10 +55,11 @@ def test_the_server(series, tmp_path):
         refusals = [
             (ask([("w1", "2015"), ("w1", "2015-13-45")]), 400, "row 2, has the date '2015-13-45'"),
             (ask([("w1", "05/03/2015")]), 400, "day or the month"),
-            (ask([("w1", None)]), 400, "has the date"),
+            (post(data="[" * 100_000, headers={"Content-Type": "application/json"}), 400, "JSON"),
+            (post(data="date,text\n2015-01,2015-10,w1\n", headers={"Content-Type": "text/csv"}), 400, "more fields"),
             (ask([("w1", "2015")] * 1001), 413, "limit is 1000"),
             (ask([("w" * (5 << 20), "2015")]), 413, "limit of 4 MiB"),
-            (post({"inputs": ["w1"]}), 400, "needs a `text` and a `date`"),
+            (post({"inputs": [["w1"]]}), 400, "needs a `text`"),
             (post(data="{", headers={"Content-Type": "application/json"}), 400, "JSON"),
             (post(data="w1"), 415, "Content-Type"),
         ]
@@ -71,6 +73,16 @@ def test_the_server(series, tmp_path):
             assert answer["vectors"] == series.resolve("echo, 2013").plan.to_dict()["terms"]
         answers = ask([("w9", 2012), (" ", 2012)]).json()["predictions"]
         assert [answer["warnings"] for answer in answers] == [[], ["The prediction for an empty text means nothing."]]
+        bodies = {
+            "text/csv": "date,text\n2015.10,NA\n",
+            "application/json": '{"inputs": {"date": [2015.10], "text": ["NA"]}}',
+        }
+        for form, body in bodies.items():
+            (answer,) = post(data=body, headers={"Content-Type": form}).json()["predictions"]
+            assert (answer["period"], len(answer["warnings"])) == ("2015-10", 1)
+        for body in ({"inputs": ["w9"]}, {"dataframe_split": {"columns": ["text"], "data": [["w9"]]}}):
+            assert post(body).json()["predictions"][0]["period"] == str(datetime.date.today())
+
         series.promote("echo, 2014")
         assert (
             ask([("w9", "2019-02")]).json()["predictions"][0]["prediction"]

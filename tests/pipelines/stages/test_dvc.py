@@ -106,6 +106,16 @@ client = mlflow.MlflowClient("sqlite:///mlruns/mlflow.db")
 client.log_artifact(sys.argv[1], "note.txt")
 client.download_artifacts(sys.argv[1], "report.html", ".")
 """
-    subprocess.run([sys.executable, "-c", script, runs("tiny.reports")["report"].info.run_id], check=True)
+    subprocess.run([sys.executable, "-c", script, next(iter(runs("tiny.reports").values())).info.run_id], check=True)
     assert Path("report.html").read_bytes() == project.report.read_bytes()
     assert len(list((tmp_path / "mlruns").rglob("note.txt"))) == 1
+
+
+def test_an_experiments_vectors_are_staged(project, monkeypatch):
+    before = current()
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace("epochs: 2", "epochs: 1"))
+    stage("train", "side", "2012")
+    monkeypatch.setenv("DVC_EXP_BASELINE_REV", "0" * 40)
+    with pytest.warns(match="2012 is staged.*dvc exp run"):
+        stage("register")
+    assert current() == before

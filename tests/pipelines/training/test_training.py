@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 
 from pipelines.project.params import Training
 from pipelines.training.finetune import finetune
-from pipelines.training.jobs import job_for, read_run
+from pipelines.training.jobs import read_run
 from pipelines.training.learner import Learner
+from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
 from registry.tasks.runner import Example, batches
 from tests import projects, tiny
@@ -24,7 +25,9 @@ def prepared(root, base, kind="lm", **training):
 
 
 def trained(project, period="2012", work="work", watch=lambda run: None):
-    finetune(job_for(project, "main", period), project.base, project.splits("main"), project.root / work, None, watch)
+    finetune(
+        Trainer.of(project, "main").job(period), project.base, project.splits("main"), project.root / work, None, watch
+    )
     return project.root / work / "result"
 
 
@@ -103,7 +106,7 @@ def test_a_diverged_run_leaves_nothing_to_register(rate, bases, tmp_path):
     assert not (tmp_path / "work").exists()
 
 
-def test_an_encoder_is_refused_as_a_base(bases, tmp_path):
+def test_an_encoder_is_refused_as_a_language_model(bases, tmp_path):
     with pytest.raises(RegistryError, match=r"base\.model"):
         trained(prepared(tmp_path, bases["bert"]))
 

@@ -1,0 +1,84 @@
+"""Commands that measure a series on data: has it gone stale, and what does the arithmetic buy?"""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import pipelines
+from pipelines.cli.options import SOURCE, DateColumn, DateFormat, data_at, reading
+from registry.cli.shell import Base, Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, Where, emit, opened
+
+Task = Annotated[str, Argument(help="The task.")]
+Budget = Annotated[int, Option(help="Evaluations for each search.", min=1)]
+Rows = Annotated[int, Option(help="The most rows to use of each split.", min=1)]
+STALE = 3
+"""The exit code of `check`, apart from those of mistakes."""
+
+
+def check(
+    task: Task,
+    data: Annotated[str, Option(help=f"Recent text, which needs no labels. {SOURCE}")],
+    max_drop: Annotated[
+        float | None, Option(help=f"Exit with {STALE} past this many points of accuracy, or percent of perplexity.")
+    ] = None,
+    reference: Annotated[str | None, Option(help="For imported vectors: labelled rows from their own time.")] = None,
+    by: Annotated[str | None, Option(help="year, quarter, month or day. Default: as the vectors are.")] = None,
+    rows: Annotated[int, Option(help="The most rows to use of each period.", min=20)] = 1000,
+    date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None,
+    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
+) -> None:  # fmt: skip
+    """Estimate from raw text whether the model has gone stale, and say what to do."""
+    found = pipelines.check(
+        task, data, reference=reference, max_drop=max_drop, by=by, max_rows=rows,
+        data=reading(date_format, encoding, date=date, text=text, label=label),
+        domain=domain, base=base, registry=opened(registry),
+    )  # fmt: skip
+    emit(as_json, found.to_dict(), found)
+    if max_drop is not None and found.stale:
+        raise Exit(STALE)
+
+
+def backtest(
+    task: Task,
+    data: Annotated[str | None, Option(help=f"{SOURCE} Default: this project's splits.")] = None,
+    budget: Budget = 24, rows: Rows = 1000,
+    retrain: Annotated[bool, Option("--retrain", help="Also train one model on all the earlier periods.")] = False,
+    date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,
+    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
+) -> None:  # fmt: skip
+    """Hide each period in turn, and record which method resolves gaps and the future best."""
+    from pipelines.evidence.inputs import in_project
+    from pipelines.evidence.running import backtest_registered
+    from pipelines.project.params import Backtest
+    from registry.interface import backend_of
+    from registry.planning.query import Query
+
+    backend = backend_of(opened(registry))
+    study, splits = in_project(backend, Query.of(task=task, domain=domain, base=base), needed=not data)
+    source = (
+        data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary) if data else splits
+    )
+    found = backtest_registered(backend, study, source, Backtest(rows=rows, budget=budget, retrain=retrain))
+    emit(as_json, found.to_dict(), found)
+
+
+def tune(
+    query: Annotated[str, Argument(help='A task and a period, as in "PoliAff, 2018".')],
+    data: Annotated[str, Option(help="A table of texts from that period, with or without their answers.")],
+    budget: Budget = 24, rows: Rows = 1000,
+    date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,
+    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
+) -> None:  # fmt: skip
+    """Fit the weights for one period, and record them if held-out rows confirm the gain."""
+    from pipelines.evidence import tune as tuning
+    from pipelines.evidence.inputs import in_project
+    from registry.interface import backend_of
+    from registry.planning.query import Query
+
+    backend, asked = backend_of(opened(registry)), Query.of(query, domain=domain, base=base)
+    source = data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
+    found = tuning.tune(backend, asked, in_project(backend, asked, needed=False)[0], source, rows, budget)
+    emit(as_json, found.to_dict(), found)

@@ -1,0 +1,52 @@
+"""How long training will take: its multiplications, over the rate at which this machine does them."""
+
+import time
+from statistics import mean
+from typing import Any
+
+from pipelines.data.survey import Survey
+from pipelines.project.params import Task
+
+_CHARACTERS_PER_TOKEN = 4.5
+_OVERHEAD = 1.6
+"""Attention, padding and held-out rows, as measured on MiniLM and t5-small."""
+
+
+def training_seconds(task: Task, config: dict[str, Any], found: Survey) -> float | None:
+    """A rough figure for all of a task's periods. None for a model that transformers cannot build."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    try:
+        with torch.device("meta"):
+            model = AutoModel.from_config(AutoConfig.for_model(**config))
+    except (ValueError, TypeError):
+        return None
+    table = model.get_input_embeddings().weight.numel()
+    body = model.num_parameters(exclude_embeddings=True) / (2 if config.get("is_encoder_decoder") else 1)
+
+    def tokens(field: str, most: float) -> float:
+        return mean(min(len(row.get(field, "")) / _CHARACTERS_PER_TOKEN, most) for row in found.rows)
+
+    if task.kind == "lm":
+        read = tokens("text", float("inf"))
+        written = read * task.target_tokens / (task.input_tokens + task.target_tokens)
+    else:
+        written = tokens("summary", task.target_tokens)
+        read = tokens("text", task.input_tokens) + written
+    rows = task.training.epochs * sum(found.summary.counts[period]["train"] for period in task.periods)
+    operations = (4 if task.training.method == "lora" else 6) * rows * (read * body + written * table)
+    return float(_OVERHEAD * operations / _operations_a_second())
+
+
+def _operations_a_second() -> float:
+    import torch
+
+    from registry.tasks.loading import best_device
+
+    matrix, times = torch.ones(768, 768, device=best_device()), []
+    for _ in range(5):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - start)
+    return 2 * 768**3 / min(times)

@@ -1,0 +1,80 @@
+"""Predict a file, in constant memory. It is read twice: first for all that could go wrong, then for the answers."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from tqdm import tqdm
+
+from pipelines.data.settings import Data
+from pipelines.serving.predicting import Predictor
+from pipelines.serving.questions import Questions
+from registry.errors import InputError, some, warn
+from registry.files import check_ours
+from registry.tables.cells import Record, column_key
+from registry.tables.read import read_table
+from registry.tables.write import TableWriter
+from registry.values.documents import MIB
+
+_ADDED = ("prediction", "method")
+_BATCH_ROWS, _BATCH_CHARACTERS = 8192, 16 * MIB
+
+
+def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probabilities: bool = False) -> Counter[str]:
+    """Write the rows with their predictions, and return how many each method answered."""
+    writer, questions, rows = TableWriter(out), Questions(data, str(file), "line"), 0
+    if out.exists() and file.exists() and out.samefile(file):
+        raise InputError(f"{out} is the input. Name another file with --out.")
+    check_ours(out, "predictions", _holds_predictions)
+    for batch in _batches(file, data):
+        rows += len(list(map(questions.read, batch)))
+        writer.expect([record.cells for record in batch])
+    if not rows:
+        raise InputError(f"{file} has no rows.")
+    dates = questions.dates.periods()
+    plan_for = predictor.plans(dates)
+    labels = predictor.labels(plan_for.values()) if probabilities else []
+    if probabilities and not labels:
+        raise InputError("Only a classifier has probabilities. Leave out --probabilities.")
+    added = dict.fromkeys(_ADDED, "") | {f"probability_{label}": 0.0 for label in labels}
+    if taken := [name for name in writer.columns if column_key(name) in set(map(column_key, added))]:
+        raise InputError(f"{file} already has a column {taken[0]!r}, which would be lost. Rename it.")
+    writer.expect([added])
+    methods, lines = Counter[str](), dict[str, list[int]]()
+    with writer.open() as write, tqdm(desc="Predicting", total=rows, unit=" rows", delay=1) as bar:
+        for batch in _batches(file, data):
+            asked = list(map(questions.read, batch))
+            plans = [plan_for[dates[question.date]] for question in asked]
+            answers, written = predictor.answer([question.text for question in asked], plans, probabilities), []
+            for record, question, plan, answer in zip(batch, asked, plans, answers, strict=True):
+                shares = {f"probability_{label}": share for label, share in answer.get("probabilities", {}).items()}
+                written.append(record.cells | {"prediction": answer["prediction"], "method": plan.method} | shares)
+                methods[plan.method] += 1
+                for message in (*question.warnings, *plan.warnings):
+                    if len(lines.setdefault(message, [])) <= 5:
+                        lines[message].append(record.line)
+            write(written)
+            bar.update(len(batch))
+    # What is wrong with the rows comes first, then what each date's plan says.
+    by_plans = {message for plan in plan_for.values() for message in plan.warnings}
+    for message in sorted(lines, key=by_plans.__contains__)[:5]:
+        warn(f"{message} Lines: {some(lines[message][:5])}{' and more' * (len(lines[message]) > 5)}.")
+    return methods
+
+
+def _batches(file: Path, data: Data) -> Iterator[list[Record]]:
+    named = [data.columns.date] if "date" in data.columns.model_fields_set else []
+    batch, size = [], 0
+    for record in read_table(file, [*named, data.columns.text], data.encoding):
+        batch.append(record)
+        size += sum(len(cell) for cell in record.cells.values() if isinstance(cell, str))
+        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _holds_predictions(path: Path) -> bool:
+    return any(set(_ADDED) <= record.cells.keys() for record in islice(read_table(path, _ADDED), 1))
