@@ -20,28 +20,16 @@ stages:
     outs:
     - outputs/splits/weakness
   train-weakness:
-    foreach: ${tasks.weakness.periods}
-    do:
-      cmd: tvec stage train weakness ${item}
-      deps:
-      - outputs/settings/weakness.train.json
-      - outputs/base
-      - outputs/splits/weakness/labels.json
-      - outputs/splits/weakness/${item}/train.jsonl
-      outs:
-      - outputs/vectors/weakness/${item}
-  variant-weakness:
-    foreach: ${tasks.weakness.variants}
-    do:
-      cmd: tvec stage train weakness ${item}
-      deps:
-      - outputs/settings/weakness.train.json
-      - outputs/base
-      - outputs/splits/weakness/labels.json
-      - outputs/settings/weakness.periods.json
-      - outputs/splits/weakness
-      outs:
-      - outputs/vectors/weakness/${item}
+    cmd: tvec stage train weakness
+    deps:
+    - outputs/settings/weakness.train.json
+    - outputs/base
+    - outputs/splits/weakness/labels.json
+    - outputs/settings/weakness.periods.json
+    - outputs/splits/weakness
+    outs:
+    - outputs/vectors/weakness:
+        persist: true
   evaluate-weakness:
     cmd: tvec stage evaluate weakness
     deps:
@@ -63,9 +51,51 @@ stages:
       - outputs/vectors/weakness
       - outputs/settings/weakness.sweeps.json
       - outputs/results/weakness/scores.csv
-      - outputs/vectors/lm
       outs:
       - outputs/results/weakness/${item}.json
+  backtest-weakness:
+    cmd: tvec stage backtest weakness
+    deps:
+    - outputs/settings/weakness.score.json
+    - outputs/base
+    - outputs/splits/weakness
+    - outputs/vectors/weakness
+    - outputs/settings/weakness.backtest.json
+    outs:
+    - outputs/results/weakness/backtest.json
+  split-stale:
+    cmd: tvec stage split stale
+    deps:
+    - outputs/settings/stale.split.json
+    outs:
+    - outputs/splits/stale
+  train-stale:
+    foreach: ${tasks.stale.periods}
+    do:
+      cmd: tvec stage train stale ${item}
+      deps:
+      - outputs/settings/stale.train.json
+      - outputs/base
+      - outputs/splits/stale/labels.json
+      - outputs/splits/stale/${item}/train.jsonl
+      outs:
+      - outputs/vectors/stale/${item}
+  evaluate-stale:
+    cmd: tvec stage evaluate stale
+    deps:
+    - outputs/settings/stale.score.json
+    - outputs/base
+    - outputs/splits/stale
+    - outputs/vectors/stale
+    outs:
+    - outputs/results/stale/scores.csv
+    - outputs/results/stale/metrics.json
+  base-lm:
+    cmd: tvec stage base lm
+    deps:
+    - outputs/settings/lm.base.json
+    outs:
+    - outputs/bases/lm
   split-lm:
     cmd: tvec stage split lm
     deps:
@@ -73,33 +103,21 @@ stages:
     outs:
     - outputs/splits/lm
   train-lm:
-    foreach: ${tasks.lm.periods}
-    do:
-      cmd: tvec stage train lm ${item}
-      deps:
-      - outputs/settings/lm.train.json
-      - outputs/base
-      - outputs/splits/lm/labels.json
-      - outputs/splits/lm/${item}/train.jsonl
-      outs:
-      - outputs/vectors/lm/${item}
-  variant-lm:
-    foreach: ${tasks.lm.variants}
-    do:
-      cmd: tvec stage train lm ${item}
-      deps:
-      - outputs/settings/lm.train.json
-      - outputs/base
-      - outputs/splits/lm/labels.json
-      - outputs/settings/lm.periods.json
-      - outputs/splits/lm
-      outs:
-      - outputs/vectors/lm/${item}
+    cmd: tvec stage train lm
+    deps:
+    - outputs/settings/lm.train.json
+    - outputs/bases/lm
+    - outputs/splits/lm/labels.json
+    - outputs/settings/lm.periods.json
+    - outputs/splits/lm
+    outs:
+    - outputs/vectors/lm:
+        persist: true
   evaluate-lm:
     cmd: tvec stage evaluate lm
     deps:
     - outputs/settings/lm.score.json
-    - outputs/base
+    - outputs/bases/lm
     - outputs/splits/lm
     - outputs/vectors/lm
     outs:
@@ -111,7 +129,7 @@ stages:
       cmd: tvec stage experiment lm ${item}
       deps:
       - outputs/settings/lm.score.json
-      - outputs/base
+      - outputs/bases/lm
       - outputs/splits/lm
       - outputs/vectors/lm
       - outputs/settings/lm.sweeps.json
@@ -123,6 +141,7 @@ stages:
     deps:
     - outputs/settings/all.json
     - outputs/results/weakness
+    - outputs/results/stale
     - outputs/results/lm
     outs:
     - outputs/report.html
@@ -131,8 +150,10 @@ stages:
     deps:
     - outputs/settings/all.json
     - outputs/vectors/weakness
+    - outputs/vectors/stale
     - outputs/vectors/lm
     - outputs/results/weakness
+    - outputs/results/stale
     - outputs/results/lm
     - outputs/report.html
     outs:
@@ -141,6 +162,7 @@ stages:
         persist: true
 metrics:
 - outputs/results/weakness/metrics.json
+- outputs/results/stale/metrics.json
 - outputs/results/lm/metrics.json
 plots:
 - outputs/results/weakness/scores.csv:
@@ -148,6 +170,11 @@ plots:
     x: eval_period
     y: train_period
     title: weakness
+- outputs/results/stale/scores.csv:
+    template: heatmap
+    x: eval_period
+    y: train_period
+    title: stale
 - outputs/results/lm/scores.csv:
     template: heatmap
     x: eval_period

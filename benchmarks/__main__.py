@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import analysis, learning, merging, ray_tasks, serving
+from benchmarks import analysis, decision, learning, merging, peers, quality, ray_tasks, serving
 from benchmarks.harness import HOME
 from registry.weights.architecture import quietly
 
@@ -15,6 +15,7 @@ JOBS = {
         *(merging.startup, merging.build, merging.apply, merging.large),
         *(learning.codecs, learning.training, learning.scoring),
         *(analysis.split, analysis.cosine, analysis.sweep, serving.serving, ray_tasks.ray),
+        *(serving.planning, decision.decision, quality.quality, peers.peers),
     )
 }
 

@@ -120,3 +120,12 @@ def lora_finetunes(folders: list[Path]) -> list[Path]:
                 parameter.data.normal_(std=0.01)
         model.save_pretrained(folder)
     return folders
+
+
+def mergekit(program: str) -> Path:
+    """A program of mergekit's environment. It has its own, since it pins other releases of our libraries."""
+    programs = HOME / "mergekit" / "bin"
+    if not (programs / "mergekit-yaml").exists():
+        subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+        subprocess.run([programs / "pip", "install", "-q", "torch==2.13.0", "mergekit==0.1.5"], check=True)
+    return programs / program

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import HOME, Cost, dense_finetune, load_t5, lora_finetunes, process, seconds, t5_small, typical
+from benchmarks.harness import (
+    Cost,
+    dense_finetune,
+    load_t5,
+    lora_finetunes,
+    mergekit,
+    process,
+    seconds,
+    t5_small,
+    typical,
+)
 from registry import Registry
 from registry.weights.ingest.checkpoint import load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
@@ -37,7 +46,7 @@ def build(work: Path) -> Iterator[str]:
     (work / "merge.yaml").write_text(json.dumps(recipe))
     where = ("--registry", work / "mlruns", "--out")
     commands = {
-        "mergekit": (_mergekit(), work / "merge.yaml"),
+        "mergekit": (mergekit("mergekit-yaml"), work / "merge.yaml"),
         "tvec build": ("tvec", "build", work / "plan.json", *where),
         "tvec resolve": ("tvec", "resolve", "news, 2018", *where),
     }
@@ -129,12 +138,3 @@ def _llama(folder: Path, layers: int) -> Path:
         folder / "model.safetensors", {n: _Noise(tuple(t.shape), s) for s, (n, t) in enumerate(state.items())}
     )
     return folder
-
-
-def _mergekit() -> Path:
-    """In its own environment, since it pins other releases of our libraries."""
-    command = HOME / "mergekit" / "bin" / "mergekit-yaml"
-    if not command.exists():
-        subprocess.run([sys.executable, "-m", "venv", HOME / "mergekit"], check=True)
-        subprocess.run([command.with_name("pip"), "install", "-q", "torch==2.13.0", "mergekit==0.1.5"], check=True)
-    return command

@@ -5,12 +5,17 @@ import re
 import statistics
 import urllib.request
 from collections.abc import Iterator
+from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import LABELS, advisories, lora_finetunes, seconds, t5_small
 from benchmarks.servers import free_port, running
 from registry import Registry
+from registry.planning.planner import Planner
+from registry.planning.query import Query
+from registry.values.index import Index
+from registry.values.version import Version
 
 
 def serving(work: Path) -> Iterator[str]:
@@ -36,3 +41,17 @@ def serving(work: Path) -> Iterator[str]:
             memory.append(int(re.findall(r"VmRSS:\s+(\d+)", status)[0]) * 1024 / 1e6)
             yield f"{name}: {1000 * latency:.0f} ms a request, {memory[-1]:.0f} MB"
     yield f"memory: {memory[1] / memory[0]:.2f} times"
+
+
+def planning(work: Path) -> Iterator[str]:
+    """One request's plans: 1,000 distinct dates, half of them in gaps, from an index that has not been asked before."""
+    days = [str(date(2000, 1, 1) + timedelta(number)) for number in range(7300)]
+    names = {"domain": "bench", "task": "news", "base": "0" * 64, "base_name": "base", "current": True}
+    versions = [Version.model_validate(names | {"period": d, "vector": f"{n:064}"}) for n, d in enumerate(days[::2])]
+
+    def plan_all() -> None:
+        planner = Planner(Index(versions=tuple(versions)))
+        for day in days[:7000:7]:
+            planner.plan(Query.of("news", day))
+
+    yield f"1,000 dates among 3,650 vectors: {statistics.median(seconds(plan_all) for _ in range(5)):.2f} s"

@@ -1,4 +1,4 @@
-"""After `dvc repro`: one date that was trained on, one in a gap, and one in the future."""
+"""After `dvc repro`: the models for three dates, then the stale model against the resolved one on an untrained year."""
 
 import sys
 import warnings
@@ -14,3 +14,9 @@ for query in ("weakness, 2014", "weakness, 2015", "weakness, 2020"):
     found = registry.resolve(query)
     print(found.plan)
     print(f"  Prediction: {found.predict([ADVISORY])[0]}")
+
+result = found.score("outputs/splits/weakness/2020/test.jsonl", against=registry.resolve("stale, 2018"))
+print(f"\nMacro F1 on {result.rows} advisories of 2020, a year that nothing was trained on:")
+print(f"  always the commonest label          {result.baseline:5.1f}")
+print(f"  the stale model, finetuned on 2018  {result.against:5.1f}")
+print(f"  the resolved model                  {result.score:5.1f}, a gain of {result.gain}")

@@ -7,7 +7,7 @@ import numpy as np
 from registry.tasks.bootstrap import Draws
 
 MARGIN = 0.75
-"""In standard errors. It is low because the option has already won on other rows, and a tie costs nothing."""
+"""In standard errors. Of the margins that pick a loser in under a tenth of short series, it has the least regret."""
 
 
 def confirmed(gains: Sequence[Draws], margin: float = MARGIN) -> bool:

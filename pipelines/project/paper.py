@@ -99,6 +99,7 @@ def params(size: str) -> dict[str, Any]:
             "name": dataset.task,
             "domain": dataset.domain,
             **dataset.spec,
+            **({"label_case": "lower"} if dataset.kind == "classification" else {}),
             "periods": list(dataset.periods),
             "data": dict(dataset.data),
             "training": {"epochs": 1 if dataset.task == "lm" else 3},

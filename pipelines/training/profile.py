@@ -53,9 +53,9 @@ def profile_of(runner: "Runner", spec: TaskSpec, rows: Sequence[Row], temperatur
     labels, chosen, accuracy = classification.labels_of(runner, spec), logs.argmax(1), None
     if "label" in rows[0]:
         gold = classification.numbered(labels, rows)
-        temperature = temperature or float(
-            max(_TEMPERATURES, key=lambda t: _tempered(logs, t)[range(len(gold)), gold].mean())
-        )
+        # One wrong row is assumed beyond those seen. A flawless sample would otherwise make every answer certain.
+        truth = (len(gold) * np.eye(len(labels))[gold] + 2 / len(labels)) / (len(gold) + 2)
+        temperature = temperature or float(max(_TEMPERATURES, key=lambda t: (truth * _tempered(logs, t)).sum()))
         accuracy = float(100 * np.mean(chosen == gold))
     return Profile(
         **plain.model_dump(include={"rows", "words"}),

@@ -46,14 +46,14 @@ class Period:
     @staticmethod
     def parse(value: "PeriodLike") -> "Period":
         """From text such as "2015-Q1" or "March 2015", a year, or a date."""
+        if isinstance(value, str):
+            return _parse(value)
         if isinstance(value, Period):
             return value
         if isinstance(value, date):
             return _parse(f"{value.year}-{value.month}-{value.day}")
         if isinstance(value, SupportsIndex):
             return _parse(str(index(value)))
-        if isinstance(value, str):
-            return _parse(value)
         raise _not_a_period(value)
 
     @cached_property

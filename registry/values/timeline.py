@@ -28,12 +28,12 @@ class Timeline(tuple[Version, ...]):
 
     def before(self, period: Period) -> Version | None:
         """The closest whose midpoint is not after the period's. Of equals, the shortest."""
-        count = bisect_right(self._by_position, period.position, key=lambda v: v.span.position)
+        count = bisect_right(self._positions, float(period.position))
         return self.after(self._by_position[count - 1].span) if count else None
 
     def after(self, period: Period) -> Version | None:
         """The closest whose midpoint is not before the period's. Of equals, the shortest."""
-        at = bisect_left(self._by_position, period.position, key=lambda v: v.span.position)
+        at = bisect_left(self._positions, float(period.position))
         return self._by_position[at] if at < len(self) else None
 
     def closest(self, period: Period) -> Version | None:
@@ -61,7 +61,11 @@ class Timeline(tuple[Version, ...]):
 
     @cached_property
     def _by_position(self) -> list[Version]:
-        return sorted(self, key=lambda v: (v.span.position, v.span.length, v.span.start))
+        return sorted(self, key=lambda v: (float(v.span.position), v.span.length, v.span.start))
+
+    @cached_property
+    def _positions(self) -> list[float]:
+        return [float(v.span.position) for v in self._by_position]
 
     @cached_property
     def _by_end(self) -> list[Version]:

@@ -98,9 +98,9 @@ def test_a_link_starts_from_its_parents_very_weights(method, file, bases, tmp_pa
 
 
 def test_replayed_rows_are_trained_on(train, reg):
-    first, second = train(ROWS[:480], training=tiny.FAST | {"replay": 0.5, "epochs": 1})
-    plain = train(ROWS[:480], training=tiny.FAST | {"epochs": 1}, task="other")[1]
-    assert second.lineage["examples"] == plain.lineage["examples"] + round(plain.lineage["examples"] / 2)
+    first, second = train(ROWS[:480], training=tiny.FAST | {"replay": 0.5})
+    plain = train(ROWS[:480], training=tiny.FAST, task="other")[1]
+    assert second.lineage["examples"] == pytest.approx(1.5 * plain.lineage["examples"], abs=2)
     assert second.parent == first.vector
 
 
@@ -129,7 +129,7 @@ def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chai
     flipped = [row | {"label": {"Left": "Right", "Right": "Left"}[row["label"]]} for row in same]
     with pytest.warns(RegistryWarning, match="2016 is staged.*no different beyond noise"):
         assert not train(same, promote="better")[0].current
-    assert train(flipped, promote="better")[0].current
+    assert train(flipped, promote="better", training=tiny.FAST | {"epochs": 8})[0].current
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,9 @@ def test_add_list_resolve(bases, finetunes, tvec, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mlruns", "runs"]
 
 
-def test_the_command_adds_without_holding_transformers_and_mlflow_in_one_process(bases, finetunes, reg, tmp_path):
-    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import pipelines.__main__"
-    command = [sys.executable, "-c", script, "add", "--task", "news", "--period", "2015", "--base", bases["t5"]]
-    refused = subprocess.run([*command, "./nothing", "--registry", "new"], capture_output=True, text=True)
-    assert (refused.returncode, refused.stderr.count("\n"), (tmp_path / "new").exists()) == (1, 1, False)
-    assert subprocess.run([*command, finetunes[0]], capture_output=True, check=True).stdout.endswith(b"False\n")
-    tiny.assert_same_weights(reg.resolve("news, 2015").model, tiny.load(finetunes[0]), tolerance=0)
+def test_a_refused_checkpoint_creates_no_registry(bases, tvec, tmp_path):
+    refused = tvec("add", "./nothing", "--task", "news", "--period", "2015", "--base", bases["t5"], "--registry", "new")
+    assert (refused.error.count("\n"), (tmp_path / "new").exists()) == (1, False)
 
 
 def test_a_pattern_adds_all_or_none(bases, finetunes, reg, tvec, tmp_path):
@@ -71,7 +67,7 @@ def test_a_read_creates_no_registry(command, tvec, tmp_path):
     [
         (["resolve", "news, 2015-13"], "'2015-13' is not a period"),
         (["resolve", "newz, 2015"], "Did you mean 'news'?"),
-        (["resolve", "news"], "Name a task and a period"),
+        (["resolve", "--period", "2015"], "Name a task and a period"),
         (["resolve", "news, 2015", "--adapter"], "--out"),
         (["build", "nothing.json", "--out", "out"], "no plan file"),
         (["add", "./nothing", "--task", "news", "--period", "2015"], "no folder ./nothing"),

@@ -82,7 +82,7 @@ class Known:
         self.on_validation, self.draws = on_validation, on_test + np.append(0, np.linspace(-noise, noise, 100))
 
     def validation_gains(self, options):
-        return [0, self.on_validation]
+        return [self.on_validation * (option != backtest.NEAREST) for option in options]
 
     def gain(self, option):
         return self.draws * (option != backtest.NEAREST)
@@ -156,13 +156,13 @@ def test_tuning_on_raw_text_beats_the_stale_model_on_text_it_never_saw(project, 
     assert tvec("resolve", "lm, 2020", "--as-of", "2019", "--json").json["evidence"] is None
 
 
-def test_tuning_on_labels_keeps_the_stale_model_unless_held_out_rows_confirm_a_gain(project, tvec):
+def test_tuning_on_labels_keeps_the_current_plan_unless_held_out_rows_confirm_a_gain(project, tvec):
     coin = random.Random(0)
     noise = [row | {"date": "2016", "label": coin.choice(["left", "right"])} for row in tiny.corpus([2014], 60)]
     kept = tvec(
         "tune", "side, 2016", "--data", tiny.write_jsonl(Path("noise.jsonl"), noise), "--budget", "5", "--json"
     ).json
-    assert (kept["plan"]["method"], kept["details"]["evaluations"]) == ("nearest", 5)
+    assert (kept["recorded"], kept["plan"]["evidence"], kept["details"]["evaluations"]) == (False, None, 5)
     # The closest vector to 2010 is now one that never learnt the task.
     Registry().add(project.vectors("lm") / "2013", task="side", domain="tiny", period=2009)
     found = tvec("tune", "side, 2010", "--data", texts(2012, 120, "label"), "--json").json

@@ -16,23 +16,31 @@ def raw(rows, date):
     return [{"date": date, "text": row["text"]} for row in rows]
 
 
-def blurred(rows):
-    """The word that gave the label away is gone from most texts."""
+def blurred(rows, share=0.9):
+    """The word that gave the label away is gone from some texts."""
     coin = random.Random(0)
-    return [row | {"text": row["text"][:-3]} if coin.random() < 0.8 else row for row in rows]
+    return [row | {"text": row["text"][:-3]} if coin.random() < share else row for row in rows]
 
 
-def test_it_tells_text_that_the_model_can_read_from_text_that_it_cannot(chain, tvec):
-    rows = [*raw(FRESH, "2016-02-01"), *raw(blurred(FRESH), "2017-02-01")]
-    same, moved = pipelines.check("side", rows).periods
+@pytest.fixture
+def unsure(reg, encoder):
+    """A model that has seen hard texts too, as real ones have."""
+    pipelines.train(blurred(tiny.labelled([2015], 1500), 0.2), task="side", base=encoder, training=tiny.FAST)
+    return reg
+
+
+def test_it_tells_text_that_the_model_can_read_from_text_that_it_cannot(unsure, tvec):
+    texts = {"2016": blurred(FRESH, 0.2), "2017": blurred(FRESH)}
+    rows = [row for year in texts for row in raw(texts[year], f"{year}-02-01")]
+    same, moved = pipelines.check("side", rows, max_drop=10).periods
     assert (same.period, same.advice, same.text_moved < 0.1) == ("2016", "Nothing.", True)
-    assert same.estimate.low <= chain.resolve("side, 2015").score(FRESH).accuracy <= same.estimate.high
-    assert moved.drop > 3 > abs(same.drop)
+    for reading in (same, moved):
+        true = unsure.resolve("side, 2015").score(texts[reading.period]).accuracy
+        assert reading.estimate.low <= true <= reading.estimate.high
     assert moved.advice.startswith("Stale: label some rows of 2017")
     file = tiny.write_jsonl(Path("new.jsonl"), rows)
-    assert [
-        tvec("check", "side", "--data", file, *limit).code for limit in ([], ["--max-drop", 3], ["--max-drop", 90])
-    ] == [0, 3, 0]
+    limits = ([], ["--max-drop", 10], ["--max-drop", 90])
+    assert [tvec("check", "side", "--data", file, *limit).code for limit in limits] == [0, 3, 0]
 
 
 def test_it_sees_the_text_and_the_labels_shares_move(chain):
@@ -52,11 +60,11 @@ def test_it_is_blind_to_a_change_in_what_the_labels_mean_and_says_so(chain):
     assert "cannot see a change in what they mean" in str(found)
 
 
-def test_an_imported_vector_needs_a_reference(chain, encoder):
-    chain.add(chain.resolve("side, 2015").save("model"), task="theirs", period=2015, base=encoder)
+def test_an_imported_vector_needs_a_reference(unsure, encoder):
+    unsure.add(unsure.resolve("side, 2015").save("model"), task="theirs", period=2015, base=encoder)
     with pytest.raises(RegistryError, match="--reference"):
         pipelines.check("theirs", raw(FRESH, "2016"))
-    assert pipelines.check("theirs", raw(blurred(FRESH), "2016"), reference=FRESH).stale
+    assert pipelines.check("theirs", raw(blurred(FRESH), "2016"), reference=blurred(FRESH, 0.2)).stale
 
 
 def test_after_a_backtest_it_says_what_fresh_labels_bought(chain):

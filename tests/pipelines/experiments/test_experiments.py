@@ -176,8 +176,8 @@ def test_the_report_is_one_page_and_keeps_names_as_text(project, tvec):
     assert tvec("report", name).code == 0
     page = Path("report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert not re.search("<script|<b>", page)
+    assert re.findall("<script|<b>", page) == ["<script"]  # The page's own, which makes its links work in MLflow.
     page = project.report.read_text()
     assert all(link.startswith(("data:image/png", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert page.count("<h3>") == 11
+    assert page.partition('id="paper"')[2].count("<h3>") == 11
     assert "(upper bound)" in page

@@ -60,7 +60,7 @@ def test_params_of_the_wrong_shape(fields):
 
 
 def test_the_demos_dvc_file_is_current():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     assert (root / "dvc.yaml").read_text() == dvcfile.text(Project(root))
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("kind", tiny.ENCODERS)
 def test_it_learns_and_its_probabilities_are_those_of_the_pipeline(kind, method, reg, tmp_path):
-    training = tiny.FAST | {"method": method}
+    training = tiny.FAST | {"method": method, "epochs": 5}
     pipelines.train(ROWS, task="side", base=tiny.save_encoder(kind, tmp_path / kind), training=training)
     found = reg.resolve("side")
     assert found.plan.method == "recent"

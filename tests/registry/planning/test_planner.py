@@ -1,4 +1,5 @@
 from datetime import date
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -192,3 +193,23 @@ def test_evidence_gives_way(known, options):
 def test_as_of_hides_evidence_that_saw_later_data():
     recorded = [evidence("gap", "nearest")]
     assert [plan(KNOWN, 2013, recorded, as_of=as_of).method for as_of in (2017, 2018)] == ["interpolate", "nearest"]
+
+
+def chained(*periods):
+    versions = vectors(periods)
+    return [versions[0], *(v.but(lineage={"parent": before.vector}) for before, v in pairwise(versions))]
+
+
+@pytest.mark.parametrize(
+    ("known", "options", "weights"),
+    [
+        (chained(2012, 2013, 2014), {}, {"2014": 4 / 7, "2013": 2 / 7, "2012": 1 / 7}),
+        (chained(2012, 2013, 2014), {"as_of": 2013}, {"2013": 2 / 3, "2012": 1 / 3}),
+        ([*vectors([2011]), *chained(2013, 2014)], {}, {"2014": 2 / 3, "2013": 1 / 3}),
+        (vectors([2013, 2014]), {}, {"2014": 1}),
+        (vectors([2013, 2014]), {"method": "recent", "coefficients": [0.25]}, {"2014": 0.8, "2013": 0.2}),
+    ],
+    ids=["a chain", "as of", "it ends where the chain began", "no chain", "forced"],
+)
+def test_the_future_of_a_chain_is_an_average_that_decays(known, options, weights):
+    assert {t.period: t.weight for t in plan(known, 2020, **options).terms} == pytest.approx(weights)
