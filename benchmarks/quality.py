@@ -7,7 +7,7 @@ processes may share the work. The arXiv series needs `TVEC_BENCH_ARXIV`, the pat
 import os
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -98,7 +98,7 @@ def quality(work: Path) -> Iterator[str]:
             yield _staleness_line(np.array(pairs))
 
 
-def shared(runs: dict[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+def shared(runs: Mapping[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:
     """Each run's result, from its file if it has one. One that another process holds is waited for last."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     for patience in (0, -1):

@@ -95,7 +95,10 @@ def publish(
         return merged.but(current=merged.current or (vacant and not merged.lineage.get("staged")))
 
     registered = backend.register([(v, trainer.drafts.held.get(v.vector)) for v in versions], settle)
+    trained = {version.vector for finetune in done.values() if finetune.run for version in finetune.versions}
     for version in registered:
+        if version.run and version.vector in trained and not version.retired:
+            tracker.link(version)
         if (objection := objections.get((version.slot, version.vector))) and not version.current:
             warn(
                 f"{version.task} {version.period} is staged, not promoted. {objection} "

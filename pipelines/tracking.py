@@ -13,13 +13,19 @@ from registry.interface import Backend, Tracker
 from registry.values.evidence import Evidence
 
 _LOG_SECONDS = 5
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f3c8d", "#999900")
 
 
 def run_of(tracker: Tracker, task: Task, record: Run) -> Any:
     """A finetune's run, with its parameters."""
     commit = {"mlflow.source.git.commit": record.git_commit} if record.git_commit else {}
     tags = {"domain": task.domain, "task": task.name, "period": record.parameters["period"]}
-    tags |= {"data_hash": record.data_hash, "device": record.device, **commit}
+    tags |= {
+        "data_hash": record.data_hash,
+        "device": record.device,
+        "mlflow.runColor": _colour(task, record.name),
+        **commit,
+    }
     run = tracker.run(f"{task.domain}.{task.name}", record.id, record.name, tags, record.started)
     tracker.log(run, record.parameters | {"data_hash": record.data_hash, "git_commit": record.git_commit}, {})
     return run
@@ -31,6 +37,8 @@ def replay(tracker: Tracker, task: Task, record: Run) -> Any:
     if run.info.status != "FINISHED":
         tracker.log_losses(run.info.run_id, record.losses, record.ended)
         tracker.end(run.info.run_id, when=record.ended)
+    if "mlflow.note.content" not in run.data.tags:
+        tracker.attach(run.info.run_id, "finetune.json", record.model_dump_json(indent=2).encode())
     return run
 
 
@@ -46,7 +54,12 @@ def record_evidence(backend: Backend, findings: Sequence[Evidence]) -> None:
             f"tune {evidence.period}" if evidence.period else f"backtest {evidence.scope}",
             {"evidence.json": evidence.to_bytes()},
             dict(zip(("gain", "gain_low", "gain_high"), (evidence.gain, *evidence.interval), strict=True)),
-            {"domain": series.domain, "task": series.task, "mlflow.note.content": evidence.summary},
+            {
+                "domain": series.domain,
+                "task": series.task,
+                **({"period": evidence.period} if evidence.period else {}),
+                "mlflow.note.content": evidence.summary,
+            },
         )
 
 
@@ -60,6 +73,11 @@ def live(backend: Backend, task: Task) -> Iterator[Callable[[Run], None]]:
         logger.send("FAILED")
         raise
     logger.send("FINISHED")
+
+
+def _colour(task: Task, name: str) -> str:
+    """Neighbouring periods get colours that lie far apart. MLflow would pick them at random."""
+    return _COLOURS[sorted(task.periods).index(name) % len(_COLOURS)] if name in task.periods else "#555555"
 
 
 class _Live:

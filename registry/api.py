@@ -14,6 +14,7 @@ from registry.errors import ConflictError, DamagedError, GateError, InputError, 
 from registry.files import StrPath, read_at_most
 from registry.operations import sync
 from registry.operations.gc import Collected, collect
+from registry.operations.recover import recover
 from registry.operations.verify import Problem, verify
 from registry.planning import selection
 from registry.planning.choices import plan_of
@@ -155,8 +156,8 @@ class Registry:
         """All versions, oldest first within each period."""
         asked = Query.of(query, **which)
         snapshot = self._location.catalog.read() if asked == Query() else self._location.read()
-        for fault in snapshot.faults.values():
-            warn(fault)
+        for message in dict.fromkeys(trouble.message for trouble in snapshot.troubles):
+            warn(message)
         return Versions(selection.versions_of(snapshot.index, asked))
 
     def show(
@@ -259,18 +260,19 @@ class Registry:
             ours = self._location.catalog.read().index
             return selection.needed_for(asked, theirs, ours, partial(evidence_in, lambda: remote, theirs))
 
-        transfer = sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
-        self._backend.objects.forget()
-        return transfer
+        return sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
 
     def verify(self) -> builtins.list[Problem]:
         """Hash all that the kept versions need, and return what is wrong."""
         return verify(self._location)
 
     def gc(self, *, dry_run: bool = False) -> Collected:
-        """Delete what no kept version needs."""
-        self._backend.objects.forget()
+        """Delete the objects of retired versions, and what interrupted commands left. It works in a bucket too."""
         return collect(self._location, dry_run)
+
+    def recover(self) -> builtins.list[Version]:
+        """Bring back from the store whatever MLflow has lost or had edited, and return the versions."""
+        return Versions(selection.versions_of(recover(self._location), Query()))
 
     @staticmethod
     def _select(

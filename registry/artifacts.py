@@ -18,7 +18,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from registry.api import Registry
-from registry.catalog.server import RUNS_URI, VECTOR_URI
+from registry.catalog.spelling import RUNS_URI, VECTOR_URI
 from registry.files import read_json
 from registry.planning.choices import plan_of
 from registry.values.manifest import TaskSpec

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
-from registry.catalog.server import MlflowCatalog
+from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.tracker import Tracker
-from registry.errors import StoreError
+from registry.catalog.troubled import plans_in
 from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.resolved import Resolved
@@ -78,9 +78,7 @@ class Backend:
         """Add checkpoints from folders or the hub."""
         from registry.operations.add import add
 
-        versions = add(self.location, addition)
-        self.objects.forget()
-        return versions
+        return add(self.location, addition)
 
     def register(
         self, drafted: Iterable[tuple[Version, "Draft | None"]], settle: Callable[[Version, Index], Version | None]
@@ -119,10 +117,8 @@ class Backend:
 
     def mlflow(self) -> MlflowCatalog:
         """The MLflow that runs are logged to. A folder's is created if need be."""
-        self.location.check_writable()
-        catalog = self.location.catalog
-        assert isinstance(catalog, MlflowCatalog)
-        if isinstance(catalog, FolderCatalog) and not catalog.exists():
+        catalog = self.location.mlflow
+        if isinstance(catalog, FolderCatalog) and not catalog.database.exists():
             with self.location.store.lock():
                 catalog.create()
         return catalog
@@ -131,17 +127,8 @@ class Backend:
         tasks: Collection[str] = {query.task for query in queries if query.task}
         snapshot = self.location.read({*tasks, LM})
         if not {series.task for series in snapshot.index.series}.issuperset(tasks):
-            snapshot = self.location.read()  # For the suggestion of another task.
-        planner, plans = self.planner(snapshot.index), []
-        for query in queries:
-            for series, fault in snapshot.faults.items():
-                if query.domain in (None, series.domain) and query.task == series.task:
-                    raise StoreError(fault)
-            plans.append(planner.plan(query))
-            lm = Series(domain=plans[-1].domain, task=LM, base=plans[-1].base)
-            if lm in snapshot.faults and plans[-1].method in ("analogy", "nearest"):
-                raise StoreError(snapshot.faults[lm])
-        return plans, snapshot.index
+            snapshot = self.location.read()  # For the suggestion of another task, or the news that its model is lost.
+        return plans_in(snapshot, queries, self.planner), snapshot.index
 
 
 def evidence_in(store: Callable[[], Store], index: Index, series: Series) -> list[Evidence]:

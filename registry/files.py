@@ -1,12 +1,15 @@
 """Files and folders that appear whole or not at all."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +17,8 @@ from registry.errors import InputError, RegistryError
 from registry.values.documents import Document, parse_json
 
 StrPath: TypeAlias = str | os.PathLike[str]
+ABANDONED_SECONDS = 3600
+"""An unfinished file or folder that has not changed for this long has lost its writer."""
 
 
 def read_at_most(path: Path, limit: int) -> bytes:
@@ -83,29 +88,45 @@ def new_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path, marker: str) -> Iterator[Path]:
-    """Fill a folder beside `path`, then swap it in.
+    """Fill a folder beside `path`, flush it to the disk, then swap it in. Of two at once, the later wins.
 
     The file `marker` lists what was written. A folder is replaced only if it holds nothing else.
     """
     path = path.resolve()
-    _check_replaceable(path, marker)
     temporary, old = _unused(path.parent), _unused(path.parent)
-    temporary.mkdir()
+    with _alone_in(path.parent):
+        _check_replaceable(path, marker)
     try:
+        temporary.mkdir()
         yield temporary
         (temporary / marker).write_text(json.dumps({"files": _contents(temporary)}))
-        _check_replaceable(path, marker)
-        if path.exists():
-            path.rename(old)
-        try:
-            temporary.rename(path)
-        except BaseException:
-            if old.exists():
-                old.rename(path)
-            raise
-        shutil.rmtree(old, ignore_errors=True)
+        for written in (*temporary.rglob("*"), temporary):
+            _sync(written)
+        with _alone_in(path.parent):
+            _check_replaceable(path, marker)
+            try:
+                if path.exists():
+                    path.rename(old)
+                temporary.rename(path)
+            except BaseException:
+                if old.exists() and not path.exists():
+                    old.rename(path)
+                raise
+        _sync(path.parent)
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        for leftover in (temporary, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Network file systems may not lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _check_replaceable(path: Path, marker: str) -> None:
@@ -130,7 +151,17 @@ def _contents(folder: Path) -> list[str]:
 
 def _unused(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
+    _sweep(folder)
     return folder / f".partial-{uuid.uuid4().hex}"
+
+
+@lru_cache(maxsize=1024)
+def _sweep(folder: Path) -> None:
+    """Remove what killed processes left here, once in the life of this one."""
+    for path in folder.glob(".partial-" + "[0-9a-f]" * 32 + "*"):
+        with suppress(OSError):
+            if time.time() - max(part.stat().st_ctime for part in (path, *path.rglob("*"))) > ABANDONED_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _sync(path: Path) -> None:

@@ -9,9 +9,10 @@ from registry.catalog.tracker import Tracker
 from registry.files import StrPath
 from registry.operations.add import Addition, base_name_of
 from registry.resolved import Resolved, merge_of
+from registry.store.cache import cache_folder
+from registry.store.cached import CachedBucket
 from registry.store.folder import FolderStore
 from registry.store.objects import Store, blob_key, manifest_key
-from registry.store.s3 import CachedBucket, cache_folder
 from registry.weights import geometry
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import config_of, fetch

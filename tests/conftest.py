@@ -134,3 +134,11 @@ def _chain(encoder, new_registry, tmp_path_factory):
 def chain(_chain, tmp_path):
     """A registry, in the working directory, of four years of an encoder that were trained one from the other."""
     return Registry(shutil.copytree(_chain, tmp_path / "mlruns"))
+
+
+@pytest.fixture
+def client(reg):
+    """MLflow's own client, with which a test does what a user would in the UI."""
+    from registry.catalog.client import client_for
+
+    return client_for(reg._location.catalog.uri)

@@ -6,7 +6,7 @@ import time
 import sqlalchemy
 from mlflow.store.model_registry.dbmodels import models
 
-from registry.catalog.records import MODEL_TAG, tags_of
+from registry.catalog.spelling import FORMAT_TAG, tags_of
 from registry.values.documents import digest
 from registry.values.version import Version
 
@@ -24,15 +24,17 @@ def fill(uri):
     }
     for series in range(50):
         name = f"crowd.task{series}.t5"
-        rows["RegisteredModel"].append({"name": name, "last_updated_time": 1})
-        rows["RegisteredModelTag"].append({"name": name, "key": MODEL_TAG, "value": "1"})
+        rows["RegisteredModel"].append({"name": name, "creation_time": 1, "last_updated_time": 1})
+        rows["RegisteredModelTag"].append({"name": name, "key": FORMAT_TAG, "value": "1"})
         for number in range(1, 101):
             period, own = f"{1900 + number}", {"name": name, "version": number}
             version = Version(
                 domain="crowd", task=f"task{series}", base=digest(0), base_name="t5", period=period, vector=digest(own)
             )
-            rows["ModelVersion"].append(own | {"last_updated_time": 1, "source": "tvec://vectors/"})
-            rows["ModelVersionTag"] += [own | {"key": key, "value": value} for key, value in tags_of(version).items()]
+            rows["ModelVersion"].append(own | {"last_updated_time": 1, "source": f"tvec://vectors/{version.vector}"})
+            rows["ModelVersionTag"] += [
+                own | {"key": key, "value": value} for key, value in tags_of(version, False).items()
+            ]
             rows["RegisteredModelAlias"].append(own | {"alias": period})
     with sqlalchemy.create_engine(uri).begin() as connection:
         for table, values in rows.items():

@@ -22,7 +22,7 @@ _COMMANDS: list[Callable[..., None]] = [
         versions.promote,
         versions.retire,
     ),
-    *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.ui),
+    *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.recover, sharing.ui),
     *(serving.serve, serving.predict),
     *(projects.init, projects.split, projects.repro),
     *(evidence.score, measuring.check, measuring.backtest, measuring.tune, evidence.evidence, evidence.withdraw),

@@ -9,12 +9,17 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from registry.catalog.records import ModelRecord, Snapshot, VersionRecord, snapshot_of
-from registry.catalog.server import MlflowCatalog, client_for
+from registry.catalog.client import client_for
+from registry.catalog.ledger import FOLDER, Ledger
+from registry.catalog.mlflow_catalog import MlflowCatalog
+from registry.catalog.reading import Reading
+from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
 from registry.errors import StoreError
 from registry.files import new_file, read_at_most, write_file
+from registry.store.folder import FolderStore
 from registry.values.documents import Document
 from registry.values.index import Index
 
@@ -31,29 +36,40 @@ class FolderCatalog(MlflowCatalog):
 
     def __init__(self, root: Path) -> None:
         self.root, self.database, self.journal = root, root / DATABASE, root / "journal.json"
-        super().__init__(sqlite_uri(self.database))
+        super().__init__(sqlite_uri(self.database), lambda: FolderStore(root / "store"))
 
     def exists(self) -> bool:
-        """Whether the folder is a registry."""
-        marker = self.root / MARKER
-        return marker.is_file() and bool(Marker.parse(read_at_most(marker, Marker.limit), marker))
+        """Whether the folder is a registry, or has the store of one."""
+        if (marker := self.root / MARKER).is_file():
+            return bool(Marker.parse(read_at_most(marker, Marker.limit), marker))
+        return (self.root / "store" / FOLDER).is_dir()
 
     def create(self) -> None:
         """Make the folder a registry. The caller holds the store's lock. A kill leaves no half-made database."""
         if not self.database.exists():
             with new_file(self.database) as temporary, self.explained():
                 client_for(sqlite_uri(temporary)).search_registered_models(max_results=1)
-        if not self.exists():
+            vars(self).pop("client", None)
+        if not (self.root / MARKER).is_file():
             write_file(self.root / MARKER, Marker().to_bytes())
 
-    def read(self, tasks: Collection[str] = ()) -> Snapshot:
+    def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
         if not self.exists():
             return Snapshot()
         # A write that was under way at any time during the read is seen at one end of it.
-        early, snapshot, late = self._pending(), self._committed(), self._pending()
+        early, snapshot, late = self._pending(), super().read((), fresh), self._pending()
+        if not snapshot.index.versions and not self.database.exists():
+            return Snapshot(troubles=(Trouble(f"{self.database} is missing. Restore it, or run `tvec recover`."),))
         if not (pending := late or early):
             return snapshot
-        return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), snapshot.faults)
+        # What looks wrong half-way through a write is not.
+        troubles = tuple(trouble for trouble in snapshot.troubles if trouble.series not in pending.series)
+        return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), troubles)
+
+    def missing(self, ledger: Ledger) -> tuple[list[Reading], list[Trouble]]:
+        """No other catalog uses this store, so the model was lost, and its ledger stands for it."""
+        counted = ledger.model_copy(update={"changes": max(ledger.changes, 1)})
+        return [Reading(ModelRecord(ledger.name, 0, {}, {}, []), counted)], []
 
     def write(self, changes: Index) -> None:
         """Record some changes.
@@ -62,16 +78,13 @@ class FolderCatalog(MlflowCatalog):
         """
         vars(self).pop("client", None)  # The folder may have been replaced since the last write.
         self.create()
-        self._finish()
+        if pending := self._pending():
+            super().write(pending)
         if changes.versions or changes.evidence:
             self.client  # noqa: B018 - a database that MLflow refuses must not gain a journal
             write_file(self.journal, changes.sealed())
-            self._finish()
-
-    def _finish(self) -> None:
-        if pending := self._pending():
-            self._apply(pending, self._committed().index)
-            self.journal.unlink()
+        super().write(changes)
+        self.journal.unlink(missing_ok=True)
 
     def _pending(self) -> Index | None:
         with suppress(FileNotFoundError):
@@ -82,9 +95,9 @@ class FolderCatalog(MlflowCatalog):
             )
         return None
 
-    def _committed(self) -> Snapshot:
+    def records(self, tasks: Collection[str], fresh: bool) -> list[ModelRecord]:
         if not self.database.exists():
-            return Snapshot()
+            return []
         try:
             # Read-write mode creates nothing, and lets SQLite roll back what a killed writer left.
             with closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)) as connection:
@@ -93,15 +106,13 @@ class FolderCatalog(MlflowCatalog):
                 stamp = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, self.root.glob(f"{DATABASE}*"))]
                 stamp.append(connection.execute(_ALIASES_AND_REVISIONS).fetchone())
                 cached = _cache(self.database)
-                if cached.get("stamp") != stamp:
-                    cached.update(snapshot=snapshot_of(read_records(connection)), stamp=stamp)
+                if fresh or cached.get("stamp") != stamp:
+                    cached.update(records=read_records(connection), stamp=stamp)
         except (sqlite3.Error, FileNotFoundError) as error:
             raise StoreError(
-                f"{self.database} cannot be read ({error}). Restore it, or pull into a new folder."
+                f"{self.database} cannot be read ({error}). Move it away, and run `tvec recover`."
             ) from None
-        snapshot = cached["snapshot"]
-        assert isinstance(snapshot, Snapshot)
-        return snapshot
+        return list(cached["records"])
 
 
 # File times are too coarse to tell apart two writes in quick succession.
@@ -113,7 +124,7 @@ _ALIASES_AND_REVISIONS = """
 
 
 @lru_cache(maxsize=8)
-def _cache(database: Path) -> dict[str, object]:
+def _cache(database: Path) -> dict[str, Any]:
     """Shared by every `Registry` of this process, as `registry.resolve` makes a new one each time."""
     return {}
 
@@ -121,7 +132,7 @@ def _cache(database: Path) -> dict[str, object]:
 def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
     """Every registered model in MLflow's tables."""
     models = {
-        name: ModelRecord(name, {}, {}, []) for (name,) in connection.execute("SELECT name FROM registered_models")
+        name: ModelRecord(name, 0, {}, {}, []) for (name,) in connection.execute("SELECT name FROM registered_models")
     }
     tags: dict[str, dict[str, str]] = defaultdict(dict)
     aliases: dict[str, dict[str, int]] = defaultdict(dict)
@@ -132,9 +143,12 @@ def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
         aliases[name][alias] = number
     for name, number, tag, value in connection.execute("SELECT name, version, key, value FROM model_version_tags"):
         version_tags[name, number][tag] = value
-    live = "SELECT name, version, run_id FROM model_versions WHERE current_stage != 'Deleted_Internal'"
-    for name, number, run in connection.execute(live):
-        models[name].versions.append(VersionRecord(number, run, version_tags[name, number]))
+    live = """
+        SELECT name, version, source, run_id, description FROM model_versions
+        WHERE current_stage != 'Deleted_Internal' ORDER BY version
+    """
+    for name, number, source, run, text in connection.execute(live):
+        models[name].versions.append(VersionRecord(number, source or "", run, text or "", version_tags[name, number]))
     return [model._replace(tags=tags[name], aliases=aliases[name]) for name, model in sorted(models.items())]
 
 

@@ -1,21 +1,23 @@
 """From a registry's location to its catalog and store."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from registry.catalog.client import without_password
 from registry.catalog.folder import MARKER, FolderCatalog
+from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.pushed import PushedCatalog, read_only
 from registry.catalog.records import Catalog, Snapshot
-from registry.catalog.server import MlflowCatalog
+from registry.catalog.server import ServerCatalog
 from registry.errors import InputError, ResolveError
 from registry.files import StrPath
+from registry.store.cached import CachedBucket
 from registry.store.folder import FolderStore
 from registry.store.objects import Store
-from registry.store.s3 import Bucket, CachedBucket
+from registry.store.s3 import Bucket
 from registry.values.index import Index
 
 
@@ -28,7 +30,7 @@ class Location:
         if self.address.startswith("s3://"):
             self.catalog = PushedCatalog(Bucket(self.address))
         elif self.address.startswith(("http://", "https://")):
-            self.catalog = MlflowCatalog(self.address)
+            self.catalog = ServerCatalog(self.address, lambda: self.origin)
         elif "://" in self.address:
             scheme = self.address.partition("://")[0]
             raise InputError(f"A registry is a folder, an s3:// URL or an MLflow server's URL, not {scheme}://.")
@@ -39,8 +41,7 @@ class Location:
             self.address = str(self.catalog.root)
 
     def __str__(self) -> str:
-        """Without any password."""
-        return re.sub(r"://[^/]*@", "://", self.address)
+        return without_password(self.address)
 
     @cached_property
     def store(self) -> Store:
@@ -72,17 +73,24 @@ class Location:
         if isinstance(self.catalog, PushedCatalog):
             raise read_only(self)
 
+    @property
+    def mlflow(self) -> MlflowCatalog:
+        """The catalog of a registry that can be changed."""
+        self.check_writable()
+        assert isinstance(self.catalog, MlflowCatalog)
+        return self.catalog
+
     @contextmanager
     def editing(self) -> Iterator[tuple[Index, Callable[[Index], Index]]]:
         """The index, held still, and a function that replaces it and returns it as the catalog now has it."""
         self.check_writable()
         with self.store.lock() as still_held:
-            before = self.catalog.read().index
+            before = self.catalog.read(fresh=True).index
 
             def commit(after: Index) -> Index:
                 still_held()
                 self.catalog.write(after.changes_since(before))
-                return self.catalog.read().index
+                return self.catalog.read(fresh=True).index
 
             yield before, commit
 

@@ -1,12 +1,14 @@
 """The catalog of a pushed registry: one index in S3, and the last copy of it for when S3 is out of reach."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NoReturn
 
 from registry.catalog.records import Catalog, Snapshot
 from registry.errors import InputError, StoreError, warn
 from registry.files import read_at_most, write_file
-from registry.store.s3 import Bucket, UnreachableError, cache_folder
+from registry.store.cache import cache_folder
+from registry.store.s3 import Bucket, UnreachableError
 from registry.values.documents import digest
 from registry.values.index import Index
 
@@ -20,12 +22,13 @@ class PushedCatalog(Catalog):
         self.bucket = bucket
         self._last: tuple[bytes, Snapshot] | None = None
 
-    def read(self, tasks: Collection[str] = ()) -> Snapshot:
+    def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
         copy = cache_folder() / "indexes" / f"{digest(self.bucket.address)}.json"
+        at_hand = not fresh and copy.is_file()
         try:
-            data = self.bucket.read(INDEX_KEY, Index.limit)
+            data = (self.bucket.hurried() if at_hand else self.bucket).read(INDEX_KEY, Index.limit)
         except UnreachableError:
-            if not copy.is_file():
+            if not at_hand:
                 raise
             warn(f"{self.bucket} cannot be reached. This answer comes from the offline cache, and may be out of date.")
             data = read_at_most(copy, Index.limit)
@@ -33,7 +36,8 @@ class PushedCatalog(Catalog):
             raise not_pushed(self.bucket)
         if not self._last or self._last[0] != data:
             self._last = (data, Snapshot(parse_index(data, self.bucket)))
-            write_file(copy, data)
+            with suppress(OSError):  # The cache may be read-only.
+                write_file(copy, data)
         return self._last[1]
 
     def write(self, changes: Index) -> NoReturn:

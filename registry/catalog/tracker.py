@@ -3,9 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
-from registry.catalog.folder import FolderCatalog
-from registry.catalog.server import RUNS_URI, MlflowCatalog
+from registry.catalog.mlflow_catalog import MlflowCatalog
+from registry.catalog.spelling import RUNS_URI
+from registry.values.version import Version
+
+NOTE = "mlflow.note.content"
 
 
 class Tracker:
@@ -18,13 +22,30 @@ class Tracker:
         self.catalog, self.client = catalog, catalog.client
 
     def run(self, experiment: str, record: str, name: str, tags: Mapping[str, str], started: int | None = None) -> Any:
-        """The run with this record, which is created if there is none."""
+        """The run with this record. It is created if there is none, and restored if it was deleted."""
+        from mlflow.entities import ViewType
+
         with self.catalog.explained():
             experiment_id = self._experiment(experiment)
-            found = self.client.search_runs([experiment_id], f"tags.record = '{record}'", max_results=1)
-            return (
-                found[0] if found else self.client.create_run(experiment_id, started, {**tags, "record": record}, name)
-            )
+            found = self.client.search_runs([experiment_id], f"tags.record = '{record}'", ViewType.ALL, max_results=1)
+            if not found:
+                return self.client.create_run(experiment_id, started, {**tags, "record": record}, name)
+            if found[0].info.lifecycle_stage != "active":
+                self.client.restore_run(found[0].info.run_id)
+            return found[0]
+
+    def link(self, version: Version) -> None:
+        """Describe a version's run, with a link to the version."""
+        page = f"#/models/{quote(version.name)}/versions/{version.number}"
+        text = f"The finetune for {version.period}. It gave [version {version.number} of {version.name}]({page})."
+        with self.catalog.explained():
+            if self.client.get_run(version.run).data.tags.get(NOTE, "The finetune").startswith("The finetune"):
+                self.client.set_tag(version.run, NOTE, text)
+
+    def attach(self, run_id: str, name: str, data: bytes) -> None:
+        """Log a text file as a run's artifact."""
+        with self.catalog.explained():
+            self.client.log_text(run_id, data.decode(), name)
 
     def log(self, run: Any, parameters: Mapping[str, object], metrics: Mapping[str, float]) -> None:
         """Log the parameters and metrics that the run does not have yet."""
@@ -60,16 +81,21 @@ class Tracker:
         run = self.run(experiment, record, name, tags)
         if run.info.status != "FINISHED":
             self.log(run, {}, metrics)
-            with self.catalog.explained():
-                for file, data in files.items():
-                    self.client.log_text(run.info.run_id, data.decode(), file)
+            for file, data in files.items():
+                self.attach(run.info.run_id, file, data)
             self.end(run.info.run_id)
 
     def _experiment(self, name: str) -> str:
+        # Without its kind, MLflow opens an experiment on its pages for tracing.
+        tags = {
+            "mlflow.experimentKind": "custom_model_development",
+            NOTE: "Runs of time-vectors. Each period's current version is under [Models](#/models).",
+        }
         if (found := self.client.get_experiment_by_name(name)) is None:
             # MLflow would record an absolute path, which a moved project loses.
-            artifacts = RUNS_URI + name if isinstance(self.catalog, FolderCatalog) else None
-            return str(self.client.create_experiment(name, artifacts))
+            return str(self.client.create_experiment(name, None if self.catalog.server else RUNS_URI + name, tags))
         if found.lifecycle_stage != "active":
             self.client.restore_experiment(found.experiment_id)
+        for tag in tags.keys() - found.tags.keys():
+            self.client.set_experiment_tag(found.experiment_id, tag, tags[tag])
         return str(found.experiment_id)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from registry.cli.shell import Base, Domain, Json, Query, Variant, Where, emit, megabytes, opened, say
+from registry.cli.versions import print_versions
 from registry.errors import InputError
 
 Url = Annotated[str, Argument(help="s3://bucket/prefix")]
@@ -71,19 +72,32 @@ def gc(
     registry: Where = None,
     as_json: Json = False,
 ) -> None:
-    """Delete what no kept version needs."""
+    """Delete the objects of retired versions, and what interrupted commands left."""
     freed = opened(registry).gc(dry_run=dry_run)
     text = f"{'Would free' if dry_run else 'Freed'} {megabytes(freed.bytes)} in {len(freed.files)} files."
     emit(as_json, {**freed._asdict(), "dry_run": dry_run}, text)
 
 
-def ui(host: Host = "127.0.0.1", port: Port = 5000, registry: Where = None) -> None:
+def recover(registry: Where = None, as_json: Json = False) -> None:
+    """Bring back from the store whatever MLflow has lost, or had edited."""
+    print_versions(opened(registry).recover(), as_json)
+
+
+def ui(
+    host: Host = "127.0.0.1",
+    port: Port = 5000,
+    allowed_hosts: Annotated[str | None, Option(help="For MLflow: the names that it may be opened by.")] = None,
+    cors_allowed_origins: Annotated[str | None, Option(help="For MLflow: the same, as origins.")] = None,
+    registry: Where = None,
+) -> None:
     """Browse runs and vectors in the MLflow UI."""
     from registry.catalog.folder import FolderCatalog
 
     location = opened(registry)._location
     if not isinstance(location.catalog, FolderCatalog):
         raise InputError(f"{location} is not a folder. An MLflow server is its own UI; pull a pushed registry first.")
+    if not location.catalog.database.exists() and location.read().index.versions:
+        opened(registry).recover()
     location.read()
     say(f"The MLflow UI is starting at http://{host}:{port}/#/models")
     command = [
@@ -98,6 +112,8 @@ def ui(host: Host = "127.0.0.1", port: Port = 5000, registry: Where = None) -> N
     ]
     # By default MLflow starts 16 processes, and a folder for artifacts wherever it is run.
     command += ["--workers", "1", "--no-serve-artifacts", "--default-artifact-root", "tvec://runs/"]
+    command += [f"--allowed-hosts={allowed_hosts}"] if allowed_hosts else []
+    command += [f"--cors-allowed-origins={cors_allowed_origins}"] if cors_allowed_origins else []
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
     os.execve(sys.executable, [sys.executable, "-m", *command], environment)
 

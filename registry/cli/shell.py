@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -85,6 +86,8 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
         else:
             usual(message, category, *where, **named)
 
+    # As an exception, so that unfinished files are removed and locks are given back.
+    on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with warnings.catch_warnings():
         warnings.simplefilter("default", RegistryWarning)
         warnings.showwarning = show
@@ -93,3 +96,5 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
         except (RegistryError, OSError) as error:
             say(f"Error: {error}")
             sys.exit(1)
+        finally:
+            signal.signal(signal.SIGTERM, on_term)

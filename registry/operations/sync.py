@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from registry.catalog.location import Location
 from registry.catalog.pushed import INDEX_KEY, not_pushed, parse_index
-from registry.errors import DamagedError, StoreError, some, warn
+from registry.errors import DamagedError, StoreError, warn
 from registry.operations.reconcile import Side, reconcile
 from registry.operations.verify import damaged_evidence
+from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
 from registry.values.documents import digest
@@ -36,24 +37,22 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
     location.read()
     remote.check_exists()
     with location.editing() as (ours, _):
-        _refuse_faults(location)
-        store, seen = location.origin, _seen(location, remote)
+        _settle(location)
+        store, seen, lock = location.origin, _seen(location, remote), lease.state(remote)
         objects = size = 0
         for attempt in range(_ATTEMPTS):
             found = remote.read_tagged(INDEX_KEY, Index.limit)
             theirs = parse_index(found[0], remote) if found else Index()
             merged = reconcile(theirs, ours, seen, winner)
-            wanted = Index(versions=tuple(v for v in merged.versions if ours.find(v))).objects
-            sizes = remote.sizes()
-            missing = list(remote.problems(wanted)) if repair else _absent(store, remote, wanted, sizes)
-            size += _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
-            objects += len(missing)
-            for reference in ours.evidence:
-                if repair or blob_key(reference.id) not in sizes:
-                    remote.put_small_blob(store.small_blob(reference.id))
+            wanted = Index(versions=tuple(v for v in merged.versions if ours.find(v)), evidence=ours.evidence)
+            more = _upload(store, remote, wanted, repair)
+            objects, size = objects + more[0], size + more[1]
             if len(data := merged.sealed()) > Index.limit:
                 raise StoreError(f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix.")
             if (found and data == found[0]) or remote.write_if(INDEX_KEY, data, found[1] if found else None):
+                if str(store) != str(remote) and lease.was_held_since(remote, lock):
+                    with remote.lock():  # A `gc` that read the old index may have taken what the new one needs.
+                        _upload(store, remote, wanted, repair=False)
                 # What the remote changed has not reached this registry, so only our side counts as seen.
                 _remember(location, remote, seen.with_versions(ours.versions))
                 return Transfer(objects, size, len(merged.changes_since(theirs).versions))
@@ -68,7 +67,7 @@ def pull(location: Location, remote: Bucket, winner: Side | None, select: Callab
         raise not_pushed(remote)
     theirs = select(parse_index(data, remote))
     with location.editing() as (ours, commit):
-        _refuse_faults(location)
+        _settle(location)
         store, seen = location.origin, _seen(location, remote)
         merged = reconcile(ours, theirs, seen, winner)
         offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
@@ -106,17 +105,34 @@ def _is_listed(sizes: dict[str, int], blob: Blob) -> bool:
     return sizes.get(blob_key(blob.sha256)) == blob.size
 
 
-def _refuse_faults(location: Location) -> None:
-    if faults := location.catalog.read().faults:
-        raise StoreError(some(faults.values(), 1))
+def _settle(location: Location) -> None:
+    """Only a state that is beyond doubt is exchanged."""
+    location.mlflow.confirm()
+    snapshot = location.catalog.read(fresh=True)
+    if faults := [
+        t.message for t in snapshot.troubles if t.fatal and (not t.version or t.series in snapshot.index.series)
+    ]:
+        raise StoreError(faults[0])
 
 
-def _seen_key(remote: Bucket) -> str:
-    return f"remotes/{digest(remote.address)}.json"
+def _upload(store: Store, remote: Bucket, wanted: Index, repair: bool) -> tuple[int, int]:
+    """Copy the objects and evidence that a bucket lacks. Returns the number of objects, and their bytes."""
+    sizes = {key: entry.size for key, entry in remote.listing().items()}
+    missing = list(remote.problems(wanted.objects)) if repair else _absent(store, remote, wanted.objects, sizes)
+    size = _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
+    for reference in wanted.evidence:
+        if repair or blob_key(reference.id) not in sizes:
+            remote.put_small_blob(store.small_blob(reference.id))
+    return len(missing), size
+
+
+def _seen_key(location: Location, remote: Bucket) -> str:
+    workspace = location.mlflow.workspace
+    return f"remotes/{digest([remote.address, workspace] if workspace else remote.address)}.json"
 
 
 def _seen(location: Location, remote: Bucket) -> Index:
-    if (data := location.origin.read(_seen_key(remote), Index.limit)) is None:
+    if (data := location.origin.read(_seen_key(location, remote), Index.limit)) is None:
         return Index()
     try:
         return Index.unseal(data, f"The record of the last exchange with {remote}", "It is made anew.")
@@ -126,4 +142,4 @@ def _seen(location: Location, remote: Bucket) -> Index:
 
 
 def _remember(location: Location, remote: Bucket, seen: Index) -> None:
-    location.origin.write(_seen_key(remote), seen.sealed())
+    location.origin.write(_seen_key(location, remote), seen.sealed())

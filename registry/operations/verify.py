@@ -32,7 +32,7 @@ def verify(location: Location) -> list[Problem]:
     snapshot = location.read()
     index, store = snapshot.index, location.origin
     damaged = store.problems(index.objects) | damaged_evidence(store, index)
-    return [Problem(None, [], fault) for fault in snapshot.faults.values()] + [
+    return [Problem(None, [], message) for message in dict.fromkeys(t.message for t in snapshot.troubles)] + [
         Problem(
             object_id,
             [f"{v.name} {v.period}" for v in index.versions if not v.retired and object_id in (v.vector, v.base)],

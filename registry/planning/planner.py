@@ -130,7 +130,7 @@ class Planner:
     def _no_current(self, kept: Version) -> str:
         names = [str(v.number or v.vector[:12]) for v in self.index.slots[kept.slot] if not v.retired]
         return (
-            f"{kept.period} has no current version, so none of its own is used. It has version {some(names)}"
+            f"{no_current_version(kept.period)} It has version {some(names)}"
             f"{f' (flagged: {kept.flags[0]})' if kept.flags else ''}; "
             f'to use one, run `tvec promote "{kept.task}, {kept.period}@{names[-1]}"`.'
         )
@@ -139,6 +139,11 @@ class Planner:
 def plan(query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> Plan:
     """The plan for one query."""
     return Planner(index, evidence_of).plan(query)
+
+
+def no_current_version(period: str) -> str:
+    """How every warning of that begins."""
+    return f"{period} has no current version, so none of its own is used."
 
 
 def lm_series(series: Series) -> Series:

@@ -1,12 +1,14 @@
 """A store in a local folder."""
 
+import fcntl
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from registry.files import publish, read_at_most, scratch_file
-from registry.store.objects import Progress, Store, blob_key
+from registry.store.objects import Entry, Progress, Store, blob_key, manifest_key
+from registry.store.waiting import attempts
 from registry.values.manifest import Blob
 
 
@@ -37,8 +39,17 @@ class FolderStore(Store):
         except FileNotFoundError:
             return None
 
-    def sizes(self) -> dict[str, int]:
-        return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in self.root.glob("*/*")}
+    def listing(self, folder: str = "") -> dict[str, Entry]:
+        entries = {}
+        for path in self.root.glob(f"{folder or '*/'}*"):
+            with suppress(FileNotFoundError):
+                entries[path.relative_to(self.root).as_posix()] = Entry((found := path.stat()).st_size, found.st_mtime)
+        return entries
+
+    def stamp(self, object_id: str) -> object:
+        with suppress(FileNotFoundError):
+            return (found := (self.root / manifest_key(object_id)).stat()).st_ino, found.st_mtime_ns
+        return None
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
@@ -54,12 +65,17 @@ class FolderStore(Store):
         return self.root / blob_key(blob.sha256)
 
     @contextmanager
-    def lock(self) -> Iterator[Callable[[], None]]:
-        from filelock import FileLock
-
+    def lock(self, wait: bool = True) -> Iterator[Callable[[], None]]:
         self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.root / "lock"):
-            yield lambda: None
+        with (self.root / "lock").open("a") as file:
+            for _ in attempts(self, wait, 0.02):
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+            try:
+                yield lambda: None
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would otherwise keep it.
 
     def check_blob(self, blob: Blob) -> None:
         self.check_hash(blob, self.path(blob))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from registry.errors import StoreError
+from registry.store.waiting import attempts
 
 RENEW_SECONDS = 3.0
 EXPIRE_SECONDS = 30.0
@@ -23,17 +24,24 @@ class Conditional(Protocol):
 
 
 @contextmanager
-def lease(bucket: Conditional) -> Iterator[Callable[[], None]]:
+def lease(bucket: Conditional, wait: bool = True) -> Iterator[Callable[[], None]]:
     """Hold a bucket's lock. Gives a function that raises if the lock has since been lost."""
-    tag: str | None = _acquire(bucket)
-    guard, done = threading.Lock(), threading.Event()
+    tag: str | None = _acquire(bucket, wait)
+    guard, done, renewed = threading.Lock(), threading.Event(), time.time()
 
     def renew(state: bytes = b"held ") -> None:
-        nonlocal tag
+        nonlocal tag, renewed
         with guard:
+            started = time.time()
             tag = tag and bucket.write_if(_KEY, state + uuid.uuid4().hex.encode(), tag)
+            renewed = started
         if not tag:
             raise StoreError(f"Another writer took over the lock of {bucket} during a long pause. Try again.")
+
+    def check() -> None:
+        """Nobody takes over a lock that was just renewed, and some services allow a key one write a second."""
+        if not tag or not 0 <= time.time() - renewed < EXPIRE_SECONDS / 3:
+            renew()
 
     def keep_renewing() -> None:
         while not done.wait(RENEW_SECONDS):
@@ -42,21 +50,31 @@ def lease(bucket: Conditional) -> Iterator[Callable[[], None]]:
 
     threading.Thread(target=keep_renewing, daemon=True).start()
     try:
-        yield renew
+        yield check
     finally:
         done.set()
         with suppress(StoreError):
             renew(_FREE)
 
 
-def _acquire(bucket: Conditional) -> str:
+def state(bucket: Conditional) -> bytes:
+    """What a bucket's lock says now. Every write to it says something new."""
+    return (bucket.read_tagged(_KEY, 100) or (_FREE,))[0]
+
+
+def was_held_since(bucket: Conditional, earlier: bytes) -> bool:
+    """Whether anyone has held the lock since it had this state."""
+    return not earlier.startswith(_FREE) or state(bucket) != earlier
+
+
+def _acquire(bucket: Conditional, wait: bool) -> str:
     # Expiry is timed on this machine's clock alone: machines need not agree on the time.
     watched, since = None, time.monotonic()
-    while True:
-        state, tag = bucket.read_tagged(_KEY, 100) or (_FREE, None)
+    for _ in attempts(bucket, wait, 0.2):
+        said, tag = bucket.read_tagged(_KEY, 100) or (_FREE, None)
         if tag != watched:
             watched, since = tag, time.monotonic()
-        vacant = state.startswith(_FREE) or time.monotonic() - since > EXPIRE_SECONDS
+        vacant = said.startswith(_FREE) or time.monotonic() - since > EXPIRE_SECONDS
         if vacant and (ours := bucket.write_if(_KEY, b"held " + uuid.uuid4().hex.encode(), tag)):
             return ours
-        time.sleep(0.2)
+    raise AssertionError("The attempts end by raising.")

@@ -1,6 +1,7 @@
 """What every store does, in terms of a few operations on keys."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -8,7 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tqdm import tqdm
 
@@ -29,6 +30,19 @@ def blob_key(sha256: str) -> str:
 def manifest_key(object_id: str) -> str:
     """Where an object's manifest lies in a store."""
     return f"manifests/{object_id}.json"
+
+
+def manifest_ids(keys: Iterable[str]) -> list[str]:
+    """The objects whose manifests are among some keys."""
+    return [match[1] for key in keys if (match := re.fullmatch(r"manifests/([0-9a-f]{64})\.json", key))]
+
+
+class Entry(NamedTuple):
+    """What a listing says of a key."""
+
+    size: int
+    modified: float
+    """In Unix time."""
 
 
 class Store(ABC):
@@ -53,8 +67,8 @@ class Store(ABC):
         """Of what is under a key, or None if nothing is."""
 
     @abstractmethod
-    def sizes(self) -> dict[str, int]:
-        """Every key, with its size."""
+    def listing(self, folder: str = "") -> dict[str, Entry]:
+        """Every key, or those that start with a folder's name and a slash."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -73,8 +87,16 @@ class Store(ABC):
         """A local file with this blob's bytes."""
 
     @abstractmethod
-    def lock(self) -> AbstractContextManager[Callable[[], None]]:
+    def lock(self, wait: bool = True) -> AbstractContextManager[Callable[[], None]]:
         """Keep other writers out. Gives a function that raises if the lock has since been lost."""
+
+    def hurried(self) -> "Store":
+        """The same store, for a caller that has another answer if this one takes seconds."""
+        return self
+
+    def stamp(self, object_id: str) -> object:
+        """Changes when an object is collected or stored anew. It takes no request."""
+        return None
 
     def prefetch(self, object_ids: Iterable[str]) -> None:  # noqa: B027
         """Have these objects at hand."""

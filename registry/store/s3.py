@@ -1,37 +1,33 @@
-"""A store in S3, read through a local cache. boto3's usual configuration applies."""
+"""A store in S3. boto3's usual configuration applies."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
-from registry.errors import DamagedError, InputError, StoreError
-from registry.store.folder import FolderStore
+from registry.errors import InputError, StoreError
+from registry.store.cache import cache_folder
 from registry.store.lease import lease
-from registry.store.objects import Progress, Store, blob_key, copy_blobs, manifest_key
-from registry.values.documents import Document, digest
-from registry.values.manifest import Blob, Manifest
+from registry.store.objects import Entry, Progress, Store
+from registry.values.manifest import Blob
 
 
 class UnreachableError(StoreError):
     """The endpoint does not answer."""
 
 
-def cache_folder() -> Path:
-    """Where downloads and scores are kept: `TVEC_CACHE`, or the user's cache."""
-    return Path(os.environ.get("TVEC_CACHE") or user_cache_path("time-vectors"))
+_HURRIED_SECONDS, _RESPITE_SECONDS = 3, 30
+_ATTEMPTS_WHEN_THROTTLED = 5
 
 
 class Bucket(Store):
     """The keys under one `s3://bucket/prefix`, with nothing cached."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patient: bool = True) -> None:
         match = re.fullmatch(r"s3://([\w.-]+)(?:/([^?#]*))?", url)
         if not match:
             # The text is not repeated, since a malformed URL may hold keys.
@@ -39,6 +35,7 @@ class Bucket(Store):
         self.name = match[1]
         self.prefix = "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
         self.scratch = cache_folder() / "store" / "tmp"
+        self._patient, self._quotes_tags, self._silent_until = patient, True, 0.0
 
     def __str__(self) -> str:
         return f"s3://{self.name}/{self.prefix}".rstrip("/")
@@ -49,9 +46,19 @@ class Bucket(Store):
         import boto3
         from botocore.config import Config
 
-        patient = "AWS_MAX_ATTEMPTS" in os.environ
-        retries = None if patient else {"mode": "standard", "total_max_attempts": 3}
-        return boto3.Session().client("s3", config=Config(connect_timeout=5, retries=retries, max_pool_connections=32))
+        retries = None if "AWS_MAX_ATTEMPTS" in os.environ else {"mode": "standard", "total_max_attempts": 3}
+        config = Config(connect_timeout=5, read_timeout=30, retries=retries, max_pool_connections=32)
+        if not self._patient:
+            once = {"mode": "standard", "total_max_attempts": 1}
+            config = Config(connect_timeout=_HURRIED_SECONDS, read_timeout=_HURRIED_SECONDS, retries=once)
+        return boto3.Session().client("s3", config=config)
+
+    def hurried(self) -> "Bucket":
+        return self._hurried
+
+    @cached_property
+    def _hurried(self) -> "Bucket":
+        return Bucket(str(self), patient=False)
 
     @property
     def address(self) -> str:
@@ -71,7 +78,8 @@ class Bucket(Store):
                 response = self.client.get_object(Bucket=self.name, Key=self.prefix + key)
             except self.client.exceptions.NoSuchKey:
                 return None
-            with response["Body"] as body:
+            # Entering the body itself would give the bare stream, which does not notice a dropped connection.
+            with closing(response["Body"]) as body:
                 data = bytearray()
                 while len(data) <= limit and (part := body.read(min(1 << 20, limit + 1 - len(data)))):
                     data += part
@@ -79,15 +87,28 @@ class Bucket(Store):
 
     def write_if(self, key: str, data: bytes, tag: str | None) -> str | None:
         """Write unless the key has changed since it had this tag. Returns the new tag if it wrote."""
-        condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
-        with self._explained():
-            try:
-                response = self.client.put_object(Bucket=self.name, Key=self.prefix + key, Body=data, **condition)
-            except self.client.exceptions.ClientError as error:
-                if error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412):
-                    return None
-                raise
-        return str(response["ETag"])
+        for attempt in range(_ATTEMPTS_WHEN_THROTTLED):
+            condition = {"IfMatch": tag if self._quotes_tags else tag.strip('"')} if tag else {"IfNoneMatch": "*"}
+            with self._explained():
+                try:
+                    return str(
+                        self.client.put_object(Bucket=self.name, Key=self.prefix + key, Body=data, **condition)["ETag"]
+                    )
+                except self.client.exceptions.ClientError as error:
+                    if (status := error.response["ResponseMetadata"]["HTTPStatusCode"]) not in (409, 412, 429):
+                        raise
+            found, now = self.read_tagged(key, len(data)) or (None, None)
+            if found == data:  # The write was applied, its answer was lost, and boto3 sent it again.
+                return now
+            if now != tag:
+                return None
+            if status == 412:  # Some services compare tags without their quotes.
+                self._quotes_tags = not self._quotes_tags
+            else:
+                time.sleep(1 + attempt / 10)
+        raise StoreError(
+            f"{self} keeps refusing a conditional write that should hold ({status}), and writers need those."
+        )
 
     def read(self, key: str, limit: int) -> bytes | None:
         found = self.read_tagged(key, limit)
@@ -106,11 +127,11 @@ class Bucket(Store):
                     return None
                 raise
 
-    def sizes(self) -> dict[str, int]:
+    def listing(self, folder: str = "") -> dict[str, Entry]:
         with self._explained():
-            pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=self.prefix)
+            pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=self.prefix + folder)
             return {
-                item["Key"].removeprefix(self.prefix): item["Size"]
+                item["Key"].removeprefix(self.prefix): Entry(item["Size"], item["LastModified"].timestamp())
                 for page in pages
                 for item in page.get("Contents", ())
             }
@@ -128,11 +149,11 @@ class Bucket(Store):
             self.client.download_file(self.name, self.prefix + key, str(target), Callback=progress)
 
     def path(self, blob: Blob) -> Path:
-        return CachedBucket(str(self)).path(blob)
+        raise StoreError(f"{self} has no local files. Read it through the cache.")
 
-    def lock(self) -> AbstractContextManager[Callable[[], None]]:
+    def lock(self, wait: bool = True) -> AbstractContextManager[Callable[[], None]]:
         self.check_exists()
-        return lease(self)
+        return lease(self, wait)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -140,10 +161,15 @@ class Bucket(Store):
         from boto3.exceptions import Boto3Error
         from botocore import exceptions
 
+        unreachable = UnreachableError(f"{self} cannot be reached. Check the network and AWS_ENDPOINT_URL.")
+        if time.monotonic() < self._silent_until:
+            raise unreachable
         try:
             yield
-        except (exceptions.ConnectionError, exceptions.HTTPClientError):
-            raise UnreachableError(f"{self} cannot be reached. Check the network and AWS_ENDPOINT_URL.") from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
+            if not self._patient and isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
+                self._silent_until = time.monotonic() + _RESPITE_SECONDS  # Or every request of a server would wait.
+            raise unreachable from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise StoreError(
                 f"There are no keys for {self}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
@@ -153,63 +179,12 @@ class Bucket(Store):
             code = response.get("Error", {}).get("Code", type(error).__name__)
             if code == "NoSuchBucket":
                 raise StoreError(f"The bucket {self.name!r} does not exist. Create it, or check the name.") from None
-            if response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (401, 403):
-                raise StoreError(f"{self} refused the keys ({code}). Check the AWS credentials.") from None
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if status in (401, 403):
+                raise StoreError(
+                    f"{self} refused the keys ({code}). Check the AWS credentials. If they are right, the service may "
+                    "need AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+                ) from None
+            if status in (500, 502, 503, 504):
+                raise UnreachableError(f"{self} is not working now ({code}). Try again later.") from None
             raise StoreError(f"A request to {self} failed ({code}). Check the AWS configuration.") from None
-
-
-class CachedBucket(Bucket):
-    """A bucket that is read through a local cache.
-
-    Objects never change, so each is downloaded once. It is verified before it is cached.
-    """
-
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self.origin = Bucket(url)
-        self.cache = FolderStore(cache_folder() / "store")
-        # Two buckets may hold one object in different codecs, so each has its own manifests.
-        self.manifests = FolderStore(cache_folder() / "remotes" / digest(str(self)))
-
-    def manifest(self, object_id: str) -> Manifest:
-        with suppress(DamagedError):
-            return self.manifests.manifest(object_id)
-        manifest = self.origin.manifest(object_id)
-        self.manifests.put_manifest(manifest)
-        return manifest
-
-    def put_manifest(self, manifest: Manifest) -> None:
-        self.manifests.delete(manifest_key(manifest.id))
-        super().put_manifest(manifest)
-
-    def small_blob(self, sha256: str, limit: int = Document.limit) -> bytes:
-        with suppress(DamagedError):
-            return self.cache.small_blob(sha256, limit)
-        data = self.origin.small_blob(sha256, limit)
-        self.cache.put_small_blob(data)
-        return data
-
-    def problems(self, object_ids: Iterable[str]) -> dict[str, str]:
-        return self.origin.problems(object_ids)
-
-    def prefetch(self, object_ids: Iterable[str]) -> None:
-        with ThreadPoolExecutor(8) as pool:
-            manifests = list(pool.map(self.manifest, object_ids))
-        try:
-            self._fetch(blob for manifest in manifests for blob in manifest.blobs)
-        except DamagedError:
-            for manifest in manifests:  # The object may have been stored anew, in another codec.
-                self.manifests.delete(manifest_key(manifest.id))
-            raise
-
-    def path(self, blob: Blob) -> Path:
-        self._fetch([blob])
-        return self.cache.path(blob)
-
-    def damaged(self, sha256: str, problem: str) -> DamagedError:
-        self.cache.delete(blob_key(sha256))
-        return DamagedError(f"The cached blob {sha256} was damaged ({problem}) and is removed. Try again.")
-
-    def _fetch(self, blobs: Iterable[Blob]) -> None:
-        missing = (blob for blob in blobs if self.cache.size(blob_key(blob.sha256)) != blob.size)
-        copy_blobs(self.origin, self.cache, missing, "Downloading")

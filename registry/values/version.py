@@ -87,6 +87,12 @@ class Version(Value):
         fields = self.model_dump(mode="json", exclude={"number"})
         return {"series": self.name, "version": self.number, "status": self.status, **fields}
 
+    def promotion(self) -> str:
+        """The command that makes it current, however many series its task has."""
+        variant = f" --variant {self.variant}" if self.variant else ""
+        selector = f"{self.task}, {self.period}@{self.number or self.vector[:12]}"
+        return f'tvec promote "{selector}" --domain {self.domain} --base {self.base_name}{variant}'
+
     def but(self, **changes: object) -> "Version":
         """A copy with some fields changed."""
         return self.model_copy(update=changes)

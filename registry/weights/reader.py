@@ -157,15 +157,16 @@ class ObjectReader:
         self._recent = lru_cache(maxsize=128)(self._open)
 
     def open(self, object_id: str) -> StoredModel:
-        return self._recent(object_id)
+        # Another process may have collected it, or stored it anew in another codec.
+        found = self._recent(object_id, self.store.stamp(object_id))
+        if found.base and found.base is not self.open(found.base.manifest.id):
+            self._recent.cache_clear()
+            return self.open(object_id)
+        return found
 
     def prefetch(self, object_ids: Iterable[str]) -> None:
         self.store.prefetch(object_ids)
 
-    def forget(self) -> None:
-        """Close them all, since the store has changed."""
-        self._recent.cache_clear()
-
-    def _open(self, object_id: str) -> StoredModel:
+    def _open(self, object_id: str, stamp: object) -> StoredModel:
         manifest = self.store.manifest(object_id)
         return _InStore(self.store, manifest, self.open(manifest.base) if manifest.base else None)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from registry import Registry
+from registry import Registry, RegistryWarning
 from registry.values.index import Index
 
 FIXTURE = Path(__file__).parent / "format-1"
@@ -61,3 +61,20 @@ def test_ids_are_what_the_docs_say():
             identity |= {name: fields[name] for name in ("base", "weights", "ties", "settings", "vocabulary", "task")}
             identity["files"] = {name: file["meaning"] for name, file in fields["files"].items()}
         assert sha256(identity) == path.stem
+
+
+def test_it_gains_a_ledger_by_being_read(old, tmp_path):
+    before, evidence = old.history(), old.evidence()
+    (tmp_path / "old/mlflow.db").unlink()
+    assert (Registry("old").recover(), Registry("old").evidence()) == (before, evidence)
+
+
+def test_its_models_keep_their_tags_and_an_edited_one_is_mended(old):
+    client, first = old._location.catalog.client, old.list()[0]
+    tags = client.get_model_version(first.name, "1").tags
+    client.delete_model_version_tag(first.name, "1", "base_id")
+    with pytest.warns(RegistryWarning, match="tags of version 1 .* were edited"):
+        assert old.resolve("news, 2012").plan.base == first.base
+    old.recover()
+    assert client.get_model_version(first.name, "1").tags == tags
+    assert client.get_registered_model(first.name).tags["time_vectors_format"] == "1"

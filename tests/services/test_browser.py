@@ -1,33 +1,89 @@
-"""What a newcomer sees, in a real browser."""
+"""What a newcomer sees, in a real browser: on a folder, and on a shared server with S3."""
+
+import re
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.servers import free_port, running
 from registry import Registry
-from tests import projects
+from tests import projects, tiny
 
 pytestmark = pytest.mark.services
 expect.set_options(timeout=60_000)
+MODEL = "tiny.side.bert"
 
 
-def test_the_ui_leads_from_a_series_to_a_periods_version_and_run_and_the_report_renders(page, bases, reg, tmp_path):
-    lm = {"periods": ["2012", "2014"], "experiments": ["similarity", "layers"]}
-    project, port = projects.run_stages(projects.write(tmp_path, projects.params(bases["gpt2"], lm=lm))), free_port()
-    with running(["tvec", "ui", "--port", port], tmp_path / "log", f"http://127.0.0.1:{port}/health"):
-        page.goto(f"http://127.0.0.1:{port}/#/models")
-        page.add_locator_handler(page.get_by_role("dialog"), lambda: page.keyboard.press("Escape"))  # MLflow's tour
-        page.get_by_role("link", name="tiny.lm.gpt2").click()
-        page.get_by_role("row").filter(has_text="@ 2014").get_by_role("link", name="Version 2").click()
-        expect(
-            page.get_by_text('registry.resolve(task="lm", period="2014", domain="tiny", base="gpt2")')
-        ).to_be_visible()
-        expect(page.get_by_text(Registry().show("lm, 2014")["vector"]).first).to_be_visible()
-        page.locator(f"a[href*='{Registry().show('lm, 2014')['run']}']").first.click()
-        expect(page.get_by_text("perplexity/2012").first).to_be_visible()
+@pytest.fixture(params=["folder", "server"])
+def site(request, encoder, new_registry, tmp_path, monkeypatch):
+    """The address of a UI, on a project that has run."""
+    side = {"kind": "classification", "periods": ["2012", "2014"], "test_periods": ["2015"], "backtest": True}
+    fields = projects.params(encoder, side=side) | {"training": tiny.FAST | {"start": "previous"}}
+    with ExitStack() as stack:
+        if request.param == "server":
+            address = request.getfixturevalue("server")[0]
+            monkeypatch.setenv("TVEC_STORE", request.getfixturevalue("url"))
+            monkeypatch.setenv("TVEC_REGISTRY", address)
+        else:
+            new_registry(tmp_path / "mlruns")
+            address = f"http://127.0.0.1:{(port := free_port())}"
+            stack.enter_context(running(["tvec", "ui", "--port", port], tmp_path / "log", f"{address}/health"))
+        projects.run_stages(projects.write(tmp_path, fields))
+        yield address
 
+
+def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
+    registry = Registry()
+    registry.retire("side, 2012")
+    page.add_locator_handler(page.get_by_role("dialog"), lambda: page.keyboard.press("Escape"))  # MLflow's tour
+    page.goto(f"{site}/#/models")
+    search, link = page.get_by_placeholder("Filter registered models"), page.get_by_role("link", name=MODEL)
+    for query in ("tags.domain = 'tiny'", "tags.task = 'side'", "tags.period LIKE '%2014%'"):
+        for typed, count in (("tags.task = 'nothing'", 0), (query, 1)):
+            search.fill(typed)
+            search.press("Enter")
+            expect(link).to_have_count(count)
+
+    link.click()
+    expect(page.get_by_text("That is from a backtest of the future")).to_be_visible()
+    row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
+    expect(row).to_contain_text(re.compile(r"2012, \d+\.\d macro_f1, retired"))
+    assert row.bounding_box()["height"] < 200
+    row.get_by_role("link", name="Version 1").click()
+    exec(page.locator("code").filter(has_text="registry").first.inner_text(), pasted := {})
+    first = registry.history("side, 2012")[0]
+    assert pasted["found"].plan.terms[0].vector == first.vector
+
+    page.locator(f"a[href*='{first.run}']").first.click()
+    expect(page.get_by_text("macro_f1/2012").first).to_be_visible()
+    page.get_by_role("link", name=f"version 1 of {MODEL}").click()
+    expect(page).to_have_url(re.compile(f"models/{MODEL}/versions/1"))
+
+    client = registry._location.catalog.client
+    runs, reports = (client.get_experiment_by_name(f"tiny.{name}").experiment_id for name in ("side", "reports"))
+    found = client.search_runs([runs], "tags.domain = 'tiny' AND tags.task = 'side' AND tags.period = '2012'")
+    assert [file.path for run in found for file in client.list_artifacts(run.info.run_id)] == ["finetune.json"]
+    page.goto(f"{site}/#/experiments/{runs}")
+    page.reload()
+    expect(page.get_by_role("link", name="backtest future")).to_be_visible()
+
+    (report,) = client.search_runs([reports])
+    page.goto(f"{site}/#/experiments/{reports}/runs/{report.info.run_id}/artifacts/report.html")
+    frame = page.frame_locator("iframe.html-iframe")
+    frame.get_by_role("link", name="Terms").click()
+    expect(frame.get_by_role("heading", name="Terms")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("width", [390, 1400])
+def test_the_report_fits_the_screen_and_fetches_nothing(width, page, encoder, reg, tmp_path):
+    side = {"kind": "classification", "periods": projects.YEARS, "backtest": True, "experiments": ["similarity"]}
+    project = projects.write(tmp_path, projects.params(encoder, side=side) | {"training": tiny.FAST})
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
-    page.goto(project.report.as_uri())
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(projects.run_stages(project, until="report").report.as_uri())
+    expect(page.get_by_text("What to do.")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert set(page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")) == {True}
     assert [url for url in fetched if url.startswith("http")] == []

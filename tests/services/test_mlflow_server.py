@@ -74,6 +74,23 @@ def test_a_pipeline_logs_and_registers_there(shared, task, bases, tmp_path):
     assert not (tmp_path / "mlruns/mlflow.db").exists()
 
 
+def test_a_gc_touches_nothing_of_another_catalog_in_its_store(shared, task, add, reg, finetunes, monkeypatch):
+    monkeypatch.setenv("TVEC_STORE", str(reg._location.store.root))
+    ours = Registry()
+    add(0, 2015), add(1, 2016)
+    add(1, 2016, to=ours, task=task), add(2, 2017, to=ours, task=task)
+    ours.retire(f"{task}, 2016"), ours.retire(f"{task}, 2017")
+    assert len(ours.gc().files) == 2
+    assert (reg.verify(), len(reg.list())) == ([], 2)
+
+
+def test_a_deleted_model_is_named_and_recovered(shared, task, add, tvec):
+    versions = [add(0, 2015, to=shared, task=task), add(1, 2015, to=shared, task=task, promote=False)]
+    shared._location.catalog.client.delete_registered_model(versions[0].name)
+    assert "tvec recover" in tvec("resolve", f"{task}, 2015").error
+    assert [version for version in shared.recover() if version.task == task] == versions
+
+
 def test_a_server_that_is_down_gives_one_message():
     with pytest.raises(RegistryError, match="cannot be reached") as caught:
         Registry("http://user:hidden@127.0.0.1:1").list()

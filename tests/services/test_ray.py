@@ -62,7 +62,7 @@ def inside(project, logs):
 
     def delivered():
         bucket = Bucket(f"{cluster.STORE}/ray")
-        return {key: bucket.read(key, 1 << 20) for key in bucket.sizes() if key.startswith("results/")}
+        return {key: bucket.read(key, 1 << 20) for key in bucket.listing() if key.startswith("results/")}
 
     with cluster.two_nodes(project, logs):
         with running(command, logs / "first.log", cwd=project) as driver:

@@ -6,7 +6,6 @@ import mlflow
 import pytest
 import torch
 
-import registry
 from registry import Registry, RegistryError
 from tests import crowd, tiny
 
@@ -15,12 +14,6 @@ MODEL = "default.news.t5"
 
 def current(reg, period=2015):
     return reg.resolve("news", period).plan.terms[0].vector
-
-
-@pytest.fixture
-def client(reg):
-    uri = reg._location.catalog.uri
-    return mlflow.MlflowClient(uri, uri)
 
 
 def test_new_weights_make_a_version_and_old_ones_come_back(add, reg):
@@ -85,21 +78,12 @@ def test_diff_matches_torch(add, bases, finetunes, tvec, tmp_path, reg):
 def test_mlflow_holds_the_names_and_an_alias_moved_there_is_obeyed(add, reg, client):
     first, _ = add(0, 2015), add(1, 2015)
     version = client.get_model_version(MODEL, "1")
-    wanted = {"domain": "default", "task": "news", "period": "2015", "base": "t5", "vector_id": first.vector}
-    assert wanted.items() <= version.tags.items()
-    assert current(reg) != first.vector
+    assert {"domain": "default", "task": "news", "period": "2015", "status": "kept"}.items() <= version.tags.items()
+    assert version.source == f"tvec://vectors/{first.vector}"
+    exec(version.description.split("```")[1].removeprefix("python"), pasted := {})
+    assert pasted["found"].plan.terms[0].vector == first.vector != current(reg)
     client.set_registered_model_alias(MODEL, "2015", "1")
     client.set_registered_model_alias(MODEL, "champion", "2")
-    line = version.description.split("`")[1]
-    assert eval(line, {"registry": registry}).plan.terms[0].vector == first.vector == current(reg)
-
-
-def test_an_alias_on_another_periods_version_is_an_error_until_it_is_put_right(add, reg, client):
-    first, _ = add(0, 2015), add(1, 2016)
-    client.set_registered_model_alias(MODEL, "2015", "2")
-    with pytest.raises(RegistryError, match=r"alias 2015 .* is for 2016"):
-        current(reg)
-    reg.promote("news, 2015")
     assert current(reg) == first.vector
 
 

@@ -1,0 +1,54 @@
+"""The store's own copy of the catalog, from which MLflow's can be checked and brought back."""
+
+from functools import lru_cache
+from typing import ClassVar
+
+from registry.catalog.records import ModelRecord
+from registry.store.objects import Store
+from registry.values.documents import Document, digest
+from registry.values.index import Index
+
+FOLDER = "ledgers/"
+
+
+class Ledger(Document):
+    """All that one model of MLflow has ever listed. Only a command takes anything from it, never an edit in MLflow."""
+
+    limit: ClassVar[int] = Index.limit
+
+    name: str
+    workspace: str = ""
+    server: str = ""
+    changes: int = 0
+    """The model's count of writes. A model with a lower one comes from a backup."""
+    stamped: bool = False
+    """False if it has since followed an edit by hand, which the count does not show."""
+    index: Index = Index()
+
+    def following(self, listed: Index) -> Index:
+        """Its index with what MLflow lists now. A period that has lost its current version remembers it."""
+        serving = {(v.slot, v.vector) for v in self.index.versions if v.current}
+        kept = [v.but(current=(v.slot, v.vector) in serving and not v.retired) for v in listed.versions]
+        current = [version for version in listed.versions if version.current]
+        return self.index.with_versions([*kept, *current]).with_evidence(listed.evidence)
+
+
+def key_of(model: ModelRecord) -> str:
+    """Where a model's ledger lies in a store."""
+    return f"{FOLDER}{digest([model.name, model.created])}.json"
+
+
+def read_ledger(store: Store, key: str) -> Ledger | None:
+    """The ledger under a key, if there is one."""
+    data = store.read(key, Ledger.limit)
+    return None if data is None else _parsed(data, f"The ledger {key} in {store}")
+
+
+def all_ledgers(store: Store) -> dict[str, Ledger]:
+    """Those of every catalog that uses a store, by key."""
+    return {key: ledger for key in sorted(store.listing(FOLDER)) if (ledger := read_ledger(store, key))}
+
+
+@lru_cache(maxsize=256)
+def _parsed(data: bytes, origin: str) -> Ledger:
+    return Ledger.unseal(data, origin, "Restore it, or delete it: it is written again from MLflow.")

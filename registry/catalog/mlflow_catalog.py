@@ -1,0 +1,201 @@
+"""A catalog in MLflow, kept in step with the ledgers in its store. A folder and a server differ in how it is read."""
+
+import os
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
+from typing import Any
+
+from registry.catalog import spelling
+from registry.catalog.client import client_for, explained, without_password
+from registry.catalog.ledger import FOLDER, Ledger, all_ledgers, key_of, read_ledger
+from registry.catalog.reading import Reading
+from registry.catalog.records import Catalog, ModelRecord, Snapshot, Trouble
+from registry.catalog.writing import ModelWriter
+from registry.errors import DamagedError, RegistryError
+from registry.store.objects import Store
+from registry.values.index import Index
+from registry.values.version import Version
+
+
+class MlflowCatalog(Catalog):
+    """The catalog in an MLflow server or database."""
+
+    server = ""
+    """Its URL, if it is a server."""
+
+    def __init__(self, uri: str, store: Callable[[], Store]) -> None:
+        self.uri, self.store = uri, store
+        self._readings: dict[str, Reading] = {}
+        self._last: dict[tuple[str, ...], tuple[list[Reading], list[Trouble], Snapshot]] = {}
+
+    def __str__(self) -> str:
+        return without_password(self.uri)
+
+    @cached_property
+    def client(self) -> Any:
+        """MLflow's own client."""
+        with self.explained():
+            return client_for(self.uri)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn MLflow's errors into ours."""
+        with explained(self.uri):
+            yield
+
+    @property
+    def workspace(self) -> str:
+        """The part of a server that this process sees."""
+        return os.environ.get("MLFLOW_WORKSPACE", "").removeprefix("default") if self.server else ""
+
+    @abstractmethod
+    def records(self, tasks: Collection[str], fresh: bool) -> list[ModelRecord]:
+        """The registered models that may be ours, or at least those of some tasks."""
+
+    @abstractmethod
+    def missing(self, ledger: Ledger) -> tuple[list[Reading], list[Trouble]]:
+        """What it means that MLflow lists no model for a ledger."""
+
+    def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
+        readings, troubles = self._read(tasks, fresh)
+        if any(reading.behind for reading in readings):  # A writer may have finished between MLflow and the store.
+            readings, troubles = self._read(tasks, fresh)
+        last = self._last.get(key := tuple(sorted(tasks)))
+        if last and last[:2] == (readings, troubles):
+            return last[2]
+        if not fresh and any(reading.outdates_ledger for reading in readings):
+            self._mirror_if_possible(tasks)
+        index = Index(
+            versions=tuple(sorted((v for r in readings for v in r.index.versions), key=lambda v: v.number or 0)),
+            evidence=tuple(reference for reading in readings for reference in reading.index.evidence),
+        )
+        # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
+        kept = [t for r in readings for t in r.troubles if not (t.fatal and not t.version and t.series in index.series)]
+        kept += [trouble for trouble in troubles if not (trouble.version and index.find(trouble.version))]
+        self._last[key] = (readings, troubles, snapshot := Snapshot(index, tuple(kept)))
+        return snapshot
+
+    def write(self, changes: Index) -> None:
+        readings = {reading.model.name: reading for reading in self._read((), fresh=True)[0]}
+        known = [*(v for reading in readings.values() for v in reading.index.versions), *changes.versions]
+        names, versions = {version.series: version.name for version in known}, defaultdict(list)
+        for version in changes.versions:
+            versions[version.name].append(version)
+        touched = dict.fromkeys([*versions, *(names[reference.series] for reference in changes.evidence)])
+        for name in touched | {name: None for name, reading in readings.items() if reading.behind}:
+            evidence = tuple(reference for reference in changes.evidence if names[reference.series] == name)
+            self._write_model(readings.pop(name, None), Index(versions=tuple(versions[name]), evidence=evidence))
+        self._mirror(readings.values())
+
+    def confirm(self) -> None:
+        """Count edits by hand as writes, before they are shared: a backup from before them is then known as old."""
+        self.write(Index())
+        for reading in self._read((), fresh=True)[0]:
+            if reading.ledger and not reading.ledger.stamped and reading.listed.versions:
+                self._stamp(reading.model, reading.ledger)
+
+    def recover(self) -> None:
+        """Make MLflow say all that the ledgers of this workspace do. The caller holds the store's lock."""
+        self.write(Index())
+        for key, ledger in all_ledgers(self.store()).items():
+            if ledger.workspace != self.workspace:
+                continue
+            readings = self._read((), fresh=True)[0]
+            reading = next((found for found in readings if found.model.name == ledger.name), None)
+            if (own := reading and key_of(reading.model) == key) and reading and not reading.troubles:
+                continue
+            now, ours = reading.index if reading else Index(), self.read(fresh=True).index
+            restored = ours.with_versions(_restored(ledger.index, now)).with_evidence(ledger.index.evidence)
+            changes = restored.changes_since(ours)
+            if own:
+                self._write_model(reading, changes, mend=True)
+            elif any(not version.retired for version in changes.versions):
+                self.write(changes)
+                if self.server and ledger.server == self.server:
+                    self.store().delete(key)  # The new model's ledger has all that it had.
+
+    def _read(self, tasks: Collection[str], fresh: bool) -> tuple[list[Reading], list[Trouble]]:
+        readings, troubles = [], list[Trouble]()
+        for model in self.records(tasks, fresh):
+            known = self._readings.get(model.name)
+            if fresh or not self.server or not known or known.model != model or known.behind:
+                reading = Reading(model, self._ledger(key_of(model), fresh))
+                known = self._readings[model.name] = known if known and known == reading else reading
+            readings.append(known)
+        if not tasks or not self.server:
+            listed = {key_of(reading.model) for reading in readings}
+            with self._unless_needed(fresh):
+                for key in sorted(self._store(fresh).listing(FOLDER).keys() - listed):
+                    ledger = self._ledger(key, fresh)
+                    if ledger and (ledger.workspace, ledger.server) == (self.workspace, self.server):
+                        more = self.missing(ledger)
+                        readings, troubles = readings + more[0], troubles + more[1]
+        return readings, troubles
+
+    def _ledger(self, key: str, fresh: bool) -> Ledger | None:
+        with self._unless_needed(fresh), suppress(DamagedError):
+            return read_ledger(self._store(fresh), key)
+        return None
+
+    def _store(self, fresh: bool) -> Store:
+        return self.store() if fresh else self.store().hurried()
+
+    @staticmethod
+    def _unless_needed(fresh: bool) -> AbstractContextManager[None]:
+        """A server answers readers even if its store is not set, or is out of reach."""
+        return nullcontext() if fresh else suppress(RegistryError)
+
+    def _mirror_if_possible(self, tasks: Collection[str]) -> None:
+        """Readers keep the ledgers current too, so edits by hand and registries that never had ledgers are covered."""
+        with suppress(RegistryError, OSError), self.store().hurried().lock(wait=False):
+            self._mirror(self._read(tasks, fresh=True)[0])
+
+    def _mirror(self, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            if reading.outdates_ledger:
+                index = (reading.ledger or Ledger(name=reading.model.name)).following(reading.listed)
+                self._keep(reading.model, index, spelling.changes_of(reading.model), stamped=False)
+
+    def _write_model(self, reading: Reading | None, changes: Index, mend: bool = False) -> None:
+        writer = ModelWriter(self.client, self.store(), self.server or None)
+        with self.explained():
+            if not reading or not reading.model.versions:
+                first = (changes.versions or (reading.index.versions if reading else ()))[0]
+                created, tags = writer.create(first), {spelling.FORMAT_TAG: spelling.NEW_FORMAT}
+                old = reading.model.tags if reading else {}
+                model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
+                reading = Reading(model, reading.ledger if reading else None)
+            wanted = reading.index.with_versions(changes.versions).with_evidence(changes.evidence)
+            periods = {version.period for version in (wanted if mend or reading.behind else changes).versions}
+            periods |= set(spelling.period_aliases(reading.model) if mend or reading.behind else ())
+            written = writer.write(reading, wanted, periods)
+        ledger = reading.ledger or Ledger(name=reading.model.name)
+        ledger = ledger.model_copy(update={"index": ledger.index.with_versions(changes.versions)})
+        self._stamp(reading.model, ledger.model_copy(update={"index": ledger.following(written)}))
+
+    def _stamp(self, model: ModelRecord, ledger: Ledger) -> None:
+        """MLflow is counted first. After a kill in between it is ahead, and the next reader mends the ledger."""
+        changes = max(spelling.changes_of(model), ledger.changes) + 1
+        with self.explained():
+            self.client.set_registered_model_tag(model.name, spelling.CHANGES_TAG, str(changes))
+        self._keep(model, ledger.index, changes, stamped=True)
+
+    def _keep(self, model: ModelRecord, index: Index, changes: int, stamped: bool) -> None:
+        ledger = Ledger(
+            name=model.name, workspace=self.workspace, server=self.server, changes=changes, stamped=stamped, index=index
+        )
+        self.store().write(key_of(model), ledger.sealed())
+        self._readings.pop(model.name, None)
+
+
+def _restored(remembered: Index, now: Index) -> list[Version]:
+    """The versions that are missing, and those that were serving a period which has none now."""
+    restored = []
+    for version in remembered.versions:
+        found, vacant = now.find(version), not any(v.current for v in now.slots.get(version.slot, ()))
+        if not found or (version.current and vacant and not found.retired):
+            restored.append((found or version).but(current=version.current and vacant))
+    return restored

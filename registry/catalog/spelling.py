@@ -1,0 +1,168 @@
+"""How an index is spelled in MLflow: a model for each series, a version for each vector, an alias for each period.
+
+MLflow gives every tag a line of a version's row. So a new model's versions have few, which is format 2. A model of
+format 1 keeps its tags, which scripts and earlier releases read.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from registry.catalog.records import ModelRecord, VersionRecord
+from registry.errors import InputError, StoreError
+from registry.values.evidence import Evidence
+from registry.values.period import Period
+from registry.values.version import Version
+
+VECTOR_URI, RUNS_URI = "tvec://vectors/", "tvec://runs/"
+FORMAT_TAG, CHANGES_TAG = "time_vectors_format", "changes"
+NEW_FORMAT = "2"
+_DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
+_NAMING_TAGS = ("domain", "task", "period", "base", "base_id", "vector_id", "variant")
+_LONGEST_TAG = 5000
+_OUR_DESCRIPTION = re.compile(r"(The vector for \S+: `[^`]*`|\S+, [^\n]*\n\n```python\n[^`]*```)?")
+
+
+def is_compact(model: ModelRecord) -> bool:
+    """Whether a model has format 2. One of a later format is refused."""
+    found = model.tags.get(FORMAT_TAG, "")
+    if found.isdecimal() and int(found) > int(NEW_FORMAT):
+        raise StoreError(
+            f"The model {model.name} has format {found}, and this release reads 1 and 2. Upgrade time-vectors."
+        )
+    return found == NEW_FORMAT or any("details" in v.tags and "vector_id" not in v.tags for v in model.versions[:5])
+
+
+def changes_of(model: ModelRecord) -> int:
+    """How many writes a model has had. A restored backup shows in a count that has gone down."""
+    count = model.tags.get(CHANGES_TAG, "")
+    return int(count) if count.isdecimal() else 0
+
+
+def tags_of(version: Version, compact: bool) -> dict[str, str]:
+    """A version as the tags of a model version."""
+    names = {"domain": version.domain, "task": version.task}
+    if compact:
+        score = {"score": text} if (text := _score(version)) else {}
+        details = version.model_dump_json(include=_DETAILS)
+        return {"period": version.period, **score, "status": _status(version), **names, "details": details}
+    return names | {
+        "period": version.period,
+        "base": version.base_name,
+        "base_id": version.base,
+        "vector_id": version.vector,
+        "created": version.created,
+        "retired": json.dumps(version.retired),
+        "lineage": json.dumps(version.lineage),
+        **({"variant": version.variant} if version.variant else {}),
+        **({"run_id": version.run} if version.run else {}),
+    }
+
+
+def version_in(record: VersionRecord, compact: bool) -> Version | None:
+    """What a model version's tags say, if they still say a version. Its alias says whether it is current."""
+    tags = record.tags
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        fields = {name: tags[name] for name in ("domain", "task", "period")}
+        own = {"vector": record.source.removeprefix(VECTOR_URI), "number": record.number}
+        if compact:
+            return Version.model_validate(json.loads(tags["details"]) | fields | own)
+        stored = {
+            "base": tags["base_id"],
+            "base_name": tags["base"],
+            "variant": tags.get("variant"),
+            "retired": tags.get("retired") == "true",
+            "created": tags.get("created", ""),
+            "lineage": json.loads(tags.get("lineage", "{}")),
+            "run": tags.get("run_id") or record.run or None,
+        }
+        return Version.model_validate(fields | own | stored)
+    return None
+
+
+def was_edited(record: VersionRecord, said: Version | None, known: Version, compact: bool) -> bool:
+    """Whether a model version's tags name something else than was registered, or have lost a part of it."""
+    if said is None or (said.slot, said.name) != (known.slot, known.name):
+        return True
+    if compact or (said.lineage and "retired" in record.tags and record.tags.get("vector_id") == known.vector):
+        return False
+    return not record.tags.keys() >= {"retired", "lineage"} or record.tags.get("vector_id") != known.vector
+
+
+def stale_tags(record: VersionRecord, compact: bool) -> list[str]:
+    """The tags of a model version that are ours, and that it should lack unless `tags_of` gives them."""
+    return [tag for tag in (["score"] if compact else [*_NAMING_TAGS, "run_id"]) if tag in record.tags]
+
+
+def description_of(version: Version, server: str | None) -> str:
+    """What a version is, and the Python that loads this very version."""
+    summary = ", ".join(filter(None, (version.period, _score(version), _status(version))))
+    return f"{summary}\n\n{_snippet(version, f'{version.period}@{version.vector[:12]}', server)}"
+
+
+def is_our_description(text: str) -> bool:
+    """Whether a version's description has no words of the user's own."""
+    return bool(_OUR_DESCRIPTION.fullmatch(text))
+
+
+def model_description(version: Version, server: str | None) -> str:
+    """What a series is, and the Python that loads its model for today."""
+    return (
+        f"Time vectors for the task {version.task}, on {version.base_name}. The alias named after a period marks its "
+        f"current version: move it to promote or to roll back.\n\n{_snippet(version, 'today', server)}"
+    )
+
+
+def model_tags(versions: Iterable[Version]) -> dict[str, str]:
+    """What a series is searched by."""
+    listed = sorted(versions, key=lambda version: version.span)
+    periods = ", ".join(dict.fromkeys(version.period for version in listed if not version.retired))
+    return {"domain": listed[0].domain, "task": listed[0].task, "period": periods[-_LONGEST_TAG:] or "none"}
+
+
+def evidence_tag(evidence: Evidence, compact: bool) -> tuple[str, str]:
+    """Some evidence as a tag of its series' model."""
+    summary = "Withdrawn." if evidence.withdraws else evidence.summary[: _LONGEST_TAG - 100]
+    if compact:
+        return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
+    return f"evidence.{evidence.id}", summary
+
+
+def evidence_in(tags: Mapping[str, str]) -> list[str]:
+    """The ids of the evidence that a model's tags name. Other tags are the user's own."""
+    found = (
+        re.fullmatch(r"evidence\.([0-9a-f]{64})", tag) or re.search(r"Evidence ([0-9a-f]{64})$", value)
+        for tag, value in tags.items()
+    )
+    return sorted(match[1] for match in found if match)
+
+
+def period_aliases(model: ModelRecord) -> dict[str, int]:
+    """The aliases that are named after a period. Others are the user's own."""
+    return {alias: number for alias, number in model.aliases.items() if _is_period(alias)}
+
+
+def _is_period(alias: str) -> bool:
+    with suppress(InputError):
+        return Period.parse(alias).name == alias
+    return False
+
+
+def _score(version: Version) -> str | None:
+    scores = version.lineage.get("scores")
+    score = scores.get(version.period) if isinstance(scores, dict) else None
+    return f"{score:.1f} {version.lineage.get('metric', '')}".strip() if isinstance(score, float) else None
+
+
+def _status(version: Version) -> str:
+    return version.status + " but flagged" * bool(version.flags)
+
+
+def _snippet(version: Version, period: str, server: str | None) -> str:
+    where = f"registry.Registry({json.dumps(server)})" if server else "registry"
+    variant = f', variant="{version.variant}"' if version.variant else ""
+    call = (
+        f'{where}.resolve("{version.task}, {period}", domain="{version.domain}", base="{version.base_name}"{variant})'
+    )
+    return f"```python\nimport registry\nfound = {call}\n```"

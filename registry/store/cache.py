@@ -1,0 +1,34 @@
+"""The user's cache of downloads and scores, which has a limit on its size."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from registry.errors import InputError
+
+DEFAULT_GIGABYTES = 50
+
+
+def cache_folder() -> Path:
+    """Where downloads and scores are kept: `TVEC_CACHE`, or the user's cache."""
+    return Path(os.environ.get("TVEC_CACHE") or user_cache_path("time-vectors"))
+
+
+def make_room(incoming: int, in_use: Collection[Path]) -> None:
+    """Delete the least recently used files until some more bytes fit. What one model needs stays, whatever its size."""
+    try:
+        limit = float(os.environ.get("TVEC_CACHE_GB") or DEFAULT_GIGABYTES) * 1e9
+    except ValueError:
+        raise InputError("TVEC_CACHE_GB is not a number. Set it to the cache's size in gigabytes, as in 20.") from None
+    files = []
+    for path in (*cache_folder().glob("store/blobs/*"), *cache_folder().glob("scores/*")):
+        with suppress(FileNotFoundError):
+            files.append(((found := path.stat()).st_mtime, found.st_size, path))
+    excess = incoming + sum(size for _, size, _ in files) - limit
+    for _, size, path in sorted(files):
+        if excess > 0 and path not in in_use:
+            path.unlink(missing_ok=True)
+            excess -= size

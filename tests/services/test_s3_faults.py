@@ -1,0 +1,143 @@
+"""A bucket that is silent, cut off or peculiar, and a cache that is read-only or full."""
+
+import socket
+import threading
+import time
+from pathlib import Path
+
+import botocore.client
+import pytest
+from botocore.exceptions import ClientError
+
+from registry import Registry, RegistryError, RegistryWarning
+from registry.store import objects
+from registry.store.s3 import Bucket
+from tests import tiny
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture
+def pushed(add, reg, url):
+    add(0, 2015), add(1, 2016)
+    reg.push(url)
+    Registry(url).resolve("news, 2015").save("warm")
+    return url
+
+
+@pytest.fixture
+def service(monkeypatch):
+    """Puts a function between boto3's callers and its writes."""
+
+    def between(quirk, original=botocore.client.BaseClient._make_api_call):
+        def call(client, operation, arguments):
+            def send(**changes):
+                return original(client, operation, arguments | changes)
+
+            return quirk(send, arguments) if operation == "PutObject" else send()
+
+        monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", call)
+
+    return between
+
+
+def refusal(status):
+    return ClientError({"Error": {"Code": str(status)}, "ResponseMetadata": {"HTTPStatusCode": status}}, "PutObject")
+
+
+@pytest.mark.parametrize("answer", [b"", b'HTTP/1.1 200 OK\r\nETag: "a"\r\nContent-Length: 999\r\n\r\n{"format":'])
+def test_a_silent_or_cut_off_service_gives_the_offline_answer_in_time(answer, pushed, monkeypatch, finetunes):
+    def respond():
+        connection, _ = listener.accept()
+        with connection:
+            connection.recv(9999)
+            connection.sendall(answer) if answer else time.sleep(12)
+
+    address = Bucket(pushed).address
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
+        monkeypatch.setattr(Bucket, "address", address)
+        threading.Thread(target=respond, daemon=True).start()
+        start = time.monotonic()
+        with pytest.warns(RegistryWarning, match="offline cache"):
+            Registry(pushed).resolve("news, 2015").save("out")
+        assert time.monotonic() - start < 10
+    tiny.assert_same_weights(tiny.load(Path("out")), tiny.load(finetunes[0]), tolerance=0)
+
+
+def test_a_read_only_cache_answers_with_what_it_has(pushed, monkeypatch):
+    from registry import files
+
+    def unused(folder, original=files._unused):  # Modes do not stop root, as whom tests may run.
+        if "cache" in folder.parts:
+            raise PermissionError(13, "Permission denied")
+        return original(folder)
+
+    monkeypatch.setattr(files, "_unused", unused)
+    assert Registry(pushed).resolve("news, 2015").save("out").is_dir()
+    with pytest.raises(RegistryError, match="Set TVEC_CACHE"):
+        Registry(pushed).resolve("news, 2016").save("out")
+
+
+def test_the_cache_drops_what_was_used_longest_ago(pushed, reg, monkeypatch, finetunes):
+    def size():
+        return sum(path.stat().st_size for path in Path("cache/store/blobs").iterdir())
+
+    limit, remote = size() + 100, Registry(pushed)
+    monkeypatch.setenv("TVEC_CACHE_GB", str(limit / 1e9))
+    for number in (1, 0, 1):
+        tiny.assert_same_weights(remote.resolve("news", 2015 + number).model, tiny.load(finetunes[number]), tolerance=0)
+        assert size() <= limit
+
+
+def twice(send, arguments):
+    send()
+    return send()
+
+
+def unquoted(send, arguments):
+    if arguments.get("IfMatch", "").startswith('"'):
+        raise refusal(412)
+    return send(**({"IfMatch": f'"{arguments["IfMatch"]}"'} if "IfMatch" in arguments else {}))
+
+
+def throttled(send, arguments, last={}):  # noqa: B006
+    if time.monotonic() - last.get(arguments["Key"], 0) < 1:
+        raise refusal(429)
+    last[arguments["Key"]] = time.monotonic()
+    return send()
+
+
+@pytest.mark.parametrize("quirk", [twice, unquoted, throttled])
+def test_push_and_gc_work_on_a_peculiar_service(quirk, pushed, reg, service):
+    service(quirk)
+    reg.retire("news, 2016")
+    reg.push(pushed)
+    assert len(Registry(pushed).gc().files) == 2
+    assert (Registry(pushed).gc().files, Registry(pushed).verify()) == ([], [])
+
+
+def test_a_service_that_refuses_every_condition_is_named(pushed, reg, service):
+    def never(send, arguments):
+        raise refusal(412)
+
+    service(never)
+    reg.retire("news, 2016")
+    with pytest.raises(RegistryError, match="keeps refusing a conditional write"):
+        reg.push(pushed)
+
+
+def test_a_gc_in_the_middle_of_a_push_takes_nothing_that_the_push_needs(pushed, reg, service):
+    reg.retire("news, 2016")
+    reg.push(pushed)
+    version, collected = reg.promote("news, 2016@2"), []
+
+    def gc_first(send, arguments):
+        if arguments["Key"].endswith("index.json"):
+            collected.extend(Registry(pushed).gc().files)
+        return send()
+
+    service(gc_first)
+    reg.push(pushed)
+    assert objects.manifest_key(version.vector) in collected
+    assert Registry(pushed).verify() == []
