@@ -15,10 +15,8 @@ import sys
 from pathlib import Path
 from registry.weights import geometry
 from registry.weights.ingest import draft
-base, vectors = draft.draft_base(Path(sys.argv[1])), []
-for folder in sys.argv[2:]:
-    with draft.draft_vector(Path(folder), base, None) as vector:
-        vectors.append(vector)
+base = draft.draft_base(Path(sys.argv[1]))
+vectors = [draft.draft_vector(Path(folder), base, None) for folder in sys.argv[2:]]
 assert geometry.cosines(geometry.total(geometry.gram(vectors).values(), len(vectors))).trace() > len(vectors) - 1e-3
 """
 

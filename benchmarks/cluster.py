@@ -32,14 +32,21 @@ def isolated(module: str, *arguments: object) -> subprocess.CompletedProcess[str
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=900)
 
 
+def loopback_only() -> None:
+    """Bring up a new namespace's loopback, and refuse to go on anywhere else."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError("This is started only in a namespace that has nothing but loopback.")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
 @contextlib.contextmanager
 def two_nodes(hidden: Path, caches: Path) -> Iterator[None]:
-    """Each node has one CPU and its own cache, and sees an empty folder in the place of `hidden`."""
+    """Each node has one CPU, one GPU in name only, and its own cache, and sees an empty folder in the place of
+    `hidden`.
+    """
     import boto3
 
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise RuntimeError("Ray is started only in a namespace that has nothing but loopback.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    loopback_only()
     with TemporaryDirectory() as home, seaweedfs(Path(home)) as endpoint:
         os.environ.update(KEYS, HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0", AWS_ENDPOINT_URL=endpoint)
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - by default, any other busy process starves them
@@ -48,7 +55,9 @@ def two_nodes(hidden: Path, caches: Path) -> Iterator[None]:
         subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
         roles = {"127.0.0.2": "--head --port=6379 --include-dashboard=false", "127.0.0.3": f"--address={ADDRESS}"}
         for node, role in roles.items():
-            start = f"ray start {role} --node-ip-address={node} --num-cpus=1 --object-store-memory=100000000"
+            start = (
+                f"ray start {role} --node-ip-address={node} --num-cpus=1 --num-gpus=1 --object-store-memory=100000000"
+            )
             command = ["unshare", "-m", "sh", "-c", f"mount -t tmpfs none {shlex.quote(str(hidden))} && {start}"]
             environment = os.environ | {"TVEC_CACHE": str(caches / node)}
             subprocess.run(command, check=True, cwd=home, env=environment, stdout=subprocess.DEVNULL)

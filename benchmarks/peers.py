@@ -86,5 +86,5 @@ def _recipe(case: Case, terms: Terms, method: str, density: float, work: Path) -
 
 
 def _as_terms(trainer: Trainer, case: Case, folder: Path) -> Terms:
-    with draft_vector(folder, trainer.base, trainer.spec) as draft:
-        return alone(case.hidden.but(vector=trainer.drafts.keep(draft).manifest.id))
+    draft = trainer.drafts.keep(draft_vector(folder, trainer.base, trainer.spec))
+    return alone(case.hidden.but(vector=draft.manifest.id))

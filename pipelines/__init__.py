@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipelines.api import backtest, check, train, tune
+    from pipelines.api import backtest, check, compact, train, tune
 
-__all__ = ["backtest", "check", "train", "tune"]
+__all__ = ["backtest", "check", "compact", "train", "tune"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pipelines.compacting import Compaction, compact_series
 from pipelines.data.settings import Data
 from pipelines.data.sources import Source
 from pipelines.data.survey import kind_of, survey
@@ -135,6 +136,27 @@ def check(
     known = None if reference is None else _source(reference, data)
     most = params.valid(params.Backtest, {"rows": max_rows}).rows
     return staleness.check(backend, asked, registered(backend, asked), _source(rows, data), known, by, max_drop, most)
+
+
+def compact(
+    task: str,
+    rows: Table,
+    *,
+    size: float = 0.1,
+    tolerance: float = 0.5,
+    max_rows: int = 1000,
+    data: Mapping[str, Any] | None = None,
+    domain: str | None = None,
+    base: str | None = None,
+    registry: Where = None,
+) -> Compaction:
+    """Derive from each dense vector a form of `size` times its bytes, as a new version.
+
+    That becomes current if it loses at most `tolerance` percent of the score on these rows, alone and in a sum.
+    """
+    backend, most = backend_of(registry), params.valid(params.Backtest, {"rows": max_rows}).rows
+    study = registered(backend, Query.of(task=task, domain=domain, base=base))
+    return compact_series(backend, study, _source(rows, data), size, tolerance, most)
 
 
 def _source(rows: Table, data: Mapping[str, Any] | None) -> Source:

@@ -19,7 +19,7 @@ from registry.errors import warn
 from registry.files import read_json
 from registry.interface import Backend, Drafts, Resolved, Tracker, cache_folder
 from registry.planning.choices import plan_of
-from registry.tables.cells import label_key
+from registry.tables.cells import same_label
 from registry.values.index import Index
 from registry.values.timeline import Timeline
 from registry.values.version import Version, now
@@ -41,7 +41,7 @@ def train_and_publish(backend: Backend, task: Task, base: Path, splits: Path) ->
     # Rows of a new period alone may lack a label that the series has, or spell one in another way.
     if not task.labels and any(version.period not in task.periods for version in current):
         known = drafts.open(current.newest.vector).manifest.task
-        if known and set(map(label_key, spec.labels)) <= set(map(label_key, known.labels)):
+        if known and set(map(same_label, spec.labels)) <= set(map(same_label, known.labels)):
             trainer.spec = task.spec(known.labels)
 
     def finish(job: Job) -> Finetune:

@@ -71,6 +71,8 @@ class Registry:
         method: str | None = None,
         as_of: PeriodLike | None = None,
         coefficients: Sequence[float] | str | None = None,
+        device: object = None,
+        dtype: object = None,
     ) -> Resolved:
         """The model for a task and a period: `resolve("PoliAff, 2018")` or `resolve(task=..., period=...)`.
 
@@ -87,11 +89,13 @@ class Registry:
             if method not in (None, "exact") or as_of or coefficients:
                 raise InputError("A version is loaded as it is. Leave out the method, coefficients and as_of.")
             index = self._location.read().index
-            return self._backend.resolved(plan_of(selection.one_version(index, asked, version)), index)
+            return self._backend.resolved(plan_of(selection.one_version(index, asked, version)), index).to(
+                device, dtype
+            )
         found = self._backend.resolve(asked)
         for message in found.plan.warnings:
             warn(message)
-        return found
+        return found.to(device, dtype)
 
     def build(self, plan: Plan | Mapping[str, Any] | StrPath) -> Resolved:
         """Replay a plan, or the file that holds one, whatever was registered since."""
@@ -102,6 +106,33 @@ class Registry:
                 raise InputError(f"There is no plan file {plan}. Write one with `tvec resolve QUERY --json`.")
             plan = Plan.parse(read_at_most(Path(plan), Plan.limit), plan)
         return self._backend.resolved(plan)
+
+    def export(
+        self,
+        task: str,
+        folder: StrPath,
+        periods: Sequence[PeriodLike] | str | None = None,
+        *,
+        adapter: bool = False,
+        max_rank: int | None = None,
+        dtype: object = None,
+        domain: str | None = None,
+        base: str | None = None,
+        variant: str | None = None,
+    ) -> dict[str, Path]:
+        """Write a model or an adapter for each period, by default each that has a vector, into `folder/TASK-PERIOD`."""
+        asked = Query.of(task=task, domain=domain, base=base, variant=variant)
+        if periods is None:
+            periods = [version.period for version in self._backend.planner().choices(asked).vectors]
+        listed = periods.split(",") if isinstance(periods, str) else periods
+        models = [
+            self.resolve(task, period, domain=domain, base=base, variant=variant, dtype=dtype) for period in listed
+        ]
+        paths = {found.plan.period: Path(folder) / f"{found.plan.task}-{found.plan.period}" for found in models}
+        for found in models:
+            path = paths[found.plan.period]
+            found.save_adapter(path, max_rank=max_rank) if adapter else found.save(path)
+        return paths
 
     def add(
         self,
@@ -293,12 +324,14 @@ def resolve(
     method: str | None = None,
     as_of: PeriodLike | None = None,
     coefficients: Sequence[float] | str | None = None,
+    device: object = None,
+    dtype: object = None,
 ) -> Resolved:
     """`Registry.resolve` on the default registry."""
     default = _default(Location().address, os.environ.get("TVEC_STORE"), os.environ.get("AWS_ENDPOINT_URL"))
     return default.resolve(
         query, period, task=task, domain=domain, base=base, variant=variant,
-        method=method, as_of=as_of, coefficients=coefficients,
+        method=method, as_of=as_of, coefficients=coefficients, device=device, dtype=dtype,
     )  # fmt: skip
 
 

@@ -69,15 +69,16 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
 def write_mlmodel(folder: Path, loader: str) -> None:
     """Write the file that tells MLflow which module loads a model."""
     flavor = {"loader_module": loader, "data": "model", "python_version": platform.python_version()}
-    (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor}}, indent=2))
+    settings = {"config": {"device": None, "dtype": None}}  # MLflow passes on only the keys that are declared.
+    (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor | settings}}, indent=2))
 
 
 class _Predictor:
-    def __init__(self, folder: Path) -> None:
-        from registry.tasks.loading import load_model, load_tokenizer
+    def __init__(self, folder: Path, device: str | None = None, dtype: str | None = None) -> None:
+        from registry.tasks.loading import device_named, load_model, load_tokenizer
         from registry.tasks.runner import Runner
 
-        self.runner = Runner(load_model(folder), load_tokenizer(folder))
+        self.runner = Runner(load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder))
         self.spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
 
     def predict(self, model_input: Any, params: Any = None) -> list[str]:
@@ -87,8 +88,8 @@ class _Predictor:
         return predict(self.runner, self.spec, model_input)
 
 
-def _load_pyfunc(path: str) -> _Predictor:
-    return _Predictor(Path(path))
+def _load_pyfunc(path: str, model_config: dict[str, str] | None = None) -> _Predictor:
+    return _Predictor(Path(path), **(model_config or {}))
 
 
 def _location(uri: str) -> str:

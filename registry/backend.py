@@ -1,5 +1,6 @@
 """A registry's catalog and store put together: what `Registry` and the pipelines both stand on."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,10 @@ from registry.catalog.location import Location
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.tracker import Tracker
 from registry.catalog.troubled import plans_in
+from registry.errors import RegistryError, WeightsError
 from registry.planning.planner import Planner
 from registry.planning.query import Query
-from registry.resolved import Resolved
+from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
 from registry.tables.memory import Table
 from registry.values.documents import canonical, digest
@@ -33,6 +35,7 @@ class Backend:
 
     def __init__(self, location: Location) -> None:
         self.location = location
+        self._obstacles: dict[object, str | None] = {}
 
     @cached_property
     def objects(self) -> ObjectReader:
@@ -47,7 +50,7 @@ class Backend:
         """A planner for the registry as it is now."""
         index = index or self.location.read().index
         # The store is opened only if there is evidence to read.
-        return Planner(index, partial(evidence_in, lambda: self.location.store, index))
+        return Planner(index, partial(evidence_in, lambda: self.location.store, index), self._obstacle_to)
 
     def plans(self, queries: Sequence[Query]) -> list[Plan]:
         """The plan for each query, all from one reading of the catalog."""
@@ -81,12 +84,15 @@ class Backend:
         return add(self.location, addition)
 
     def register(
-        self, drafted: Iterable[tuple[Version, "Draft | None"]], settle: Callable[[Version, Index], Version | None]
+        self,
+        drafted: Iterable[tuple[Version, "Draft | None"]],
+        settle: Callable[[Version, Index], Version | None],
+        codec: str = "raw",
     ) -> list[Version]:
         """Add checkpoints that were already read."""
         from registry.operations.register import register
 
-        return register(self.location, drafted, settle)
+        return register(self.location, drafted, settle, codec)
 
     def challenge(self, version: Version, candidate: Resolved, rows: Table, **reading: Any) -> "Score":
         """Score a version against the model that its period resolves to now, and log the comparison to MLflow."""
@@ -122,6 +128,28 @@ class Backend:
             with self.location.store.lock():
                 catalog.create()
         return catalog
+
+    def _obstacle_to(self, plan: Plan) -> str | None:
+        """Why a plan cannot be built, by its manifests. Those that are out of reach are for building to find."""
+        total = math.fsum(term.weight for term in plan.terms if term.task == plan.task)
+        key = (
+            math.isclose(total, 1),
+            *((term.vector, term.task == plan.task, bool(term.weight)) for term in plan.terms),
+        )
+        if key not in self._obstacles:
+            try:
+                merge_of(plan, self._manifests, fetch=False)
+                self._obstacles[key] = None
+            except WeightsError as error:
+                self._obstacles[key] = str(error)
+            except RegistryError:
+                return None
+        return self._obstacles[key]
+
+    @cached_property
+    def _manifests(self) -> ObjectReader:
+        store = self.location.store
+        return self.objects if store.hurried() is store else ObjectReader(store.hurried())
 
     def _planned(self, queries: Sequence[Query]) -> tuple[list[Plan], Index]:
         tasks: Collection[str] = {query.task for query in queries if query.task}

@@ -13,15 +13,16 @@ from registry.store.cache import cache_folder
 from registry.store.cached import CachedBucket
 from registry.store.folder import FolderStore
 from registry.store.objects import Store, blob_key, manifest_key
-from registry.weights import geometry
-from registry.weights.architecture import quietly
+from registry.weights import compact, geometry
+from registry.weights.architecture import Architecture, quietly
 from registry.weights.ingest.checkpoint import config_of, fetch
 from registry.weights.ingest.draft import Draft, Drafts, draft_base, draft_vector
 from registry.weights.layouts import HEAD_START, MODEL_CONFIG
 from registry.weights.merge.export import write_base
 from registry.weights.merge.layout import Merge, Part
 from registry.weights.reader import ObjectReader, Objects, StoredModel
-from registry.weights.tensor import Array
+from registry.weights.tensor import Array, Tensor
+from registry.weights.tensorfile import read_tensors, write_tensors
 
 __all__ = [  # noqa: RUF022 - grouped by purpose
     # A registry, and its MLflow
@@ -30,7 +31,8 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Draft", "Drafts", "HEAD_START", "MODEL_CONFIG", "base_name_of", "config_of",
     "draft_base", "draft_vector", "fetch",
     # Reading and summing weights
-    "Array", "Merge", "Objects", "Part", "StoredModel", "geometry", "merge_of", "quietly", "write_base",
+    "Architecture", "Array", "Merge", "Objects", "Part", "StoredModel", "compact", "geometry", "laid_out",
+    "merge_of", "quietly", "write_base", "Tensor", "read_tensors", "write_tensors",
     # Stores, through which Ray's workers exchange files
     "CachedBucket", "FolderStore", "ObjectReader", "Store", "blob_key", "cache_folder", "manifest_key",
 ]  # fmt: skip
@@ -39,3 +41,8 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
 def backend_of(registry: Registry | StrPath | None) -> Backend:
     """The backend of a registry, of a location, or of the default registry."""
     return (registry if isinstance(registry, Registry) else Registry(registry))._backend
+
+
+def laid_out(found: Resolved) -> Merge:
+    """The sum behind a resolved model."""
+    return found._merge

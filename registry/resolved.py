@@ -3,22 +3,24 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from registry.errors import WeightsError, warn
+from registry.card import model_card
+from registry.errors import InputError, RegistryError, WeightsError, warn
 from registry.files import StrPath, new_folder
 from registry.tables.cells import label_words
 from registry.tables.memory import Table
 from registry.tasks import Texts, kind
 from registry.values.documents import digest
-from registry.values.manifest import TaskSpec
+from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.merge import export
+from registry.weights.merge.cautions import check_files, check_rounding
 from registry.weights.merge.export_adapter import write_adapter
 from registry.weights.merge.layout import Merge, Part
 from registry.weights.reader import Objects
@@ -33,21 +35,33 @@ EXPORT_MARKER = ".tvec-export"
 class Resolved:
     """The model for a query: its plan, and all that can be made from it. Nothing is read until it is needed."""
 
-    def __init__(self, plan: Plan, objects: Objects, versions: Callable[[], Sequence[Version]] = tuple) -> None:
-        self.plan = plan
+    def __init__(
+        self,
+        plan: Plan,
+        objects: Objects,
+        versions: Callable[[], Sequence[Version]] = tuple,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        self.plan, self._device, self._dtype = plan, device, float_type(dtype)
         self._objects, self._find_versions = objects, versions
 
     def __repr__(self) -> str:
         return f"<Resolved {self.plan.task}, {self.plan.period}: {self.plan.method}, {self.plan.formula}>"
 
+    def to(self, device: object = None, dtype: object = None) -> "Resolved":
+        """The same model on a device, such as "cpu" or "cuda:1", or with its weights in another type, such as
+        "float32".
+        """
+        return Resolved(self.plan, self._objects, self._find_versions, device or self._device, dtype or self._dtype)
+
     @cached_property
     def model(self) -> Any:
-        """A transformers model on the CPU, in evaluation mode."""
-        from registry.tasks.loading import load_model
+        """A transformers model in evaluation mode: on the GPU if there is one, unless a device was named."""
+        from registry.tasks.loading import device_named
+        from registry.weights.merge.load import load
 
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            export.write_model(self._merge, Path(folder))
-            return load_model(Path(folder))
+        return load(self._checked, device_named(self._device))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -107,20 +121,23 @@ class Resolved:
             baseline = classification.commonest(counts)
         else:
             nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
-            base = Resolved(self.plan.model_copy(update={"terms": nothing}), self._objects)
+            base = Resolved(
+                self.plan.model_copy(update={"terms": nothing}), self._objects, tuple, self._device, self._dtype
+            )
             baseline = measuring.measure(loaded(base), sample, known)
         rival = measuring.measure(others[0], sample, known) if others else None
         return score_of(kind(own.spec.kind), counts, baseline, digest(sample), known, rival)
 
-    def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES) -> Path:
-        """Write an ordinary Hugging Face folder."""
+    def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES, dtype: object = None) -> Path:
+        """Write an ordinary Hugging Face folder, with a model card."""
         with self._exporting(folder) as temporary:
-            export.write_model(self._merge, temporary, shard_bytes)
+            export.write_model((self.to(dtype=dtype) if dtype else self)._checked, temporary, shard_bytes)
         return Path(folder)
 
     def save_adapter(self, folder: StrPath, *, max_rank: int | None = None) -> Path:
         """Write the sum as one PEFT adapter. It is exact unless `max_rank` truncates it."""
         with self._exporting(folder) as temporary:
+            check_files(self._merge)
             rank, error = write_adapter(self._merge, temporary, max_rank)
         print(f"The adapter has rank {rank}.", file=sys.stderr)
         if error:
@@ -136,7 +153,7 @@ class Resolved:
         """Turn a loaded model of this architecture into this model, in place, and return it."""
         from registry.weights.merge.apply import switch
 
-        switch(model, self._merge)
+        switch(model, self._merge if self._dtype else self._as_wide_as(model))
         return model
 
     def _runner(self) -> "Runner":
@@ -146,7 +163,22 @@ class Resolved:
 
     @cached_property
     def _merge(self) -> Merge:
-        return merge_of(self.plan, self._objects)
+        return merge_of(self.plan, self._objects, self._dtype)
+
+    @cached_property
+    def _checked(self) -> Merge:
+        check_files(self._merge)
+        check_rounding(self._merge)
+        return self._merge
+
+    def _as_wide_as(self, model: Any) -> Merge:
+        """A float32 model gets the sum as it is, even if the vectors' own type is narrower."""
+        narrower = self._merge.dtype != "F32" and str(getattr(model, "dtype", "")) == "torch.float32"
+        return self._wide if narrower else self._merge
+
+    @cached_property
+    def _wide(self) -> Merge:
+        return merge_of(self.plan, self._objects, "F32")
 
     @cached_property
     def _versions(self) -> list[Version]:
@@ -162,11 +194,28 @@ class Resolved:
             (temporary / "plan.json").write_text(json.dumps(self.plan.to_dict(), indent=2) + "\n")
             if self.task:
                 (temporary / "task.json").write_text(self.task.model_dump_json(indent=2) + "\n")
+            (temporary / "README.md").write_text(model_card(temporary, self.plan, self.task, self._known_versions()))
+
+    def _known_versions(self) -> list[Version]:
+        """A plan builds from the store alone, so its card does without the catalog if it must."""
+        with suppress(RegistryError):
+            return self._versions
+        return []
 
 
-def merge_of(plan: Plan, objects: Objects) -> Merge:
-    """A plan, laid out tensor by tensor."""
-    objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
+def float_type(dtype: object) -> DType | None:
+    """The type that a name such as "bfloat16", or a type of torch, stands for."""
+    names: dict[str, DType] = {"float32": "F32", "fp32": "F32", "bfloat16": "BF16", "float16": "F16", "fp16": "F16"}
+    names |= {stored.lower(): stored for stored in names.values()}
+    if dtype is not None and str(dtype).lower().removeprefix("torch.") not in names:
+        raise InputError(f"There is no dtype {dtype!r:.40} for a model. Choose float32, bfloat16 or float16.")
+    return None if dtype is None else names[str(dtype).lower().removeprefix("torch.")]
+
+
+def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bool = True) -> Merge:
+    """A plan, laid out tensor by tensor. Without `fetch`, only manifests are read."""
+    if fetch:
+        objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
     parts = []
     for term in plan.terms:
         model, label = objects.open(term.vector), f"{term.task}@{term.period}"
@@ -176,4 +225,4 @@ def merge_of(plan: Plan, objects: Objects) -> Merge:
             )
         only = None if term.only is None else frozenset(term.only)
         parts.append(Part(model, term.weight, term.task == plan.task, only, label))
-    return Merge(parts)
+    return Merge(parts, dtype)

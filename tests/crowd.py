@@ -25,7 +25,7 @@ def fill(uri):
     for series in range(50):
         name = f"crowd.task{series}.t5"
         rows["RegisteredModel"].append({"name": name, "creation_time": 1, "last_updated_time": 1})
-        rows["RegisteredModelTag"].append({"name": name, "key": FORMAT_TAG, "value": "1"})
+        rows["RegisteredModelTag"].append({"name": name, "key": FORMAT_TAG, "value": "2"})
         for number in range(1, 101):
             period, own = f"{1900 + number}", {"name": name, "version": number}
             version = Version(
@@ -33,7 +33,7 @@ def fill(uri):
             )
             rows["ModelVersion"].append(own | {"last_updated_time": 1, "source": f"tvec://vectors/{version.vector}"})
             rows["ModelVersionTag"] += [
-                own | {"key": key, "value": value} for key, value in tags_of(version, False).items()
+                own | {"key": key, "value": value} for key, value in tags_of(version, True).items()
             ]
             rows["RegisteredModelAlias"].append(own | {"alias": period})
     with sqlalchemy.create_engine(uri).begin() as connection:

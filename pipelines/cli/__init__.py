@@ -1,5 +1,6 @@
 """The `tvec` command."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ _EXTRAS = {
     **dict.fromkeys(("datasets", "dvc", "python_calamine", "rouge_score", "ruamel", "umap"), "pipeline"),
 }
 _COMMANDS: list[Callable[..., None]] = [
-    *(models.resolve, models.build, adding.add),
+    *(models.resolve, models.build, models.export, adding.add),
     *(
         versions.list_versions,
         versions.show,
@@ -25,13 +26,22 @@ _COMMANDS: list[Callable[..., None]] = [
     *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.recover, sharing.ui),
     *(serving.serve, serving.predict),
     *(projects.init, projects.split, projects.repro),
-    *(evidence.score, measuring.check, measuring.backtest, measuring.tune, evidence.evidence, evidence.withdraw),
+    *(
+        evidence.score,
+        measuring.check,
+        measuring.backtest,
+        measuring.tune,
+        measuring.compact,
+        evidence.evidence,
+        evidence.withdraw,
+    ),
     *(studies.analyze, studies.report, studies.soup),
 ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `tvec` with these arguments, or with those of the process."""
+    gc.set_threshold(100_000)  # By default, a fifth of importing torch or MLflow goes to looking for garbage.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(shell.before_any_command)
     for command in _COMMANDS:

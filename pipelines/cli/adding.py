@@ -35,7 +35,9 @@ def add(
     ] = None,
     preset: Preset = None,
     size: Size = None,
-    monthly: Annotated[bool, Option("--monthly", help="With --preset: the months of the news lm.")] = False,
+    monthly: Annotated[
+        bool, Option("--monthly", help="With --preset: the months of the news lm or of PoliAff.")
+    ] = False,
     registry: Where = None,
     as_json: Json = False,
 ) -> None:

@@ -82,3 +82,22 @@ def tune(
     source = data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
     found = tuning.tune(backend, asked, in_project(backend, asked, needed=False)[0], source, rows, budget)
     emit(as_json, found.to_dict(), found)
+
+
+def compact(
+    task: Task,
+    data: Annotated[str, Option(help=f"Rows to measure each vector on. {SOURCE}")],
+    size: Annotated[float, Option(help="As a share of the exact vector's.")] = 0.1,
+    tolerance: Annotated[float, Option(help="The percent of its score that a vector may lose.")] = 0.5,
+    rows: Annotated[int, Option(help="The most rows to use of each period.", min=20)] = 1000,
+    date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,
+    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
+) -> None:  # fmt: skip
+    """Derive a small form of each dense vector, and make it current if its score holds."""
+    found = pipelines.compact(
+        task, data, size=size, tolerance=tolerance, max_rows=rows,
+        data=reading(date_format, encoding, date=date, text=text, label=label, summary=summary),
+        domain=domain, base=base, registry=opened(registry),
+    )  # fmt: skip
+    emit(as_json, found.to_dict(), found)

@@ -1,7 +1,7 @@
 """Commands that start a project, split its data and run it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -76,6 +76,7 @@ def split(
     max_validation: Cap = None,
     max_test: Cap = None,
     balance: Annotated[bool, Option("--balance", help="Within a cap, take the labels in turn.")] = False,
+    repeats: Annotated[Literal["drop", "keep"], Option(help="Of a repeated text, the later copies.")] = "drop",
     as_json: Json = False,
 ) -> None:
     """Split dated text by period, and into train, validation and test."""
@@ -92,7 +93,7 @@ def split(
     caps = MaxRows(train=max_train, validation=max_validation, test=max_test)
     named = {"label": label, "summary": summary}
     reader = Reader(
-        data.but(max_rows=caps, balance=balance),
+        data.but(max_rows=caps, balance=balance, repeats=repeats),
         needs=[role for role, column in named.items() if column],
         may_have=[role for role, column in named.items() if not column],
     )

@@ -8,7 +8,8 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,8 +21,9 @@ from tqdm import tqdm
 
 from pipelines import experiments
 from pipelines.cluster import worker
+from pipelines.cluster.pool import Pool
 from pipelines.cluster.transfer import finished, pack, store_at, unpack
-from pipelines.data.sources import SPLITS
+from pipelines.data.file_names import SPLITS
 from pipelines.project.layout import Project
 from pipelines.project.scaffold import dvc
 from pipelines.scoring.scorer import Scorer, Trial
@@ -36,7 +38,6 @@ from registry.values.manifest import Blob
 
 Label = TypeVar("Label")
 _SWEEPS = ("interpolation", "analogy", "soups", "online", "swaps")
-_RETRIES = 3
 
 
 def run_on(project: Project, address: str, store: str | None) -> None:
@@ -68,10 +69,11 @@ def run_on(project: Project, address: str, store: str | None) -> None:
             cluster = Cluster(
                 project, f"{store.rstrip('/')}/ray" if store else str(project.scratch.resolve() / "ray"), bar
             )
-            if stale := _stale_finetunes(project):
-                cluster.train(stale.values())
-                dvc(project.root, "repro", "--quiet", *stale)
-            cluster.score()
+            with closing(cluster.pool):
+                if stale := _stale_finetunes(project):
+                    cluster.train(stale.values())
+                    dvc(project.root, "repro", "--quiet", *stale)
+                cluster.score()
     finally:
         ray.shutdown()
 
@@ -102,7 +104,7 @@ class Cluster(Scorer):
         self.project, self.address, self.store, self.bar = project, address, store_at(address), bar
         super().__init__(Drafts(), project.scores)
         self._sent: dict[str, Blob | None] = {}
-        self._lock = threading.Lock()
+        self._lock, self.pool = threading.Lock(), Pool(project.params.ray)
 
     def train(self, stages: Iterable[tuple[str, str]]) -> None:
         """Do these stages' finetunes. Those of one chain go in order, beside everything else."""
@@ -168,23 +170,20 @@ class Cluster(Scorer):
 
     def _run(self, function: Callable[..., None], calls: Sequence[tuple[Label, tuple[Any, ...]]]) -> Iterator[Label]:
         """The labels of the calls, as they finish."""
-        needs = self.project.params.ray
-        remote = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_retries=_RETRIES, max_calls=0)(function)
-        pending = {remote.remote(self.address, *arguments): label for label, arguments in calls}
+        pending = {self.pool.submit(function, self.address, *arguments): label for label, arguments in calls}
         with self._lock:
             self.bar.total = (self.bar.total or 0) + len(pending)
             self.bar.refresh()
-        while pending:
-            (ready,), _ = ray.wait(list(pending))
+        for ready in as_completed(pending):
             try:
-                ray.get(ready)
+                ready.result()
             except ray.exceptions.RayError as error:
                 cause = getattr(error, "cause", error)
                 raise (
                     cause if isinstance(cause, RegistryError) else StoreError(f"A Ray task failed: {gist(cause)}")
                 ) from None
             self.bar.update()
-            yield pending.pop(ready)
+            yield pending[ready]
 
     def _send(self, object_id: str) -> None:
         with self._lock:

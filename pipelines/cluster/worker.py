@@ -1,5 +1,10 @@
 """What a Ray task does: fetch its inputs, call the stage's own function, and deliver the result."""
 
+import shutil
+import tarfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,9 +16,10 @@ from pipelines.cluster.transfer import Parcel, deliver, finished, store_at, unpa
 from pipelines.data.samples import Sample
 from pipelines.project.params import Precision
 from pipelines.scoring.scorer import Scorer, Trial
-from pipelines.training.jobs import Job
-from registry.files import new_folder
-from registry.interface import Drafts, ObjectReader, cache_folder, write_base
+from pipelines.training.jobs import STATE, Job
+from registry.errors import StoreError
+from registry.files import new_folder, scratch_file
+from registry.interface import Drafts, ObjectReader, Store, cache_folder, write_base
 from registry.values.documents import parse_json
 from registry.values.manifest import Blob, TaskSpec
 from registry.values.plan import Plan
@@ -22,18 +28,47 @@ COUNTS = "counts.safetensors"
 
 
 def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: str | None) -> None:
-    """Do one finetune, unless another worker has."""
-    from pipelines.training import finetune as training
+    """Do one finetune, unless another worker has. Its checkpoints go to the store, for a retry on any node."""
+    from pipelines.training import launch
 
-    store = _objects(address).store
+    store, key = _objects(address).store, f"checkpoints/{job.key}"
     if finished(store, job.key):
         return
     with TemporaryDirectory() as name:
         folder = Path(name)
         unpack(store, splits, folder / "splits")
+        (work := folder / "work").mkdir()
+        if store.size(key) is not None:
+            store.give(key, folder / "checkpoint.tar")
+            shutil.unpack_archive(folder / "checkpoint.tar", work, filter="data")
         base, parent = _base_folder(address, base_id), _objects(address).open(job.parent) if job.parent else None
-        training.finetune(job, base, folder / "splits", folder / "work", git_commit, parent=parent)
-        deliver(store, job.key, folder / "work" / "result")
+        with _uploading_checkpoints(work, store, key):
+            launch.run(job, base, folder / "splits", work, git_commit, parent=parent)
+        deliver(store, job.key, work / "result")
+        store.delete(key)
+
+
+@contextmanager
+def _uploading_checkpoints(work: Path, store: Store, key: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        sent = None
+        while not done.wait(0.5):
+            with suppress(OSError, StoreError), scratch_file(store.scratch) as archive:
+                if (saved := (work / STATE).stat().st_mtime_ns) != sent:
+                    with tarfile.open(archive, "w") as file:
+                        for path in filter(Path.exists, (work / STATE, work / "result")):
+                            file.add(path, path.name)
+                    store.take(key, archive)
+                    sent = saved
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Precision) -> None:

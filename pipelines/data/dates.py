@@ -1,31 +1,14 @@
-"""A column of dates. Each counts as it is written: a time of day or a zone never moves it."""
+"""A column of dates, whose order of day and month is settled for all of it."""
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date
 from functools import lru_cache
-from typing import NamedTuple
 
+from pipelines.data.date_spellings import Reading, by_format, read_date, without_time
 from registry.errors import InputError
 from registry.tables.cells import cell_text
 from registry.values.period import Period
-
-_TIME = re.compile(
-    r"(?:T|,? +(?:at )?)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]\.?m\.?)?"
-    r"(?: ?(?:[a-z]{1,4}(?![a-z]))?(?:[+-]\d\d(?::?\d\d)?)?)",
-    re.IGNORECASE,
-)
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +", re.IGNORECASE)
-_EITHER_ORDER = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?([12]\d{3})")
-_COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(?:(\d\d)(?:T\d{4,6}Z?|\d{4}|\d{6}|\d{9})?)?|(20\d\d)(\d\d)(\d\d)\d\d")
-_UNIX = re.compile(r"(\d{9,10})(?:\.\d+|(?:\d{3}){0,3})")
-
-
-class Reading(NamedTuple):
-    """What a value means under each order of day and month. For most spellings the two are the same."""
-
-    day_first: Period | None
-    month_first: Period | None
 
 
 class DateColumn:
@@ -40,16 +23,29 @@ class DateColumn:
         self._format = date_format
         self._codes: dict[Reading, int] = {}
         self._examples: list[str] = []
-        self._code = lru_cache(maxsize=1 << 15)(self._number)
+        self._read = lru_cache(maxsize=1 << 15)(self._read_text)
+        self._code = lru_cache(maxsize=1 << 15, typed=True)(self._number)
 
     def code(self, value: object) -> int | None:
         """The number of a value's date, or None if it is no date."""
+        if isinstance(value, str):
+            return self._code(value[:200] if self._format else without_time(value[:200]))
+        return self._code(value) if isinstance(value, Period | int) else self._number(value)
+
+    def reading(self, value: object) -> Reading:
+        """What a value may mean."""
+        while isinstance(value, dict) and value.keys() in ({"$date"}, {"$numberLong"}):  # As MongoDB exports it.
+            (value,) = value.values()
         if isinstance(value, date | Period):
             with suppress(InputError, TypeError, ValueError):
-                return self._code(Period.parse(value))
-            return None
-        text = cell_text(value)[:100]
-        return self._code(text if self._format or ":" not in text else _TIME.sub("", text))
+                return Reading(found := Period.parse(value), found)
+            return Reading(None, None)
+        text = "" if isinstance(value, list | dict | bytes) else cell_text(value)[:200]
+        if isinstance(value, float) and re.fullmatch(r"\d{4}\.1", text):
+            raise InputError(
+                f"The date {text} is stored as a number, so it may be January or October. Store the dates as text."
+            )
+        return self._read(text if self._format else without_time(text))
 
     def periods(self) -> list[Period]:
         """What each code stands for."""
@@ -63,50 +59,23 @@ class DateColumn:
                 "Write them all one way."
             )
         if unsure and not (day_first or month_first):
-            mark = re.sub(r"\d", "", unsure)[0]
+            mark = re.findall(r"\d([./-])", unsure)[0]
             raise InputError(
                 f"The dates, such as {unsure!r}, do not show whether the day or the month comes first. Give their "
                 f"format, %d{mark}%m{mark}%Y or %m{mark}%d{mark}%Y, with --date-format or `data.date_format`."
             )
         return [period for reading in self._codes if (period := reading[1 if month_first else 0])]
 
-    def _number(self, value: str | Period) -> int | None:
-        reading = Reading(value, value) if isinstance(value, Period) else _read(value, self._format)
-        if not any(reading):
+    def _number(self, value: object) -> int | None:
+        if not any(reading := self.reading(value)):
             return None
         if reading not in self._codes:
             self._codes[reading] = len(self._codes)
-            self._examples.append(str(value))
+            self._examples.append(str(value).strip())
         return self._codes[reading]
 
-
-def _read(text: str, date_format: str | None) -> Reading:
-    if date_format:
-        found = _by_format(text, date_format) or _by_format(_TIME.sub("", text), date_format)
+    def _read_text(self, text: str) -> Reading:
+        if not self._format:
+            return read_date(text)
+        found = by_format(text, self._format) or by_format(without_time(text), self._format)
         return Reading(found, found)
-    text = _WEEKDAY.sub("", text)
-    if match := _EITHER_ORDER.fullmatch(text):
-        first, _, second, year = match.groups()
-        return Reading(_period(f"{year}-{second}-{first}"), _period(f"{year}-{first}-{second}"))
-    found = None
-    if match := _COMPACT.fullmatch(text):
-        found = _period("-".join(filter(None, match.groups())))
-    elif match := _UNIX.fullmatch(text):
-        found = Period.parse(datetime.fromtimestamp(int(match[1]), UTC))
-    else:
-        found = _period(re.sub(r"^(\d{4})\.0$", r"\1", text))
-    return Reading(found, found)
-
-
-def _by_format(text: str, date_format: str) -> Period | None:
-    with suppress(ValueError, re.error):
-        day = datetime.strptime(text, date_format)
-        has_day, has_month = re.search("%[dj]", date_format), re.search("%[mbB]", date_format)
-        return Period.parse(day if has_day else f"{day.year}-{day.month}" if has_month else day.year)
-    return None
-
-
-def _period(text: str) -> Period | None:
-    with suppress(InputError):
-        return Period.parse(text)
-    return None

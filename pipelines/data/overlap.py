@@ -5,6 +5,9 @@ from itertools import islice
 
 WORDS = 13
 _TEXTS, _WORDS_OF_A_TEXT = 1000, 1000
+_STRIDE = 4
+_PART = WORDS - _STRIDE + 1
+"""Every run of `WORDS` holds a run this long that starts just before a multiple of the stride."""
 
 
 class Overlap:
@@ -14,12 +17,20 @@ class Overlap:
     """
 
     def __init__(self, test_texts: Iterable[str]) -> None:
-        self._tests = [set(islice(_ngrams(text), _WORDS_OF_A_TEXT)) for text in islice(test_texts, _TEXTS)]
+        most = _WORDS_OF_A_TEXT + WORDS - 1
+        texts = [text.lower().split(maxsplit=most)[:most] for text in islice(test_texts, _TEXTS)]
+        self._tests = [set(_runs(words, WORDS)) for words in texts]
         self._unseen: set[int] = set().union(*self._tests)
+        self._parts = {run for words in texts for run in _runs(words, _PART)}
 
-    def see(self, training_text: str) -> None:
-        """Take in one training text."""
-        self._unseen.difference_update(_ngrams(training_text))
+    def see(self, training_texts: Iterable[str]) -> None:
+        """Take in some training texts. Most are ruled out by a few of their shorter runs."""
+        for text in training_texts if self._unseen else ():
+            words = tuple(text.lower().split())
+            for start in range(_STRIDE - 1, len(words) - _PART + 1, _STRIDE):
+                if hash(words[start : start + _PART]) in self._parts:
+                    self._unseen.difference_update(_runs(words, WORDS))
+                    break
 
     @property
     def share(self) -> float | None:
@@ -30,6 +41,5 @@ class Overlap:
         return {"words": WORDS, "test_texts": len(self._tests), "share": self.share}
 
 
-def _ngrams(text: str) -> Iterator[int]:
-    words = text.lower().split()
-    return map(hash, zip(*(words[start:] for start in range(WORDS)), strict=False))
+def _runs(words: Iterable[str], length: int) -> Iterator[int]:
+    return map(hash, zip(*(islice(words, start, None) for start in range(length)), strict=False))

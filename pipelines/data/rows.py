@@ -1,12 +1,13 @@
 """Clean, dated rows out of a source."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from pipelines.data.dates import DateColumn
-from pipelines.data.sources import Source, parts
+from pipelines.data.sources import Part, Source, parts
 from registry.errors import InputError
-from registry.tables.fields import Cleaner
+from registry.tables.fields import Clean, Cleaner
 from registry.values.period import Period
 
 _NO_DATE = "no readable date"
@@ -17,10 +18,15 @@ class Dated(NamedTuple):
 
     date: int
     """A code of the reader's date column."""
-    split: str | None
-    """The one that its file's name gives."""
     fields: dict[str, str]
-    label_cell: object = None
+
+
+class DatedBatch(NamedTuple):
+    """Usable rows, with the code of each one's date, and the split that their file's name gives."""
+
+    rows: Clean
+    dates: list[int]
+    split: str | None
 
 
 class Reader:
@@ -43,14 +49,20 @@ class Reader:
 
     def rows(self, period: Period | None = None) -> Iterator[Dated]:
         """The usable rows. With `period`, a file needs no dates: it is taken to be of that period."""
+        for batch in self.batches(period):
+            yield from map(Dated, batch.dates, batch.rows.rows())
+
+    def batches(self, period: Period | None = None, finest: Fraction | None = None) -> Iterator[DatedBatch]:
+        """The same in batches. `finest` is the length, in months, of the shortest period that they are wanted for."""
         cleaner = self.cleaner
         for part in parts(self.source, [cleaner.columns[role] for role in cleaner.needs], dated=period is None):
-            for row in cleaner.rows(part.records, part.name, [] if part.period or period else ["date"]):
-                date = part.period or row.cells.get("date", period)
-                if (code := self.dates.code(date)) is None:
-                    cleaner.drop(_NO_DATE, part.name, row.line, date)
-                else:
-                    yield Dated(code, part.split, row.fields, row.cells.get("label"))
+            for rows in cleaner.batches(part.batches, part.name, [] if part.period or period else ["date"]):
+                dates = self._dates(rows, part, period, finest)
+                codes = list(map(self.dates.code, dates))
+                unread = {place for place, code in enumerate(codes) if code is None}
+                for place in sorted(unread):
+                    cleaner.drop(_NO_DATE, part.name, rows.lines[place], dates[place])
+                yield DatedBatch(rows.without(unread), [code for code in codes if code is not None], part.split)
         undated = self.dropped.counts[_NO_DATE]
         if undated > (cleaner.seen - self.dropped.counts.total() + undated) / 2:
             raise InputError(
@@ -58,3 +70,19 @@ class Reader:
                 "such as %d/%m/%y, with --date-format or `data.date_format`."
             )
         cleaner.check_any_left(self.data.origin)
+
+    def _dates(self, rows: Clean, part: Part, period: Period | None, finest: Fraction | None) -> list[Any]:
+        """A file's name gives its rows' period, unless their own dates say otherwise or have to be finer."""
+        cells, named = rows.cells.get("date"), part.period
+        if cells is None or (named and self.data.pattern and (finest is None or named.length <= finest)):
+            return [named or period] * len(rows.lines)
+        if named is None:
+            return cells
+        too_long = finest is not None and named.length > finest
+
+        def date_of(cell: object) -> object:
+            readings = [reading for reading in self.dates.reading(cell) if reading]
+            inside = any(named.contains(reading) or reading.contains(named) for reading in readings)
+            return cell if readings and (too_long or not inside) else named
+
+        return list(map(date_of, cells))

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from registry.tables.memory import IN_MEMORY
 from registry.values.names import suggestion
@@ -56,6 +56,7 @@ class Data(Section):
     label_pattern: re.Pattern[str] | None = None
     max_rows: MaxRows = MaxRows()
     balance: bool = False
+    repeats: Literal["drop", "keep"] = Field(default="drop", exclude_if=lambda value: value == "drop")
 
     @property
     def origin(self) -> str:

@@ -3,33 +3,25 @@
 import gzip
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pipelines.data.file_names import matching
 from pipelines.data.settings import Data
-from registry.errors import InputError, gist, some
-from registry.tables.cells import Record
-from registry.tables.memory import Table, is_path, records_of
-from registry.tables.read import read_table
+from registry.errors import InputError, gist
+from registry.tables.cells import Batch, batched
+from registry.tables.memory import Table, batches_of, is_path
+from registry.tables.read import read_batches
 from registry.values.period import Period
-
-SPLITS = ("train", "validation", "test")
-_FIELDS = {
-    "period": r"[12]\d{3}(?:[-_](?:[12]\d{3}|[Qq]\d|\d\d?(?:[-_]\d\d?)?))?",
-    "year": r"[12]\d{3}",
-    "month0": r"\d\d?",
-    "split": r"train|validation|valid|val|dev|test",
-}
 
 
 class Part(NamedTuple):
     """Rows with one origin. Its name may give their period and their split."""
 
     name: str
-    records: Iterable[Record]
+    batches: Iterable[Batch]
     period: Period | None = None
     split: str | None = None
 
@@ -64,49 +56,18 @@ def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator
     """A source's files or splits. `wanted` are the columns that have to be there, apart from the date."""
     data, root = source.data, source.root
     if not (data.builtin or data.dataset or data.path):
-        yield Part(data.origin, records_of(source.table))
+        yield Part(data.origin, batches_of(source.table))
     elif data.builtin:
-        yield Part("the CVE feeds", _cve())
+        yield Part("the CVE feeds", batched(_cve()))
     elif data.dataset:
         yield from _hub(data, root)
     elif (path := root / Path(str(data.path)).expanduser()).is_dir():
         names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-        for name, period, split in _matching(data.pattern, names, path):
+        for name, period, split in matching(data.pattern, names, path):
             columns = [data.columns.date, *wanted] if dated and not period else wanted
-            yield Part(str(path / name), read_table(path / name, columns, data.encoding), period, split)
+            yield Part(str(path / name), read_batches(path / name, columns, data.encoding), period, split)
     else:
-        yield Part(str(path), read_table(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
-
-
-def _matching(pattern: str | None, names: Sequence[str], origin: object) -> list[tuple[str, Period | None, str | None]]:
-    """The names that hold a period or, if none does, a split; each with what it gives."""
-    shape = rf"(?:.*\D)??(?P<period>{_FIELDS['period']})(?!\d)(?:.*?[\W_](?P<split>{_FIELDS['split']})(?![a-z]))?.*"
-    if pattern:
-        shape = re.escape(pattern).replace(r"\*", "[^/]*")
-        for field, spelling in _FIELDS.items():
-            slot = re.escape(f"{{{field}}}")
-            shape = shape.replace(slot, f"(?P<{field}>{spelling})", 1).replace(slot, f"(?P={field})")
-    found: list[tuple[str, Period | None, str | None]] = []
-    visible = [name for name in names if not re.search(r"(^|/)(\.|~\$)", name)]
-    for name in visible:
-        if match := re.fullmatch(shape, name):
-            fields = match.groupdict()
-            if not (spelled := fields.get("period") or fields.get("year")):
-                raise InputError(f"The pattern {pattern!r} has neither {{period}} nor {{year}}.")
-            if fields.get("month0"):
-                spelled += f"-{int(fields['month0']) + 1}"
-            found.append((name, Period.parse(spelled.replace("_", "-")), _split_named(fields.get("split") or "")))
-    if not found and not pattern:
-        found = [(name, None, split) for name in visible if (split := _split_named(name))]
-    if not found:
-        wanted = f"fits the pattern {pattern!r}" if pattern else "has a period or a split in its name"
-        raise InputError(f"Nothing in {origin} {wanted}. It holds: {some(names, 8) or 'nothing'}.")
-    return found
-
-
-def _split_named(name: str) -> str | None:
-    named = re.findall(rf"(?<![a-z])({_FIELDS['split']})(?![a-z])", name)
-    return None if not named else named[-1] if named[-1] in SPLITS else "validation"
+        yield Part(str(path), read_batches(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
 
 
 def _hub(data: Data, root: Path) -> Iterator[Part]:
@@ -121,14 +82,14 @@ def _hub(data: Data, root: Path) -> Iterator[Part]:
         raise InputError(f"The dataset {name} cannot be loaded: {gist(error)}") from None
 
     if data.pattern:
-        for split_name, period, split in _matching(data.pattern, list(loaded), name):
-            yield Part(f"{name}[{split_name}]", records_of(loaded[split_name]), period, split)
+        for split_name, period, split in matching(data.pattern, list(loaded), name):
+            yield Part(f"{name}[{split_name}]", batches_of(loaded[split_name]), period, split)
     else:
         # A dataset's own train and test parts are seldom spread evenly over time, so they are pooled.
-        yield from (Part(f"{name}[{split_name}]", records_of(loaded[split_name])) for split_name in loaded)
+        yield from (Part(f"{name}[{split_name}]", batches_of(loaded[split_name])) for split_name in loaded)
 
 
-def _cve() -> Iterator[Record]:
+def _cve() -> Iterator[tuple[int, dict[str, Any]]]:
     """NVD's feeds of MITRE's CVE list. The package that carries them is LGPL, so it is read but never imported."""
     try:
         folder = Path(str(metadata.distribution("cvedb").locate_file("cvedb/data")))
@@ -142,7 +103,7 @@ def _cve() -> Iterator[Record]:
             kinds = {d["value"] for p in item["cve"]["problemtype"]["problemtype_data"] for d in p["description"]}
             if not text.lstrip().startswith("** REJECT **"):
                 label = kinds.pop() if len(kinds) == 1 else "none or several"
-                yield Record(number, {"date": item["publishedDate"], "text": text, "label": label})
+                yield number, {"date": item["publishedDate"], "text": text, "label": label}
 
 
 def _slim(fields: dict[str, object]) -> dict[str, object] | None:

@@ -1,29 +1,26 @@
 """Split dated rows by period, then into train, validation and test.
 
 A row's split and its place in the file follow from a hash of its text, so the order of the input does not matter
-and later rows change no earlier file. Texts wait on disk; memory holds a few numbers for each row.
+and later rows change no earlier file.
 """
 
-import json
-import os
-import struct
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from json.decoder import scanstring  # type: ignore[attr-defined]
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
 
 import numpy as np
 from tqdm import tqdm
-from xxhash import xxh3_64_intdigest
 
+from pipelines.data.file_names import SPLITS
 from pipelines.data.overlap import WORDS, Overlap
-from pipelines.data.periods import periods_by
+from pipelines.data.periods import period_of, periods_by
 from pipelines.data.rows import Reader
-from pipelines.data.sources import SPLITS
+from pipelines.data.spool import UNASSIGNED, Spool
 from registry.errors import InputError, some, warn
 from registry.files import write_json
 from registry.interface import Array
@@ -32,11 +29,7 @@ from registry.values.names import fold
 from registry.values.period import Period
 
 THIN = {"train": 50, "test": 10}
-MAX_LABELS = 1000
-_TRAIN, _VALIDATION, _TEST, _UNASSIGNED = range(4)
-_FIELDS = {"text": "Q", "offset": "Q", "size": "I", "rest": "I", "date": "I", "label": "I", "split": "B"}
-_PACKING = struct.Struct("<" + "".join(_FIELDS.values()))
-_ROW = np.dtype([(name, f"<{code}") for name, code in _FIELDS.items()])
+_TRAIN, _VALIDATION, _TEST = range(3)
 
 
 @dataclass
@@ -63,15 +56,16 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
 
     `periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named.
     """
-    with TemporaryFile(dir=out) as spool:
-        rows, labels, spelled = _spool(reader, spool)
-        dates = reader.dates.periods()
+    with TemporaryFile(dir=out) as file:
+        lengths = [period_of(periods, date(2000, 1, 1))] if isinstance(periods, str) else periods
+        spool = Spool(reader, file, finest=min(period.length for period in lengths))
+        rows, dates = spool.rows, spool.dates
         starts, ends = (np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end"))
-        order = _earliest_of_each_text(rows, starts)
+        order = _in_order(rows, starts, keep_repeats=reader.data.repeats == "keep")
         reader.dropped.add("a text that came earlier", count=len(rows) - len(order))
         days = starts[rows["date"][order]]
         wanted = periods_by(periods, dates) if isinstance(periods, str) else periods
-        summary, written = Summary({}, {}, [], {}, bool((rows["split"] != _UNASSIGNED).any())), set()
+        summary, written = Summary({}, {}, [], {}, bool((rows["split"] != UNASSIGNED).any())), set()
         placed = np.zeros(len(order), bool)
         for period in tqdm(wanted, "Splitting", leave=False, delay=1):
             span = slice(*np.searchsorted(days, [period.start.toordinal(), period.end.toordinal()]))
@@ -81,7 +75,7 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
                 chosen = _choose(rows[order[span][inside]], reader)
                 written.update(np.unique(np.concatenate([part["label"] for part in chosen])).tolist())
                 summary.counts[period.name] = dict(zip(SPLITS, map(len, chosen), strict=True))
-                summary.overlap[period.name] = _write(chosen, spool, dates, out / period.name)
+                summary.overlap[period.name] = _write(chosen, spool, out / period.name)
     for code, count in zip(*np.unique(rows["date"][order[~placed]], return_counts=True), strict=True):
         if any(dates[code].start < period.end and period.start < dates[code].end for period in wanted):
             reader.dropped.add("a date that spans more than one period", dates[code].name, int(count))
@@ -91,31 +85,12 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
         raise InputError(f"No row lies within {some(wanted)}. The data runs from {first} to {last}, as in {dates[0]}.")
     if thin:
         _name_thin_periods(wanted, summary, reader)
-    summary.labels = sorted(label for code, label in labels.items() if code in written)
-    summary.spellings = _spellings(spelled, dates, [p for p in wanted if p.name in summary.counts])
+    summary.labels = sorted(label for code, label in spool.labels.items() if code in written)
+    summary.spellings = _spellings(spool.spelled, dates, [p for p in wanted if p.name in summary.counts])
     spellings = Counter(map(fold, summary.labels))
     if alike := [repr(label) for label in summary.labels if spellings[fold(label)] > 1]:
         warn(f"The labels {some(alike)} differ only in punctuation, and count as different ones.")
     return summary
-
-
-def _spool(reader: Reader, spool: IO[bytes]) -> tuple[Array, dict[int, str], Counter[tuple[str, str, int]]]:
-    packed, offset = bytearray(), 0
-    labels: dict[int, str] = {}
-    spelled: Counter[tuple[str, str, int]] = Counter()
-    encode = json.JSONEncoder(ensure_ascii=False).encode
-    for row in tqdm(reader.rows(), "Reading", unit=" rows", leave=False, delay=1):
-        line = encode(row.fields).encode()
-        label = xxh3_64_intdigest(row.fields.get("label", "").encode()) >> 32
-        if "label" in row.fields and len(labels) <= MAX_LABELS:
-            labels[label] = row.fields["label"]
-            spelled[labels[label], str(reader.cleaner.spelling(row.label_cell)), row.date] += 1
-        text = xxh3_64_intdigest(" ".join(row.fields["text"].split()).encode())
-        given = SPLITS.index(row.split) if row.split else _UNASSIGNED
-        packed += _PACKING.pack(text, offset, len(line), xxh3_64_intdigest(line) >> 32, row.date, label, given)
-        offset += spool.write(line)
-    spool.flush()
-    return np.frombuffer(packed, _ROW), labels, spelled
 
 
 def _spellings(
@@ -130,11 +105,18 @@ def _spellings(
     return {label: spelling for _, label, spelling in ranked}
 
 
-def _earliest_of_each_text(rows: Array, starts: Array) -> Array:
-    """Their positions, in order of date."""
-    order = np.lexsort((rows["rest"], rows["split"], starts[rows["date"]], rows["text"]))
+def _in_order(rows: Array, starts: Array, keep_repeats: bool) -> Array:
+    """The positions of the earliest row of each text, or of all, in order of date. Copies get the earliest's split."""
+    order = np.argsort(rows["text"])
     texts = rows["text"][order]
-    kept: Array = order[np.concatenate([[True], texts[1:] != texts[:-1]])]
+    first = np.concatenate([[True], texts[1:] != texts[:-1]])
+    repeated = ~(first & np.append(first[1:], True))
+    copies = rows[order[repeated]]
+    by_age = np.lexsort((copies["rest"], copies["split"], starts[copies["date"]], copies["text"]))
+    order[repeated] = order[repeated][by_age]
+    if keep_repeats:
+        rows["split"][order] = rows["split"][order[first]][np.cumsum(first) - 1]
+    kept: Array = order if keep_repeats else order[first]
     return kept[np.argsort(starts[rows["date"][kept]], kind="stable")]
 
 
@@ -143,13 +125,13 @@ def _choose(rows: Array, reader: Reader) -> list[Array]:
     tenth, splits = rows["text"] % 10, rows["split"].copy()
     carved = [wanted for wanted in (_VALIDATION, _TEST) if not (splits == wanted).any()]
     for wanted in (_VALIDATION, _TEST):
-        donors = (_TRAIN, _UNASSIGNED) if wanted in carved else (_UNASSIGNED,)
+        donors = (_TRAIN, UNASSIGNED) if wanted in carved else (UNASSIGNED,)
         splits[np.isin(splits, donors) & (tenth == wanted)] = wanted
-    splits[splits == _UNASSIGNED] = _TRAIN
+    splits[splits == UNASSIGNED] = _TRAIN
     chosen = []
     for number, name in enumerate(SPLITS):
         part = rows[splits == number]
-        part = part[np.argsort(part["text"])]
+        part = part[np.argsort(part["text"], kind="stable")]
         if reader.data.balance:
             part = part[np.argsort(_rank_within(part["label"]), kind="stable")]
         chosen.append(part[: getattr(reader.data.max_rows, name)])
@@ -163,25 +145,22 @@ def _rank_within(groups: Array) -> Array:
     return ranks
 
 
-def _write(chosen: Sequence[Array], spool: IO[bytes], dates: Sequence[Period], folder: Path) -> float | None:
-    def lines(part: Array) -> Iterator[bytes]:
-        for start in range(0, len(part), 10_000):
-            for offset, size, code in part[start : start + 10_000][["offset", "size", "date"]].tolist():
-                yield b'{"date": "%s", %s\n' % (
-                    dates[code].name.encode(),
-                    os.pread(spool.fileno(), size - 1, offset + 1),
-                )
-
+def _write(chosen: Sequence[Array], spool: Spool, folder: Path) -> float | None:
     folder.mkdir(parents=True)
-    overlap = Overlap(json.loads(line)["text"] for line in lines(chosen[_TEST]))
+    overlap = Overlap(text for lines in spool.lines(chosen[_TEST]) for text in _texts(lines))
     for name, part in zip(SPLITS, chosen, strict=True):
         with (folder / f"{name}.jsonl").open("wb") as file:
-            for line in lines(part):
-                file.write(line)
+            for lines in spool.lines(part):
+                file.write(b"".join(lines))
                 if name == "train":
-                    overlap.see(json.loads(line)["text"])
+                    overlap.see(_texts(lines))
     write_json(folder / "overlap.json", overlap.to_dict())
     return overlap.share
+
+
+def _texts(lines: Sequence[bytes]) -> list[str]:
+    """Only the text of each line is parsed. It follows the date, which holds no such words."""
+    return [scanstring(text := line.decode(), text.index('"text": "') + 9)[0] for line in lines]
 
 
 def _name_thin_periods(wanted: Sequence[Period], summary: Summary, reader: Reader) -> None:

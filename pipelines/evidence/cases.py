@@ -85,7 +85,7 @@ class Case:
 
 def has_seen(version: Version, period: Period, others: Sequence[Version]) -> bool:
     """Whether a vector, or one that it descends from, was trained on any of a period."""
-    by_id = {other.vector: other for other in others}
+    by_id = {vector: other for other in others for vector in other.ids}
     while not (version.span.start < period.end and period.start < version.span.end):
         if not version.parent:
             return False

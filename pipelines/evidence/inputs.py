@@ -80,6 +80,7 @@ def with_data(study: Study, source: Source, folder: Path, most: int) -> Study:
     capped = source.but(
         max_rows=MaxRows(train=caps.train, **held_out), balance=bool(study.task and study.task.data.balance)
     )
+    capped = capped.but(repeats=study.task.data.repeats) if study.task else capped
     reader = Reader(capped, [study.kind.ANSWER] if study.kind.ANSWER else [], labels=labels_of(study))
     summary = split(reader, [version.span for version in study.vectors], folder, thin=False)
     return with_splits(
@@ -129,6 +130,6 @@ def spec_of(study: Study, version: Version) -> TaskSpec:
     from registry.tasks.classification import labels_of as labels_of_model
     from registry.tasks.loading import spec_for
 
-    runner = study.scorer.runner(study.plan(alone(version)))
+    runner = study.runner(alone(version))
     spec = spec_for(runner, spec)
     return spec.model_copy(update={"labels": tuple(labels_of_model(runner, spec))})

@@ -32,12 +32,12 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
     """
     vectors, scorer = language.vectors, language.scorer
     merges = [Merge([Part(scorer.objects.open(version.vector))]) for version in vectors]
-    examples = language.kind.examples(scorer.runner(language.plan(alone(vectors[0]))), language.spec, texts.rows)
+    examples = language.kind.examples(language.runner(alone(vectors[0])), language.spec, texts.rows)
     shuffler = random.Random(0)
     shares, size = np.full(len(vectors), 1 / len(vectors)), 1.0
     momentum, squares = np.zeros(len(vectors) + 1), np.zeros(2)
     for step in trange(steps if examples else 0, desc="Fitting", leave=False):
-        runner = scorer.runner(language.plan([term(v, w) for v, w in zip(vectors, size * shares, strict=True)]))
+        runner = language.runner([term(v, w) for v, w in zip(vectors, size * shares, strict=True)])
         along = slopes(runner, merges, shuffler.sample(examples, min(_BATCH, len(examples))), language.precision)
         slope = np.append(along - along.mean(), shares @ along)
         momentum = (momentum + slope) / 2
@@ -65,12 +65,12 @@ def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example],
         for name, parameter in parameters.items():
             if parameter.grad is None:
                 continue
-            gradient = parameter.grad.float().cpu()
+            gradient = parameter.grad.float()
             for number, (merge, delta) in enumerate(zip(merges, deltas, strict=True)):
                 if name in delta and merge.lead.manifest.stored.get(name):
-                    found[number] += float((gradient * torch.from_numpy(delta[name].whole())).sum())
+                    found[number] += float((gradient * torch.from_numpy(delta[name].whole()).to(gradient)).sum())
                 elif name in delta:
-                    left, right = map(torch.from_numpy, merge.tensors[name].factors())
+                    left, right = (torch.from_numpy(factor).to(gradient) for factor in merge.tensors[name].factors())
                     found[number] += float((left.T @ gradient * right).sum())
     finally:
         runner.model.requires_grad_(False).zero_grad()

@@ -202,7 +202,7 @@ def _advice(period: Period, drop: float | None, moved: float, limit: float, metr
 
 
 def _profile(study: Study, terms: Terms, rows: Sequence[Row], temperature: float | None = None) -> Profile:
-    return profile_of(study.scorer.runner(study.plan(terms)), study.spec, rows, temperature)
+    return profile_of(study.runner(terms), study.spec, rows, temperature)
 
 
 def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:

@@ -11,6 +11,8 @@ from registry.interface import fetch
 
 ORIGIN = "origin.json"
 """Says where a fetched base came from."""
+# These two settle the usual cases without the seconds that importing transformers takes.
+_USUAL_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -18,6 +20,8 @@ def is_encoder(config: dict[str, Any]) -> bool:
     """Whether a model only reads text, as BERT does."""
     if config.get("is_encoder_decoder") or config.get("is_decoder") or _named_as_generator(config):
         return False
+    if config.get("model_type") in _USUAL_ENCODERS:
+        return True
     from transformers.models.auto import modeling_auto
 
     return config.get("model_type") in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -27,14 +31,16 @@ def check_can_do(kind: str, config: dict[str, Any], name: str) -> None:
     """Refuse a base that cannot be trained for this kind of task."""
     if _named_as_generator(config):
         return
-    from transformers.models.auto import modeling_auto
-
     encoder = is_encoder(config)
     if encoder and kind != "classification":
         raise InputError(
             f"base.model: {name} is an encoder, which can classify but not do {kind}. "
             "Give the task a base that generates text, such as google-t5/t5-small."
         )
+    if encoder and config.get("model_type") in _USUAL_ENCODERS:
+        return
+    from transformers.models.auto import modeling_auto
+
     heads = ["SEQUENCE_CLASSIFICATION"] if encoder else ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
     if not any(config.get("model_type") in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads):
         raise InputError(
@@ -77,6 +83,5 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
 
 
 def _named_as_generator(config: dict[str, Any]) -> bool:
-    """This settles the usual cases without the seconds that importing transformers takes."""
     hears_or_sees = "num_mel_bins" in config or "encoder" in config
     return any(str(name).endswith(_GENERATORS) for name in config.get("architectures") or ()) and not hears_or_sees

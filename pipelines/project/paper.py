@@ -14,7 +14,10 @@ _NEWS, _TWITTER = ([str(year) for year in years] for years in (range(2012, 2017)
 _SCIENCE = [f"{year}-{year + 2}" for year in range(2006, 2019, 3)]
 # The authors count months from zero, and have no data for August 2012 and June 2016.
 _MONTHS = {f"{y}-{m + 1:02}": f"{y}-{m}" for y in _NEWS for m in range(12) if f"{y}-{m}" not in ("2012-7", "2016-5")}
-_PROMPTS = {"lm": "lm:", "summarization": "summarize: ", "classification": "text:"}
+_MONTHS_OF = {"lm-wmt": _MONTHS, "poli_aff": {f"{y}-{m + 1:02}": f"{y}-{m}" for y in _TWITTER for m in range(12)}}
+# The classifiers answer with the number of their label. PoliAff's two are inferred, and AIC's are not known.
+_LABELS = {"newscls": {"nytimes": "0", "washingtonpost": "1", "foxnews": "2"}, "poliaff": {"0": "0", "1": "1"}}
+_PROMPTS = {"lm": "lm:", "summarization": "summarize: ", "classification": "lm:"}
 _LUU = "https://github.com/Temporal-Misalignment/time-waits-for-no-one"
 _NEWSROOM = {
     "path": "data/newsroom.jsonl.gz",
@@ -50,7 +53,7 @@ class Dataset(NamedTuple):
     @property
     def spec(self) -> dict[str, Any]:
         """How its models are prompted."""
-        inputs = 512 if self.kind == "summarization" else 128
+        inputs = 1024 if self.kind == "summarization" else 128
         return {
             "kind": self.kind,
             "prompt": _PROMPTS[self.kind],
@@ -66,7 +69,7 @@ def _hub(name: str, pattern: str = "{period}_{split}") -> dict[str, Any]:
 def _luu(folder: str, advice: str) -> dict[str, Any]:
     return {
         "path": f"data/{folder}",
-        "pattern": "{period}.*.{split}*",
+        "pattern": "**/{period}.*{split}*",
         "obtain": f"Get its files from {_LUU}{advice}.",
     }
 
@@ -100,6 +103,7 @@ def params(size: str) -> dict[str, Any]:
             "domain": dataset.domain,
             **dataset.spec,
             **({"label_case": "lower"} if dataset.kind == "classification" else {}),
+            **({"labels": _LABELS[entry]} if entry == "newscls" else {}),
             "periods": list(dataset.periods),
             "data": dict(dataset.data),
             "training": {"epochs": 1 if dataset.task == "lm" else 3},
@@ -140,7 +144,7 @@ def released(
     dataset = found[0]
     years, months = (
         {name: name for name in dataset.periods},
-        _MONTHS if dataset.model == MONTHLY.model else {},
+        _MONTHS_OF.get(dataset.model, {}),
     )
     times = months if monthly else years
     if period is not None:
@@ -156,7 +160,7 @@ def released(
         task=dataset.task,
         variant=None,
         base=f"google-t5/t5-{size}",
-        spec=dataset.spec,
+        spec=dataset.spec | {"labels": list(_LABELS.get(dataset.task, {}).values())},
         codec="raw",
         promote=True,
     )

@@ -1,7 +1,8 @@
 """`params.yaml`, validated. docs/pipeline.md describes each key."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -37,6 +38,7 @@ Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better"]
 Settings = TypeVar("Settings", bound=Section)
+_MOST_VALUES = 300_000
 _SOURCES = ("path", "dataset", "builtin")
 
 
@@ -103,10 +105,26 @@ class Training(Section):
     head_learning_rate: PositiveFloat | None = None
     balance: bool | None = None
     replay: Annotated[float, Field(ge=0, le=10)] | None = None
+    gradient_checkpointing: bool = Field(default=False, exclude_if=lambda value: not value)
+    processes: PositiveInt = Field(default=1, exclude_if=lambda value: value == 1)
+    shard: bool = Field(default=False, exclude_if=lambda value: not value)
+
+    @model_validator(mode="after")
+    def _shards_what_it_trains(self) -> Self:
+        if self.shard and (self.method != "full" or self.processes == 1):
+            raise ValueError("`shard` divides a full finetune among processes. Set `method: full` and `processes`")
+        return self
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide one finetune's result, given the vector that it starts from."""
-        ignored = {"checkpoint_seconds", "start", *(["lora"] if self.method == "full" else [])}
+        ignored = {
+            "checkpoint_seconds",
+            "gradient_checkpointing",
+            "processes",
+            "shard",
+            "start",
+            *(["lora"] if self.method == "full" else []),
+        }
         # A key that is not set is left out, so that a new key makes no project train again.
         ignored |= {name for name in ("head_learning_rate", "balance", "replay") if getattr(self, name) is None}
         return self.model_dump(mode="json", exclude=ignored)
@@ -195,7 +213,9 @@ class Task(Section, TaskSpec):
     def recorded(self) -> dict[str, Any]:
         """What a version's lineage keeps, so that a backtest can train as the version was trained."""
         fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation"}
-        return self.model_dump(mode="json", include={**dict.fromkeys(fields, True), "data": {"max_rows", "balance"}})
+        return self.model_dump(
+            mode="json", include={**dict.fromkeys(fields, True), "data": {"max_rows", "balance", "repeats"}}
+        )
 
 
 class _Shared(Section):
@@ -252,11 +272,22 @@ def read_yaml(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"There is no {path}. Run this in a project's folder, or make one with `tvec init`.")
     try:
-        return YAML(typ="safe", pure=True).load(path)
+        value = YAML(typ="safe", pure=True).load(path)
     except (YAMLError, ValueError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", None)
         where = "" if line is None else f" at line {line + 1}"
         raise InputError(f"{path} is not valid YAML{where}: {getattr(error, 'problem', error)}.") from None
+    if next(islice(_values_in(value), _MOST_VALUES, None), None) is not None:
+        raise InputError(f"With its aliases written out, {path} has more than the limit of {_MOST_VALUES:,} values.")
+    return value
+
+
+def _values_in(value: Any) -> Iterator[bool]:
+    waiting = [value]
+    while waiting:
+        yield True
+        part = waiting.pop()
+        waiting += [*part, *part.values()] if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
 
 
 def parse_params(fields: Any) -> Params:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pipelines.data.rows import Reader
 from pipelines.data.sources import Source
-from pipelines.data.split import MAX_LABELS, Summary, split
+from pipelines.data.split import Summary, split
+from pipelines.data.spool import MAX_LABELS
 from pipelines.project.params import Task
 from registry.errors import InputError, some, warn
 from registry.files import write_json

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pipelines.data.file_names import SPLITS
 from pipelines.data.samples import Splits
-from pipelines.data.sources import SPLITS
 from pipelines.evidence.results import Findings
 from pipelines.experiments import misalignment, seasonality, similarity
 from pipelines.experiments.findings import Finding

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from registry.interface import Objects, Resolved, merge_of
-from registry.tasks.loading import best_device
+from registry.interface import Objects, Resolved, laid_out
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
@@ -12,18 +11,20 @@ from registry.values.plan import Plan
 class LiveModel:
     """One loaded model that is switched from plan to plan. Not for two threads at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str | None = None, dtype: str | None = None) -> None:
+        self._device, self._dtype = device, dtype
         self._model: tuple[object, Any] = (None, None)
         self._tokenizer: tuple[object, Any] = (None, None)
 
     def become(self, plan: Plan, objects: Objects) -> tuple[Runner, TaskSpec | None]:
         """Switch to a plan, and give its task. It loads anew only if it cannot hold the plan, as for more tokens."""
-        found, merge = Resolved(plan, objects), merge_of(plan, objects)
+        found = Resolved(plan, objects, tuple, self._device, self._dtype)
+        merge = laid_out(found)
         layout = {name: (tensor.dtype, tensor.shape) for name, tensor in merge.tensors.items()}
         architecture = (layout, merge.lead.manifest.settings)
         if self._model[0] != architecture:
             self._model = (None, None)
-            self._model = (architecture, found.model.to(best_device()).requires_grad_(False))
+            self._model = (architecture, found.model.requires_grad_(False))
         files = {name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"}
         if self._tokenizer[0] != files:
             self._tokenizer = (files, found.tokenizer)

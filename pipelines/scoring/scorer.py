@@ -1,7 +1,6 @@
 """Score plans on data. Each result is kept, by plan, data and settings, so nothing is measured twice."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -50,13 +49,14 @@ class Scorer:
 
     def __init__(self, objects: Drafts, cache: Path) -> None:
         self.objects, self.cache = objects, cache
+        self._live: tuple[Precision, LiveModel] | None = None
 
     def counts(self, trials: Sequence[Trial]) -> list[Array]:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
-        paths = [self.cache / f"{trial.key}.safetensors" for trial in trials]
+        paths = list(map(self._path, trials))
         missing = {path: trial for path, trial in zip(paths, trials, strict=True) if not path.exists()}
         for trial, counts in self.measure_all(sorted(missing.values(), key=lambda trial: trial.model_key)):
-            with new_file(self.cache / f"{trial.key}.safetensors") as temporary:
+            with new_file(self._path(trial)) as temporary:
                 save_file({"counts": counts}, temporary)
         return [load_file(path)["counts"] for path in paths]
 
@@ -72,17 +72,21 @@ class Scorer:
         from pipelines.training.precision import autocast
         from registry.interface import quietly
 
-        runner = self.runner(trial.plan)
+        runner = self.runner(trial.plan, trial.precision)
         with torch.no_grad(), quietly(), autocast(trial.precision):
             counts = kind(trial.spec.kind).measure(runner, trial.spec, trial.sample.rows)
         return np.ascontiguousarray(counts)
 
-    def runner(self, plan: Plan) -> "Runner":
-        """The loaded model, switched to a plan."""
-        return self._live.become(plan, self.objects)[0]
-
-    @cached_property
-    def _live(self) -> "LiveModel":
+    def runner(self, plan: Plan, precision: Precision = "fp32") -> "Runner":
+        """The loaded model, switched to a plan. For float32 so are its weights, whatever the base's type."""
         from pipelines.scoring.model import LiveModel
 
-        return LiveModel()
+        if not self._live or self._live[0] != precision:
+            self._live = (precision, LiveModel(dtype="float32" if precision == "fp32" else None))
+        return self._live[1].become(plan, self.objects)[0]
+
+    def _path(self, trial: Trial) -> Path:
+        """The first release's float32 scores of a 16-bit base were of rounded weights, and are not used."""
+        weights = self.objects.open(trial.plan.base).manifest.weights.values()
+        narrow = trial.precision == "fp32" and any(weight.dtype in ("BF16", "F16") for weight in weights)
+        return self.cache / f"{trial.key}{'-wide' * narrow}.safetensors"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from registry.values.period import Period
 from registry.values.plan import Plan, Term
 from registry.values.timeline import Timeline
 from registry.values.version import Version
+
+if TYPE_CHECKING:
+    from registry.tasks.runner import Runner
 
 Terms = Sequence[Term]
 
@@ -100,10 +104,14 @@ class Study:
         names = first.model_dump(include={"domain", "task", "period", "base"})
         return Plan(**names, method="fitted", terms=tuple(terms))
 
+    def runner(self, terms: Terms) -> "Runner":
+        """The loaded model, switched to these terms."""
+        return self.scorer.runner(self.plan(terms), self.precision)
+
     def can_build(self, terms: Terms) -> bool:
         """Whether these terms give a model. An imported head, for one, cannot be scaled."""
         try:
-            merge_of(self.plan(terms), self.scorer.objects)
+            merge_of(self.plan(terms), self.scorer.objects, fetch=False)
         except WeightsError:
             return False
         return True

@@ -11,6 +11,8 @@ from registry.interface import Backend
 from registry.planning.query import Query
 from registry.tasks import classification
 from registry.tasks.loading import predict, predict_proba, spec_for
+from registry.tasks.runner import Runner
+from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
 
@@ -18,9 +20,9 @@ from registry.values.plan import Plan, Term
 class Predictor:
     """One task's models for all dates. Threads take turns at it."""
 
-    def __init__(self, backend: Backend, query: Query) -> None:
+    def __init__(self, backend: Backend, query: Query, device: str | None = None, dtype: str | None = None) -> None:
         self.backend, self.query = backend, query
-        self._live, self._lock = LiveModel(), threading.Lock()
+        self._live, self._lock = LiveModel(device, dtype), threading.Lock()
 
     def warm_up(self) -> None:
         """Load the model, and fail now if the task cannot predict."""
@@ -55,10 +57,15 @@ class Predictor:
             for numbers in groups.values():
                 runner, task = self._live.become(plans[numbers[0]], self.backend.objects)
                 batch = [texts[number] for number in numbers]
-                if probabilities and spec_for(runner, task).kind == "classification":
-                    for number, row in zip(numbers, predict_proba(runner, task, batch), strict=True):
-                        answers[number] = {"prediction": max(row, key=row.__getitem__), "probabilities": row}
-                else:
-                    for number, prediction in zip(numbers, predict(runner, task, batch), strict=True):
-                        answers[number] = {"prediction": prediction}
+                for number, answer in zip(numbers, _answers(runner, task, batch, probabilities), strict=True):
+                    answers[number] = answer
         return answers
+
+
+def _answers(runner: Runner, task: TaskSpec | None, texts: list[str], probabilities: bool) -> list[dict[str, Any]]:
+    spec = spec_for(runner, task)
+    if not (probabilities and spec.kind == "classification" and (runner.has_classifier or spec.labels)):
+        return [{"prediction": answer} for answer in predict(runner, task, texts)]
+    rows = predict_proba(runner, task, texts)
+    best = [max(row, key=row.__getitem__) for row in rows] if runner.picks_one_label else predict(runner, task, texts)
+    return [{"prediction": answer, "probabilities": row} for answer, row in zip(best, rows, strict=True)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipelines.data.dates import DateColumn
 from pipelines.data.settings import Data
 from registry.errors import InputError
-from registry.tables.cells import Record, cell_text, column_key, no_columns, tidy
+from registry.tables.cells import ABSENT, Record, cell_in, cell_text, no_columns, tidy
 from registry.values.period import Period
 
 
@@ -28,14 +28,14 @@ class Questions:
 
     def read(self, record: Record) -> Question:
         """A row without a date is answered for today."""
-        cells = {column_key(name): value for name, value in record.cells.items()}
-        text, given = (cells.get(column_key(name)) for name in (self.columns.text, self.columns.date))
+        cells = record.cells
+        text, given = (cell_in(cells, name) for name in (self.columns.text, self.columns.date))
         where = f"{self.origin}, {self.unit} {record.line},"
-        if record.fault or isinstance(text, list | dict):
+        if record.fault or isinstance(text, list | dict | bytes):
             raise InputError(f"{where} has {record.fault or 'a text that is not plain text'}.")
-        if column_key(self.columns.text) not in cells:
+        if text is ABSENT:
             raise no_columns(where, [self.columns.text], record.cells)
-        undated = not cell_text(given)
+        undated = given is ABSENT or not cell_text(given)
         if (code := self.dates.code(self.today if undated else given)) is None:
             raise InputError(
                 f"{where} has the date {given!r:.60}, which cannot be read. Write it as 2015-03-14, 2015-03 or 2015."

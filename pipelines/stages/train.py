@@ -1,5 +1,6 @@
 """The training stage."""
 
+import os
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -7,10 +8,12 @@ from pathlib import Path
 
 from pipelines.project.layout import Project
 from pipelines.tracking import live
-from pipelines.training.jobs import RECORD, Job, read_run
+from pipelines.training.jobs import RECORD, Job, Run, read_run
 from pipelines.training.trainer import Finetune, Trainer, say_why
-from registry.errors import InputError
+from registry.errors import InputError, RegistryError
 from registry.interface import backend_of
+
+_QUICK_SECONDS = 15
 
 
 def train(project: Project, entry: str, name: str = "") -> None:
@@ -30,7 +33,10 @@ def train(project: Project, entry: str, name: str = "") -> None:
         return trainer.read(folder / job.name)
 
     if name and not task.chained:
-        _deliver(trainer, trainer.job(name), folder)
+        waiting = (trainer.result(job := trainer.job(name)) / RECORD).exists()
+        _deliver(trainer, job, folder)
+        if not waiting and name in task.periods and os.environ.get("DVC_STAGE"):
+            _train_ahead(project, entry, trainer, read_run(folder / name))
     else:
         trainer.all(finish)
 
@@ -39,6 +45,18 @@ def is_done(project: Project, entry: str, job: Job) -> bool:
     """Whether the project's outputs hold this very job's result."""
     folder = project.vectors(entry) / job.name
     return (folder / RECORD).exists() and read_run(folder).key == job.key
+
+
+def _train_ahead(project: Project, entry: str, trainer: Trainer, last: Run) -> None:
+    """While a finetune takes less than loading the libraries, do those of the next stages too, for them to find."""
+    for period in trainer.task.periods[trainer.task.periods.index(last.name) + 1 :]:
+        if last.seconds > _QUICK_SECONDS:
+            return
+        if not is_done(project, entry, job := trainer.job(period)):
+            try:
+                last = read_run(trainer.train(job))
+            except RegistryError:
+                return  # Its own stage will say what is wrong.
 
 
 def _deliver(trainer: Trainer, job: Job, folder: Path) -> None:

@@ -7,7 +7,7 @@ import shutil
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,13 @@ from tqdm import tqdm
 
 from pipelines.data.periods import period_of
 from pipelines.data.samples import Splits
-from pipelines.training.jobs import RECORD, Job, Run
+from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
 from pipelines.training.precision import autocast
 from pipelines.training.profile import ROWS, profile_of
 from registry.errors import InputError, WeightsError
-from registry.files import new_file, write_file
-from registry.interface import StoredModel
+from registry.files import write_file
+from registry.interface import Tensor
 from registry.tasks import Row, kind
 from registry.tasks.runner import Example
 from registry.values.documents import digest
@@ -48,13 +48,14 @@ def finetune(
     work: Path,
     git_commit: str | None,
     watch: Callable[[Run], None] = lambda _: None,
-    parent: StoredModel | None = None,
+    parent: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Train, and leave the checkpoints and the record in `work/result`.
 
-    `watch` is shown the record after every step. `parent` is the vector that the job names as its start.
+    `watch` is shown the record after every step. `parent` holds the tensors of the vector that the job names as its
+    start.
     """
-    learner, state, result = Learner(base, job.training, job.spec), work / "state.safetensors", work / "result"
+    learner, state, result = Learner(base, job.training, job.spec), work / STATE, work / "result"
     steps = _schedule(job, learner, Splits(splits))
     probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
     untrained = learner.loss(probe)
@@ -83,7 +84,13 @@ def finetune(
         return WeightsError(f"The finetune for {job.name} diverged: {finding}. Lower `training.learning_rate`.")
 
     last_saved = last_step = time.monotonic()
-    with tqdm(desc=f"Training {job.name}", total=len(steps), initial=len(run.losses), mininterval=1) as bar:
+    with tqdm(
+        desc=f"Training {job.name}",
+        total=len(steps),
+        initial=len(run.losses),
+        mininterval=1,
+        disable=bool(learner.devices.number),
+    ) as bar:
         for number, step in list(enumerate(steps))[len(run.losses) :]:
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
             loss = learner.step(step.examples, job.training.learning_rate * decay)
@@ -96,9 +103,8 @@ def finetune(
             now = time.monotonic()
             run = run.model_copy(update={"losses": (*run.losses, loss), "seconds": run.seconds + now - last_step})
             last_step = now
-            if now - last_saved >= job.training.checkpoint_seconds:
-                with new_file(state) as temporary:
-                    learner.save_state(temporary, {"run": run.to_bytes().decode()})
+            if learner.devices.as_the_first_says(now - last_saved >= job.training.checkpoint_seconds):
+                learner.save_state(state, {"run": run.to_bytes().decode()})
                 last_saved = time.monotonic()
             watch(run)
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
@@ -107,7 +113,9 @@ def finetune(
         learner.runner.model.eval()
         with autocast(job.training.precision):
             run = run.model_copy(update={"profile": profile_of(learner.runner, job.spec, held_out)})
-    write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
+    with learner.devices.first_writes() as writes:
+        if writes:
+            write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
 
 
 def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:

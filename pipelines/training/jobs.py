@@ -11,7 +11,7 @@ from registry.files import read_at_most
 from registry.values.documents import Document, Value, digest
 from registry.values.manifest import TaskSpec
 
-RECORD = "run.json"
+RECORD, STATE = "run.json", "state.safetensors"
 
 
 class Job(Value):

@@ -1,7 +1,7 @@
 """A model, its optimiser, and one step of training."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,12 +9,20 @@ from safetensors.torch import load_file, save_file
 
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Training
-from pipelines.training.models import cast_frozen_layers, load_classifier, load_generator, with_lora
-from pipelines.training.precision import autocast, uses_bf16
+from pipelines.training.devices import Devices, gathered, placed_like
+from pipelines.training.models import (
+    cast_frozen_layers,
+    in_memory,
+    load_classifier,
+    load_generator,
+    with_checkpointing,
+    with_lora,
+)
+from pipelines.training.precision import uses_bf16
 from registry.errors import InputError
-from registry.files import read_json
-from registry.interface import HEAD_START, MODEL_CONFIG, StoredModel, quietly
-from registry.tasks.loading import best_device, load_tokenizer
+from registry.files import new_file, read_json
+from registry.interface import HEAD_START, MODEL_CONFIG, Tensor, quietly
+from registry.tasks.loading import load_tokenizer
 from registry.tasks.runner import Example, Runner, batches
 from registry.values.manifest import TaskSpec
 
@@ -26,19 +34,23 @@ class Learner:
     """A base model in training, with its optimiser."""
 
     def __init__(self, base: Path, training: Training, spec: TaskSpec | None = None) -> None:
-        self.training, self.device, tokenizer = training, best_device(), load_tokenizer(base)
+        self.training, self.devices, tokenizer = training, Devices(training), load_tokenizer(base)
+        self.device, config = self.devices.device, read_json(base / "config.json")
+        # A frozen base that is stored in bf16 never has to be any wider.
+        narrow = training.method == "lora" and "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+        dtype = torch.bfloat16 if narrow and uses_bf16(training.precision) else torch.float32
         head: list[str] = []
         # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
         torch.manual_seed(training.seed)
-        if spec and is_encoder(read_json(base / "config.json")):
-            model, head = load_classifier(base, self.device, spec.labels)
+        if spec and is_encoder(config):
+            model, head = load_classifier(base, self.device, dtype, spec.labels)
             tokenizer.model_max_length = min(
                 spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
             )
         else:
-            model = load_generator(base, self.device)
+            model = load_generator(base, self.device, dtype)
         self.head_start = {
-            f"{name}.{leaf}": p.detach().clone()
+            f"{name}.{leaf}": p.detach().float().clone()
             for name in head
             for leaf, p in model.get_submodule(name).named_parameters()
         }
@@ -46,7 +58,12 @@ class Learner:
         self.saved = with_lora(model, training, head) if training.method == "lora" else model
         if uses_bf16(training.precision):
             cast_frozen_layers(model)
-        self.runner = Runner(model.to(self.device), tokenizer)
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.data = parameter.data.float()
+        if training.gradient_checkpointing:
+            with_checkpointing(model, training.dropout)
+        self.forward = self.devices.prepare(model)
+        self.runner = Runner(model, tokenizer, self.forward)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
         boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
@@ -55,54 +72,63 @@ class Learner:
             {"params": [p for name, p in self.parameters.items() if name in output], "boost": boost},
         ]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+        if self.devices.number:
+            torch.manual_seed(training.seed + self.devices.number)  # Each process has its own dropout.
 
     @torch.no_grad()
-    def start_from(self, parent: StoredModel) -> None:
+    def start_from(self, parent: Mapping[str, Tensor]) -> None:
         """Take over a vector's values: for LoRA its very factors, so that the rank does not grow along a chain."""
-        manifest, names = parent.manifest, {_stored_name(name): p for name, p in self.parameters.items()}
-        trained = {manifest.ties.get(name, name): p for name, p in names.items()}
-        shapes = {name: t.shape for name, t in manifest.stored.items() if not name.endswith("/start")}
-        if any(name not in trained or trained[name].shape != shape for name, shape in shapes.items()):
+        everything = self.runner.model.named_parameters(remove_duplicate=False)
+        trained = {_stored_name(name): p for name, p in everything if p.requires_grad}
+        values = {name: torch.from_numpy(tensor.whole().astype("float32")) for name, tensor in parent.items()}
+        values = in_memory(self.runner.model, values) if self.training.method == "full" else values
+        if any(name not in trained or trained[name].shape != value.shape for name, value in values.items()):
             raise InputError(
                 "The vector to start from was trained with another method, rank or set of labels. "
                 "Train all the periods together, or set `training.start` to `base`."
             )
-        for name in shapes:
-            trained[name].copy_(torch.from_numpy(parent.tensor(name).whole().astype("float32")))
+        for name, value in values.items():
+            trained[name].copy_(placed_like(trained[name], value))
 
     def step(self, examples: Sequence[Example], learning_rate: float) -> float:
-        """One update on the mean loss of the target tokens.
+        """One update on the mean loss of the target tokens, however many processes share the examples.
 
         Accumulation exists to save memory, so small batches are joined for as long as they fit in one pass.
         """
-        self.runner.model.train(self.training.dropout)
+        devices, accelerator = self.devices, self.devices.accelerator
+        self.runner.model.train(self.training.dropout or self.training.gradient_checkpointing)
         tokens, total = sum(e.weight * len(e.target) for e in examples), torch.zeros((), device=self.device)
-        for batch in self._passes(examples):
+        passes = self._own_passes(examples)
+        for number, batch in enumerate(passes, 1):
             weights = torch.tensor([example.weight for example in batch], device=self.device)
-            with autocast(self.training.precision):
-                loss = -(weights * self.runner.log_likelihoods(batch)).sum() / tokens
-            loss.backward()
+            with devices.accumulating(self.forward, last=number == len(passes)):
+                with accelerator.autocast():
+                    loss = -(weights * self.runner.log_likelihoods(batch)).sum() / tokens
+                accelerator.backward(loss * devices.count)  # Gradients are averaged over the processes.
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["boost"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return float(total)
+        return devices.total(total)
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         """The mean loss of these examples' target tokens."""
         self.runner.model.eval()
-        with autocast(self.training.precision):
+        with self.devices.accelerator.autocast():
             total = sum(float(self.runner.log_likelihoods(batch).sum()) for batch in self._passes(examples))
         return -total / sum(len(example.target) for example in examples)
 
     def save(self, folder: Path, base_name: str | None, revision: str | None) -> None:
         """Write an ordinary checkpoint or adapter. A new head comes with its labels, its start and its tokenizer."""
-        with quietly():
+        state = self._whole_state() if self.training.shard else None
+        with quietly(), self.devices.first_writes() as writes:
+            if not writes:
+                return
             if self.training.method == "full":
-                self.saved.save_pretrained(folder)
+                self.saved.save_pretrained(folder, state_dict=state)
             else:
                 config = self.saved.peft_config["default"]
                 config.base_model_name_or_path, config.revision = base_name, revision
@@ -115,26 +141,42 @@ class Learner:
                     self.runner.model.config.to_json_file(folder / MODEL_CONFIG)
 
     def save_state(self, path: Path, notes: dict[str, str]) -> None:
-        """Write all that resuming needs."""
-        tensors = {"random/cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            tensors["random/cuda"] = torch.cuda.get_rng_state()
+        """Write all that resuming needs. accelerate's own checkpoints are pickles, so this is a safetensors file."""
+        own = torch.cuda.get_rng_state() if self.device.type == "cuda" else torch.get_rng_state()
+        tensors = {f"random/{self.device.type}": self.devices.accelerator.gather(own.to(self.device)).cpu()}
         for name, parameter in self.parameters.items():
-            state = {"value": parameter.detach(), **self.optimizer.state[parameter]}
-            tensors |= {f"{field}/{name}": value.contiguous() for field, value in state.items()}
-        save_file(tensors, path, notes)
+            state = {"value": parameter, **self.optimizer.state[parameter]}
+            tensors |= {f"{field}/{name}": gathered(value) for field, value in state.items()}
+        with self.devices.first_writes() as writes:
+            if writes:
+                with new_file(path) as temporary:
+                    save_file(tensors, temporary, notes)
 
     @torch.no_grad()
     def load_state(self, path: Path) -> None:
-        """Take up what `save_state` wrote."""
+        """Take up what `save_state` wrote, even with another number of processes."""
         for key, value in load_file(path).items():
             field, _, name = key.partition("/")
             if field == "value":
-                self.parameters[name].copy_(value)
+                self.parameters[name].copy_(placed_like(self.parameters[name], value))
             elif field != "random":
-                self.optimizer.state[self.parameters[name]][field] = value.to(self.device, copy=True)
+                self.optimizer.state[self.parameters[name]][field] = placed_like(self.parameters[name], value)
             elif name == self.device.type:
-                (torch.cuda.set_rng_state if name == "cuda" else torch.set_rng_state)(value)
+                generator = torch.cuda if name == "cuda" else torch
+                states = value.split(len(generator.get_rng_state()))
+                generator.set_rng_state(states[self.devices.number % len(states)].clone())
+
+    def _whole_state(self) -> dict[str, torch.Tensor]:
+        """Tied tensors stay one."""
+        state = self.runner.model.state_dict(keep_vars=True)
+        whole = {key: gathered(tensor) for key, tensor in {id(tensor): tensor for tensor in state.values()}.items()}
+        return {name: whole[id(tensor)] for name, tensor in state.items()}
+
+    def _own_passes(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """This process's share. All make as many passes, if need be on an example that counts for nothing."""
+        shares = [self._passes(examples[number :: self.devices.count]) for number in range(self.devices.count)]
+        own = shares[self.devices.number]
+        return own + [[examples[0]._replace(weight=0)]] * (max(map(len, shares)) - len(own))
 
     def _passes(self, examples: Sequence[Example]) -> list[list[Example]]:
         lengths = [example.length for example in examples]

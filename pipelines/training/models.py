@@ -1,6 +1,7 @@
 """A base model made ready to train: with a head if it is an encoder, and with LoRA if that is asked for."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,23 @@ import torch
 
 from pipelines.project.params import Training
 from registry.errors import InputError, gist
-from registry.interface import quietly
+from registry.interface import Architecture, quietly
 
 
-def load_generator(base: Path, device: torch.device) -> Any:
+def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
     """An encoder-decoder or decoder-only language model."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     seq2seq = AutoConfig.from_pretrained(base, trust_remote_code=False).is_encoder_decoder
-    model, loading = _load(AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM, base, device)
+    model, loading = _load(AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM, base, device, dtype)
     if loading["missing_keys"]:
         raise InputError("base.model must be a whole encoder-decoder or decoder-only language model, with its head.")
     return model
 
 
-def load_classifier(base: Path, device: torch.device, labels: Sequence[str]) -> tuple[Any, list[str]]:
+def load_classifier(
+    base: Path, device: torch.device, dtype: torch.dtype, labels: Sequence[str]
+) -> tuple[Any, list[str]]:
     """An encoder with a new head, and the names of its new modules. The last, which gives the logits, is zero."""
     from transformers import AutoModelForSequenceClassification
 
@@ -31,6 +34,7 @@ def load_classifier(base: Path, device: torch.device, labels: Sequence[str]) -> 
         AutoModelForSequenceClassification,
         base,
         device,
+        dtype,
         id2label=dict(enumerate(labels)),
         label2id={label: number for number, label in enumerate(labels)},
         problem_type="single_label_classification",
@@ -75,14 +79,35 @@ def cast_frozen_layers(model: torch.nn.Module) -> None:
             module.weight = torch.nn.Parameter(module.weight.bfloat16(), requires_grad=False)
 
 
-def _load(cls: Any, base: Path, device: torch.device, **options: Any) -> tuple[Any, dict[str, Any]]:
+def with_checkpointing(model: Any, dropout: bool) -> None:
+    """Recompute activations rather than keep them. That works only in training mode, so dropout is zeroed instead."""
+    try:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    except ValueError as error:
+        raise InputError(f"training.gradient_checkpointing: {gist(error)}") from None
+    for module in () if dropout else model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__)):
+                setattr(module, name, 0.0)
+
+
+def in_memory(model: Any, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A checkpoint's tensors as a loaded model has them, such as with its experts fused."""
+    architecture, groups = Architecture(model), defaultdict[str, dict[str, torch.Tensor]](dict)
+    for name, tensor in saved.items():
+        groups[architecture.place(name)[1]][name] = tensor
+    converted = (architecture.converted(group) if architecture.converts(group) else group for group in groups.values())
+    return {name: tensor for group in converted for name, tensor in group.items()}
+
+
+def _load(cls: Any, base: Path, device: torch.device, dtype: torch.dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
     # On a CPU, the backward pass of fused attention takes a fifth of a step.
     attention = "eager" if device.type == "cpu" else None
     try:
         with quietly():
             loaded: tuple[Any, dict[str, Any]] = cls.from_pretrained(
                 base,
-                dtype=torch.float32,
+                dtype=dtype,
                 trust_remote_code=False,
                 output_loading_info=True,
                 attn_implementation=attention,

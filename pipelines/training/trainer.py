@@ -103,11 +103,11 @@ class Trainer:
     def train(self, job: Job) -> Path:
         """Do a job, unless an earlier call or Ray has, and return its result's folder."""
         if not (self.result(job) / RECORD).exists():
-            from pipelines.training.finetune import finetune
+            from pipelines.training import launch
 
             parent = self.drafts.open(job.parent) if job.parent else None
             with self.watcher() as watch:
-                finetune(job, self.base_folder, self.splits, self.result(job).parent, self.git_commit, watch, parent)
+                launch.run(job, self.base_folder, self.splits, self.result(job).parent, self.git_commit, watch, parent)
         return self.result(job)
 
     def discard(self, job: Job) -> None:
@@ -120,8 +120,7 @@ class Trainer:
         lineage = run.model_dump(mode="json", include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
         lineage |= run.model_dump(mode="json", include={"parent", "profile"}, exclude_none=True)
         for period, checkpoint in run.checkpoints.items():
-            with draft_vector(folder / checkpoint, self.base, self.spec) as draft:
-                self.drafts.keep(draft)
+            draft = self.drafts.keep(draft_vector(folder / checkpoint, self.base, self.spec))
             versions.append(
                 Version(
                     domain=task.domain,

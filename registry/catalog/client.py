@@ -59,3 +59,18 @@ def paged(search: Callable[..., Any]) -> Iterator[Any]:
         yield from page
         if not (token := page.token):
             return
+
+
+def create_tables(uri: str) -> None:
+    """Have MLflow make a new SQLite database, which the caller flushes. Each of its many migrations would do so too."""
+    from sqlalchemy import Engine, event
+
+    def unflushed(connection: Any) -> None:
+        if ".partial-" in str(connection.engine.url):
+            connection.connection.execute("PRAGMA synchronous = OFF")
+
+    event.listen(Engine, "engine_connect", unflushed)
+    try:
+        client_for(uri).search_registered_models(max_results=1)
+    finally:
+        event.remove(Engine, "engine_connect", unflushed)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from registry.catalog.client import client_for
+from registry.catalog.client import create_tables
 from registry.catalog.ledger import FOLDER, Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.reading import Reading
@@ -48,7 +48,7 @@ class FolderCatalog(MlflowCatalog):
         """Make the folder a registry. The caller holds the store's lock. A kill leaves no half-made database."""
         if not self.database.exists():
             with new_file(self.database) as temporary, self.explained():
-                client_for(sqlite_uri(temporary)).search_registered_models(max_results=1)
+                create_tables(sqlite_uri(temporary))
             vars(self).pop("client", None)
         if not (self.root / MARKER).is_file():
             write_file(self.root / MARKER, Marker().to_bytes())

@@ -10,7 +10,7 @@ from registry.catalog.ledger import Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.reading import Reading, unlisted
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
-from registry.catalog.spelling import CHANGES_TAG, FORMAT_TAG
+from registry.catalog.spelling import CHANGES_TAG, FORMAT_TAG, NEW_FORMAT
 from registry.store.objects import Store
 from registry.values.index import Index
 
@@ -37,7 +37,7 @@ class ServerCatalog(MlflowCatalog):
                     model.creation_timestamp,
                     model.tags,
                     {alias: int(number) for alias, number in model.aliases.items()},
-                    self._versions_of(model),
+                    self._versions_of(model, planning=bool(tasks)),
                 )
                 for model in found.values()
                 if model.tags.keys() & {FORMAT_TAG, CHANGES_TAG, "revision"}
@@ -54,10 +54,12 @@ class ServerCatalog(MlflowCatalog):
             self._versions.clear()  # The write may have ended before it was counted.
             raise
 
-    def _versions_of(self, model: Any) -> list[VersionRecord]:
+    def _versions_of(self, model: Any, planning: bool) -> list[VersionRecord]:
         stamp = (model.last_updated_timestamp, dict(model.tags), dict(model.aliases))
         known, when, versions = self._versions.get(model.name, (None, 0.0, []))
-        if known != stamp or time.monotonic() - when > TRUSTED_SECONDS:
+        # No edit of a version's tags changes a plan in format 2. In format 1, that of `retired` does.
+        matters = not planning or model.tags.get(FORMAT_TAG) != NEW_FORMAT
+        if known != stamp or (matters and time.monotonic() - when > TRUSTED_SECONDS):
             # Our names hold no quotes. A model that was renamed to have one matches nothing.
             search = partial(self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000)
             found = (

@@ -85,7 +85,7 @@ def was_edited(record: VersionRecord, said: Version | None, known: Version, comp
     """Whether a model version's tags name something else than was registered, or have lost a part of it."""
     if said is None or (said.slot, said.name) != (known.slot, known.name):
         return True
-    if compact or (said.lineage and "retired" in record.tags and record.tags.get("vector_id") == known.vector):
+    if compact:
         return False
     return not record.tags.keys() >= {"retired", "lineage"} or record.tags.get("vector_id") != known.vector
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from registry.cli.shell import Base, Domain, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
+from registry.cli.shell import Base, Domain, Dtype, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
 from registry.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def resolve(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
+    dtype: Dtype = None,
     method: Annotated[
         str | None, Option(help="exact, soup, interpolate, recent, analogy, nearest, scale or fitted.")
     ] = None,
@@ -43,6 +44,7 @@ def resolve(
         method=method,
         as_of=as_of,
         coefficients=coefficients,
+        dtype=dtype,
         **which(task, period, domain, base, variant),
     )
     _write(found, out, adapter, delta, max_rank)
@@ -55,13 +57,32 @@ def build(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
+    dtype: Dtype = None,
     registry: Where = None,
     as_json: Json = False,
 ) -> None:
     """Build a saved plan, whatever was registered since."""
-    found = opened(registry).build(plan)
+    found = opened(registry).build(plan).to(dtype=dtype)
     _write(found, out, adapter, delta, max_rank)
     emit(as_json, found.plan.to_dict(), found.plan)
+
+
+def export(
+    task: Annotated[str, Argument(help="The task.")],
+    out: Annotated[Path, Option(help="Gets a folder TASK-PERIOD for each period.")],
+    periods: Annotated[str | None, Option(help="As in 2019,2020,today. Default: each that has a vector.")] = None,
+    adapter: Adapter = False, max_rank: MaxRank = None, dtype: Dtype = None,
+    domain: Domain = None, base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
+) -> None:  # fmt: skip
+    """Write a model for each period; with --adapter, as vLLM's resolver for a folder of LoRA adapters expects."""
+    if max_rank is not None and not adapter:
+        raise InputError("--max-rank applies to an adapter. Add --adapter.")
+    paths = opened(registry).export(
+        task, out, periods, adapter=adapter, max_rank=max_rank, dtype=dtype, domain=domain, base=base, variant=variant
+    )
+    emit(
+        as_json, {period: str(path) for period, path in paths.items()}, "\n".join(f"Wrote {p}" for p in paths.values())
+    )
 
 
 def _write(found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None) -> None:

@@ -32,6 +32,8 @@ Variant = Annotated[str | None, typer.Option(help="Such as online or all-periods
 TextColumn = Annotated[str | None, typer.Option("--text", help="The column of texts.")]
 LabelColumn = Annotated[str | None, typer.Option("--label", help="The column of labels.")]
 SummaryColumn = Annotated[str | None, typer.Option("--summary", help="The column of summaries.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: that of the finetunes.")]
 Encoding = Annotated[str, typer.Option(help="Of a text file.")]
 
 _shared: dict[str, str | None] = {}

@@ -23,11 +23,13 @@ from registry.values.index import Index
 from registry.values.manifest import TaskSpec, check_labels
 from registry.values.names import LM, slug
 from registry.values.period import Period
+from registry.values.timeline import Timeline
 from registry.values.version import Version, now
 from registry.weights.codecs import codec
 from registry.weights.ingest.adapter import named_base
 from registry.weights.ingest.checkpoint import is_adapter, locate
 from registry.weights.ingest.draft import Draft, draft_base, draft_vector
+from registry.weights.merge.agreement import disagreement, same_task
 from registry.weights.merge.export import write_base
 from registry.weights.reader import ObjectReader
 
@@ -82,18 +84,41 @@ def _drafted(location: Location, addition: Addition) -> Generator[tuple[Version,
                 period=period.name,
                 vector=base.manifest.id,
                 created=now(),
-                lineage={"checkpoint": checkpoint},
+                lineage={"checkpoint": checkpoint}
+                | ({"base_model": addition.base} if "/" in (addition.base or "") else {}),
             )
             if addition.parent and (parent := _parent(addition, version, index.with_versions(added))):
                 version = version.but(lineage=version.lineage | {"parent": parent.vector})
-            with draft_vector(folder, base, _task_spec(location, version, addition.spec)) as vector:
-                if vector.distance > IMPLAUSIBLE:
-                    warn(
-                        f"The delta of {checkpoint} is implausibly large: {vector.distance:.0%} of the base's norm. "
-                        "Check that this is the base that it was finetuned from."
-                    )
-                added.append(version.but(vector=vector.manifest.id, current=True))
-                yield version.but(vector=vector.manifest.id), vector
+            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec))
+            _name_base(vector, addition.base)
+            if vector.distance > IMPLAUSIBLE:
+                warn(
+                    f"The delta of {checkpoint} is implausibly large: {vector.distance:.0%} of the base's norm. "
+                    "Check that this is the base that it was finetuned from."
+                )
+            version = version.but(vector=vector.manifest.id)
+            _compare_with_neighbour(location, index.with_versions(added), version, vector)
+            added.append(version.but(current=True))
+            yield version, vector
+
+
+def _name_base(vector: Draft, given: str | None) -> None:
+    """An exported adapter names the base that was given, not the path on the machine that trained it."""
+    origin, is_folder = vector.manifest.adapter, bool(given) and Path(str(given)).expanduser().is_dir()
+    if origin and given and given != origin.base_model and (is_folder or "/" in given):
+        name = str(Path(given).expanduser().resolve()) if is_folder else given
+        named = origin.model_copy(update={"base_model": name, "revision": None})
+        vector.manifest = vector.manifest.model_copy(update={"adapter": named})
+
+
+def _compare_with_neighbour(location: Location, index: Index, version: Version, vector: Draft) -> None:
+    """A difference in the task's settings has had its own warning."""
+    others = Timeline(other for other in index.current(version.series) if other.period != version.period)
+    with suppress(DamagedError):
+        if other := others.closest(version.span):
+            theirs = location.store.manifest(other.vector)
+            if problem := disagreement(theirs.model_copy(update={"task": vector.manifest.task}), vector.manifest):
+                warn(f"{other.period} and {version.period} cannot be mixed: {problem} No plan will use both.")
 
 
 def _parent(addition: Addition, version: Version, index: Index) -> Version | None:
@@ -162,7 +187,9 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
         spec = TaskSpec.model_validate(fields | {"labels": labels})
     except ValidationError as error:
         raise InputError(f"The task's settings are not valid: {first_problem(error)}") from None
-    if spec != inherited and (others := [v.period for v in kept if v.current and v.period != version.period]):
+    if not same_task(spec, inherited) and (
+        others := [v.period for v in kept if v.current and v.period != version.period]
+    ):
         warn(
             f"The kind, prompt or labels differ from those for {some(others)}. Until they agree, they cannot be mixed."
         )

@@ -18,7 +18,7 @@ def describe(version: Version, objects: ObjectReader) -> dict[str, Any]:
     return fields | {
         "size": manifest.blob.size if manifest.blob else 0,
         "collected": False,
-        "storage": "lora" if manifest.adapter else "dense",
+        "storage": "lora" if manifest.adapter else "compact" if "compact_of" in version.lineage else "dense",
         "codec": manifest.codec,
         "changed_tensors": sum(bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()),
         "tensors": len(manifest.weights),

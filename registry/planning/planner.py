@@ -30,14 +30,24 @@ _NEEDS = {
 class Planner:
     """Plans any number of queries from one state of a registry."""
 
-    def __init__(self, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> None:
-        self.index, self._evidence_of = index, evidence_of
+    def __init__(
+        self,
+        index: Index,
+        evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: (),
+        obstacle_to: Callable[[Plan], str | None] = lambda _: None,
+    ) -> None:
+        self.index, self._evidence_of, self._obstacle_to = index, evidence_of, obstacle_to
         self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
 
     def plan(self, query: Query) -> Plan:
         """The plan for a query. What may surprise is in its `warnings`."""
         choices = self.choices(query)
         plan = self._plan(query, choices)
+        if plan.method not in ("exact", "nearest") and (obstacle := self._obstacle_to(plan)):
+            if query.method or query.coefficients or not (closest := choices.by("nearest")):
+                raise ResolveError(f"The method {plan.method!r} cannot give {choices.period}. {obstacle}")
+            warning = f"The closest vector is used, since the method {plan.method} cannot apply. {obstacle}"
+            plan = choices.plan(closest._replace(warnings=(warning, *closest.warnings)))
         if plan.method == "exact" and plan.terms[0].period == plan.period:
             return plan
         vacant = self._vacant(choices.vectors[0].series).overlapping(choices.period)

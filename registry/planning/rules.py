@@ -102,7 +102,7 @@ def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | 
     while decay ** len(taken) >= _LEAST_SHARE and len(taken) < _MOST_RECENT:
         earlier = vectors.preceding(taken[-1].span)
         # A chain ends where it began: what came before may have other labels, or lie far away in weight space.
-        if not earlier or (newest.parent and earlier.vector != taken[-1].parent):
+        if not earlier or (newest.parent and taken[-1].parent not in earlier.ids):
             break
         taken.append(earlier)
     if len(taken) < 2:

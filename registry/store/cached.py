@@ -21,9 +21,9 @@ class CachedBucket(Bucket):
     Objects never change, so each is downloaded once. It is verified before it is cached.
     """
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self.origin = Bucket(url)
+    def __init__(self, url: str, patient: bool = True) -> None:
+        super().__init__(url, patient)
+        self.origin = Bucket(url, patient)
         self.cache = FolderStore(cache_folder() / "store")
         # Two buckets may hold one object in different codecs, so each has its own manifests.
         self.manifests = FolderStore(cache_folder() / "remotes" / digest(str(self)))

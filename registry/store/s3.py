@@ -22,6 +22,7 @@ class UnreachableError(StoreError):
 
 _HURRIED_SECONDS, _RESPITE_SECONDS = 3, 30
 _ATTEMPTS_WHEN_THROTTLED = 5
+_silent_until: dict[str, float] = {}
 
 
 class Bucket(Store):
@@ -35,7 +36,7 @@ class Bucket(Store):
         self.name = match[1]
         self.prefix = "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
         self.scratch = cache_folder() / "store" / "tmp"
-        self._patient, self._quotes_tags, self._silent_until = patient, True, 0.0
+        self._patient, self._quotes_tags = patient, True
 
     def __str__(self) -> str:
         return f"s3://{self.name}/{self.prefix}".rstrip("/")
@@ -58,7 +59,7 @@ class Bucket(Store):
 
     @cached_property
     def _hurried(self) -> "Bucket":
-        return Bucket(str(self), patient=False)
+        return type(self)(str(self), patient=False)
 
     @property
     def address(self) -> str:
@@ -162,13 +163,14 @@ class Bucket(Store):
         from botocore import exceptions
 
         unreachable = UnreachableError(f"{self} cannot be reached. Check the network and AWS_ENDPOINT_URL.")
-        if time.monotonic() < self._silent_until:
+        service = f"{os.environ.get('AWS_ENDPOINT_URL')} {self.name}"
+        if not self._patient and time.monotonic() < _silent_until.get(service, 0):
             raise unreachable
         try:
             yield
         except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
             if not self._patient and isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
-                self._silent_until = time.monotonic() + _RESPITE_SECONDS  # Or every request of a server would wait.
+                _silent_until[service] = time.monotonic() + _RESPITE_SECONDS  # Or every request of a server would wait.
             raise unreachable from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise StoreError(

@@ -2,11 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from registry.errors import InputError, some
+
+BATCH_ROWS = 2048
+ABSENT = object()
 
 
 class Record(NamedTuple):
@@ -15,6 +20,60 @@ class Record(NamedTuple):
     line: int
     cells: dict[str, Any]
     fault: str | None = None
+
+
+class Batch(NamedTuple):
+    """Some rows as they were read. They are cleaned a column at a time, which is several times as fast."""
+
+    lines: Sequence[int]
+    rows: Sequence[Any]
+    """Lists as long as the header. Without a header, dicts."""
+    header: Sequence[str] | None = None
+    faults: Mapping[int, str] = {}
+    """What is wrong with some rows, by line."""
+
+    def names(self) -> Iterable[str]:
+        """Its columns."""
+        return self.header or dict.fromkeys(chain.from_iterable(self.rows))
+
+    def column(self, name: str) -> list[Any] | None:
+        """A column's cells, or None if no row has it."""
+        if self.header:
+            place = {column_key(own): number for number, own in enumerate(self.header)}.get(column_key(name))
+            return None if place is None else list(map(itemgetter(place), self.rows))
+        if column_key(name.partition(".")[0]) not in {column_key(own.partition(".")[0]) for own in self.names()}:
+            return None
+        cells = [row[name] if name in row else cell_in(row, name) for row in self.rows]
+        return None if all(cell is ABSENT for cell in cells) else [None if c is ABSENT else c for c in cells]
+
+    def records(self) -> Iterator[Record]:
+        """Its rows, one by one."""
+        for line, row in zip(self.lines, self.rows, strict=True):
+            yield Record(line, dict(zip(self.header, row, strict=True)) if self.header else row, self.faults.get(line))
+
+
+def batched(rows: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
+    """Numbered dicts as batches."""
+    remaining = iter(rows)
+    while some_rows := list(islice(remaining, BATCH_ROWS)):
+        yield Batch(*zip(*some_rows, strict=True))
+
+
+def cell_in(cells: Any, name: str) -> Any:
+    """A row's cell, whatever the case of its name, or `ABSENT`. Dots lead into nested fields: `tweet.created_at`."""
+    if isinstance(cells, list):
+        cells = {str(number): cell for number, cell in enumerate(cells)}
+    if not isinstance(cells, dict):
+        return ABSENT
+    (first, _, rest), own = name.partition("."), _by_key(tuple(cells))
+    if column_key(name) in own:
+        return cells[own[column_key(name)]]
+    return cell_in(cells[own[column_key(first)]], rest) if rest and column_key(first) in own else ABSENT
+
+
+@lru_cache(maxsize=256)
+def _by_key(names: tuple[str, ...]) -> dict[str, str]:
+    return {column_key(name): name for name in names}
 
 
 def column_key(name: object) -> str:
@@ -47,6 +106,12 @@ def label_key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).lower().split())
 
 
+@lru_cache(maxsize=4096)
+def same_label(label: str) -> str:
+    """Equal for all spellings of one label. pandas writes the label 1 as 1.0 once a column has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
+
+
 def tidy(text: str) -> str:
     """A text with one kind of line end, and in one Unicode form."""
     if "\r" in text:
@@ -59,5 +124,5 @@ def tidy(text: str) -> str:
 
 def label_words(labels: Sequence[str], mapped: Mapping[str, str]) -> dict[str, str]:
     """The word for each label that data may have: a model's own labels, and those that are mapped to them."""
-    keys = set(map(label_key, labels))
-    return {raw: word for raw, word in mapped.items() if label_key(word) in keys} | {label: label for label in labels}
+    keys = set(map(same_label, labels))
+    return {raw: word for raw, word in mapped.items() if same_label(word) in keys} | {label: label for label in labels}

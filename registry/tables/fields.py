@@ -2,24 +2,42 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from registry.errors import InputError, some, warn
-from registry.tables.cells import Record, cell_text, column_key, label_key, no_columns, tidy
+from registry.tables.cells import Batch, cell_text, label_key, no_columns, same_label, tidy
+
+Faults: TypeAlias = dict[int, tuple[str, object]]
+"""Why the row at each place is dropped, and the value at fault."""
 
 
 class Clean(NamedTuple):
-    """A row that can be used."""
+    """Rows that can be used, as columns."""
 
-    fields: dict[str, str]
-    """Its `text`, and its `label` or `summary`."""
-    cells: dict[str, object]
-    """The same as they were read, and its `date`."""
-    line: int
+    lines: Sequence[int]
+    fields: dict[str, list[str]]
+    """`text`, and `label` or `summary`. A row that lacks one which it need not have has an empty one."""
+    cells: dict[str, list[Any]]
+    """The same as they were read, and `date`."""
+
+    def rows(self) -> Iterator[dict[str, str]]:
+        """The fields of each row."""
+        for values in zip(*self.fields.values(), strict=True):
+            yield {role: value for role, value in zip(self.fields, values, strict=True) if value}
+
+    def without(self, places: Collection[int]) -> "Clean":
+        """Less some rows."""
+        if not places:
+            return self
+        kept = [place not in places for place in range(len(self.lines))]
+        fields, cells = (
+            {role: list(compress(c, kept)) for role, c in part.items()} for part in (self.fields, self.cells)
+        )
+        return Clean(list(compress(self.lines, kept)), fields, cells)
 
 
 @dataclass
@@ -60,23 +78,28 @@ class Cleaner:
     dropped: Dropped = field(default_factory=Dropped)
     seen: int = 0
 
-    def rows(self, records: Iterable[Record], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
+    def batches(self, batches: Iterable[Batch], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
         """The usable rows of one table. `also` are fields whose columns it must have, though they are not cleaned."""
-        words, columns = {label_key(raw): word for raw, word in self.labels.items()}, tuple(self.columns.items())
-        layouts = set()
-        for record in records:
-            self.seen += 1
-            layouts.add(layout := tuple(record.cells))
-            cells = {role: record.cells[name] for role, name in _roles(layout, columns)}
-            found = (record.fault, None) if record.fault else self._fields(cells, words)
-            if isinstance(found, dict):
-                yield Clean(found, cells, record.line)
-            else:
-                self.drop(found[0], origin, record.line, found[1])
-        present = dict.fromkeys(name for layout in layouts for name in layout)
-        required = [self.columns[role] for role in (*also, *self.needs)]
-        if present and not set(map(column_key, present)) >= set(map(column_key, required)):
-            raise no_columns(origin, required, present)
+        present, found = dict[str, None](), set[str]()
+        for batch in batches:
+            self.seen += len(batch.lines)
+            cells = {role: column for role, name in self.columns.items() if (column := batch.column(name)) is not None}
+            present, found = present | dict.fromkeys(batch.names()), found | cells.keys()
+            faults: Faults = {
+                n: (batch.faults[line], None) for n, line in enumerate(batch.lines) if line in batch.faults
+            }
+            fields = {
+                role: self._field(role, cells.get(role) or [None] * len(batch.lines), faults)
+                for role in (*self.needs, *self.may_have)
+                if role in cells or role in self.needs
+            }
+            if "label" in fields:
+                fields["label"] = self._words(fields["label"], faults)
+            for place, (reason, value) in sorted(faults.items()):
+                self.drop(reason, origin, batch.lines[place], value)
+            yield Clean(batch.lines, fields, cells).without(faults)
+        if present and (missing := [self.columns[role] for role in (*also, *self.needs) if role not in found]):
+            raise no_columns(origin, missing, present)
 
     def drop(self, reason: str, origin: str, line: int, value: object = None) -> None:
         """Count a row as dropped."""
@@ -96,25 +119,29 @@ class Cleaner:
             return match[match.lastindex or 0] if (match := self.label_pattern.search(raw)) else None
         return raw
 
-    def _fields(self, cells: Mapping[str, object], words: Mapping[str, str]) -> dict[str, str] | tuple[str, object]:
-        """The fields, or why the row is dropped and the value at fault."""
-        fields = {}
-        for role in (*self.needs, *self.may_have):
-            if isinstance(cell := cells.get(role), list | dict | bytes) or bool(getattr(cell, "ndim", None)):
-                return f"a {role} that is not plain text", cell
-            if value := tidy(cell_text(cell)):
-                fields[role] = value
-            elif role in self.needs:
-                return f"no {role}", None
-        if "label" in fields:
-            spelled = self.spelling(cells["label"])
-            if not (label := spelled and (words.get(label_key(spelled)) if words else label_key(spelled))):
-                return "a label that is not the task's", fields["label"]
-            fields["label"] = label
-        return fields
+    def _field(self, role: str, cells: list[Any], faults: Faults) -> list[str]:
+        values = [tidy(cell.strip()) if type(cell) is str else _plain_text(cell) for cell in cells]
+        if all(values):
+            return cast(list[str], values)
+        for place, value in enumerate(values):
+            if role in self.needs and not value:
+                fault = (f"no {role}", None) if value == "" else (f"a {role} that is not plain text", cells[place])
+                faults.setdefault(place, fault)
+        return [value or "" for value in values]
+
+    def _words(self, labels: list[str], faults: Faults) -> list[str]:
+        """Each label as the task has it."""
+        words, distinct = {same_label(raw): word for raw, word in self.labels.items()}, {"": ""}
+        for label in set(labels) - {""}:
+            spelled = self.spelling(label) or ""
+            distinct[label] = words.get(same_label(spelled), "") if words else label_key(spelled)
+        for place, label in enumerate(labels):
+            if label and not distinct[label]:
+                faults.setdefault(place, ("a label that is not the task's", label))
+        return [distinct[label] for label in labels]
 
 
-@lru_cache(maxsize=256)
-def _roles(layout: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
-    names = {column_key(name): name for name in layout}
-    return [(role, names[column_key(wanted)]) for role, wanted in columns if column_key(wanted) in names]
+def _plain_text(cell: object) -> str | None:
+    if isinstance(cell, list | dict | bytes) or getattr(cell, "ndim", None):
+        return None
+    return tidy(cell_text(cell))

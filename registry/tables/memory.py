@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from registry.errors import InputError
 from registry.files import StrPath
-from registry.tables.cells import Record
-from registry.tables.read import read_table
+from registry.tables.cells import Batch, batched
+from registry.tables.read import read_batches
 
 Table: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Any
 """A path, a pandas DataFrame, a `datasets.Dataset` or a list of dicts."""
@@ -21,17 +21,17 @@ def is_path(table: Table) -> bool:
     return isinstance(table, str | os.PathLike)
 
 
-def records_of(table: Table, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> Iterator[Record]:
+def batches_of(table: Table, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> Iterator[Batch]:
     """The rows of a file or of a table in memory, numbered from 1."""
     if is_path(table):
-        yield from read_table(Path(os.fspath(table)).expanduser(), wanted, encoding)  # type: ignore[arg-type]
-        return
-    for number, cells in enumerate(_rows(table), 1):
-        if not isinstance(cells, Mapping):
-            raise InputError(
-                f"Row {number} is {cells!r:.60}, not a dict of columns such as `date`, `text` and `label`."
-            )
-        yield Record(number, {str(name): value for name, value in cells.items()})
+        return read_batches(Path(os.fspath(table)).expanduser(), wanted, encoding)  # type: ignore[arg-type]
+    return batched((number, _cells(number, row)) for number, row in enumerate(_rows(table), 1))
+
+
+def _cells(number: int, row: object) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise InputError(f"Row {number} is {row!r:.60}, not a dict of columns such as `date`, `text` and `label`.")
+    return {str(name): value for name, value in row.items()}
 
 
 def _rows(table: Any) -> Iterable[Any]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from registry.errors import InputError, some
-from registry.tables.cells import label_key
+from registry.errors import InputError, some, warn
+from registry.tables.cells import same_label
 from registry.tasks import Metric, Row
 from registry.values.manifest import TaskSpec
 from registry.weights.tensor import Array
@@ -33,15 +33,38 @@ def examples(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Exa
 
 
 def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
-    """The likeliest label for each text."""
+    """The likeliest label for each text. Other heads give their number, or all labels over one half."""
+    if not runner.has_classifier and not spec.labels:
+        warn("The vector records no labels, so it answers freely. To choose among some, add it again with --labels.")
+        return runner.generate(_sources(runner, spec, texts), spec.target_tokens)
     labels = labels_of(runner, spec)
-    return [labels[number] for number in _choose(runner, spec, texts)]
+    if runner.picks_one_label:
+        return [labels[number] for number in _choose(runner, spec, texts)]
+    rows = probabilities(runner, spec, texts).tolist()
+    if runner.model.config.problem_type == "regression" or len(labels) == 1:
+        return [", ".join(f"{value:.4g}" for value in row) for row in rows]
+    return [", ".join(sorted(label for label, p in zip(labels, row, strict=True) if p > 0.5)) for row in rows]
+
+
+def probabilities(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> Array:
+    """For each text, a row with what transformers' `pipeline` gives for each label."""
+    if runner.picks_one_label:
+        return np.asarray(np.exp(log_probabilities(runner, spec, texts)))
+    logits = runner.classify(_sources(runner, spec, texts)).double()
+    return np.asarray((logits if runner.model.config.problem_type == "regression" else logits.sigmoid()).cpu().numpy())
+
+
+def check_picks_one_label(runner: "Runner") -> None:
+    """Macro F1 and estimates of accuracy are for models that give each text one label."""
+    if not runner.picks_one_label:
+        raise InputError("This head gives a number or several labels for a text. It can predict, but not be scored.")
 
 
 def log_probabilities(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> Array:
     """For each text, a row with the logarithm of each label's probability."""
     from registry.tasks.likeliest import likelihoods
 
+    check_picks_one_label(runner)
     sources = _sources(runner, spec, texts)
     scores = runner.classify(sources) if runner.has_classifier else likelihoods(runner, sources, _answers(runner, spec))
     return np.asarray(scores.double().log_softmax(-1).cpu().numpy())
@@ -89,10 +112,10 @@ def labels_of(runner: "Runner", spec: TaskSpec) -> Sequence[str]:
 
 def numbered(labels: Sequence[str], rows: Sequence[Row]) -> list[int]:
     """The place of each row's label among the labels, whatever its case."""
-    numbers = {label_key(label): number for number, label in enumerate(labels)}
-    if unknown := {row["label"] for row in rows if label_key(row["label"]) not in numbers}:
+    numbers = {same_label(label): number for number, label in enumerate(labels)}
+    if unknown := {row["label"] for row in rows if same_label(row["label"]) not in numbers}:
         raise InputError(f"The data has the label {some(sorted(unknown))}, but the task has only {some(labels, 20)}.")
-    return [numbers[label_key(row["label"])] for row in rows]
+    return [numbers[same_label(row["label"])] for row in rows]
 
 
 def _answers(runner: "Runner", spec: TaskSpec) -> list[list[int]]:
@@ -109,6 +132,7 @@ def _sources(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[lis
 def _choose(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[int]:
     from registry.tasks.likeliest import likeliest
 
+    check_picks_one_label(runner)
     sources = _sources(runner, spec, texts)
     if not runner.has_classifier:
         return likeliest(runner, sources, _answers(runner, spec))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from registry.tasks.runner import TOKENS_PER_PASS, Runner, batches, summed
+from registry.tasks.runner import Example, Runner, summed
 
 
 def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
@@ -25,16 +25,19 @@ def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[li
 def likelihoods(
     runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]], prune: bool = False
 ) -> torch.Tensor:
-    """Each answer's log-likelihood after each source, less that of the tokens that all answers start with.
+    """Each answer's log-likelihood after each source, up to a term that is the same for all.
 
     With `prune`, an answer that cannot be the likeliest gets minus infinity.
     """
     shared = list(commonprefix([answer[:-1] for answer in answers]))  # noqa: RUF071 - these are tokens, not paths
     tails = [answer[len(shared) :] for answer in answers]
     found = torch.zeros(len(sources), len(answers), device=runner.model.device)
-    # A CPU is saturated sooner, and smaller groups hold less padding.
-    tokens = TOKENS_PER_PASS // 2 if runner.model.device.type == "cpu" else TOKENS_PER_PASS
-    for batch in batches([len(source) for source in sources], tokens):
+
+    def in_full(batch: list[int]) -> None:
+        for column, answer in enumerate(answers):
+            found[batch, column] = runner.log_likelihoods([Example(sources[number], answer) for number in batch])
+
+    def work(batch: list[int]) -> None:
         state = _State(runner, [sources[number] for number in batch], shared)
         bounds = state.next_token[:, [tail[0] for tail in tails]]
         scores = torch.full_like(bounds, -torch.inf)
@@ -46,6 +49,11 @@ def likelihoods(
             bounds = bounds.masked_fill(pending, -torch.inf)
             pending = bounds > scores.max(1, keepdim=True).values
         found[batch] = scores
+
+    # A recurrent state, as Mamba has, cannot be continued by several tokens at once.
+    # A CPU is saturated sooner, and smaller groups hold less padding.
+    share = 0.5 if runner.model.device.type == "cpu" else 1
+    runner.in_passes([len(source) for source in sources], in_full if runner.model._is_stateful else work, share)
     return found
 
 

@@ -34,15 +34,16 @@ def predict(runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]
 
 def measure(runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> Array:
     """For each row: its negative log-likelihood, and its tokens."""
-    from registry.tasks.runner import batches
-
     windows = _windows(runner, spec, rows)
     counts = np.zeros((len(rows), 2))
-    for batch in batches([example.length for _, example in windows]):
+
+    def work(batch: list[int]) -> None:
         likelihoods = runner.log_likelihoods([windows[number][1] for number in batch])
         for number, likelihood in zip(batch, likelihoods.tolist(), strict=True):
             row, example = windows[number]
             counts[row] += (-likelihood, len(example.target))
+
+    runner.in_passes([example.length for _, example in windows], work)
     return counts
 
 

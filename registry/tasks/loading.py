@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from registry.errors import InputError, WeightsError, some
+from registry.errors import InputError, WeightsError, gist, some
 from registry.files import read_json
 from registry.tables.cells import column_key
 from registry.tasks import Texts, classification, kind
@@ -31,17 +30,30 @@ def load_model(folder: Path, **options: Any) -> Any:
 
 def load_tokenizer(folder: Path) -> Any:
     """The tokenizer in a folder."""
-    from transformers import AutoTokenizer
+    import transformers
 
-    if not has_vocabulary({path.name: path for path in folder.iterdir()}):
+    settings = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    own = getattr(transformers, str(settings.get("tokenizer_class")), None)
+    reads_bytes = own and not getattr(own, "vocab_files_names", True)
+    if not has_vocabulary({path.name: path for path in folder.iterdir()}) and not reads_bytes:
         raise WeightsError("Neither the checkpoint nor its base has a tokenizer. Save one beside it and add it again.")
     with quietly():
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def best_device() -> torch.device:
     """The GPU if there is one, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_named(name: object) -> torch.device:
+    """The device that a user named, or without a name the best."""
+    try:
+        device = best_device() if name is None else torch.device(name)  # type: ignore[call-overload]
+        torch.empty(0, device=device)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise InputError(f"The device {name!r:.40} cannot be used: {gist(error)}") from None
+    return device
 
 
 def spec_for(runner: Runner, spec: TaskSpec | None) -> TaskSpec:
@@ -67,7 +79,7 @@ def predict_proba(runner: Runner, spec: TaskSpec | None, texts: Texts) -> list[d
         raise InputError(f"Only a classifier has probabilities, and this task's kind is {spec.kind}.")
     labels = classification.labels_of(runner, spec)
     with torch.no_grad(), quietly():
-        rows = np.exp(classification.log_probabilities(runner, spec, texts_in(texts))).tolist()
+        rows = classification.probabilities(runner, spec, texts_in(texts)).tolist()
     return [dict(zip(labels, row, strict=True)) for row in rows]
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from registry.errors import InputError
-from registry.tables.cells import label_key
+from registry.tables.cells import same_label
 from registry.tables.fields import Cleaner
-from registry.tables.memory import IN_MEMORY, Table, is_path, records_of
+from registry.tables.memory import IN_MEMORY, Table, batches_of, is_path
 from registry.tasks import Row, classification, kind
 from registry.tasks.runner import Runner
 from registry.values.documents import digest
@@ -28,8 +28,10 @@ def labels_among(contenders: Sequence[Contender]) -> list[str]:
     """Every label that any of the models can give. Other kinds of task have none."""
     if len({contender.spec.kind for contender in contenders}) > 1:
         raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
+    for contender in contenders:
+        classification.check_picks_one_label(contender.runner)
     listed = [label for c in contenders if c.spec.kind == "classification" for label in classification.labels_of(*c)]
-    return list({label_key(label): label for label in listed}.values())
+    return list({same_label(label): label for label in listed}.values())
 
 
 def rows_to_score(
@@ -41,7 +43,8 @@ def rows_to_score(
         raise InputError(f"There is no field {min(unknown)!r}. Name the columns of `text`, `label` or `summary`.")
     cleaner = Cleaner({role: columns.get(role, role) for role in needs}, needs, labels=labels)
     origin = str(table) if is_path(table) else IN_MEMORY
-    rows = [row.fields for row in cleaner.rows(records_of(table, list(cleaner.columns.values()), encoding), origin)]
+    cleaned = cleaner.batches(batches_of(table, list(cleaner.columns.values()), encoding), origin)
+    rows = [row for batch in cleaned for row in batch.rows()]
     cleaner.check_any_left(origin)
     cleaner.dropped.report()
     return sorted(rows, key=digest)

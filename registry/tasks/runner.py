@@ -1,6 +1,6 @@
 """Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -31,10 +31,36 @@ class Example(NamedTuple):
 class Runner:
     """A model with its tokenizer, and the batched passes that tasks are built from."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, forward: Callable[..., Any] | None = None) -> None:
         self.model, self.tokenizer = model, tokenizer
+        self._forward = forward or model  # In distributed training, the model with its wrapper.
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
+
+    @property
+    def picks_one_label(self) -> bool:
+        """False for a head that gives a number, or any number of labels."""
+        kind = self.model.config.problem_type if self.has_classifier else None
+        return not self.has_classifier or (
+            self.model.config.num_labels > 1 and kind in (None, "single_label_classification")
+        )
+
+    def in_passes(self, lengths: Sequence[int], work: Callable[[list[int]], None], share: float = 1) -> None:
+        """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
+        waiting = list(range(len(lengths)))
+        while waiting:
+            tokens, done = tokens_per_pass(self.model.device), set[int]()
+            try:
+                for group in batches([lengths[number] for number in waiting], int(share * tokens)):
+                    work(batch := [waiting[place] for place in group])
+                    done.update(batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise InputError(
+                        f"One text does not fit the memory of {self.model.device}. Cut it shorter."
+                    ) from None
+                _tokens_that_fit[self.model.device] = tokens // 2
+            waiting = [number for number in waiting if number not in done]
 
     def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
         """Each text's tokens, without special ones, and at most this many."""
@@ -94,9 +120,12 @@ class Runner:
         """The logits of a classification head, with a row for each source."""
         logits = torch.zeros(len(sources), self.model.config.num_labels, device=self.model.device)
         # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
-        padded = getattr(self.model.config, "pad_token_id", None) is not None
-        for batch in batches([len(source) for source in sources], TOKENS_PER_PASS if padded else 0):
+        padded = getattr(self.model.config.get_text_config(), "pad_token_id", None) is not None
+
+        def work(batch: list[int]) -> None:
             logits[batch] = self._head([sources[number] for number in batch]).float()
+
+        self.in_passes([len(source) for source in sources], work, share=padded)
         return logits
 
     @cached_property
@@ -111,7 +140,7 @@ class Runner:
     def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """The logits at the wanted positions alone."""
         with self.head_only_at(wanted):
-            logits: torch.Tensor = self.model(**{"use_cache": False, **inputs}).logits[0]
+            logits: torch.Tensor = self._forward(**{"use_cache": False, **inputs}).logits[0]
         return logits
 
     @contextmanager
@@ -129,7 +158,11 @@ class Runner:
         """A greedy continuation of each source."""
         self._check_generative()
         answers = [""] * len(sources)
-        for batch in batches([len(source) + most for source in sources], 2 * TOKENS_PER_PASS):
+        # A chat finetune's own end token may be in its tokenizer alone.
+        usual = self.model.generation_config.eos_token_id
+        ends = {*(usual if isinstance(usual, list) else [usual]), self.tokenizer.eos_token_id} - {None}
+
+        def work(batch: list[int]) -> None:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
             self.check_length(ids.shape[1] + (0 if self.seq2seq else most))
             output = self.model.generate(
@@ -138,12 +171,15 @@ class Runner:
                 max_new_tokens=most,
                 do_sample=False,
                 pad_token_id=self._filler,
+                eos_token_id=sorted(ends) or None,
             )
             texts = self.tokenizer.batch_decode(
                 output if self.seq2seq else output[:, ids.shape[1] :], skip_special_tokens=True
             )
             for number, text in zip(batch, texts, strict=True):
                 answers[number] = text.strip()
+
+        self.in_passes([len(source) + most for source in sources], work, share=2)
         return answers
 
     def padded(
@@ -185,12 +221,23 @@ class Runner:
 
     def _head(self, sources: Sequence[list[int]]) -> torch.Tensor:
         ids, mask = self.padded(sources)
-        logits: torch.Tensor = self.model(input_ids=ids, attention_mask=mask).logits
+        logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask).logits
         return logits
 
     def _check_generative(self) -> None:
         if not self.model.can_generate():
             raise InputError(f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly.")
+
+
+_tokens_that_fit: dict[torch.device, int] = {}
+
+
+def tokens_per_pass(device: torch.device) -> int:
+    """How many tokens are scored at once. On a GPU that grows with the free memory; on a CPU more gain nothing."""
+    if device not in _tokens_that_fit:
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        _tokens_that_fit[device] = TOKENS_PER_PASS * min(max(free >> 31, 1), 32)
+    return _tokens_that_fit[device]
 
 
 def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:

@@ -13,9 +13,16 @@ from registry.values.names import Digest
 
 FloatType = Literal["F64", "F32", "F16", "BF16"]
 DType = Literal[FloatType, "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"]
-FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$")]
+FileName = Annotated[
+    str,
+    StringConstraints(pattern=r"^([\w-][\w.-]{0,100}/){0,2}[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$"),
+]
 Size = Annotated[int, Field(ge=0, lt=1 << 48)]
 Shape = Annotated[tuple[Size, ...], Field(max_length=8)]
+
+
+def _unset(value: object) -> bool:
+    return value is None
 
 
 class TaskSpec(Value):
@@ -79,6 +86,8 @@ class Weight(Value):
     shape: Shape
     base: str | None = None
     lora: LowRank | None = None
+    step: float | None = Field(default=None, exclude_if=_unset)
+    """If set, the stored tensor holds whole numbers, and the value is the base's plus that many steps."""
 
 
 class AdapterOrigin(Value):
@@ -87,6 +96,7 @@ class AdapterOrigin(Value):
     base_model: str | None = None
     task_type: str | None = None
     modules_to_save: tuple[str, ...] = ()
+    revision: str | None = Field(default=None, exclude_if=_unset)
 
 
 class Manifest(Document):
@@ -104,6 +114,8 @@ class Manifest(Document):
     files: dict[FileName, File] = {}  # noqa: RUF012
     task: TaskSpec | None = None
     adapter: AdapterOrigin | None = None
+    saved_as: dict[str, str] = Field(default={}, exclude_if=lambda names: not names)
+    """The name that `save_pretrained` gives a tensor, where that is not its name here."""
     codec: str = "raw"
     blob: Blob | None = None
 
@@ -113,12 +125,16 @@ class Manifest(Document):
             own = self.stored.get(name)
             if own.shape != weight.shape if own else weight.base is None:
                 raise ValueError(f"the tensor {name!r} has no value of its shape")
+            if weight.step is not None and not (own and own.dtype == "I8" and weight.base):
+                raise ValueError(f"the tensor {name!r} has a step, and nothing to count it with or from")
             if weight.lora:
                 a, b = self.stored.get(f"{name}/A"), self.stored.get(f"{name}/B")
                 if not (a and b and factors_fit(a.shape, b.shape, weight.shape, weight.lora)):
                     raise ValueError(f"the factors of {name!r} do not fit it")
         if not self.weights.keys() >= set(self.ties.values()):
             raise ValueError("a tie names no tensor")
+        if len({self.saved_as.get(name, name) for name in self.weights}) < len(self.weights):
+            raise ValueError("two tensors are saved under one name")
         return self
 
     @cached_property
@@ -134,6 +150,14 @@ class Manifest(Document):
                 **self.model_dump(mode="json", include={"base", "weights", "ties", "settings", "vocabulary", "task"}),
             }
         )
+
+    @property
+    def head_labels(self) -> tuple[str, ...]:
+        """The labels of a classification head, in the order of its outputs."""
+        numbered = self.settings.get("id2label") or {}
+        own = tuple(str(numbered[number]) for number in sorted(numbered, key=int))
+        given = self.task.labels if self.task else ()
+        return given if len(given) == len(own) and {*map(str.lower, given)} != {*map(str.lower, own)} else own
 
     @property
     def blobs(self) -> list[Blob]:

@@ -73,6 +73,11 @@ class Version(Value):
         return parent if isinstance(parent, str) else None
 
     @property
+    def ids(self) -> set[str]:
+        """What its descendants may know it by: its vector, and for a compact form, the exact one."""
+        return {self.vector, str(self.lineage.get("compact_of", self.vector))}
+
+    @property
     def label_map(self) -> dict[str, str]:
         """The word that its training used for each of the data's labels."""
         return dict(self.lineage.get("settings", {}).get("label_map", {}))

@@ -5,8 +5,9 @@ The model is built on the meta device, so this takes no memory and needs no tabl
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -53,6 +54,38 @@ class Architecture:
         prefix = self.model.base_model_prefix
         name, converted = rename_source_key(saved, self._renamings, self._converters, prefix, self.state)
         return (saved if converted else name), name
+
+    def saved_names(self, names: Iterable[str]) -> dict[str, str]:
+        """What `save_pretrained` calls these tensors, where it only renames them."""
+        if not (self.model and self._renamings):
+            return {}
+        from transformers.core_model_loading import revert_weight_conversion
+
+        own = {name: self.state[name].detach() for name in names if name in self.state}
+        saved = {id(tensor): name for name, tensor in revert_weight_conversion(self.model, dict(own)).items()}
+        return {name: saved[id(tensor)] for name, tensor in own.items() if saved.get(id(tensor), name) != name}
+
+    @property
+    def can_convert(self) -> bool:
+        """Whether its checkpoints come in two layouts."""
+        return bool(self._converters)
+
+    def converts(self, names: Iterable[str]) -> bool:
+        """Whether loading has to convert any of these tensors, as it does experts that are saved one by one."""
+        return bool(self._converters) and any(kept != target for kept, target in map(self.place, names))
+
+    def converted(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's tensors from the saved ones that load into one of them, by transformers' own conversion."""
+        from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+        converter, prefix = None, self.model.base_model_prefix
+        for saved in sorted(tensors, key=dot_natural_key):
+            name, pattern = rename_source_key(saved, self._renamings, self._converters, prefix, self.state)
+            converter = converter or deepcopy(next(c for c in self._converters if pattern in c.source_patterns))
+            converter.add_tensor(name, saved, pattern, tensors[saved])
+        assert converter
+        found = converter.convert(name, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in found.items()}
 
     def knows(self, saved: str) -> bool:
         """Whether the model has a place for a saved tensor."""

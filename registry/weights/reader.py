@@ -4,13 +4,14 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
 
 from registry.errors import DamagedError, WeightsError
 from registry.store.objects import Store
+from registry.values.documents import digest
 from registry.values.manifest import Manifest, Stored
 from registry.weights.codecs import codec
 from registry.weights.tensor import Array, Tensor, chunk_check, raw
@@ -56,6 +57,34 @@ class Verified(Tensor):
             raise self._complaint("does not match its hash")
 
 
+class _Stepped(Verified):
+    """A tensor of a compact vector: the base's, plus a whole number of steps."""
+
+    def __init__(self, counts: Verified, step: float, base: Verified) -> None:
+        self.dtype, self.shape, self._parts, self._step = "F32", counts.shape, (counts, base), np.float32(step)
+        sha256 = digest([counts.stored.sha256, step, base.stored.sha256])
+        self.stored = Stored(dtype="F32", shape=counts.shape, sha256=sha256, check=0)
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        values = np.multiply(self._parts[0].chunk(index, "counts"), self._step, out=self.buffer(index, slot))
+        values += self._parts[1].chunk(index, "reference").astype(np.float32, copy=False)
+        return values
+
+    def check_hash(self) -> None:
+        for part in self._parts:
+            part.check_hash()
+
+
+class _Unopened(Tensor):
+    """Its file is opened at the first read, so that a merge can be laid out from manifests alone."""
+
+    def __init__(self, opener: Callable[[], Tensor]) -> None:
+        self._opener = cache(opener)
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        return self._opener().chunk(index, slot)
+
+
 class StoredModel(ABC):
     """A base, or a vector with its base."""
 
@@ -67,7 +96,12 @@ class StoredModel(ABC):
     def tensor(self, name: str) -> Verified:
         """A tensor that it stores."""
         if name not in self._tensors:
-            self._tensors[name] = self._open(name)
+            tensor, weight = self._open(name), self.manifest.weights.get(name)
+            if weight and weight.step is not None:
+                if not (base := self.base_tensor(name)) or base.shape != tensor.shape:
+                    raise DamagedError(f"The manifest {self.manifest.id} counts {name!r} from what its base has not.")
+                tensor = _Stepped(tensor, weight.step, base)
+            self._tensors[name] = tensor
         return self._tensors[name]
 
     def base_tensor(self, name: str) -> Verified | None:
@@ -85,8 +119,10 @@ class StoredModel(ABC):
         return self.tensor(f"{name}/start") if f"{name}/start" in self.manifest.stored else None
 
     def reference(self, name: str) -> Verified | None:
-        """The base's tensor, if it has the shape of this stored one."""
+        """The base's tensor, if this stored one is a changed copy of it."""
         tensor = self.base_tensor(name)
+        if tensor and self.manifest.weights[name].step is not None:
+            return None
         return tensor if tensor and tensor.shape == self.manifest.stored[name].shape else None
 
     def factors(self, name: str) -> tuple[Array, Array]:
@@ -130,13 +166,16 @@ class _InStore(StoredModel):
             self._tensors.clear()
             return self.store.damaged(blob, f"the tensor {name!r} of the object {self.manifest.id[:12]} {problem}")
 
-        if name not in self.manifest.stored or name not in self._entries:
+        def opened() -> Tensor:
+            if name not in self._entries:
+                raise complaint("is missing")
+            return codec(self.manifest.codec).read(
+                self._entries[name], self.manifest.stored[name], self.reference(name)
+            )
+
+        if not (stored := self.manifest.stored.get(name)):
             raise complaint("is missing")
-        stored, reference = self.manifest.stored[name], self.reference(name)
-        try:
-            return Verified(codec(self.manifest.codec).read(self._entries[name], stored, reference), stored, complaint)
-        except WeightsError as error:
-            raise complaint(f"cannot be read ({error})") from None
+        return Verified(_Unopened(opened), stored, complaint)
 
 
 class Objects(Protocol):

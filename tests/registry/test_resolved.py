@@ -5,12 +5,15 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._subclasses import FakeTensorMode
 
 from registry import RegistryError
-from registry.weights.merge import export
+from registry.tasks import runner
+from registry.weights.merge import apply, export
 from tests import tiny
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)]
 
 
 @pytest.fixture
@@ -120,3 +123,46 @@ def test_a_term_can_be_limited_to_some_tensors(found, reg, bases, finetunes):
     wanted = tiny.load(bases["t5"])
     wanted.shared.weight.data.copy_(tiny.load(finetunes[0]).shared.weight)
     tiny.assert_same_weights(reg.build(plan).model, wanted, tolerance=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_is_loaded_without_a_copy_on_disk(device, found, wanted, monkeypatch):
+    monkeypatch.setattr(export, "write_tensors", None)
+    model = found.to(device, "bfloat16").model
+    assert (model.device.type, model.dtype) == (device, torch.bfloat16)
+    tiny.assert_same_weights(model, wanted.float().bfloat16(), tolerance=1e-2)
+    with pytest.raises(RegistryError, match="cannot be used"):
+        found.to("abacus").model  # noqa: B018
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sum_on_a_device_is_the_executors(device, found):
+    for total in found._merge.tensors.values():
+        torch.testing.assert_close(apply._summed_on(torch.device(device), total).cpu(), apply.to_torch(total.whole()))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_nothing_of_a_switch_is_left_on_the_cpu(lora, bases, finetunes, keep, mix, tmp_path):
+    """Fake tensors have no values, and refuse to mix devices as real ones do."""
+    folder = tiny.save_adapter(bases["t5"], tmp_path / "lora", 1) if lora else finetunes[0]
+    sums = mix((0.5, keep(folder, bases["t5"])))._merge.tensors.values()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        memory = apply._Memory()
+        for total in sums:
+            apply._write(torch.empty(total.shape, device="meta"), total, memory)
+    assert {pivot.device.type for _, pivot in memory.pivots.values()} == ({"meta"} if lora else set())
+
+
+def test_scoring_halves_its_batches_after_running_out_of_memory(chain, monkeypatch):
+    found, texts = chain.resolve("side, 2015"), [row["text"] for row in tiny.corpus([2015], 300)]
+    wanted, sizes = found.predict(texts), []
+    monkeypatch.setattr(runner, "_tokens_that_fit", {})
+
+    def small_device(_, arguments, named):
+        sizes.append(named["input_ids"].numel())
+        if sizes[-1] > 600:
+            raise torch.OutOfMemoryError
+
+    found.model.register_forward_pre_hook(small_device, with_kwargs=True)
+    assert found.predict(texts) == wanted
+    assert sizes[0] > 600 >= sizes[-1]

@@ -23,7 +23,8 @@ def site(request, encoder, new_registry, tmp_path, monkeypatch):
     with ExitStack() as stack:
         if request.param == "server":
             address = request.getfixturevalue("server")[0]
-            monkeypatch.setenv("TVEC_STORE", request.getfixturevalue("url"))
+            request.getfixturevalue("url")
+            monkeypatch.setenv("TVEC_STORE", "s3://team/shared-store")
             monkeypatch.setenv("TVEC_REGISTRY", address)
         else:
             new_registry(tmp_path / "mlruns")

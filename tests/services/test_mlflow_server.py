@@ -5,6 +5,7 @@ import uuid
 import mlflow
 import pytest
 
+from benchmarks.servers import free_port, running
 from registry import Registry, RegistryError
 from registry.store import lease
 from tests import crowd, processes, projects, tiny
@@ -74,14 +75,27 @@ def test_a_pipeline_logs_and_registers_there(shared, task, bases, tmp_path):
     assert not (tmp_path / "mlruns/mlflow.db").exists()
 
 
-def test_a_gc_touches_nothing_of_another_catalog_in_its_store(shared, task, add, reg, finetunes, monkeypatch):
-    monkeypatch.setenv("TVEC_STORE", str(reg._location.store.root))
-    ours = Registry()
-    add(0, 2015), add(1, 2016)
-    add(1, 2016, to=ours, task=task), add(2, 2017, to=ours, task=task)
-    ours.retire(f"{task}, 2016"), ours.retire(f"{task}, 2017")
-    assert len(ours.gc().files) == 2
-    assert (reg.verify(), len(reg.list())) == ([], 2)
+def test_one_workspaces_gc_touches_nothing_of_anothers(add, reg, url, monkeypatch, tmp_path):
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    command = ["mlflow", "server", "--backend-store-uri", reg._location.catalog.uri, "--enable-workspaces"]
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    monkeypatch.setenv("TVEC_STORE", url)
+
+    def workspace(name):
+        monkeypatch.setenv("MLFLOW_WORKSPACE", name)
+        return Registry(address)
+
+    with running(
+        [*command, "--host", "127.0.0.1", "--port", port, "--workers", 1], tmp_path / "log", f"{address}/health"
+    ):
+        for name, runs in (("theirs", (0, 1)), ("ours", (1, 2))):
+            mlflow.MlflowClient(address, address).create_workspace(name)
+            for run in runs:
+                add(run, 2015 + run, to=workspace(name))
+        ours = workspace("ours")
+        ours.retire("news, 2016"), ours.retire("news, 2017")
+        assert len(ours.gc().files) == 2
+        assert (workspace("theirs").verify(), len(workspace("theirs").list())) == ([], 2)
 
 
 def test_a_deleted_model_is_named_and_recovered(shared, task, add, tvec):

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,24 @@ def finetuning_workers():
     ]
 
 
+def check_workers():
+    import ray
+
+    from pipelines.cluster.pool import Pool
+    from pipelines.project.params import Ray
+
+    def seen():
+        time.sleep(0.3)
+        return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    ray.init(cluster.ADDRESS, log_to_driver=False)
+    assert Pool(Ray()).submit(seen).result()[1] == ""
+    pool = Pool(Ray(gpus=1))
+    workers = {call.result() for call in [pool.submit(seen) for _ in range(8)]}
+    assert [device for _, device in workers] == ["0", "0"]  # One on each node.
+    ray.shutdown()
+
+
 def inside(project, logs):
     command = ["tvec", "repro", "--ray", cluster.ADDRESS, "--store", cluster.STORE]
 
@@ -65,6 +84,7 @@ def inside(project, logs):
         return {key: bucket.read(key, 1 << 20) for key in bucket.listing() if key.startswith("results/")}
 
     with cluster.two_nodes(project, logs):
+        check_workers()
         with running(command, logs / "first.log", cwd=project) as driver:
             os.kill(wait_for(finetuning_workers)[0], signal.SIGKILL)
             # All five, so the lost task was retried. Then the driver is killed, with the scores still to do.

@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
-from registry.errors import WeightsError, gist, some
+from registry.errors import WeightsError, gist, some, warn
 from registry.files import read_json
 from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
-from registry.weights.architecture import architecture_of, model_class, quietly
+from registry.weights.architecture import Architecture, architecture_of, model_class
 from registry.weights.ingest.checkpoint import load_files, load_tensors
+from registry.weights.ingest.peft_merge import merge_with_peft
 from registry.weights.ingest.source import Source, config_in, counterparts, read_full
 from registry.weights.layouts import MODEL_CONFIG, is_saved_whole
 from registry.weights.tensor import Tensor
@@ -37,26 +40,29 @@ def named_base(folder: Path) -> tuple[str | None, str | None]:
     return (str(name) if name else None), options.get("revision")
 
 
-def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
-    """Read an adapter of `base`. One that PEFT has to merge is written into `scratch`."""
+def read_adapter(folder: Path, base: Source, scratch: Path, labels: Sequence[str] = ()) -> Source:
+    """Read an adapter of `base`. One that PEFT has to merge is written into `scratch`. `labels` name its head's
+    outputs.
+    """
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
     saved = {
         re.sub(r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")): tensor
         for name, tensor in load_tensors(folder).items()
     }
-    files = load_files(folder, base.files)
+    files = load_files(folder, base.files, modules=True)
     if (folder / MODEL_CONFIG).is_file():
         files["config.json"] = (folder / MODEL_CONFIG).read_bytes()
     source = Source(folder, base.architecture, files, {})
-    source.set_config(_adapted_config(config_in(files, folder), options, saved, folder))
+    # Beside a QLoRA adapter lies the config of the quantised copy that it was trained on. The base is not that copy.
+    config = {key: value for key, value in config_in(files, folder).items() if "quantization" not in key}
+    source.set_config(_adapted_config(config, options, saved, folder))
+    if not (folder / MODEL_CONFIG).is_file() and not (folder / "config.json").is_file():
+        _name_labels(source, labels)
     if not source.architecture.model:
         raise WeightsError(f"transformers does not know the base's architecture, so {folder} cannot be applied to it.")
-    plain = options.get("peft_type") == "LORA" and all(
-        _PLAIN_OPTIONS.fullmatch(option) or not value for option, value in options.items()
-    )
-    if not plain or any(_FACTOR.fullmatch(name) and len(tensor.shape) != 2 for name, tensor in saved.items()):
-        _merge_with_peft(source, base, scratch)
+    if not _is_plain_lora(options, folder) or _needs_peft(saved, source.architecture, base):
+        merge_with_peft(source, base, scratch)
         return read_full(scratch, base)
     try:
         _fill(source, base, options, saved)
@@ -65,9 +71,40 @@ def read_adapter(folder: Path, base: Source, scratch: Path) -> Source:
     return source
 
 
+def _is_plain_lora(options: dict[str, Any], folder: Path) -> bool:
+    others = [option for option, value in options.items() if value and not _PLAIN_OPTIONS.fullmatch(option)]
+    if options.get("peft_type") != "LORA" or not others:
+        return options.get("peft_type") == "LORA"
+    from peft import LoraConfig
+
+    if unknown := set(others) - {field.name for field in fields(LoraConfig)}:
+        warn(
+            f"{folder}/adapter_config.json sets {some(sorted(unknown))}, which this release of PEFT does not know. "
+            "The adapter is merged without it, and stored dense. If it changes nothing, remove it to keep the LoRA."
+        )
+    return False
+
+
+def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Source) -> bool:
+    """Whether it adapts a convolution, or single experts where the base has them fused."""
+    factors = {f"{match[1]}.weight": t for name, t in saved.items() if (match := _FACTOR.fullmatch(name))}
+    if any(len(tensor.shape) != 2 for tensor in factors.values()):
+        return True
+    return architecture.converts(factors) and not architecture.converts(base.tensors)
+
+
+def _name_labels(source: Source, labels: Sequence[str]) -> None:
+    """The base's names for its own head's outputs say nothing of the head that the adapter trained."""
+    numbered = source.config.get("id2label") or {}
+    own = [str(numbered[number]).lower() for number in sorted(numbered, key=int)]
+    given = [label.lower() for label in labels]
+    if own != given and sorted(own) == sorted(given):
+        source.set_config(_with_labels(source.config, list(labels)))
+
+
 def _refuse_unmergeable(options: dict[str, Any], folder: Path) -> None:
     start = options.get("init_lora_weights", True)
-    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+    if start not in (True, False, "gaussian", "eva", "orthogonal", "nora", "mica", "MiCA"):
         raise WeightsError(
             f"{folder} was initialised by {start}, which changes the base, as PiSSA does. Save it with "
             "`path_initial_model_for_weight_conversion`, or add the merged model."
@@ -97,6 +134,8 @@ def _adapted_config(
             continue
         if expected.shape[0] == config.get("vocab_size"):
             config = {**config, "vocab_size": rows}
+        elif expected.shape[0] == config.get("text_config", {}).get("vocab_size"):
+            config = {**config, "text_config": config["text_config"] | {"vocab_size": rows}}
         elif expected.shape[0] == built.model.config.num_labels:
             config = _with_labels(config, [f"LABEL_{number}" for number in range(rows)])
     return config
@@ -142,9 +181,11 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
         if rank != _for_module(options, "rank_pattern", "r", module):
             raise WeightsError(f"The factors of {module!r} in {folder} have rank {rank}, which is not its config's.")
         alpha = _for_module(options, "alpha_pattern", "lora_alpha", module)
+        # An expert that is saved by itself has no module of its own in the loaded model.
+        own = architecture.model.get_submodule(name.removesuffix(".weight")) if name in architecture.state else None
         lora = LowRank(
             scale=alpha / (math.sqrt(rank) if options.get("use_rslora") else rank),
-            module=_module_kind(architecture.model.get_submodule(name.removesuffix(".weight"))),
+            module=_module_kind(own),
         )
         if name not in source.tensors or not factors_fit(
             pair["A"].shape, pair["B"].shape, source.tensors[name].shape, lora
@@ -155,6 +196,7 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
         base_model=options.get("base_model_name_or_path"),
         task_type=options.get("task_type"),
         modules_to_save=whole,
+        revision=options.get("revision"),
     )
 
 
@@ -182,43 +224,3 @@ def _module_kind(module: Any) -> Literal["linear", "conv1d", "embedding"]:
     return (
         "embedding" if isinstance(module, torch.nn.Embedding) else "conv1d" if isinstance(module, Conv1D) else "linear"
     )
-
-
-def _merge_with_peft(source: Source, base: Source, target: Path) -> None:
-    import peft
-    import torch
-
-    cls, config = type(source.architecture.model), source.architecture.model.config
-    try:
-        with quietly(), torch.no_grad():
-            model, loading = cls.from_pretrained(
-                base.folder, config=config, ignore_mismatched_sizes=True, output_loading_info=True
-            )
-            dtype = model.dtype
-            adapted = peft.PeftModel.from_pretrained(model.float(), source.folder).eval()
-            # An adapter acts on its own module, but a merged update would reach everything tied to it.
-            for module in adapted.modules():
-                if (inner := getattr(module, "base_layer", None)) is not None and hasattr(inner, "weight"):
-                    inner.weight = torch.nn.Parameter(inner.weight.clone())
-            before = _probe(adapted.get_base_model())
-            merged = adapted.merge_and_unload(safe_merge=True)
-            after = _probe(merged)
-            merged.to(dtype).save_pretrained(target)
-    except Exception as error:  # Each PEFT method fails in its own way.
-        raise WeightsError(f"PEFT cannot merge {source.folder} into the base: {gist(error)}") from None
-    kept = load_tensors(source.folder)
-    if unset := [name for name in loading["missing_keys"] if not any(key.endswith(name) for key in kept)]:
-        raise WeightsError(f"Neither {source.folder} nor its base has the tensor {some(sorted(unset), 3)}.")
-    if (before - after).norm() > 1e-3 * before.norm():
-        raise WeightsError(f"Merging {source.folder} changes its output, so it has no vector. Add a merged model.")
-    for name, data in source.files.items():
-        (target / name).write_bytes(data)
-
-
-def _probe(model: Any) -> Any:
-    import torch
-
-    if model.main_input_name != "input_ids":
-        return torch.zeros(1)
-    tokens = torch.tensor([[3, 4, 5, 6]])
-    return model(input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0]

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from registry.errors import WeightsError, gist, some
 from registry.files import read_at_most, read_json
@@ -11,6 +11,7 @@ from registry.weights.reader import FILE_LIMIT
 from registry.weights.tensor import DTYPES, InMemory, Tensor
 from registry.weights.tensorfile import quantised, read_tensors
 
+File = TypeVar("File")
 _FULL = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -21,9 +22,18 @@ _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|(\w+[-_])?vocab\.(json|txt)|merges\.txt|\w[\w.-]*\.(model|spm)")
 _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens)\.json|bpe\.codes|dict\.txt"
-    r"|chat_template\.(jinja|json)"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/\w[\w.-]{0,90}\.jinja"
 )
-_CONFIGS = re.compile(r"((generation|preprocessor|processor)_)?config\.json")
+_CONFIGS = re.compile(r"((generation|preprocessor|processor|video_preprocessor)_)?config\.json")
+_SENTENCE = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|\d+_\w{1,90}/config\.json")
+_BEARS_ON_OUTPUT = re.compile(r"[^/]*\.(safetensors|bin|pt|pth|pkl|pickle|joblib|py|tiktoken)")
+_KNOWN = re.compile(
+    r"(adapter_|pytorch_|tf_|flax_|rust_|openvino_)?model([-.].*)?|consolidated.*|head_start.*"
+    r"|(optimizer|scheduler|scaler|rng_state|training_args|random_states|zero_to_fp32).*"
+)
+
+
+_OTHER_FOLDERS = ["[!0-9a]*/*", "a[!d]*/*"]
 
 
 def locate(source: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -36,15 +46,22 @@ def locate(source: str, revision: str | None = None, weights: bool = True) -> Pa
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) or ("/" in source and path.parent.is_dir()):
         raise WeightsError(f"There is no folder {source}. Name a checkpoint folder or a hub model.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     def download(*patterns: str) -> Path:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(source, revision=revision, allow_patterns=[*patterns], ignore_patterns=_OTHER_FOLDERS)
+        )
 
     try:
         if not weights:
             return download("config.json")
         folder = download("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*model*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin", "adapter_model.bin")
+    except GatedRepoError:
+        raise WeightsError(
+            f"{source} is gated. Accept its terms on the hub, and log in with `hf auth login` or HF_TOKEN."
+        ) from None
     except Exception as error:  # The hub client has no common error class.
         raise WeightsError(
             f"{source} is not a folder, and the hub does not give a model of that name: {gist(error)}"
@@ -63,7 +80,7 @@ def fetch(source: str, revision: str | None = None) -> list[Path]:
     folder = locate(source, revision)
     load_tensors(folder)
     weights = [*folder.glob("model*.safetensors*")] or [*folder.glob("pytorch_model*.bin*")]
-    return [*weights, *(folder / name for name in load_files(folder))]
+    return [*weights, *(folder / name for name in load_files(folder) if "/" not in name)]
 
 
 def is_adapter(folder: Path) -> bool:
@@ -87,16 +104,47 @@ def load_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def load_files(folder: Path, fallback: dict[str, bytes] | None = None) -> dict[str, bytes]:
-    """Config and tokenizer files, completed from the base's. Two vocabularies' files are never mixed."""
-    own = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and (_CONFIGS.fullmatch(path.name) or _TOKENIZER.fullmatch(path.name)):
-            own[path.name] = read_at_most(path, FILE_LIMIT)
-            if len(own[path.name]) > FILE_LIMIT:
+def load_files(folder: Path, fallback: dict[str, bytes] | None = None, modules: bool = False) -> dict[str, bytes]:
+    """Config and tokenizer files, completed from the base's. Two vocabularies' files are never mixed.
+
+    With `modules`, those of sentence-transformers too.
+    """
+    own, kinds = {}, [_CONFIGS, _TOKENIZER, *([_SENTENCE] if modules and (folder / "modules.json").is_file() else [])]
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        name = path.relative_to(folder).as_posix()
+        if path.is_file() and any(kind.fullmatch(name) for kind in kinds):
+            own[name] = read_at_most(path, FILE_LIMIT)
+            if len(own[name]) > FILE_LIMIT:
                 raise WeightsError(f"{path} is larger than the limit of {FILE_LIMIT >> 20} MiB.")
-    complete = has_vocabulary(own)
-    return {n: data for n, data in (fallback or {}).items() if not (complete and _TOKENIZER.fullmatch(n))} | own
+    return completed(own, fallback or {})
+
+
+def completed(own: dict[str, File], fallback: dict[str, File]) -> dict[str, File]:
+    """Some files with those that they lack. A tokenizer is taken whole or not at all."""
+    whole = has_vocabulary(own)
+    return {name: file for name, file in fallback.items() if not (whole and _TOKENIZER.fullmatch(name))} | own
+
+
+def module_tensors(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a sentence-transformers model's later modules, such as `2_Dense/linear.weight`."""
+    if (folder / "config_setfit.json").is_file():
+        raise WeightsError(f"{folder} is a SetFit model. Its classifier is a pickle, which is neither read nor summed.")
+    tensors: dict[str, Tensor] = {}
+    for inner in sorted(folder.glob("[0-9]*_*/")) if (folder / "modules.json").is_file() else ():
+        held = {path.name for path in inner.iterdir() if not path.name.startswith(".")}
+        if unknown := held - {"config.json", *_FULL}:
+            raise WeightsError(
+                f"The sentence-transformers module {inner} holds {some(sorted(unknown))}, which has no sum."
+            )
+        if held & set(_FULL):
+            tensors |= {f"{inner.name}/{name}": tensor for name, tensor in load_tensors(inner).items()}
+    return tensors
+
+
+def left_behind(folder: Path) -> list[str]:
+    """The weights and code in a folder that are no part of its model, as transformers and PEFT load that."""
+    names = sorted(path.name for path in folder.iterdir() if path.is_file())
+    return [name for name in names if _BEARS_ON_OUTPUT.fullmatch(name) and not _KNOWN.fullmatch(name)]
 
 
 def has_vocabulary(files: dict[str, Any]) -> bool:

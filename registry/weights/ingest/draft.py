@@ -1,10 +1,11 @@
 """Turn a base or a finetune into a stored object."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import shutil
+import weakref
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 from registry.errors import WeightsError, some, warn
 from registry.files import file_digest, scratch_file
@@ -13,9 +14,9 @@ from registry.values.manifest import Blob, Manifest, TaskSpec, Weight
 from registry.weights.architecture import architecture_of
 from registry.weights.codecs import codec
 from registry.weights.ingest.adapter import read_adapter
-from registry.weights.ingest.checkpoint import is_adapter
+from registry.weights.ingest.checkpoint import completed, is_adapter, left_behind, module_tensors
 from registry.weights.ingest.identity import Scan, describe_file, scan, vocabulary_of
-from registry.weights.ingest.source import Source, counterparts, read_full
+from registry.weights.ingest.source import Source, counterparts, in_layout_of, read_full
 from registry.weights.layouts import HEAD_START
 from registry.weights.reader import Objects, StoredModel, Verified
 from registry.weights.tensor import FLOATS, Tensor, on_all_cores, widest
@@ -29,7 +30,7 @@ class Draft(StoredModel):
     """Of a typical matrix from the base's, as a share of the base's norm."""
 
     def __init__(
-        self, manifest: Manifest, source: Source, tensors: dict[str, Tensor], base: "Draft | None" = None
+        self, manifest: Manifest, source: Source, tensors: dict[str, Tensor], base: StoredModel | None = None
     ) -> None:
         super().__init__(manifest, base)
         self.source, self.tensors = source, tensors
@@ -44,10 +45,11 @@ class Draft(StoredModel):
     def write(self, store: Store, codec_name: str = "raw") -> None:
         """Store it, unless it is there and whole."""
         encoder = codec(codec_name)
-        if not store.problems([self.manifest.id]):
-            return
         for data in self.source.files.values():
             store.put_small_blob(data)
+        if not store.problems([self.manifest.id]):
+            self._update(store)
+            return
         blob = None
         if self.tensors:
             checked = {name: self._open(name) for name in self.tensors}
@@ -57,6 +59,13 @@ class Draft(StoredModel):
                 blob = Blob(sha256=file_digest(temporary), size=temporary.stat().st_size)
                 store.take(blob_key(blob.sha256), temporary)
         store.put_manifest(self.manifest.model_copy(update={"blob": blob, "codec": codec_name}))
+
+    def _update(self, store: Store) -> None:
+        """Of what is no part of an id, such as a base's tokenizer, the later counts."""
+        stored, own = store.manifest(self.manifest.id), self.manifest
+        later = {"files": completed(own.files, stored.files), "saved_as": own.saved_as, "adapter": own.adapter}
+        if (updated := stored.model_copy(update=later)).sealed() != stored.sealed():
+            store.put_manifest(updated)
 
 
 def draft_base(folder: Path) -> Draft:
@@ -74,14 +83,23 @@ def draft_base(folder: Path) -> Draft:
     return Draft(manifest, source, source.tensors)
 
 
-@contextmanager
-def draft_vector(folder: Path, base: Draft, task: TaskSpec | None) -> Iterator[Draft]:
-    """Read and hash a finetune of `base`."""
-    with TemporaryDirectory() as scratch:
+def draft_vector(folder: Path, base: Draft, task: TaskSpec | None) -> Draft:
+    """Read and hash a finetune of `base`. What was merged or converted lies on disk while the draft lives."""
+    scratch, modules = Path(mkdtemp()), module_tensors(folder)
+    try:
         if is_adapter(folder):
-            yield _draft(read_adapter(folder, base.source, Path(scratch)), base, task)
+            source = read_adapter(folder, base.source, scratch, task.labels if task else ())
         else:
-            yield _draft(read_full(folder, base.source), base, task)
+            source = in_layout_of(base.source, read_full(folder, base.source), scratch)
+        source.tensors |= modules
+        draft = _draft(source, base, task)
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+    weakref.finalize(draft, shutil.rmtree, scratch, ignore_errors=True) if any(scratch.iterdir()) else scratch.rmdir()
+    if unread := left_behind(folder):
+        warn(f"{folder} also holds {some(unread)}, which the vector leaves out. If the model needs that, it differs.")
+    return draft
 
 
 def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
@@ -118,6 +136,7 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
     if not kept:
         warn(f"{source.folder} does not differ from its base, so its vector is zero.")
     files = {name: describe_file(name, data) for name, data in source.files.items()}
+    as_usual = not source.architecture.can_convert or source.architecture.converts(weights)
     manifest = Manifest(
         base=base.manifest.id,
         weights=weights,
@@ -128,6 +147,7 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
         files=files,
         task=task,
         adapter=source.adapter,
+        saved_as=source.architecture.saved_names(weights) if as_usual else {},
     )
     draft = Draft(manifest, source, kept, base)
     draft.distance = 0 if source.adapter else _typical_distance(scans)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from registry.errors import WeightsError
+from registry.files import write_all
 from registry.values.documents import digest
 from registry.values.manifest import File, Stored
 from registry.weights.architecture import quietly
@@ -63,7 +64,7 @@ def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
 def describe_file(name: str, data: bytes) -> File:
     """A config or tokenizer file's hashes: of its bytes, and of what it means."""
     meaning = sha256 = hashlib.sha256(data).hexdigest()
-    if name.endswith(".json") and "vocab" not in name and name != "added_tokens.json":
+    if name.endswith(".json") and "vocab" not in name and name not in ("added_tokens.json", "modules.json"):
         try:
             meaning = digest({key: value for key, value in json.loads(data).items() if key not in _VOLATILE})
         except (ValueError, AttributeError, RecursionError):
@@ -80,8 +81,7 @@ def vocabulary_of(files: dict[str, bytes], described: dict[str, File]) -> str | 
         from transformers import AutoTokenizer
 
         with TemporaryDirectory() as folder, quietly():
-            for name, data in files.items():
-                (Path(folder) / name).write_bytes(data)
+            write_all(Path(folder), files)
             try:
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 _vocabularies[key] = digest([tokenizer.get_vocab(), tokenizer(_PROBE)["input_ids"]])

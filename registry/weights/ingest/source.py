@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import WeightsError, some, warn
+from registry.files import write_all
 from registry.values.documents import parse_json
 from registry.values.manifest import AdapterOrigin, LowRank
-from registry.weights.architecture import Architecture, architecture_of
+from registry.weights.architecture import Architecture, architecture_of, quietly
 from registry.weights.ingest.checkpoint import is_adapter, load_files, load_tensors
 from registry.weights.tensor import FLOATS, Tensor
 from registry.weights.tensorfile import quantised
@@ -46,7 +47,7 @@ def read_full(folder: Path, base: Source | None = None) -> Source:
     """Read a finetune of `base`, or without it, a base."""
     if is_adapter(folder) and not base:
         raise WeightsError(f"{folder} is an adapter, so it cannot be a base. Name the model that it adapts.")
-    saved, files = load_tensors(folder), load_files(folder, base.files if base else None)
+    saved, files = load_tensors(folder), load_files(folder, base.files if base else None, modules=bool(base))
     config = config_in(files, folder)
     if config.get("quantization_config"):
         raise quantised(f"The config of {folder} has a quantization_config")
@@ -108,3 +109,16 @@ def _check_complete(source: Source, base: Source, unused: list[str]) -> None:
         raise WeightsError(f"{source.folder} lacks the tensor {some(missing, 3)}. Save the whole model.")
     if foreign := [name for name in unused if name not in inherited]:
         warn(f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out.")
+
+
+def in_layout_of(base: Source, source: Source, scratch: Path) -> Source:
+    """A finetune with its experts saved as the base has them: one by one, or fused. transformers converts it."""
+    architecture = source.architecture
+    apart = architecture.converts(base.tensors)
+    if architecture.converts(source.tensors) == apart:
+        return source
+    with quietly():
+        model = type(architecture.model).from_pretrained(source.folder, config=architecture.model.config, dtype="auto")
+        model.save_pretrained(scratch / "layout", save_original_format=apart)
+    write_all(scratch / "layout", source.files)
+    return read_full(scratch / "layout", base)

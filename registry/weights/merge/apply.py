@@ -4,15 +4,19 @@ Every tensor is computed afresh from the store, so nothing accumulates. One that
 """
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
 from registry.errors import WeightsError, some
-from registry.weights.architecture import settings_of
-from registry.weights.merge.layout import Merge, differing_settings
+from registry.weights.architecture import Architecture, architecture_of, settings_of
+from registry.weights.layouts import module_folder
+from registry.weights.merge.agreement import differing_settings
+from registry.weights.merge.export import config_of
+from registry.weights.merge.layout import Merge
 from registry.weights.merge.sums import Sum
 from registry.weights.tensor import NUMPY, Array
 
@@ -28,6 +32,27 @@ class _Memory:
     pivots: dict[str, tuple[str, torch.Tensor]] = field(default_factory=dict)
     """The base's value of each tensor that LoRA changes, kept on the model's device."""
     configs: object = None
+    architecture: Architecture | None = None
+
+
+class _Converted(NamedTuple):
+    """A tensor that transformers makes from several saved ones, as it fuses experts."""
+
+    name: str
+    shape: tuple[int, ...]
+    parts: dict[str, Sum]
+    architecture: Architecture
+
+    @property
+    def recipe(self) -> object:
+        return [self.name, *(part.recipe for part in self.parts.values())]
+
+    @property
+    def updates(self) -> bool:
+        return any(part.updates for part in self.parts.values())
+
+    def value(self) -> Any:
+        return self.architecture.converted({name: to_torch(t.whole()) for name, t in self.parts.items()})[self.name]
 
 
 _memories: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
@@ -41,7 +66,7 @@ def switch(model: Any, merge: Merge) -> None:
         raise WeightsError(f"A {type(model).__name__} is not a model. Pass one that transformers loaded.")
     memory = _memories.setdefault(model, _Memory())
     state: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
-    wanted = {**merge.tensors, **{alias: merge.tensors[first] for alias, first in merge.ties.items()}}
+    wanted = _wanted(model, state, merge, memory)
     _check_fit(state, wanted)
     _adopt_configs(model, merge, memory)
     # Writes through `.data`, as in PEFT's merge, leave no other trace.
@@ -49,7 +74,7 @@ def switch(model: Any, merge: Merge) -> None:
         memory.recipes.clear()
     memory.sample = None
 
-    written: dict[int, Sum] = {}
+    written: dict[int, Sum | _Converted] = {}
     for name, total in wanted.items():
         target = state[name]
         if id(target) in written:
@@ -63,13 +88,45 @@ def switch(model: Any, merge: Merge) -> None:
     memory.sample = _sample(state)
 
 
-def _write(target: torch.Tensor, total: Sum, memory: _Memory) -> None:
+def note_loaded(model: Any, merge: Merge) -> None:
+    """Take note that a model was just loaded as this merge, so that its first switch writes only what differs."""
+    memory, state = _memories.setdefault(model, _Memory()), model.state_dict(keep_vars=True)
+    wanted = _wanted(model, state, merge, memory)
+    memory.recipes = {name: (total.recipe, _stamp(state[name])) for name, total in wanted.items() if name in state}
+    with torch.no_grad():
+        memory.sample = _sample(state)
+
+
+def _wanted(model: Any, state: dict[str, torch.Tensor], merge: Merge, memory: _Memory) -> dict[str, Sum | _Converted]:
+    """What each of the model's tensors is to hold."""
+    saved = {**merge.tensors, **{alias: merge.tensors[first] for alias, first in merge.ties.items()}}
+    saved = {name: total for name, total in saved.items() if not module_folder(name)}
+    if saved.keys() <= state.keys() or not hasattr(model, "base_model_prefix"):
+        return dict(saved)
+    memory.architecture = architecture = memory.architecture or architecture_of(config_of(merge))
+    wanted, groups = dict[str, Sum | _Converted](), defaultdict[str, dict[str, Sum]](dict)
+    for name, total in saved.items():
+        kept, target = architecture.place(name)
+        (wanted if kept == target else groups[target])[kept] = total
+    for parts in groups.values():
+        shapes = architecture.converted({name: torch.empty(t.shape, device="meta") for name, t in parts.items()})
+        wanted |= {name: _Converted(name, tuple(t.shape), parts, architecture) for name, t in shapes.items()}
+    return wanted
+
+
+def _write(target: torch.Tensor, total: Sum | _Converted, memory: _Memory) -> None:
+    if isinstance(total, _Converted):
+        target.copy_(total.value())
+        return
+    if total.dense and target.device.type != "cpu" and total.dtype != "F64":
+        target.copy_(_summed_on(target.device, total))
+        return
     if total.dense or not total.updates or total.dtype == "F64":
-        target.copy_(_to_torch(total.whole()))
+        target.copy_(to_torch(total.whole()))
         return
     sha256, pivot = memory.pivots.get(total.name, (None, target))
     if sha256 != total.pivot.stored.sha256 or pivot.device != target.device:
-        pivot = _to_torch(total.pivot.whole()).to(target.device)
+        pivot = to_torch(total.pivot.whole()).to(target.device)
         memory.pivots[total.name] = (total.pivot.stored.sha256, pivot)
     left, right = (torch.from_numpy(factor).to(target.device) for factor in total.factors())
     dtype = getattr(torch, NUMPY[total.dtype].name)
@@ -80,7 +137,19 @@ def _write(target: torch.Tensor, total: Sum, memory: _Memory) -> None:
             target.copy_(torch.addmm(pivot.float(), left, right).to(dtype))
 
 
-def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum]) -> None:
+def _summed_on(device: torch.device, total: Sum) -> torch.Tensor:
+    """A dense sum as the executor computes it, on another device."""
+    pivot = to_torch(total.pivot.whole()).to(device).float()
+    change = torch.zeros_like(pivot)
+    for weight, tensor in total.dense:
+        change += weight * (to_torch(tensor.whole()).to(device) - pivot)
+    if total.updates:
+        with torch.autocast(device.type, enabled=False):
+            change += torch.mm(*(torch.from_numpy(factor).to(device) for factor in total.factors()))
+    return (change + pivot).to(getattr(torch, NUMPY[total.dtype].name))
+
+
+def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum | _Converted]) -> None:
     problem = None
     if lone := state.keys() ^ wanted.keys():
         problem = f"only one of them has the tensor {some(sorted(lone), 3)}"
@@ -100,16 +169,21 @@ def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum]) -> None:
 def _adopt_configs(model: Any, merge: Merge, memory: _Memory) -> None:
     """Labels and generation settings are taken over. Any other difference means another architecture."""
     manifest = merge.lead.manifest
-    configs = (manifest.settings, manifest.files.get("generation_config.json"))
+    configs = (
+        manifest.settings,
+        manifest.files.get("generation_config.json"),
+        manifest.files.get("config.json"),
+        manifest.task,
+    )
     if memory.configs == configs or not hasattr(model, "config"):
         return
-    own = settings_of(model.config.to_dict())
-    labels = own.pop("id2label", None)
-    if differences := differing_settings(own, manifest.settings):
+    if differences := differing_settings(settings_of(model.config.to_dict()), manifest.settings):
         raise WeightsError(f"The model's config and the plan's differ in {some(differences, 3)}. Use `.model`.")
-    if labels != (wanted := manifest.settings.get("id2label", labels)):
-        model.config.id2label = {int(number): label for number, label in wanted.items()}
-        model.config.label2id = {label: int(number) for number, label in wanted.items()}
+    config = config_of(merge)
+    if labels := config.get("id2label") or manifest.settings.get("id2label"):
+        model.config.id2label = {int(number): label for number, label in labels.items()}
+        model.config.label2id = {label: int(number) for number, label in labels.items()}
+        model.config.problem_type = config.get("problem_type")
     if configs[1] and getattr(model, "generation_config", None) is not None:
         fields = json.loads(merge.lead.model.file("generation_config.json"))
         model.generation_config = type(model.generation_config).from_dict(fields)
@@ -133,7 +207,8 @@ def _sample(state: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.cat([t.reshape(-1)[:: t.numel() // _SAMPLES + 1].to(device) for t in state.values()]).cpu()
 
 
-def _to_torch(array: Array) -> torch.Tensor:
+def to_torch(array: Array) -> torch.Tensor:
+    """A tensor on the array's own memory."""
     if array.dtype == NUMPY["BF16"]:
         return torch.from_numpy(array.view("<i2")).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -4,9 +4,11 @@ import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
-from registry.files import check_ours, new_file
+from registry.files import check_ours, new_file, write_all
 from registry.values.documents import parse_json
+from registry.weights.layouts import module_folder
 from registry.weights.merge.layout import Merge
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import NUMPY, Tensor
@@ -16,15 +18,37 @@ SHARD_BYTES = 5 * 10**9
 
 
 def write_model(merge: Merge, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    """Write a merge's weights, config and tokenizer."""
+    """Write a merge's weights, config and tokenizer, under the names that `save_pretrained` gives."""
     write_files(merge.lead.model, folder)
-    if (path := folder / "config.json").exists():
-        config = parse_json(path.read_bytes(), "The vector's config")
-        for field in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
-            config[field] = NUMPY[merge.dtype].name
-        path.write_text(json.dumps(config, indent=2) + "\n")
-    with _one_blas_thread(merge):
-        _write_shards(merge.tensors, folder, shard_bytes)
+    if "config.json" in merge.lead.manifest.files:
+        (folder / "config.json").write_text(json.dumps(config_of(merge), indent=2) + "\n")
+    names = merge.lead.manifest.saved_as
+    with one_blas_thread(merge):
+        _write_shards(
+            {names.get(n, n): t for n, t in merge.tensors.items() if not module_folder(n)}, folder, shard_bytes
+        )
+        write_modules(merge, folder)
+
+
+def write_modules(merge: Merge, folder: Path) -> None:
+    """Write the tensors of sentence-transformers' later modules."""
+    for inner in {module_folder(name) for name in merge.tensors} - {""}:
+        own = {name.partition("/")[2]: t for name, t in merge.tensors.items() if module_folder(name) == inner}
+        (folder / inner).mkdir(exist_ok=True)
+        write_tensors(folder / inner / "model.safetensors", own)
+
+
+def config_of(merge: Merge) -> dict[str, Any]:
+    """The merged model's config. A head's outputs have the names that `predict` gives them."""
+    manifest = merge.lead.manifest
+    if "config.json" not in manifest.files:
+        return {}
+    config = parse_json(merge.lead.model.file("config.json"), "The vector's config")
+    for field in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
+        config[field] = NUMPY[merge.dtype].name
+    if "SequenceClassification" in str(config.get("architectures")) and (labels := manifest.head_labels):
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+    return config
 
 
 def write_base(base: StoredModel, folder: Path) -> None:
@@ -34,15 +58,16 @@ def write_base(base: StoredModel, folder: Path) -> None:
 
 
 def write_files(model: StoredModel, folder: Path) -> None:
-    """Write the config and tokenizer files."""
-    for name in model.manifest.files:
-        (folder / name).write_bytes(model.file(name))
+    """Write the config and tokenizer files. A vector that was added without a tokenizer gets any that its base has."""
+    if model.base and not model.manifest.vocabulary:
+        write_files(model.base, folder)
+    write_all(folder, {name: model.file(name) for name in model.manifest.files})
 
 
 def write_delta(merge: Merge, path: Path, plan: str) -> None:
     """Write a merge's changes to the base, with the plan in the file's metadata."""
     check_ours(path, "a delta", lambda old: "time_vectors_plan" in read_header(old)[0].get("__metadata__", ()))
-    with new_file(path) as temporary, _one_blas_thread(merge):
+    with new_file(path) as temporary, one_blas_thread(merge):
         write_tensors(temporary, merge.deltas(), {"time_vectors_plan": plan})
 
 
@@ -64,7 +89,7 @@ def _write_shards(tensors: Mapping[str, Tensor], folder: Path, shard_bytes: int)
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _one_blas_thread(merge: Merge) -> AbstractContextManager[object]:
+def one_blas_thread(merge: Merge) -> AbstractContextManager[object]:
     """The chunks already use every core."""
     if not any(tensor.updates for tensor in merge.tensors.values()):
         return nullcontext()

@@ -1,14 +1,15 @@
 """Write a merge of LoRA vectors as one PEFT adapter."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from registry.errors import InputError, WeightsError
-from registry.weights.layouts import MODEL_CONFIG, is_saved_whole
-from registry.weights.merge.export import write_files
+from registry.weights.layouts import MODEL_CONFIG, is_saved_whole, module_folder
+from registry.weights.merge.export import config_of, write_files, write_modules
 from registry.weights.merge.layout import Merge
 from registry.weights.merge.sums import Sum
 from registry.weights.tensor import Array, InMemory, Tensor
@@ -38,7 +39,11 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
     saved = sorted({name for origin in origins for name in origin.modules_to_save})
     everything = {**merge.tensors, **{alias: merge.tensors[source] for alias, source in merge.ties.items()}}
     tensors: dict[str, Tensor] = {_PREFIX + n: t for n, t in everything.items() if is_saved_whole(n, saved)}
-    rest = {name: total for name, total in merge.tensors.items() if _PREFIX + name not in tensors}
+    rest = {
+        name: total
+        for name, total in merge.tensors.items()
+        if _PREFIX + name not in tensors and not module_folder(name)
+    }
     # PEFT needs a target even when the terms cancel, so the leading term's targets always stay.
     adapted = [(name, weight) for name, weight in merge.lead.manifest.weights.items() if name in rest]
     adapted += [(name, u.model.manifest.weights[u.name]) for name, total in rest.items() for u in total.updates]
@@ -61,15 +66,18 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
         tensors[_PREFIX + key] = Sum(name, rest[name].dtype, rest[name].pivot, rest[name].dense)
 
     write_files(merge.lead.model, folder)
-    (folder / "config.json").rename(folder / MODEL_CONFIG)
+    (folder / "config.json").unlink()
+    (folder / MODEL_CONFIG).write_text(json.dumps(config_of(merge), indent=2) + "\n")
+    write_modules(merge, folder)
     write_tensors(folder / "adapter_model.safetensors", tensors)
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": origins[0].base_model,
+        "revision": origins[0].revision,
         "task_type": origins[0].task_type,
         "r": rank,
         "lora_alpha": rank,
-        "target_modules": sorted(targets),
+        "target_modules": sorted({re.sub(r".*\.experts\.\d+\.", "", target) for target in targets}),
         "fan_in_fan_out": "conv1d" in kinds.values(),
         "bias": "all" if any(key.endswith(".bias") and not is_saved_whole(key, saved) for key in tensors) else "none",
         "modules_to_save": saved or None,

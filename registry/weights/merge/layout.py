@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from registry.errors import WeightsError, some
 from registry.values.manifest import DType, Manifest
+from registry.weights.merge.agreement import disagreement
+from registry.weights.merge.heads import Reordered, output_tensors
 from registry.weights.merge.sums import Sum, Update
 from registry.weights.reader import StoredModel, Verified
 from registry.weights.tensor import FLOATS, InMemory, Tensor, widest
@@ -44,15 +45,19 @@ class Part:
 class Merge:
     """A weighted sum of vectors, with the sum for each tensor laid out but not yet computed."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], dtype: DType | None = None) -> None:
+        self._asked = dtype
         leads = [part for part in parts if part.leads]
         if not leads:
             raise WeightsError("No term of the plan belongs to the plan's task.")
         self._leads = [part for part in leads if part.weight] or leads[:1]
         self.parts = [part for part in parts if part.weight]
-        self.lead = min(self._leads, key=lambda part: len(part.manifest.ties))
+        self.lead = min(self._leads, key=lambda part: (len(part.manifest.ties), not part.manifest.vocabulary))
         for part in self._leads:
-            _check_agreement(self.lead, part)
+            if problem := disagreement(self.lead.manifest, part.manifest):
+                raise WeightsError(f"{self.lead.label} and {part.label} cannot be mixed: {problem}")
+        self._orders = {part.manifest.id: order for part in self._leads if (order := self._label_order(part))}
+        self._outputs = output_tensors(self.lead.manifest) if self._orders else []
         for part in self.parts:
             if unknown := [name for name in part.only or () if name not in part.manifest.weights]:
                 raise WeightsError(f"{part.label} has no tensor {some(sorted(unknown))}.")
@@ -71,6 +76,11 @@ class Merge:
         for tensor in self.tensors.values():
             sizes[tensor.dtype] += tensor.count * (tensor.dtype in FLOATS)
         return sizes.most_common(1)[0][0]
+
+    @property
+    def leads(self) -> list[Part]:
+        """The parts that belong to the plan's own task."""
+        return self._leads
 
     def changed_densely(self) -> set[str]:
         """The tensors that any term changes other than by LoRA."""
@@ -119,6 +129,8 @@ class Merge:
                 )
             if own in part.manifest.stored:
                 tensor = part.model.tensor(own)
+                if name in self._outputs and part.manifest.id in self._orders:
+                    tensor = Reordered(tensor, self._orders[part.manifest.id])
                 if part.manifest.vocabulary != self.lead.manifest.vocabulary and self._is_resized(name, tensor):
                     raise WeightsError(
                         f"The added rows of {name!r} stand for other tokens in {part.label} than in "
@@ -131,6 +143,21 @@ class Merge:
                 updates[part.manifest.id] = Update(so_far + part.weight * weight.lora.scale, part.model, own)
         return [term for term in dense.values() if term[0]], [update for update in updates.values() if update.weight]
 
+    def _label_order(self, part: Part) -> list[int] | None:
+        """Where each of the leading head's labels is in another head, if that has another order."""
+        wanted, own = self.lead.manifest.head_labels, part.manifest.head_labels
+        if wanted == own or sorted(wanted) != sorted(own):
+            return None
+        outputs = output_tensors(part.manifest)
+        if not outputs and own == (part.manifest.task.labels if part.manifest.task else None):
+            return None  # There is no head: the labels are words that the model writes.
+        if not outputs or any(n not in part.manifest.stored or part.manifest.weights[n].lora for n in outputs):
+            raise WeightsError(
+                f"{self.lead.label} and {part.label} cannot be mixed: their labels are in different orders, and the "
+                "head is not one that can be reordered."
+            )
+        return [own.index(label) for label in wanted]
+
     def _is_resized(self, name: str, tensor: Tensor) -> bool:
         base = self._base(name)
         return base is not None and base.shape != tensor.shape
@@ -142,11 +169,15 @@ class Merge:
         total, dtype = math.fsum(weight for weight, _ in dense), described[0].dtype
         whole = math.isclose(total, 1, abs_tol=1e-9)
         if dtype in FLOATS:
-            dtype = widest(weight.dtype for weight in (*described, *others))
+            dtype = self._asked or widest(weight.dtype for weight in (*described, *others))
         elif len(dense) > whole:
             raise WeightsError(f"The tensor {name!r} holds integers that differ among the terms, so it has no sum.")
         if whole:
             return Sum(name, dtype, dense[0][1], dense[1:], updates)
+        if name in self._outputs:
+            raise WeightsError(
+                f"The heads have their labels in different orders, so {name!r} needs weights that sum to 1."
+            )
         base = self._start(name) or self._base(name)
         if base is None or base.shape != described[0].shape:
             raise WeightsError(
@@ -154,34 +185,3 @@ class Merge:
                 f"sum to 1; they sum to {total:.6g}."
             )
         return Sum(name, dtype, base, dense, updates)
-
-
-def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The settings in which two configs differ.
-
-    A setting that only one side has comes from another release of transformers, and is let pass.
-    """
-    shared = sorted(first.keys() & second.keys())
-    return [f"{key} ({first[key]!r:.80} and {second[key]!r:.80})" for key in shared if first[key] != second[key]]
-
-
-def _check_agreement(first: Part, second: Part) -> None:
-    a, b = first.manifest, second.manifest
-    both = f"{first.label} and {second.label} cannot be mixed:"
-    if lone := {*a.weights, *a.ties} ^ {*b.weights, *b.ties}:
-        raise WeightsError(f"{both} only one has the tensor {some(sorted(lone), 3)}. Their heads differ.")
-    reshaped = [name for name in a.weights if name in b.weights and a.weights[name].shape != b.weights[name].shape]
-    if reshaped or a.vocabulary != b.vocabulary:
-        where = (
-            f"labels or vocabularies differ, in {some(reshaped, 3)}" if reshaped else "tokenizers' vocabularies differ"
-        )
-        raise WeightsError(f"{both} their {where}.")
-    if differences := differing_settings(a.settings, b.settings):
-        heads = [name for name, weight in a.weights.items() if weight.base is None]
-        note = f" The labels of {some(heads, 2)} must agree." if "id2label" in "".join(differences) else ""
-        raise WeightsError(f"{both} their configs differ in {some(differences, 3)}.{note}")
-    if a.task != b.task:
-        tasks = [manifest.task.model_dump() if manifest.task else {"kind": None} for manifest in (a, b)]
-        raise WeightsError(
-            f"{both} their tasks differ in {some(differing_settings(*tasks))}. Add one again with the other's settings."
-        )

@@ -1,15 +1,19 @@
+import bz2
 import csv
 import gzip
 import io
 import json
 import random
+import zipfile
 from datetime import UTC, date, datetime
 from pathlib import Path
 
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from tests import tiny
 
@@ -90,6 +94,13 @@ def parquet():
     return saved.getvalue()
 
 
+def zipped(contents):
+    with zipfile.ZipFile(saved := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in contents.items():
+            archive.writestr(name, text)
+    return saved.getvalue()
+
+
 JSONL = "".join(json.dumps(row) + "\n\n" for row in ROWS)
 AS_SAVED = {
     "bom.csv": lambda: "\ufeff" + delimited(),
@@ -104,6 +115,16 @@ AS_SAVED = {
     "shuffled.csv": lambda: delimited(random.Random(0).sample(ROWS, len(ROWS))),
     "lines.jsonl": lambda: JSONL,
     "lines.jsonl.gz": lambda: gzip.compress(JSONL.encode()),
+    "lines.jsonl.zst": lambda: b"".join(zstandard.compress(part.encode()) for part in (JSONL[:999], JSONL[999:])),
+    "table.csv.bz2": lambda: bz2.compress(delimited().encode()),
+    "table.zip": lambda: zipped({"table.csv": delimited(), "__MACOSX/._table.csv": ""}),
+    "array.json": lambda: json.dumps(ROWS, indent=2),
+    "answer.json": lambda: json.dumps({"count": 200, "results": ROWS}),
+    "columns.json": lambda: pandas.DataFrame(ROWS).to_json(),
+    "split.json": lambda: pandas.DataFrame(ROWS).to_json(orient="split"),
+    "mongo.json": lambda: "\n".join(json.dumps(row | {"date": {"$date": row["date"] + "T10:00:00Z"}}) for row in ROWS),
+    "periods.parquet": lambda: pandas.DataFrame(ROWS).astype({"date": "period[D]"}).to_parquet(),
+    "serials.csv": lambda: delimited(dated(lambda day: (day.date() - date(1899, 12, 30)).days + 0.95)),
     "book.xlsx": workbook,
     "table.parquet": parquet,
 }
@@ -239,6 +260,10 @@ def test_a_tab_separated_file_with_bare_quotes(split):
         ("a.csv", "", "is empty"),
         pytest.param("a.csv", "x" * (17 << 20), "limit of 16 MiB", id="long line"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "truncated"),
+        pytest.param("a.jsonl.zst", zstandard.compress(JSONL.encode())[:-20], "truncated", id="cut zst"),
+        pytest.param("a.zip", zipped({"a.csv": "", "b.csv": ""}), "holds a.csv, b.csv", id="two in a zip"),
+        ("a.json", '[{"date": 2015, "text": "a"},\n 5]', "Item 2"),
+        ("a.jsonl", '{"date": 2015.10, "text": "a"}', "January or October"),
         ("a.xlsx", "date,text", "workbook"),
         ("a.parquet", "date,text", "Parquet"),
     ],
@@ -246,3 +271,54 @@ def test_a_tab_separated_file_with_bare_quotes(split):
 def test_a_file_that_cannot_be_read_names_the_cause_and_keeps_the_old_splits(name, content, message, split, clean):
     assert message in split(content, name=name, out="clean").error
     assert files("clean") == clean
+
+
+def test_bare_quotes_that_pair_up_swallow_no_row(split):
+    split('date\ttext\n2015\t"Never again\n2016\tsecond\n2017\ta screen of 27"\n', name="data.tsv")
+    assert [row["text"] for row in rows_in("out")] == ['"Never again', "second", 'a screen of 27"']
+
+
+def test_nested_fields_are_named_with_dots(split, clean):
+    rows = [{"Tweet": {"at": row["date"], "parts": [{"text": row["text"]}]}, "label": row["label"]} for row in ROWS]
+    assert split(json.dumps(rows), "--date", "tweet.at", "--text", "tweet.parts.0.text", name="a.json").code == 0
+    assert files("out") == clean
+
+
+def test_labels_that_pandas_wrote_as_floats_in_one_year_are_the_same_labels(split):
+    def numbered(kind):
+        return [r | {"label": (kind if r["date"] > "2015" else int)(r["label"] == "left")} for r in ROWS]
+
+    split(delimited(numbered(int)), out="ints")
+    split(delimited(numbered(float)))
+    assert files("out") == files("ints")
+
+
+def test_a_value_that_python_cannot_hold_drops_its_row(split):
+    days = pyarrow.array([16500, 20_000_000, 16501], pyarrow.int32()).cast(pyarrow.date32())
+    pyarrow.parquet.write_table(pyarrow.table({"date": days, "text": list("abc"), "label": [["x"]] * 3}), "a.parquet")
+    assert "1 row with no readable date (line 2" in split(None, name="a.parquet").err
+    assert sorted(row["text"] for row in rows_in("out")) == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "own_date", "by", "period"),
+    [
+        ("part-00000-7c2031fa-1f2e-4c3d-8a9b-0123456789ab-c000.jsonl", "2015-03-05", "year", "2015"),
+        ("export_2024.jsonl", "2015-03-05", "year", "2015"),
+        ("2015.jsonl", "2015-03-05", "month", "2015-03"),
+        ("labeled_20150305_filtered.jsonl", None, "day", "2015-03-05"),
+        ("dev/2006-2008.dev.jsonl", None, "3y", "2006-2008"),
+        ("tweets2015Q2.jsonl", None, "quarter", "2015-Q2"),
+    ],
+)
+def test_a_files_name_gives_the_period_unless_its_rows_say_otherwise(name, own_date, by, period, split):
+    tiny.write_jsonl(Path("data", name), [{"text": "a"} | ({"date": own_date} if own_date else {})])
+    Path("data/_SUCCESS").touch()
+    assert list(split(None, "--by", by, name="data").json) == [period]
+
+
+def test_repeats_may_be_kept_and_then_share_a_split(split):
+    split(delimited(ROWS + changed(label=lambda _: "other")), "--repeats", "keep")
+    parts = [[row["text"] for row in rows_in("out", f"*/{name}.jsonl")] for name in ("train", "validation", "test")]
+    assert sum(map(len, parts)) == 400
+    assert all(texts.count(text) == 2 for texts in parts for text in texts)

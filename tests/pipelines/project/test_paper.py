@@ -36,15 +36,15 @@ def test_the_released_models_resolve_with_no_training(hub, reg, bases, finetunes
     for year in range(2015, 2021):
         hub(f"KaiNylund/t5-770M-poli_aff-{year}", tiny.save_adapter(bases["t5"], tmp_path / str(year), year))
     assert len(tvec("add", "--preset", "paper", "--task", "newssum", "--json").json) == 5
-    assert tvec("add", "--preset", "paper", "--task", "PoliAff", "--size", "large", "--labels", "left,right").code == 0
+    assert tvec("add", "--preset", "paper", "--task", "PoliAff", "--size", "large").code == 0
     summaries, sides = registry.resolve(task="newssum", period="2015"), registry.resolve("PoliAff, 2018")
     assert [(f.plan.domain, f.task.prompt) for f in (summaries, sides)] == [
         ("news", "summarize: "),
-        ("twitter", "text:"),
+        ("twitter", "lm:"),
     ]
+    assert (summaries.task.input_tokens, sides.task.labels) == (1024, ("0", "1"))
     tiny.assert_same_weights(summaries.model, tiny.load(finetunes[3]), tolerance=0)
     tiny.assert_same_logits(sides.model, tiny.with_adapter(bases["t5"], tmp_path / "2018"))
-    assert sides.predict(["w1"])[0] in ("left", "right")
 
 
 def test_their_months_count_from_zero(hub, reg, finetunes, tvec):
@@ -52,6 +52,8 @@ def test_their_months_count_from_zero(hub, reg, finetunes, tvec):
     command = ["add", "--preset", "paper", "--task", "lm"]
     assert tvec(*command, "--domain", "news", "--period", "October 2016", "--json").json[0]["period"] == "2016-10"
     assert "no model for 2012-08" in tvec(*command, "--domain", "news", "--period", "2012-08").error
+    hub("KaiNylund/t5-60M-poli_aff-2020-11", finetunes[1])
+    assert tvec(*command[:-1], "poliaff", "--period", "2020-12", "--json").json[0]["period"] == "2020-12"
     assert "--domain" in tvec(*command).error
 
 
@@ -78,8 +80,12 @@ def test_the_preset_reads_their_data_and_says_where_to_get_it(tvec):
     for year in range(2015, 2021):
         for split in ("train", "dev", "test"):
             tiny.write_jsonl(
-                Path(f"data/poliaff/{year}.poli_tweets.{split}.forlabels.scores"), rows(year, split, label=[0, 1])
+                Path(f"data/poliaff/{split}/indivs/{year}.poli_tweets.{split}.forlabels.scores"),
+                rows(year, split, label=[0, 1]),
             )
+    for period in tasks["aic"]:
+        for name in (f"dev/{period}.dev", f"test/{period}.test", f"train/indivs/{period}.train.indivs"):
+            tiny.write_jsonl(Path(f"data/aic/{name}.forlabels.scores"), rows(name, label=["a", "b"]))
     urls = ["http://www.foxnews.com/a", "https://nytimes.com/b"]
     articles = [row for year in range(2012, 2017) for row in rows(year, date=[f"{year}0305120000"], url=urls)]
     tiny.write_jsonl(Path("data/newsroom.jsonl"), articles)
@@ -96,7 +102,12 @@ def test_the_preset_reads_their_data_and_says_where_to_get_it(tvec):
     project.params.tasks["newscls"] = news.model_copy(
         update={"data": news.data.model_copy(update={"path": "data/newsroom.jsonl"})}
     )
-    for entry, labels in (("poliaff", ("0", "1")), ("wmt-monthly", ()), ("newscls", ("foxnews", "nytimes"))):
+    for entry, labels in (
+        ("poliaff", ("0", "1")),
+        ("wmt-monthly", ()),
+        ("aic", ("a", "b")),
+        ("newscls", ("0", "1", "2")),
+    ):
         with pytest.warns(registry.RegistryWarning) if entry == "newscls" else contextlib.nullcontext():
             prepare.split(project, entry)
         assert project.spec(entry).labels == labels

@@ -1,14 +1,16 @@
-import copy
 import json
 import random
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from pipelines.cluster import worker
+from pipelines.cluster.transfer import finished, pack, store_at, unpack
 from pipelines.project.params import Training
 from pipelines.training.finetune import finetune
 from pipelines.training.jobs import read_run
@@ -31,13 +33,21 @@ def trained(project, period="2012", work="work", watch=lambda run: None):
     return project.root / work / "result"
 
 
-@pytest.mark.parametrize("tokens_per_pass", [1, 2048])
-def test_a_step_is_that_of_transformers_own_loss_however_it_is_accumulated(tokens_per_pass, bases):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens_per_pass", "recompute"), [(1, False), (2048, False), (2048, True)])
+def test_a_step_is_that_of_transformers_own_loss_however_it_is_accumulated(tokens_per_pass, recompute, bases):
     learner = Learner(
-        bases["t5"], Training(method="full", precision="fp32", dropout=False, tokens_per_pass=tokens_per_pass)
+        bases["t5"],
+        Training(
+            method="full",
+            precision="fp32",
+            dropout=False,
+            tokens_per_pass=tokens_per_pass,
+            gradient_checkpointing=recompute,
+        ),
     )
     examples = [Example([9 + n] * (n + 1) + [1], [20 + n] * (5 - n) + [1]) for n in range(5)]
-    oracle = copy.deepcopy(learner.runner.model).cpu().eval()
+    oracle = tiny.load(bases["t5"])
     losses = (
         oracle(input_ids=torch.tensor([e.source]), labels=torch.tensor([e.target])).loss * len(e.target)
         for e in examples
@@ -62,6 +72,7 @@ def test_passes_hold_every_example_once_and_keep_to_their_limits():
             assert len(sizes) * max(sizes) <= min(512, sum(sizes) + 64)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["lm", "classification", "summarization"])
 @pytest.mark.parametrize(("model", "method", "precision"), [("t5", "lora", "bf16"), ("gpt2", "full", "fp32")])
 def test_every_kind_learns_on_both_kinds_of_model(kind, model, method, precision, bases, tmp_path):
@@ -137,3 +148,42 @@ stage("evaluate", "side")
     subprocess.run([sys.executable, "-c", script], check=True)
     assert json.loads((project.results("side") / "metrics.json").read_text()) == wanted
     assert not project.receipt.parent.exists()
+
+
+@pytest.mark.gpu
+def test_lora_leaves_a_bf16_base_narrow_and_trains_in_float32(bases, tmp_path):
+    tiny.load(bases["llama"]).bfloat16().save_pretrained(base := shutil.copytree(bases["llama"], tmp_path / "base"))
+    learner = Learner(base, Training(precision="bf16", gradient_checkpointing=True))
+    types = {(p.requires_grad, p.dtype) for p in learner.runner.model.parameters()}
+    assert types == {(False, torch.bfloat16), (True, torch.float32)}
+    first, *_, last = (learner.step([Example([9, 12], [20, 21, 1])], 0.02) for _ in range(5))
+    assert last < first
+
+
+def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_path, monkeypatch):
+    project = prepared(tmp_path, bases["gpt2"], checkpoint_seconds=0, max_examples=64)
+    trainer, store, steps = Trainer.of(project, "main"), store_at(str(tmp_path / "store")), []
+    job = trainer.job("2012")
+    trainer.base.write(store)
+    arguments = (
+        str(store),
+        trainer.base.manifest.id,
+        job,
+        pack(store, trainer.splits, trainer.splits.rglob("*")),
+        None,
+    )
+    wanted = read_run(trained(project)).losses
+
+    def step(learner, *arguments, original=Learner.step):
+        steps.append(1)
+        if len(steps) == 6:
+            time.sleep(1.5)
+            raise KeyboardInterrupt
+        return original(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        worker.finetune(*arguments)
+    worker.finetune(*arguments)
+    unpack(store, finished(store, job.key), tmp_path / "delivered")
+    assert (len(steps), read_run(tmp_path / "delivered").losses) == (9, pytest.approx(wanted))

@@ -104,8 +104,15 @@ def test_a_new_head_is_kept_and_merged_only_where_that_has_a_meaning(bases, keep
     assert mix((1, first)).predict(["w1 w2"]) == [("left", "right")[best]]
     with pytest.raises(RegistryError, match=r"no tensor .*must sum to 1"):
         exported(mix((0.5, first), (0.7, second)))
-    with pytest.raises(RegistryError, match=r"labels of .* must agree"):
-        exported(mix((0.5, first), (0.5, swapped)))
+    aligned = exported(mix((0.5, first), (0.5, swapped)))
+    assert aligned.config.id2label == {0: "left", 1: "right"}
+    torch.testing.assert_close(
+        aligned.classifier.weight, (models[0].classifier.weight + models[2].classifier.weight.flip(0)) / 2
+    )
+    with pytest.warns(RegistryWarning, match="their labels differ"):
+        other = keep(classifier(bases["bert"], 4, ("left", "right", "far")), bases["bert"])
+    with pytest.raises(RegistryError, match="their labels differ"):
+        exported(mix((0.5, first), (0.5, other)))
 
 
 def test_added_tokens_are_kept_and_other_vocabularies_are_not_mixed(bases, keep, mix, exported, tmp_path):
@@ -117,7 +124,8 @@ def test_added_tokens_are_kept_and_other_vocabularies_are_not_mixed(bases, keep,
             part.save_pretrained(tmp_path / str(seed))
         return model, keep(tmp_path / str(seed), bases["gpt2"])
 
-    (model, version), (_, other), (_, plain) = grown(1, ["a", "b", "c"]), grown(2, ["x", "y", "z"]), grown(3, [])
+    with pytest.warns(RegistryWarning, match="cannot be mixed"):
+        (model, version), (_, other), (_, plain) = grown(1, ["a", "b", "c"]), grown(2, ["x", "y", "z"]), grown(3, [])
     tiny.assert_same_weights(exported(mix((1, version))), model, tolerance=0)
     assert len(mix((1, version)).tokenizer) == 67
     for partner in (other, plain):
@@ -146,6 +154,7 @@ def test_the_id_ignores_shards_order_and_file_format(bases, finetunes, run, keep
         (("bfloat16", "float16"), "float32"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Rounding to")
 def test_narrow_floats_are_summed_wide_and_rounded_once(dtypes, wanted, bases, keep, mix, tmp_path):
     base = tiny.load(bases["llama"])
     models = [tiny.nudged(base, seed).to(getattr(torch, dtype)) for seed, dtype in enumerate(dtypes)]

@@ -1,0 +1,143 @@
+"""Derive a compact form of each dense vector, and make it current if its score holds."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from pipelines.data.rows import Reader
+from pipelines.data.samples import Sample
+from pipelines.data.sources import Source
+from pipelines.evidence.inputs import labels_of
+from pipelines.scoring.study import Study, Terms, alone
+from registry.errors import InputError, WeightsError, some, warn
+from registry.interface import Backend, Draft, compact
+from registry.planning.rules import term
+from registry.tasks import Row
+from registry.tasks.bootstrap import Estimate
+from registry.values.display import Result
+from registry.values.documents import digest
+from registry.values.index import Index
+from registry.values.period import Period
+from registry.values.version import Version, now
+
+LEAST_ROWS = 20
+_ANY_TIME = Period.parse("1000-2999")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One vector, made compact. Losses are in percent of the exact score."""
+
+    period: str
+    version: int | None
+    share: float
+    """Of the exact vector's size."""
+    rows: int
+    exact: float
+    compact: float
+    loss: Estimate
+    loss_in_a_sum: Estimate | None
+    """Of the midpoint with the period before, since the errors of a sum's terms add."""
+    current: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Compaction(Result):
+    """What `compact` did for each period."""
+
+    metric: str
+    periods: Sequence[Outcome]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            asdict(o) | {"loss": o.loss[0], "loss_in_a_sum": o.loss_in_a_sum and o.loss_in_a_sum[0]}
+            for o in self.periods
+        ]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            {"period": o.period, "version": o.version, "size": f"{o.share:.1%}", "rows": o.rows}
+            | {self.metric: f"{o.exact:.2f}", "compact": f"{o.compact:.2f}", "loss, %": o.loss}
+            | {"in a sum": o.loss_in_a_sum, "status": "current" if o.current else "staged"}
+            for o in self.periods
+        ]
+
+    def notes(self) -> list[str]:
+        live, staged = ([o.period for o in self.periods if o.current == wanted] for wanted in (True, False))
+        kept = "The exact vectors are kept: `tvec retire` and `tvec gc` free their space. Run any backtest again."
+        return [kept] * bool(live) + [f"The score did not hold for {some(staged)}. Try a larger size."] * bool(staged)
+
+
+def compact_series(
+    backend: Backend, study: Study, source: Source, size: float, tolerance: float, most: int
+) -> Compaction:
+    """Each vector is measured on the rows of its own period. Rows without a date count for all."""
+    backend.location.check_writable()
+    if not 0 < size < 1 or not tolerance >= 0:
+        raise InputError(
+            "The size is a share between 0 and 1, such as 0.1, and the tolerance a percentage, such as 0.5."
+        )
+    dense = [version for version in study.vectors if compact.is_dense(study.scorer.objects.open(version.vector))]
+    if not dense:
+        raise InputError(f"{study.vectors[0].name} has no dense vector: LoRA and compact ones are small already.")
+    samples, outcomes, before = _samples(study, dense, source, most), [], None
+    for exact in tqdm([version for version in dense if version.period in samples], "Compacting", leave=False):
+        try:
+            draft = study.scorer.objects.keep(compact.compacted(study.scorer.objects.open(exact.vector), size))
+        except WeightsError as error:
+            raise InputError(f"{exact.period} cannot be made that small. {error}") from None
+        own = {name: value for name, value in exact.lineage.items() if name not in ("job", "registered", "staged")}
+        small = exact.but(vector=draft.manifest.id, created=now(), lineage=own | {"compact_of": exact.vector})
+        outcomes.append(
+            outcome := _tried(backend, study, (exact, small), draft, before, samples[exact.period], tolerance)
+        )
+        before = (exact, small if outcome.current else exact)
+    return Compaction(study.metric.name, outcomes)
+
+
+def _tried(
+    backend: Backend, study: Study, pair: tuple[Version, Version], draft: Draft, before: tuple[Version, Version] | None,
+    sample: Sample, tolerance: float,
+) -> Outcome:  # fmt: skip
+    def compared(exact: Terms, small: Terms) -> tuple[float, float, Estimate]:
+        old, new = study.draws([(exact, sample), (small, sample)])
+        return float(old[0]), float(new[0]), Estimate.of(100 * study.metric.sign * (old - new) / (old[0] or 1))
+
+    old, new, loss = compared(*map(alone, pair))
+    sums = [[term(a, 0.5), term(b, 0.5)] for a, b in zip(before, pair, strict=True)] if before else []
+    in_a_sum = compared(*sums)[2] if sums and study.can_build(sums[0]) else None
+    holds = max(loss.value, in_a_sum.value if in_a_sum else 0) <= tolerance
+
+    def settle(version: Version, index: Index) -> Version:
+        """Someone may have promoted another version meanwhile."""
+        known, serving = index.find(version) or version, (index.find(pair[0]) or pair[0]).current
+        return known.but(current=holds and serving, retired=False)
+
+    (version,) = backend.register([(pair[1].but(number=None), draft)], settle, compact.CODEC)
+    blobs = [backend.objects.open(each.vector).manifest.blob for each in pair]
+    share = blobs[1].size / blobs[0].size if blobs[0] and blobs[1] else 1
+    return Outcome(version.period, version.number, share, len(sample.rows), old, new, loss, in_a_sum, version.current)
+
+
+def _samples(study: Study, versions: Sequence[Version], source: Source, most: int) -> dict[str, Sample]:
+    reader = Reader(source, [study.kind.ANSWER] if study.kind.ANSWER else [], labels=labels_of(study))
+    by_date = defaultdict[int, list[Row]](list)
+    for row in reader.rows(_ANY_TIME):
+        by_date[row.date].append(row.fields)
+    reader.dropped.report()
+    dates, samples = reader.dates.periods(), {}
+    for version in versions:
+        own = [code for code in by_date if dates[code] == _ANY_TIME or version.span.contains(dates[code])]
+        if len(rows := sorted((row for code in own for row in by_date[code]), key=digest)[:most]) >= LEAST_ROWS:
+            samples[version.period] = Sample(rows)
+    if not samples:
+        raise InputError(f"{source.data.origin} has {LEAST_ROWS} rows for none of {some(v.period for v in versions)}.")
+    if thin := [version.period for version in versions if version.period not in samples]:
+        warn(f"Left as they are, with under {LEAST_ROWS} rows to be measured on: {some(thin, 12)}.")
+    return samples

@@ -1,0 +1,89 @@
+"""One finetune in several processes of this machine, each with a GPU of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from pipelines.training.finetune import finetune
+from pipelines.training.jobs import Job, Run
+from registry.errors import InputError, RegistryError, WeightsError
+from registry.files import read_json, write_json
+from registry.interface import StoredModel, Tensor, read_tensors, write_tensors
+
+_PARENT = "parent.safetensors"
+
+
+def run(
+    job: Job, base: Path, splits: Path, work: Path, git_commit: str | None,
+    watch: Callable[[Run], None] = lambda _: None, parent: StoredModel | None = None,
+) -> None:  # fmt: skip
+    """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
+    count, gpus = job.training.processes, torch.cuda.device_count()
+    if count == 1:
+        return finetune(job, base, splits, work, git_commit, watch, start_of(parent) if parent else None)
+    if 0 < gpus < count:
+        raise InputError(f"training.processes is {count}, and this process sees {gpus} GPUs. Ask for one for each.")
+    work.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=work.parent) as name:
+        folder, paths = Path(name).resolve(), [str(path.resolve()) for path in (base, splits, work)]
+        write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
+        if parent:
+            write_tensors(folder / _PARENT, start_of(parent))
+        _wait_for([_start(folder, number, count) for number in range(count)], folder)
+    return None
+
+
+def start_of(parent: StoredModel) -> dict[str, Tensor]:
+    """The trained tensors of a vector, which a finetune can go on from."""
+    return {name: parent.tensor(name) for name in parent.manifest.stored if not name.endswith("/start")}
+
+
+def _start(folder: Path, number: int, count: int) -> "subprocess.Popen[bytes]":
+    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
+    environment = defaults | dict(os.environ) | threads | {name: str(value) for name, value in place.items()}
+    return subprocess.Popen([sys.executable, "-m", __name__, folder], env=environment)
+
+
+def _wait_for(processes: "list[subprocess.Popen[bytes]]", folder: Path) -> None:
+    """If one fails, the others would wait for it for ever."""
+    try:
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    if any(codes):
+        said = [path.read_text() for path in folder.glob("error-*")]
+        raise WeightsError(said[0] if said else "A training process failed; its message is above.")
+
+
+def _take_part(folder: Path) -> None:
+    fields, number, gpu = read_json(folder / "job.json"), int(os.environ["RANK"]), torch.cuda.is_available()
+    job, (base, splits, work) = Job.model_validate(fields["job"]), map(Path, fields["paths"])
+    if gpu:
+        torch.cuda.set_device(number)
+    # They meet through a file, so that no port is opened to the network.
+    meeting = (folder / "meeting").as_uri()
+    torch.distributed.init_process_group(
+        "nccl" if gpu else "gloo", meeting, rank=number, world_size=job.training.processes
+    )
+    try:
+        parent = read_tensors(folder / _PARENT) if job.parent else None
+        finetune(job, base, splits, work, fields["commit"], parent=parent)
+    except RegistryError as error:
+        (folder / f"error-{number}").write_text(str(error))
+        sys.exit(1)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _take_part(Path(sys.argv[1]))

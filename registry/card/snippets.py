@@ -1,0 +1,138 @@
+"""Python that runs an export with transformers or PEFT alone, and answers as `predict` does."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from registry.values.manifest import TaskSpec
+
+_OPENING = """\
+folder = "."  # this folder, or its name on the Hub
+texts = ["Your text here."]
+"""
+_SOURCE = """
+def source_of(text):
+    whole, body = (tokenizer("a", add_special_tokens=special).input_ids for special in (True, False))
+    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
+    opening, closing = whole[:start], {closing}
+{cut}
+"""
+_CUT_END = """\
+    closing = tokenizer({after!r}, add_special_tokens=False).input_ids + closing
+    ids = tokenizer({before!r} + text, add_special_tokens=False).input_ids
+    return opening + ids[: {most} - len(opening) - len(closing)] + closing"""
+_CUT_START = """\
+    prompt, ids = tokenizer([{before!r}, text], add_special_tokens=False).input_ids
+    return opening + prompt + ids[-{most} :] + closing"""
+_LIKELIEST = """
+@torch.no_grad()
+def likelihood(text, label):
+    source, target = source_of(text), {target}
+    logits = {logits}
+    return logits.float().log_softmax(-1)[range(len(target)), target].sum()
+
+
+labels = {labels!r}
+answers = [max(labels, key=lambda label: likelihood(text, label)) for text in texts]
+"""
+_GENERATE = """
+def answer(text):
+    source, ends = source_of(text), torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
+    ends += [tokenizer.eos_token_id]
+    made = model.generate(input_ids=torch.tensor([source]), max_new_tokens={most}, do_sample=False, eos_token_id=ends)
+    return tokenizer.decode(made[0, {start}:], skip_special_tokens=True).strip()
+
+
+answers = [answer(text) for text in texts]
+"""
+_PIPELINE = """
+classify = transformers.pipeline("text-classification", model=model, tokenizer=tokenizer)
+found = classify([{before!r} + text + {after!r} for text in texts], truncation=True, max_length={most}, top_k=None)
+answers = {answers}
+"""
+_ANSWERS = {
+    "single": '[scores[0]["label"] for scores in found]',
+    "several": '[", ".join(sorted(s["label"] for s in scores if s["score"] > 0.5)) for scores in found]',
+    "number": """[f"{scores[0]['score']:.4g}" for scores in found]""",
+}
+
+
+class Usage(NamedTuple):
+    """How an export is run."""
+
+    library: str
+    pipeline: str | None
+    """The Hub's name for its kind of model."""
+    note: str | None
+    code: str
+
+
+def snippet(folder: Path, config: Mapping[str, object], adapter: Mapping[str, object], task: TaskSpec | None) -> Usage:
+    """Code that leaves an answer for each of `texts` in `answers`, as far as the task is known."""
+    if (folder / "modules.json").is_file():
+        code = "from sentence_transformers import SentenceTransformer\n\n" + _OPENING
+        code += "answers = SentenceTransformer(folder).encode(texts)\n"
+        return Usage("sentence-transformers", "sentence-similarity", None, code)
+    names = config.get("architectures")
+    name = names[0].removeprefix("FSDP") if isinstance(names, list) and names else ""
+    cls = name if str(name).isidentifier() else "AutoModel"
+    library, code = "peft" if adapter else "transformers", _loading(cls, adapter)
+    if cls.endswith("ForSequenceClassification"):
+        return Usage(library, "text-classification", None, code + _with_head(config, task))
+    if task is None:
+        return Usage(library, None, "It records no task, so how it is prompted is not known.", code)
+    seq2seq = bool(config.get("is_encoder_decoder"))
+    code += "\n" + _source(task, seq2seq) + "\n"
+    if task.kind != "classification" or not task.labels:
+        code += _GENERATE.format(most=task.target_tokens, start=0 if seq2seq else "len(source)")
+        return Usage(library, "summarization" if task.kind == "summarization" else "text-generation", None, code)
+    note = (
+        'This classifier answers in words, and has no classification head. **`pipeline("text-classification")` would '
+        "give it a random one, and wrong answers.** Take the label that it finds likeliest:"
+    )
+    return Usage(library, "text-generation", note, code + _likeliest(task, seq2seq))
+
+
+def _loading(cls: str, adapter: Mapping[str, object]) -> str:
+    tokenizer = "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)\n"
+    if not adapter:
+        model = f"model = transformers.{cls}.from_pretrained(folder)\n"
+        return f"import torch\nimport transformers\n\n{_OPENING}{tokenizer}{model}"
+    return (
+        f"import peft\nimport torch\nimport transformers\n\n{_OPENING}{tokenizer}"
+        'config_file = transformers.utils.cached_file(folder, "model_config.json")\n'
+        "config = transformers.AutoConfig.from_pretrained(config_file)\n"
+        f"base = transformers.{cls}.from_pretrained(\n    {adapter.get('base_model_name_or_path')!r}, "
+        f"revision={adapter.get('revision')!r}, config=config, ignore_mismatched_sizes=True\n)\n"
+        "model = peft.PeftModel.from_pretrained(base, folder).eval()\n"
+    )
+
+
+def _with_head(config: Mapping[str, object], task: TaskSpec | None) -> str:
+    before, _, after = (task.prompt if task else "").partition("{text}")
+    labels, kind = config.get("id2label"), config.get("problem_type")
+    one = isinstance(labels, dict) and len(labels) == 1
+    answers = _ANSWERS["number" if one else "several" if kind == "multi_label_classification" else "single"]
+    limits = [task.input_tokens if task else 512, config.get("max_position_embeddings")]
+    return _PIPELINE.format(
+        before=before, after=after, most=min(n for n in limits if isinstance(n, int)), answers=answers
+    )
+
+
+def _source(task: TaskSpec, seq2seq: bool) -> str:
+    before, marked, after = task.prompt.partition("{text}")
+    if task.kind == "lm":
+        cut = _CUT_START.format(before=before.rstrip(), most=task.input_tokens)
+    else:
+        cut = _CUT_END.format(before=before, after=after if marked or seq2seq else "\n", most=task.input_tokens)
+    return _SOURCE.format(closing="whole[start + len(body) :]" if seq2seq else "[]", cut=cut)
+
+
+def _likeliest(task: TaskSpec, seq2seq: bool) -> str:
+    if seq2seq:
+        logits = "model(input_ids=torch.tensor([source]), labels=torch.tensor([target])).logits[0]"
+        return _LIKELIEST.format(target="tokenizer(label).input_ids", logits=logits, labels=list(task.labels))
+    space = '" " + ' if "{text}" in task.prompt and not task.prompt[-1].isspace() else ""
+    target = f"[*tokenizer({space}label, add_special_tokens=False).input_ids, tokenizer.eos_token_id]"
+    logits = "model(input_ids=torch.tensor([source + target[:-1]])).logits[0, len(source) - 1 :]"
+    return _LIKELIEST.format(target=target, logits=logits, labels=list(task.labels))

@@ -1,0 +1,84 @@
+"""JSON Lines, and tables that are one JSON value."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from registry.errors import InputError
+from registry.tables.cells import ABSENT, BATCH_ROWS, Batch, batched, cell_in
+from registry.tables.limits import DOCUMENT_LIMIT, LINE_LIMIT
+from registry.tables.text import lines_of, unpacked_name
+from registry.values.documents import MIB
+
+
+def read_json_rows(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Batch]:
+    """One object on each line; or an array of objects, alone or in an object; or what pandas' `to_json` writes."""
+    first = list(islice(filter(str.strip, lines_of(path, encoding, DOCUMENT_LIMIT)), 2))
+    named = unpacked_name(path).endswith(".jsonl") and not first[0].lstrip().startswith("[")
+    if named or (len(first) == 2 and isinstance(_value(first[0]), dict)):
+        return _lines(path, encoding)
+    return batched(enumerate(_rows_in(_document(path, encoding), wanted, path), 1))
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _lines(path: Path, encoding: str) -> Iterator[Batch]:
+    lines, rows, size = list[int](), list[Any](), 0
+    for number, line in enumerate(lines_of(path, encoding), 1):
+        if line.isspace():
+            continue
+        if not isinstance(cells := _value(line), dict):
+            raise InputError(f"Line {number} of {path} is not a JSON object. Put one whole object on each line.")
+        lines.append(number)
+        rows.append(cells)
+        size += len(line)
+        if len(rows) == BATCH_ROWS or size > LINE_LIMIT // 2:
+            yield Batch(lines, rows)
+            lines, rows, size = [], [], 0
+    if rows:
+        yield Batch(lines, rows)
+
+
+def _document(path: Path, encoding: str) -> Any:
+    lines, size = [], 0
+    for line in lines_of(path, encoding, DOCUMENT_LIMIT):
+        lines.append(line)
+        if (size := size + len(line)) > DOCUMENT_LIMIT:
+            raise InputError(
+                f"{path} is one JSON value, and larger than the limit of {DOCUMENT_LIMIT // MIB} MiB for that. "
+                "Save it as JSON Lines."
+            )
+    try:
+        return json.loads("".join(lines))
+    except json.JSONDecodeError as error:
+        raise InputError(f"Line {error.lineno} of {path} is not valid JSON: {error.msg}.") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path} has JSON that is nested too deeply, or a number that is too long.") from None
+
+
+def _rows_in(value: Any, wanted: Sequence[str], path: Path) -> list[dict[str, Any]]:
+    try:
+        if isinstance(value, dict):
+            found = [cell_in(value, name) for name in wanted]
+            arrays = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
+            if found and all(isinstance(column, dict) for column in found):
+                value = [{name: column.get(key) for name, column in value.items()} for key in found[0]]
+            elif found and all(isinstance(column, list) for column in found):
+                value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+            elif value.keys() >= {"columns", "data"} and not arrays:
+                value = [dict(zip(map(str, value["columns"]), cells, strict=True)) for cells in value["data"]]
+            else:
+                value = arrays[0] if ABSENT in found and len(arrays) == 1 else [value]
+        wrong = next((number for number, row in enumerate(value, 1) if not isinstance(row, dict)), None)
+    except (TypeError, ValueError, AttributeError):
+        raise InputError(f"{path} holds no table. Save it as an array of objects, or as JSON Lines.") from None
+    if wrong:
+        raise InputError(f"Item {wrong} of {path} is not a JSON object.")
+    return list(value)

@@ -1,0 +1,67 @@
+"""Parquet files."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+
+from registry.errors import InputError, gist
+from registry.tables.cells import BATCH_ROWS, Batch
+from registry.tables.limits import LINE_LIMIT, Allowance
+
+
+def read_parquet(path: Path) -> Iterator[Batch]:
+    """Its rows. Repeated values stay packed until their size is known."""
+    try:
+        described, allowance, start = pyarrow.parquet.read_metadata(path), Allowance(path), 1
+        groups = map(described.row_group, range(described.num_row_groups))
+        chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+        Allowance(path).spend(sum(chunk.total_uncompressed_size + chunk.num_values for chunk in chunks))
+        packed = {c.path_in_schema for c in chunks} - {c.path_in_schema for c in chunks if not c.has_dictionary_page}
+        for whole in pyarrow.parquet.ParquetFile(path, read_dictionary=list(packed)).iter_batches(BATCH_ROWS):
+            allowance.spend(size := sum(map(_size, whole.columns)))
+            step = max(1, len(whole) * LINE_LIMIT // max(size, 1))
+            for part in (whole.slice(first, step) for first in range(0, len(whole), step)):
+                columns = zip(part.schema, part.columns, strict=True)
+                cells = zip(*(_cells(field, column) for field, column in columns), strict=True)
+                rows = [dict(zip(part.schema.names, row, strict=True)) for row in cells]
+                yield Batch(range(start, start := start + len(rows)), rows)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {gist(error)}") from None
+
+
+def _size(array: Any) -> int:
+    if isinstance(array, pyarrow.DictionaryArray) and str(array.type.value_type).endswith(("string", "binary")):
+        return int(
+            pyarrow.compute.sum(pyarrow.compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+        )
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_size, array.flatten()))
+    return _size(array.flatten()) if isinstance(array, pyarrow.ListArray) else int(array.nbytes)
+
+
+def _cells(field: Any, column: Any) -> list[Any]:
+    """pandas stores a period as a count of its units since 1970."""
+    notes = field.metadata or {}
+    if notes.get(b"ARROW:extension:name") == b"pandas.period" or hasattr(field.type, "freq"):
+        import pandas
+
+        unit = getattr(field.type, "freq", None) or json.loads(notes[b"ARROW:extension:metadata"])["freq"]
+        counts = getattr(column, "storage", column).to_pylist()
+        return [None if count is None else str(pandas.Period(ordinal=count, freq=unit)) for count in counts]
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        return list(map(_cell, column))
+
+
+def _cell(scalar: Any) -> Any:
+    """A value that Python cannot hold, such as a date in the year 50,000, is left for its row to be named."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        return f"unreadable {scalar.type}".encode()

@@ -1,0 +1,60 @@
+"""What can be merged, but may surprise: files that differ among the terms, and a delta that rounding swallows."""
+
+import json
+from itertools import islice
+
+import numpy as np
+
+from registry.errors import WeightsError, warn
+from registry.weights.merge.layout import Merge, Part
+from registry.weights.merge.sums import Sum
+from registry.weights.tensor import NUMPY
+
+_NOTABLE_LOSS = 0.1
+_PROMPTING = ("chat_template", "eos_token", "bos_token")
+
+
+def check_files(merge: Merge) -> None:
+    """Only the leading term's files reach the model. Its head must be of the others' kind."""
+    for part in merge.leads:
+        if part.manifest.files == merge.lead.manifest.files:
+            continue
+        ours, theirs = _conventions(merge.lead), _conventions(part)
+        if ours.pop("problem_type") != theirs.pop("problem_type"):
+            raise WeightsError(f"{merge.lead.label} and {part.label} cannot be mixed: their problem_type differs.")
+        differing = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+        if differing and part.manifest.vocabulary:
+            what = differing[0].removesuffix(".jinja").replace("_", " ")
+            warn(f"{merge.lead.label} and {part.label} differ in their {what}. The model has that of the first.")
+
+
+def check_rounding(merge: Merge) -> None:
+    """Warn if much of the change from the base is lost in a 16-bit type, by a sample of some tensors."""
+    summed = (t for t in merge.tensors.values() if t.dtype in ("BF16", "F16") and (t.dense or t.updates) and t.count)
+    lost = change = 0.0
+    for total in islice(summed, 0, 40, 5):
+        if (base := merge.lead.model.base_tensor(total.name)) and base.shape == total.shape:
+            exact = Sum(total.name, "F32", total.pivot, total.dense, total.updates).chunk(0).copy()
+            lost += float(np.square(exact.astype(NUMPY[total.dtype]).astype(np.float32) - exact).sum())
+            change += float(np.square(exact - base.chunk(0).astype(np.float32)).sum())
+    if change and (share := (lost / change) ** 0.5) > _NOTABLE_LOSS:
+        warn(
+            f"Rounding to {NUMPY[merge.dtype].name} changes the delta by about {share:.0%}. "
+            "To keep all of it, ask for the dtype float32."
+        )
+
+
+def _conventions(part: Part) -> dict[str, object]:
+    files = part.manifest.files
+
+    def fields(name: str) -> dict[str, object]:
+        return json.loads(part.model.file(name)) if name in files else {}
+
+    found: dict[str, object] = {
+        name: part.model.file(name).decode(errors="replace") for name in files if "template" in name
+    }
+    for name, value in fields("tokenizer_config.json").items():
+        if name in _PROMPTING and value:
+            value = value.get("content") if isinstance(value, dict) else value
+            found.setdefault(name + ".jinja" * (name == "chat_template"), value)
+    return found | {"problem_type": fields("config.json").get("problem_type") == "multi_label_classification"}

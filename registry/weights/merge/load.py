@@ -1,0 +1,52 @@
+"""A merge as a loaded model. Its tensors are computed straight into memory, and nothing is written."""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+
+from registry.errors import WeightsError
+from registry.weights.architecture import model_class, quietly
+from registry.weights.layouts import module_folder
+from registry.weights.merge.apply import note_loaded, to_torch
+from registry.weights.merge.export import config_of, one_blas_thread
+from registry.weights.merge.layout import Merge
+from registry.weights.tensor import NUMPY, on_all_cores
+
+
+def load(merge: Merge, device: torch.device) -> Any:
+    """A transformers model, in evaluation mode."""
+    if not (cls := model_class(config := config_of(merge))):
+        raise WeightsError(
+            f"transformers has no class {config.get('architectures')}, and a model's own code is never run. "
+            "Save the model and load it yourself."
+        )
+    fields = {key: value for key, value in config.items() if not key.endswith("_implementation")}
+    with quietly():
+        state = _state(merge)
+        model = cls.from_pretrained(
+            None,
+            config=cls.config_class.from_dict(fields),
+            state_dict=state,
+            dtype=getattr(torch, NUMPY[merge.dtype].name),
+        )
+    del state
+    if "generation_config.json" in merge.lead.manifest.files and model.can_generate():
+        settings = json.loads(merge.lead.model.file("generation_config.json"))
+        model.generation_config = type(model.generation_config).from_dict(settings)
+    note_loaded(model.to(device).eval(), merge)
+    return model
+
+
+def _state(merge: Merge) -> dict[str, torch.Tensor]:
+    wanted = {name: total for name, total in merge.tensors.items() if not module_folder(name)}
+    arrays = {name: np.empty(total.count, NUMPY[total.dtype]) for name, total in wanted.items()}
+
+    def fill(job: tuple[str, int]) -> None:
+        name, index = job
+        arrays[name][wanted[name].extent(index)] = wanted[name].chunk(index)
+
+    with one_blas_thread(merge):
+        on_all_cores(fill, [(name, index) for name, total in wanted.items() for index in total.chunks])
+    return {name: to_torch(array.reshape(wanted[name].shape)) for name, array in arrays.items()}
