@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+TEST_PYTHON ?= $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.services/bin:$(PATH)
 
-.PHONY: demo test test-services lint ui bench
+.PHONY: demo test test-services test-gpu lint ui bench
 
 demo: .venv/demo
 	"$(BIN)/dvc" repro
@@ -14,6 +15,11 @@ test: .venv/dev
 
 test-services: .venv/dev
 	"$(BIN)/pytest" -n 2 --dist loadfile -m services
+
+test-gpu:
+	"$(TEST_PYTHON)" -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
+	"$(TEST_PYTHON)" -m pytest -m gpu
+	HF_HUB_OFFLINE=1 "$(TEST_PYTHON)" -m benchmarks billion
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .

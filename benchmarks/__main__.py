@@ -5,17 +5,17 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import analysis, decision, learning, merging, peers, quality, ray_tasks, serving
+from benchmarks import analysis, decision, large, learning, merging, peers, quality, ray_tasks, serving
 from benchmarks.harness import HOME
 from registry.weights.architecture import quietly
 
 JOBS = {
     job.__name__: job
     for job in (
-        *(merging.startup, merging.build, merging.apply, merging.large),
-        *(learning.codecs, learning.training, learning.scoring),
-        *(analysis.split, analysis.cosine, analysis.sweep, serving.serving, ray_tasks.ray),
-        *(serving.planning, decision.decision, quality.quality, peers.peers),
+        *(merging.startup, merging.build, merging.apply, merging.load, large.large, large.billion),
+        *(learning.sizes, learning.training, learning.scoring, learning.busy),
+        *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
+        *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
     )
 }
 

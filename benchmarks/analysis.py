@@ -70,3 +70,28 @@ def _outside_forward(registry: Registry, cache: Path) -> float:
     model.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
     whole = seconds(lambda: scorer.counts([Trial(plan, SPEC, sample, "fp32") for plan in plans]))
     return 1 - sum(marks) / whole
+
+
+def stages(work: Path) -> Iterator[str]:
+    """`dvc repro` on 60 months of a tiny model, so that nearly all of the time is start-up."""
+    from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
+
+    from pipelines.project.dvcfile import to_yaml
+    from pipelines.project.scaffold import write_project
+    from registry.tables.write import write_table
+
+    config = T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    for part in (T5ForConditionalGeneration(config), AutoTokenizer.from_pretrained(t5_small())):
+        part.save_pretrained(work / "base")
+    months = [f"{year}-{month:02}" for year in range(2012, 2017) for month in range(1, 13)]
+    write_table(work / "data.csv", [{"date": m, "text": f"Note {n} of {m}."} for m in months for n in range(100)])
+    for start in ("previous", "base"):
+        fields = {
+            "base": str(work / "base"),
+            "data": {"path": str(work / "data.csv")},
+            "tasks": {"lm": {"periods": months}},
+        }
+        (root := work / f"from-{start}").mkdir()
+        write_project(root, to_yaml(fields | {"training": {"start": start, "max_examples": 8}}))
+        cost = process("dvc", "--cd", root, "repro", "train-lm")
+        yield f"start: {start}: {cost.seconds / len(months):.1f} s for each period, up to the last finetune"

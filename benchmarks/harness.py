@@ -59,10 +59,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(*timers: Callable[[], float]) -> list[float]:
-    """The median of five rounds for each, so that a machine's slow minute falls on all sides."""
-    rounds = [[timer() for timer in timers] for _ in range(5)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def in_turns(*timers: Callable[[], float], rounds: int = 5) -> list[float]:
+    """The median of some rounds for each, so that a machine's slow minute falls on all sides."""
+    measured = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*measured, strict=True)]
 
 
 def t5_small() -> Path:

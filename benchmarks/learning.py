@@ -1,6 +1,8 @@
-"""Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the size of a real finetune."""
+"""Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the sizes of a real finetune."""
 
 import contextlib
+import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +11,12 @@ from typing import Any
 
 import torch
 
+import pipelines
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
+from benchmarks.servers import running
+from pipelines.data.rows import Reader
+from pipelines.data.settings import Data
+from pipelines.data.sources import Source
 from pipelines.project.params import Precision, Training
 from pipelines.training.learner import Learner
 from pipelines.training.precision import autocast, uses_bf16
@@ -19,12 +26,22 @@ from registry.tasks.runner import Example, Runner
 from registry.values.manifest import TaskSpec
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
-_STEPS, _BATCH = 5, 16
-_GENERATED = (2, 32)
+_STEPS, _BATCH = 3, 16
+_GENERATED = (8, 32)
+_STEP = """
+import statistics
+from benchmarks.harness import seconds, t5_small
+from pipelines.project.params import Training
+from pipelines.training.learner import Example, Learner
+learner, examples = Learner(t5_small(), Training(dropout=False)), [Example([9] * 48, [5, 1])] * 8
+print(statistics.median([seconds(lambda: learner.step(examples, 1e-3)) for _ in range(10)][1:]))
+"""
 
 
 def training(work: Path) -> Iterator[str]:
-    """The same examples, effective batch, dropout and precision on both sides. The stock batch is 2 × 8."""
+    """The same examples, effective batch, dropout and precision on both sides. The Trainer gets its faster of two
+    batches.
+    """
     import peft
 
     rows = advisories(_STEPS * _BATCH)
@@ -36,10 +53,12 @@ def training(work: Path) -> Iterator[str]:
         if method == "lora":
             config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
             model = peft.get_peft_model(model, config)
-        ours, theirs = in_turns(
+        ours, *stock = in_turns(
             partial(seconds, partial(_train, learner, examples, _BATCH, 8e-4)),
-            partial(_stock_seconds, model, learner.runner.tokenizer, examples, work),
+            *(partial(_stock_seconds, model, learner.runner.tokenizer, examples, size, work) for size in (8, 16)),
+            rounds=3,
         )
+        theirs = min(stock)
         yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
 
 
@@ -60,23 +79,44 @@ def scoring(work: Path) -> Iterator[str]:
             ours, *stock = in_turns(
                 partial(seconds, partial(classification.measure, runner, SPEC, rows[:96])),
                 *(partial(seconds, partial(_generate, runner, examples[:96], size)) for size in _GENERATED),
+                rounds=3,
             )
         for size, theirs in zip(_GENERATED, stock, strict=True):
             rates = f"{96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate, {size} at a time"
             yield f"{precision}: {rates}; {theirs / ours:.1f} times"
 
 
-def codecs(work: Path) -> Iterator[str]:
-    """A full float32 finetune of 32 steps, at the paper's learning rate."""
-    learner = Learner(t5_small(), Training(method="full", dropout=False))
-    _train(learner, classification.examples(learner.runner, SPEC, advisories(32 * 4)), 4, 8e-4)
-    learner.save(work / "run", None, None)
-    for codec in ("raw", "zstd"):
-        registry = Registry(work / codec)
-        registry.add(work / "run", task="news", period=2015, base=t5_small(), codec=codec)
-        share = registry.show("news, 2015")["size"] / (work / "run/model.safetensors").stat().st_size
-        cost = seconds(partial(registry.resolve("news, 2015").save, work / f"out-{codec}"))
-        yield f"{codec}: {share:.3f} of the checkpoint; saved in {cost:.2f} s"
+def sizes(work: Path) -> Iterator[str]:
+    """Full float32 finetunes of t5-small on two years of advisories: as stored, packed losslessly, and compact."""
+    registry, cve = Registry(work / "mlruns"), Reader(Source(Data(builtin="cve")))
+    found = list(cve.rows())
+    years = [period.start.year for period in cve.dates.periods()]
+    rows = [{"date": years[row.date], **row.fields} for row in found if years[row.date] in (2016, 2018)]
+    task: dict[str, Any] = {"prompt": "lm:", "input_tokens": 16, "target_tokens": 32}
+    task["data"] = {"max_rows": {"train": 256, "validation": 8, "test": 8}}
+    task["training"] = {"method": "full", "learning_rate": 8e-4, "max_examples": 256, "dropout": False}
+    first, _ = pipelines.train(rows, task="lm", registry=registry, **task)
+    (packed := Registry(work / "zstd")).add(
+        registry.resolve("lm, 2016").save(work / "run"), task="lm", period=2016, base=t5_small(), codec="zstd"
+    )
+    yield f"zstd: {packed.show('lm, 2016')['size'] / registry.show(first.vector)['size']:.2f} of the size"
+    yield from str(pipelines.compact("lm", rows[::29], max_rows=150, registry=registry)).splitlines()[:3]
+
+
+def busy(work: Path) -> Iterator[str]:
+    """A LoRA step of t5-small on two threads: alone, and beside a process that keeps one core busy."""
+
+    def step(environment: dict[str, str]) -> float:
+        done = subprocess.run(
+            [sys.executable, "-c", _STEP], env=os.environ | environment, capture_output=True, check=True
+        )
+        return float(done.stdout)
+
+    settings = {"ours": {}, "OpenMP's default": {"GOMP_SPINCOUNT": "300000"}}
+    alone = {name: step(environment) for name, environment in settings.items()}
+    with running([sys.executable, "-c", "while True: pass"], work / "log"):
+        for name, environment in settings.items():
+            yield f"{name}: {alone[name]:.2f} s alone, {step(environment):.2f} s beside it"
 
 
 def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -> None:
@@ -85,18 +125,20 @@ def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -
 
 
 def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
+    examples = sorted(examples, key=lambda example: example.length)
     for start in range(0, len(examples), batch):
         ids, mask = runner.padded([example.source for example in examples[start : start + batch]])
         runner.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=8)
 
 
-def _stock_seconds(model: Any, tokenizer: Any, examples: list[Example], work: Path) -> float:
+def _stock_seconds(model: Any, tokenizer: Any, examples: list[Example], batch: int, work: Path) -> float:
     from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
     arguments = Seq2SeqTrainingArguments(
         str(work / "stock"),
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=8,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=_BATCH // batch,
+        train_sampling_strategy="group_by_length",
         num_train_epochs=1,
         learning_rate=8e-4,
         bf16=uses_bf16("auto"),

@@ -3,17 +3,21 @@
 import json
 import os
 import shutil
-import statistics
 import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import (
+    LABELS,
     Cost,
+    advisories,
     dense_finetune,
+    in_turns,
     load_t5,
     lora_finetunes,
     mergekit,
@@ -24,8 +28,11 @@ from benchmarks.harness import (
 )
 from registry import Registry
 from registry.weights.ingest.checkpoint import load_tensors, locate
-from registry.weights.tensor import CHUNK, Array, Tensor
-from registry.weights.tensorfile import write_tensors
+
+_ONE_OFF = """
+tvec add "$0" --task news --base "$1" --registry "$2/mlruns" &&
+tvec resolve "news, 2018" --registry "$2/mlruns" --out "$2/model"
+"""
 
 
 def startup(work: Path) -> Iterator[str]:
@@ -37,9 +44,9 @@ def startup(work: Path) -> Iterator[str]:
 def build(work: Path) -> Iterator[str]:
     """Two dense vectors on flan-t5-base. Each command is a whole process, and they take turns."""
     base, registry = locate("google/flan-t5-base"), Registry(work / "mlruns")
-    runs = [dense_finetune(base, work / str(year), year) for year in (2015, 2020)]
+    runs = [dense_finetune(base, work / f"ft-{year}", year) for year in (2015, 2020)]
     for run in runs:
-        registry.add(run, task="news", period=run.name, base=base)
+        registry.add(run, task="news", period=run.name[3:], base=base)
     (work / "plan.json").write_text(json.dumps(registry.resolve("news, 2018").plan.to_dict()))
     models = [{"model": str(run), "parameters": {"weight": w}} for run, w in zip(runs, (0.4, 0.6), strict=True)]
     recipe = {"merge_method": "task_arithmetic", "base_model": str(base), "models": models, "dtype": "float32"}
@@ -48,7 +55,8 @@ def build(work: Path) -> Iterator[str]:
     commands = {
         "mergekit": (mergekit("mergekit-yaml"), work / "merge.yaml"),
         "tvec build": ("tvec", "build", work / "plan.json", *where),
-        "tvec resolve": ("tvec", "resolve", "news, 2018", *where),
+        "cp of one model": ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', runs[0]),
+        "one-off: add, then resolve": ("sh", "-c", _ONE_OFF, work / "ft-{period}", base),
     }
     costs: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(3):
@@ -66,75 +74,71 @@ def build(work: Path) -> Iterator[str]:
     yield f"the outputs agree to {worst:.1e}"
 
 
-def large(work: Path) -> Iterator[str]:
-    """A synthetic Llama of 1 GB, and one of ten times that or as much as the disk holds."""
-    for gigabytes in (1, min(10, int(shutil.disk_usage(work).free / 6.5e9))):
-        folder = work / "large"
-        base, where = _llama(folder / "base", 5 * gigabytes), ("--registry", folder / "mlruns")
-        size = (base / "model.safetensors").stat().st_size / 1e9
-        for year in (2015, 2020):
-            run = dense_finetune(base, folder / "run", year)
-            os.sync()
-            added = process("tvec", "add", run, "--base", base, "--task", "news", "--period", year, *where)
-            shutil.rmtree(run)
-        (folder / "plan.json").write_text(json.dumps(Registry(where[1]).resolve("news, 2018").plan.to_dict()))
-        built = process("tvec", "build", folder / "plan.json", "--out", folder / "out", *where)
-        yield f"{size:.1f} GB: add {added}; build {built}"
-        shutil.rmtree(folder)
-
-
 def apply(work: Path) -> Iterator[str]:
-    """Two LoRA vectors on t5-small. Both sides start from a loaded base."""
+    """Two LoRA vectors on t5-small, merged into a loaded base. Cold, they are read from disk; warm, they are at hand."""
     import peft
     import torch
 
-    runs, registry = lora_finetunes([work / "2015", work / "2020"]), Registry(work / "mlruns")
+    runs = lora_finetunes([work / "2015", work / "2020"])
     for run in runs:
-        registry.add(run, task="news", period=run.name, base=t5_small())
+        Registry(work / "mlruns").add(run, task="news", period=run.name, base=t5_small())
 
-    def with_peft(base: torch.nn.Module) -> None:
-        model = peft.PeftModel.from_pretrained(base, runs[0], "first")
-        model.load_adapter(runs[1], "second")
-        model.add_weighted_adapter(["first", "second"], [0.4, 0.6], "sum", combination_type="cat")
+    def peft_merge(model: Any, share: float) -> None:
+        model.add_weighted_adapter(["first", "second"], [share, 1 - share], "sum", combination_type="cat")
         model.set_adapter("sum")
-        model.merge_and_unload()
+        model.merge_adapter()
 
-    theirs = []
-    for _ in range(5):
-        theirs.append(seconds(partial(with_peft, merged := load_t5())))
-    model, plans = load_t5(), [registry.resolve("news", year) for year in (2016, 2018)]
-    first = seconds(partial(plans[1].apply, model))
-    ours = statistics.median(seconds(partial(plans[number % 2].apply, model)) for number in range(40))
-    torch.testing.assert_close(model.state_dict(), merged.state_dict(), atol=1e-5, rtol=1e-5)
-    fresh = statistics.median(
-        seconds(partial(registry.resolve("news", f"2017-{m}").apply, model)) for m in range(1, 13)
+    def peft_cold(base: Any) -> None:
+        loaded.append(peft.PeftModel.from_pretrained(base, runs[0], "first"))
+        loaded[-1].load_adapter(runs[1], "second")
+        peft_merge(loaded[-1], 0.4)
+
+    def peft_warm() -> None:
+        loaded[-1].unmerge_adapter()
+        loaded[-1].set_adapter("first")
+        loaded[-1].delete_adapter("sum")
+        peft_merge(loaded[-1], 0.4)
+
+    def ours_cold(model: Any) -> None:
+        Registry(work / "mlruns").resolve("news, 2018").apply(model)
+
+    loaded, registry, model = list[Any](), Registry(work / "mlruns"), load_t5()
+    months = (f"{2016 + n // 12}-{1 + n % 12}" for n in count())
+    registry.resolve("news", next(months)).apply(model)
+    cold = in_turns(lambda: seconds(partial(ours_cold, load_t5())), lambda: seconds(partial(peft_cold, load_t5())))
+    warm = in_turns(
+        lambda: seconds(lambda: registry.resolve("news", next(months)).apply(model)), lambda: seconds(peft_warm)
     )
-    yield f"PEFT: {1000 * statistics.median(theirs):.0f} ms"
-    for name, cost in (("apply", ours), ("apply, a plan not used before", fresh), ("a model's first apply", first)):
-        yield f"{name}: {1000 * cost:.1f} ms; {statistics.median(theirs) / cost:.1f} times PEFT's speed"
+    wanted = loaded[-1].merge_and_unload().state_dict()
+    torch.testing.assert_close(registry.resolve("news, 2018").apply(model).state_dict(), wanted, atol=1e-4, rtol=1e-4)
+    for name, (ours, theirs) in {"cold": cold, "warm, to new weights": warm}.items():
+        yield f"{name}: {1000 * ours:.0f} ms against {1000 * theirs:.0f} ms for PEFT"
 
 
-class _Noise(Tensor):
-    values = np.random.default_rng(0).standard_normal(2 * CHUNK, np.float32) * np.float32(0.02)
+def load(work: Path) -> Iterator[str]:
+    """From a plan of two t5-small vectors to a first prediction, beside `from_pretrained` on its export."""
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    def __init__(self, shape: tuple[int, ...], seed: int) -> None:
-        self.dtype, self.shape, self.seed = "F32", shape, seed
+    from registry.tasks.loading import predict
+    from registry.tasks.runner import Runner
 
-    def chunk(self, index: int, slot: str = "read") -> Array:
-        start, extent = (self.seed * 1009 + index) % CHUNK, self.extent(index)
-        return self.values[start : start + extent.stop - extent.start]
+    def ours(name: str) -> None:
+        Registry(work / name).resolve("news, 2018").predict(texts)
 
+    def theirs(folder: Path, spec: Any) -> None:
+        predict(
+            Runner(AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)), spec, texts
+        )
 
-def _llama(folder: Path, layers: int) -> Path:
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(vocab_size=1000, hidden_size=2048, intermediate_size=5376, num_hidden_layers=layers)
-    config.architectures = ["LlamaForCausalLM"]
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        state = LlamaForCausalLM(config).state_dict()
-    write_tensors(
-        folder / "model.safetensors", {n: _Noise(tuple(t.shape), s) for s, (n, t) in enumerate(state.items())}
-    )
-    return folder
+    texts, years = [advisories(1)[0]["text"]], (2015, 2020)
+    runs = {
+        "LoRA": lora_finetunes([work / f"lora-{year}" for year in years]),
+        "dense": [dense_finetune(t5_small(), work / f"dense-{year}", year) for year in years],
+    }
+    for name, folders in runs.items():
+        for year, folder in zip(years, folders, strict=True):
+            Registry(work / name).add(folder, task="news", period=year, base=t5_small(), labels=list(LABELS.values()))
+        found = Registry(work / name).resolve("news, 2018")
+        out = found.save(work / "out")
+        times = in_turns(partial(seconds, partial(ours, name)), partial(seconds, partial(theirs, out, found.task)))
+        yield f"{name}: {times[0]:.2f} s against {times[1]:.2f} s; {times[0] / times[1]:.2f} times as long"

@@ -9,7 +9,7 @@ from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import LABELS, advisories, lora_finetunes, seconds, t5_small
+from benchmarks.harness import LABELS, advisories, lora_finetunes, process, seconds, t5_small
 from benchmarks.servers import free_port, running
 from registry import Registry
 from registry.planning.planner import Planner
@@ -55,3 +55,25 @@ def planning(work: Path) -> Iterator[str]:
             planner.plan(Query.of("news", day))
 
     yield f"1,000 dates among 3,650 vectors: {statistics.median(seconds(plan_all) for _ in range(5)):.2f} s"
+
+
+def predicting(work: Path) -> Iterator[str]:
+    """The memory of `tvec predict`, on a tiny classifier, as its file grows."""
+    from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model, tokenizer = (
+        BertForSequenceClassification(BertConfig(vocab_size=32128, **sizes)),
+        AutoTokenizer.from_pretrained(t5_small()),
+    )
+    for folder in ("base", "run"):
+        model.save_pretrained(work / folder)
+        tokenizer.save_pretrained(work / folder)
+        model.classifier.bias.data += 1
+    Registry(work / "mlruns").add(work / "run", task="news", period=2015, base=work / "base")
+    for rows in (50_000, 1_000_000):
+        (work / "in.csv").write_text("date,text\n" + "".join(f"2015,Note {number}\n" for number in range(rows)))
+        cost = process(
+            "tvec", "predict", "news", work / "in.csv", "--out", work / "out.csv", "--registry", work / "mlruns"
+        )
+        yield f"{rows:,} rows: {cost}"

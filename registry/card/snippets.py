@@ -20,7 +20,7 @@ def source_of(text):
 _CUT_END = """\
     closing = tokenizer({after!r}, add_special_tokens=False).input_ids + closing
     ids = tokenizer({before!r} + text, add_special_tokens=False).input_ids
-    return opening + ids[: {most} - len(opening) - len(closing)] + closing"""
+    return opening + ids[: {most} - max(len(opening + closing), 1)] + closing"""
 _CUT_START = """\
     prompt, ids = tokenizer([{before!r}, text], add_special_tokens=False).input_ids
     return opening + prompt + ids[-{most} :] + closing"""

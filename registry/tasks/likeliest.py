@@ -5,6 +5,7 @@ answers whose first token alone beats it. The result is the exact maximum.
 """
 
 import copy
+import inspect
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
@@ -50,11 +51,17 @@ def likelihoods(
             pending = bounds > scores.max(1, keepdim=True).values
         found[batch] = scores
 
-    # A recurrent state, as Mamba has, cannot be continued by several tokens at once.
     # A CPU is saturated sooner, and smaller groups hold less padding.
     share = 0.5 if runner.model.device.type == "cpu" else 1
-    runner.in_passes([len(source) for source in sources], in_full if runner.model._is_stateful else work, share)
+    runner.in_passes([len(source) for source in sources], work if _has_plain_cache(runner) else in_full, share)
     return found
+
+
+def _has_plain_cache(runner: Runner) -> bool:
+    """Whether a model keeps only keys and values. A recurrent state, as Mamba has, cannot be branched so simply."""
+    layers = getattr(runner.model.config.get_text_config(), "layer_types", None) or ()
+    positions = "position_ids" in inspect.signature(runner.model.forward).parameters
+    return runner.seq2seq or (positions and set(layers) <= {"full_attention", "sliding_attention"})
 
 
 class _State:

@@ -15,7 +15,7 @@ FloatType = Literal["F64", "F32", "F16", "BF16"]
 DType = Literal[FloatType, "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"]
 FileName = Annotated[
     str,
-    StringConstraints(pattern=r"^([\w-][\w.-]{0,100}/){0,2}[\w-][\w.-]{0,100}\.(json|model|txt|jinja|spm|codes|bpe)$"),
+    StringConstraints(max_length=200, pattern=r"^([\w-][\w.-]*/)?[\w-][\w.-]*\.(json|model|txt|jinja|spm|codes|bpe)$"),
 ]
 Size = Annotated[int, Field(ge=0, lt=1 << 48)]
 Shape = Annotated[tuple[Size, ...], Field(max_length=8)]

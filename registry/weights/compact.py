@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import zstandard
 
 from registry.errors import InputError, WeightsError
 from registry.weights.architecture import Architecture
+from registry.weights.codecs.zstd import compressor_for
 from registry.weights.ingest.draft import Draft
 from registry.weights.ingest.identity import scan
 from registry.weights.ingest.source import Source
@@ -48,7 +48,7 @@ class _Change:
     def size(self, coarseness: float) -> float:
         """Its bytes, judged by the sample."""
         counts = np.rint(self.sample / np.float32(self.step(coarseness))).astype(np.int8)
-        return len(zstandard.compress(counts.tobytes(), 1)) * self.own.count / len(counts)
+        return len(compressor_for(1).compress(counts.tobytes())) * self.own.count / len(counts)
 
     def stored_step(self, coarseness: float) -> float:
         """Changes thin out away from zero, so those with one count lie closer to zero than its middle, on average."""

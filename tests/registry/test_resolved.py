@@ -128,7 +128,8 @@ def test_a_term_can_be_limited_to_some_tensors(found, reg, bases, finetunes):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_is_loaded_without_a_copy_on_disk(device, found, wanted, monkeypatch):
     monkeypatch.setattr(export, "write_tensors", None)
-    model = found.to(device, "bfloat16").model
+    with pytest.warns(match="Rounding to bfloat16"):
+        model = found.to(device, "bfloat16").model
     assert (model.device.type, model.dtype) == (device, torch.bfloat16)
     tiny.assert_same_weights(model, wanted.float().bfloat16(), tolerance=1e-2)
     with pytest.raises(RegistryError, match="cannot be used"):

@@ -44,13 +44,21 @@ def read(entry: InFile, stored: Stored, reference: Tensor | None) -> Tensor:
     return _Packed(entry, stored, reference)
 
 
+def compressor_for(width: int) -> zstandard.ZstdCompressor:
+    """For elements of this many bytes. Among small counts, short matches are chance, and cost more than they save."""
+    rare_matches = {"min_match": 7, "hash_log": 6} if width == 1 else {}
+    return zstandard.ZstdCompressor(
+        compression_params=zstandard.ZstdCompressionParameters.from_level(1, **rare_matches)
+    )
+
+
 def _encode(tensor: Tensor, reference: Tensor | None, index: int) -> bytes:
     chunk = tensor.chunk(index)
     width = chunk.itemsize
     difference = chunk.view(f"<i{width}") - _reference_bits(tensor, reference, index)
     # Zigzag, so that small negative differences have zero upper bytes too.
     zigzag = (difference << 1) ^ (difference >> (8 * width - 1))
-    compressor = zstandard.ZstdCompressor(level=1).compressobj(size=chunk.nbytes)
+    compressor = compressor_for(width).compressobj(size=chunk.nbytes)
     # A block for each plane gives each its own entropy table.
     blocks = [
         compressor.compress(plane.tobytes()) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)

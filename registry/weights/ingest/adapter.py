@@ -47,8 +47,11 @@ def read_adapter(folder: Path, base: Source, scratch: Path, labels: Sequence[str
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
     saved = {
-        re.sub(r"^(module\.)?base_model\.model\.|\.base_layer(?=\.)", "", name.replace("_orig_mod.", "")): tensor
+        re.sub(
+            r"^(module\.)?base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)", "", name.replace("_orig_mod.", "")
+        ): tensor
         for name, tensor in load_tensors(folder).items()
+        if ".original_module." not in name  # PEFT saves a resized embedding twice: as it was, and as it was trained.
     }
     files = load_files(folder, base.files, modules=True)
     if (folder / MODEL_CONFIG).is_file():
@@ -125,7 +128,7 @@ def _adapted_config(
     name = heads.get(config.get("model_type")) or (options.get("auto_mapping") or {}).get("base_model_class")
     if name and model_class({"architectures": [name]}):
         config = {**config, "architectures": [name]}
-    built = architecture_of(config)
+    built = architecture_of(config := _with_trained_tokens(config, options))
     for key, tensor in saved.items():
         expected = built.state.get(built.place(key)[1])
         if expected is None or expected.dim() != 2 or tensor.shape[1:] != tuple(expected.shape[1:]):
@@ -139,6 +142,18 @@ def _adapted_config(
         elif expected.shape[0] == built.model.config.num_labels:
             config = _with_labels(config, [f"LABEL_{number}" for number in range(rows)])
     return config
+
+
+def _with_trained_tokens(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """An adapter that trains only some tokens may save no whole embedding, even if they are new ones."""
+    trained, size = (
+        options.get("trainable_token_indices") or options.get("token_indices") or [],
+        config.get("vocab_size"),
+    )
+    numbers = {n for listed in (trained.values() if isinstance(trained, dict) else [trained]) for n in listed}
+    while size in numbers:
+        size += 1
+    return config | {"vocab_size": size} if numbers and size else config
 
 
 def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:

@@ -119,6 +119,7 @@ def in_layout_of(base: Source, source: Source, scratch: Path) -> Source:
         return source
     with quietly():
         model = type(architecture.model).from_pretrained(source.folder, config=architecture.model.config, dtype="auto")
+        model._weight_conversions = None  # Or it would be saved in the layout that it was loaded from.
         model.save_pretrained(scratch / "layout", save_original_format=apart)
     write_all(scratch / "layout", source.files)
     return read_full(scratch / "layout", base)

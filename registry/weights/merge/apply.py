@@ -5,6 +5,7 @@ Every tensor is computed afresh from the store, so nothing accumulates. One that
 
 import json
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -130,11 +131,15 @@ def _write(target: torch.Tensor, total: Sum | _Converted, memory: _Memory) -> No
         memory.pivots[total.name] = (total.pivot.stored.sha256, pivot)
     left, right = (torch.from_numpy(factor).to(target.device) for factor in total.factors())
     dtype = getattr(torch, NUMPY[total.dtype].name)
-    with torch.autocast(target.device.type, enabled=False):
+    with _full_precision(target.device):
         if dtype == target.dtype == torch.float32:
             torch.addmm(pivot.float(), left, right, out=target)
         else:
             target.copy_(torch.addmm(pivot.float(), left, right).to(dtype))
+
+
+def _full_precision(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def _summed_on(device: torch.device, total: Sum) -> torch.Tensor:
@@ -144,7 +149,7 @@ def _summed_on(device: torch.device, total: Sum) -> torch.Tensor:
     for weight, tensor in total.dense:
         change += weight * (to_torch(tensor.whole()).to(device) - pivot)
     if total.updates:
-        with torch.autocast(device.type, enabled=False):
+        with _full_precision(device):
             change += torch.mm(*(torch.from_numpy(factor).to(device) for factor in total.factors()))
     return (change + pivot).to(getattr(torch, NUMPY[total.dtype].name))
 

@@ -26,7 +26,7 @@ ARCHITECTURES = {
     "GPT2LMHeadModel": (SMALL, ["c_attn"]),
     "GPTNeoXForCausalLM": (SMALL, ["query_key_value"]),
     "LlamaForCausalLM": (GROUPED | {"tie_word_embeddings": True}, "all-linear"),
-    "Qwen2ForCausalLM": (GROUPED, ["q_proj", "up_proj"]),
+    "Olmo2ForCausalLM": (GROUPED, ["q_proj", "up_proj"]),
     "Phi3ForCausalLM": (SMALL, ["qkv_proj"]),
     "MixtralForCausalLM": (GROUPED | {"num_local_experts": 11}, ["q_proj"]),
     "Qwen3MoeForCausalLM": (
@@ -90,12 +90,12 @@ def test_add_resolve_save_adapter_apply_and_predict(name, method, reg, tmp_path)
     for year in (2014, 2016):
         options = {"target_modules": targets, "task_type": "SEQ_CLS" if has_head else None}
         tuned = tiny.nudged(start, year, 0.03) if method == "full" else tiny.adapted(start, year, **options)
-        tuned.save_pretrained(tmp_path / str(year))
+        tuned.save_pretrained(tmp_path / f"ft-{year}")
         states.append((tuned.merge_and_unload() if method == "lora" else tuned).state_dict())
     wanted = copy.deepcopy(start)
     wanted.load_state_dict({key: (states[0][key].double() + states[1][key]) / 2 for key in states[0]})
 
-    reg.add(tmp_path / "{period}", task="t", base=base, labels=None if has_head else LABELS)
+    reg.add(tmp_path / "ft-{period}", task="t", base=base, labels=None if has_head else LABELS)
     found = reg.resolve("t, 2015")
     out = found.save(tmp_path / "out")
     assert load_file(out / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
