@@ -35,7 +35,7 @@ def large(work: Path) -> Iterator[str]:
 
 
 def billion(work: Path) -> Iterator[str]:
-    """A bf16 Llama of a billion parameters. Each job is a process, which should stay under twice the weights plus 1 GB."""
+    """A bf16 Llama of a billion parameters. Each job is a process, with a bound on its memory."""
     size = (_llama(work / "base", 21, "BF16") / "model.safetensors").stat().st_size / 1e9
     yield f"weights: {size:.2f} GB, so the bound is {2 * size + 1:.2f} GB"
     for job in ("train", "score", "resolve"):
@@ -45,7 +45,8 @@ def billion(work: Path) -> Iterator[str]:
 
 def _train(work: Path) -> str:
     from pipelines.project.params import Training
-    from pipelines.training.learner import Example, Learner
+    from pipelines.training.learner import Learner
+    from registry.tasks.runner import Example
 
     learner, took = Learner(work / "base", Training(precision="bf16", gradient_checkpointing=True)), 0.0
     for year in (2015, 2020):

@@ -29,12 +29,13 @@ SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.valu
 _STEPS, _BATCH = 3, 16
 _GENERATED = (8, 32)
 _STEP = """
-import statistics
+import sys
 from benchmarks.harness import seconds, t5_small
 from pipelines.project.params import Training
 from pipelines.training.learner import Example, Learner
 learner, examples = Learner(t5_small(), Training(dropout=False)), [Example([9] * 48, [5, 1])] * 8
-print(statistics.median([seconds(lambda: learner.step(examples, 1e-3)) for _ in range(10)][1:]))
+for _ in sys.stdin:
+    print(seconds(lambda: learner.step(examples, 1e-3)), flush=True)
 """
 
 
@@ -106,17 +107,20 @@ def sizes(work: Path) -> Iterator[str]:
 def busy(work: Path) -> Iterator[str]:
     """A LoRA step of t5-small on two threads: alone, and beside a process that keeps one core busy."""
 
-    def step(environment: dict[str, str]) -> float:
-        done = subprocess.run(
-            [sys.executable, "-c", _STEP], env=os.environ | environment, capture_output=True, check=True
-        )
-        return float(done.stdout)
+    def step(trainer: Any) -> float:
+        print(file=trainer.stdin, flush=True)
+        return float(trainer.stdout.readline())
 
-    settings = {"ours": {}, "OpenMP's default": {"GOMP_SPINCOUNT": "300000"}}
-    alone = {name: step(environment) for name, environment in settings.items()}
-    with running([sys.executable, "-c", "while True: pass"], work / "log"):
-        for name, environment in settings.items():
-            yield f"{name}: {alone[name]:.2f} s alone, {step(environment):.2f} s beside it"
+    def started(environment: dict[str, str]) -> Any:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", _STEP], env=os.environ | environment, **pipes)
+
+    with started({}) as ours, started({"GOMP_SPINCOUNT": "300000"}) as usual:
+        alone = in_turns(partial(step, ours), partial(step, usual), rounds=15)
+        with running([sys.executable, "-c", "while True: pass"], work / "log"):
+            beside = [*in_turns(partial(step, ours)), step(usual)]
+    for name, *times in zip(("ours", "OpenMP's default"), alone, beside, strict=True):
+        yield "{}: {:.2f} s alone, {:.2f} s beside it".format(name, *times)
 
 
 def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -> None:

@@ -75,7 +75,7 @@ def build(work: Path) -> Iterator[str]:
 
 
 def apply(work: Path) -> Iterator[str]:
-    """Two LoRA vectors on t5-small, merged into a loaded base. Cold, they are read from disk; warm, they are at hand."""
+    """Two LoRA vectors on t5-small, merged into a loaded base. Only a cold switch reads them from disk."""
     import peft
     import torch
 
@@ -109,6 +109,7 @@ def apply(work: Path) -> Iterator[str]:
     warm = in_turns(
         lambda: seconds(lambda: registry.resolve("news", next(months)).apply(model)), lambda: seconds(peft_warm)
     )
+    loaded[-1].unmerge_adapter()
     wanted = loaded[-1].merge_and_unload().state_dict()
     torch.testing.assert_close(registry.resolve("news, 2018").apply(model).state_dict(), wanted, atol=1e-4, rtol=1e-4)
     for name, (ours, theirs) in {"cold": cold, "warm, to new weights": warm}.items():

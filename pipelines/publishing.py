@@ -130,6 +130,8 @@ def _scored(tracker: Tracker, trainer: Trainer, finetune: Finetune, matrix: Matr
 
 def _objection(backend: Backend, trainer: Trainer, version: Version) -> str | None:
     """Why the task's `promote` setting keeps a new vector from going live."""
+    if trainer.task.promote == "never":
+        return "The task's `promote` is `never`."
     if trainer.task.promote == "always" or version.variant:
         return None
     if version.flags or trainer.task.promote == "baseline":

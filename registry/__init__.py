@@ -19,7 +19,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 # torch's idle threads spin for milliseconds, which makes a step many times slower beside any other busy process.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 _HOMES = {"Plan": "values.plan", "Registry": "api", "Resolved": "resolved", "resolve": "api"}
 

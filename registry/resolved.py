@@ -157,8 +157,12 @@ class Resolved:
         return model
 
     def _runner(self) -> "Runner":
+        from registry.tasks.loading import device_named
         from registry.tasks.runner import Runner
+        from registry.weights.merge.load import load
 
+        if "model" not in vars(self):
+            self.model = load(self._checked, device_named(self._device), meanwhile=lambda: self.tokenizer)
         return Runner(self.model, self.tokenizer)
 
     @cached_property

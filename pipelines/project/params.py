@@ -36,7 +36,7 @@ Experiment = Literal[
 ]
 Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
-Promote = Literal["always", "baseline", "better"]
+Promote = Literal["always", "baseline", "better", "never"]
 Settings = TypeVar("Settings", bound=Section)
 _MOST_VALUES = 300_000
 _SOURCES = ("path", "dataset", "builtin")

@@ -53,6 +53,10 @@ class FolderCatalog(MlflowCatalog):
         if not (self.root / MARKER).is_file():
             write_file(self.root / MARKER, Marker().to_bytes())
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        self.create()
+
     def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
         if not self.exists():
             return Snapshot()

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from registry.catalog import spelling
@@ -89,6 +90,10 @@ class MlflowCatalog(Catalog):
             evidence = tuple(reference for reference in changes.evidence if names[reference.series] == name)
             self._write_model(readings.pop(name, None), Index(versions=tuple(versions[name]), evidence=evidence))
         self._mirror(readings.values())
+
+    def warm_up(self) -> None:
+        """Do the slow part of a first write. The caller holds the store's lock."""
+        import_module("mlflow")
 
     def confirm(self) -> None:
         """Count edits by hand as writes, before they are shared: a backup from before them is then known as old."""

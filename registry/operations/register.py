@@ -1,6 +1,7 @@
 """The one way into a registry: store the vectors, then name them all at once."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 
 from registry.catalog.location import Location
@@ -24,7 +25,8 @@ def register(
     remaining = iter(drafted)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
     first, given, changes, bases = list(islice(remaining, 1)), [], [], set()
-    with location.editing() as (index, commit):
+    with location.editing() as (index, commit), ThreadPoolExecutor(1) as pool:
+        ready = pool.submit(location.mlflow.warm_up)  # Loading MLflow takes as long as storing a few gigabytes.
         for version, draft in chain(first, remaining):
             given.append(version)
             if not (settled := settle(version, index)):
@@ -35,5 +37,6 @@ def register(
                 bases.add(version.base)
             if draft:
                 draft.write(location.origin, codec)
+        ready.result()
         after = commit(index.with_versions(changes))
     return [after.find(version) or version for version in given]

@@ -6,9 +6,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -22,22 +22,24 @@ Result = TypeVar("Result")
 CHUNK = 1 << 18
 """Elements. Part of the stored format; 1 MiB of float32, which stays in a core's cache."""
 
-NUMPY: dict[DType, np.dtype[Any]] = {
-    "F64": np.dtype("<f8"),
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "I64": np.dtype("<i8"),
-    "I32": np.dtype("<i4"),
-    "I16": np.dtype("<i2"),
-    "I8": np.dtype("i1"),
-    "U64": np.dtype("<u8"),
-    "U32": np.dtype("<u4"),
-    "U16": np.dtype("<u2"),
-    "U8": np.dtype("u1"),
-    "BOOL": np.dtype("?"),
-}
-DTYPES = {numpy: name for name, numpy in NUMPY.items()}
+DTYPES: dict[str, DType] = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
+    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
+}  # fmt: skip
+"""The stored type for each name that numpy and torch use."""
+
+
+class _NumpyTypes(dict[DType, np.dtype[Any]]):
+    """Each stored type as numpy's. bfloat16 comes from a library that takes most of a second to import."""
+
+    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+        if dtype == "BF16":
+            import_module("ml_dtypes")
+        return self.setdefault(dtype, np.dtype(next(name for name in DTYPES if DTYPES[name] == dtype)))
+
+
+NUMPY = _NumpyTypes()
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 _thread = threading.local()
@@ -94,7 +96,7 @@ class InMemory(Tensor):
     """A tensor that is an array."""
 
     def __init__(self, array: Array) -> None:
-        self.dtype, self.shape, self._flat = DTYPES[array.dtype], array.shape, array.reshape(-1)
+        self.dtype, self.shape, self._flat = DTYPES[array.dtype.name], array.shape, array.reshape(-1)
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         return self._flat[self.extent(index)]

@@ -8,9 +8,10 @@ from typing import Any
 from registry.errors import InputError, WeightsError
 from registry.values.documents import MIB, canonical, parse_json
 from registry.values.manifest import DType
-from registry.weights.tensor import CHUNK, NUMPY, Array, Tensor, on_all_cores, raw
+from registry.weights.tensor import CHUNK, DTYPES, NUMPY, Array, Tensor, on_all_cores, raw
 
 HEADER_LIMIT = 32 * MIB
+_FLUSHED = 8 * MIB
 
 
 class InFile(Tensor):
@@ -58,7 +59,7 @@ def read_tensors(path: Path) -> dict[str, InFile]:
     for name, entry in header.items():
         try:
             dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if dtype not in NUMPY:
+            if dtype not in DTYPES.values():
                 raise quantised(f"The tensor {name!r} of {path} has the type {dtype!s:.20}")
             if len(shape) > 8 or not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, begin, end)):
                 raise TypeError
@@ -87,9 +88,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     with path.open("wb", buffering=0) as file:
 
         def write(data: memoryview, position: int) -> None:
+            start = position
             while data:
                 written = os.pwrite(file.fileno(), data, position)
                 data, position = data[written:], position + written
+            if hasattr(os, "posix_fadvise") and position // _FLUSHED > start // _FLUSHED > 0:
+                # This starts the disk on what lies behind, so that the final flush has little left to wait for.
+                os.posix_fadvise(file.fileno(), (start // _FLUSHED - 1) * _FLUSHED, _FLUSHED, os.POSIX_FADV_DONTNEED)
 
         write(memoryview(header), 0)
         on_all_cores(lambda job: write(raw(job[0].chunk(job[1])), job[2]), jobs)

@@ -148,12 +148,12 @@ def _with_trained_tokens(config: dict[str, Any], options: dict[str, Any]) -> dic
     """An adapter that trains only some tokens may save no whole embedding, even if they are new ones."""
     trained, size = (
         options.get("trainable_token_indices") or options.get("token_indices") or [],
-        config.get("vocab_size"),
+        config.get("vocab_size", -1),
     )
     numbers = {n for listed in (trained.values() if isinstance(trained, dict) else [trained]) for n in listed}
     while size in numbers:
         size += 1
-    return config | {"vocab_size": size} if numbers and size else config
+    return config | {"vocab_size": size} if numbers and size > 0 else config
 
 
 def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:

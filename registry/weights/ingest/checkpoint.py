@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from registry.errors import WeightsError, gist, some
 from registry.files import read_at_most, read_json
 from registry.weights.reader import FILE_LIMIT
-from registry.weights.tensor import DTYPES, InMemory, Tensor
+from registry.weights.tensor import DTYPES, NUMPY, InMemory, Tensor
 from registry.weights.tensorfile import quantised, read_tensors
 
 File = TypeVar("File")
@@ -182,11 +182,10 @@ def _load_file(path: Path) -> dict[str, Tensor]:
         ) from None
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise WeightsError(f"{path} is not a plain state dict. Save the model with `save_pretrained`.")
-    by_name = {dtype.name: dtype for dtype in DTYPES}
     tensors: dict[str, Tensor] = {}
     for name, value in state.items():
-        if (dtype := by_name.get(str(value.dtype).removeprefix("torch."))) is None:
+        if (dtype := DTYPES.get(str(value.dtype).removeprefix("torch."))) is None:
             raise quantised(f"The tensor {name!r} of {path} has the type {value.dtype}")
         memory = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
-        tensors[name] = InMemory(memory.view(dtype).reshape(value.shape))
+        tensors[name] = InMemory(memory.view(NUMPY[dtype]).reshape(value.shape))
     return tensors

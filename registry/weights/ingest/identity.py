@@ -22,6 +22,7 @@ _VOLATILE = {
     *("is_local", "local_files_only", "special_tokens_map_file", "tokenizer_file", "truncation", "padding"),
 }
 _PROBE = "The 2015 École re-opened,  didn't it?\nYES: <b>東京</b> 3.14"
+_SAMPLED = 7
 _vocabularies: dict[str, str] = {}
 
 
@@ -50,13 +51,12 @@ def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
             raise WeightsError(
                 f"The tensor {label} holds NaN or infinity. The training diverged; use another checkpoint."
             )
-        if reference:
+        if reference and (unchanged or not index):
             other = reference.chunk(index, "reference")
             unchanged = unchanged and np.array_equal(chunk.view("u1"), other.astype(chunk.dtype, copy=False).view("u1"))
-            if floats and index < 4:  # A sample is enough to tell a wrong base.
-                other = other.astype(np.float64)
-                change += float(np.square(values - other).sum())
-                norm += float(np.square(other).sum())
+            if floats and not index:  # A sample is enough to tell a wrong base.
+                other = other[::_SAMPLED].astype(np.float64)
+                change, norm = float(np.square(values[::_SAMPLED] - other).sum()), float(np.square(other).sum())
     stored = Stored(dtype=tensor.dtype, shape=tensor.shape, sha256=sha256.hexdigest(), check=check % (1 << 64))
     return Scan(stored, unchanged, math.sqrt(change / norm) if norm else None)
 

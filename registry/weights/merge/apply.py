@@ -214,6 +214,6 @@ def _sample(state: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def to_torch(array: Array) -> torch.Tensor:
     """A tensor on the array's own memory."""
-    if array.dtype == NUMPY["BF16"]:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("<i2")).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,6 +1,8 @@
 """A merge as a loaded model. Its tensors are computed straight into memory, and nothing is written."""
 
 import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,23 +17,26 @@ from registry.weights.merge.layout import Merge
 from registry.weights.tensor import NUMPY, on_all_cores
 
 
-def load(merge: Merge, device: torch.device) -> Any:
-    """A transformers model, in evaluation mode."""
+def load(merge: Merge, device: torch.device, meanwhile: Callable[[], object] = lambda: None) -> Any:
+    """A transformers model, in evaluation mode. `meanwhile` is called while other threads compute its tensors."""
     if not (cls := model_class(config := config_of(merge))):
         raise WeightsError(
             f"transformers has no class {config.get('architectures')}, and a model's own code is never run. "
             "Save the model and load it yourself."
         )
     fields = {key: value for key, value in config.items() if not key.endswith("_implementation")}
+    with ThreadPoolExecutor(1) as pool:
+        computing = pool.submit(_state, merge)
+        meanwhile()
+        state = computing.result()
     with quietly():
-        state = _state(merge)
         model = cls.from_pretrained(
             None,
             config=cls.config_class.from_dict(fields),
             state_dict=state,
             dtype=getattr(torch, NUMPY[merge.dtype].name),
         )
-    del state
+    del state, computing
     if "generation_config.json" in merge.lead.manifest.files and model.can_generate():
         settings = json.loads(merge.lead.model.file("generation_config.json"))
         model.generation_config = type(model.generation_config).from_dict(settings)
