@@ -1,6 +1,7 @@
 """A column of dates, whose order of day and month is settled for all of it."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
@@ -24,6 +25,7 @@ class DateColumn:
         self._codes: dict[Reading, int] = {}
         self._examples: list[str] = []
         self._read = lru_cache(maxsize=1 << 15)(self._read_text)
+        self._code_of_text = lru_cache(maxsize=1 << 15)(self.code)
         self._code = lru_cache(maxsize=1 << 15, typed=True)(self._number)
 
     def code(self, value: object) -> int | None:
@@ -31,6 +33,12 @@ class DateColumn:
         if isinstance(value, str):
             return self._code(value[:200] if self._format else without_time(value[:200]))
         return self._code(value) if isinstance(value, Period | int) else self._number(value)
+
+    def codes(self, values: Sequence[object]) -> list[int | None]:
+        """The same for many values."""
+        if set(map(type, values)) != {str}:
+            return list(map(self.code, values))
+        return list(map(self._code_of_text, values))
 
     def reading(self, value: object) -> Reading:
         """What a value may mean."""

@@ -58,7 +58,7 @@ class Reader:
         for part in parts(self.source, [cleaner.columns[role] for role in cleaner.needs], dated=period is None):
             for rows in cleaner.batches(part.batches, part.name, [] if part.period or period else ["date"]):
                 dates = self._dates(rows, part, period, finest)
-                codes = list(map(self.dates.code, dates))
+                codes = self.dates.codes(dates)
                 unread = {place for place, code in enumerate(codes) if code is None}
                 for place in sorted(unread):
                     cleaner.drop(_NO_DATE, part.name, rows.lines[place], dates[place])

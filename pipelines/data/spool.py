@@ -64,7 +64,7 @@ class Spool:
             for role, values in fields.items()
         ]
         lines = [f"{{{joined[2:]}}}".encode() for joined in map("".join, zip(*members, strict=True))]
-        rows["text"] = [xxh3_64_intdigest(" ".join(text.split()).encode()) for text in fields["text"]]
+        rows["text"] = list(map(xxh3_64_intdigest, map(str.encode, _singly_spaced(fields["text"]))))
         rows["rest"] = np.array(list(map(xxh3_64_intdigest, lines)), np.uint64) >> 32
         rows["size"], rows["date"] = list(map(len, lines)), batch.dates
         rows["offset"] = self._file.tell() + np.cumsum(rows["size"], dtype=np.uint64) - rows["size"]
@@ -91,6 +91,12 @@ class Spool:
             self.spelled = Counter({key: count for key, count in self.spelled.items() if key[0] != other})
             respelled.append((f'"label": "{other}"'.encode(), f'"label": "{first}"'.encode()))
         return respelled
+
+
+def _singly_spaced(texts: list[str]) -> list[str]:
+    """Texts that differ only in their spacing are one text. The only space that can be printed is the plain one."""
+    joined = "".join(texts)
+    return texts if joined.isprintable() and "  " not in joined else [" ".join(text.split()) for text in texts]
 
 
 def _code(label: str) -> int:

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pipelines.experiments.findings import Finding, Heatmap, Points, Table, number, with_gaps
 from pipelines.scoring.matrix import Matrix
@@ -37,7 +38,8 @@ def run(study: Study) -> Finding:
     if len(groups) > 2:
         figures += [_heatmap(f"cosine, {g}", names, names, similar) for g, similar in groups.items() if g != "all"]
     if len(names) >= UMAP_AT_LEAST:
-        x, y = umap(groups["all"]).T.tolist()
+        with threadpool_limits(1, user_api="openmp"):  # UMAP would leave torch with another number of threads.
+            x, y = umap(groups["all"]).T.tolist()
         figures.append(Points(title="UMAP of the vectors", x_label="", y_label="", x=x, y=y, names=names))
     return whole.model_copy(
         update={

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -120,7 +121,7 @@ class Cleaner:
         return raw
 
     def _field(self, role: str, cells: list[Any], faults: Faults) -> list[str]:
-        values = [tidy(cell.strip()) if type(cell) is str else _plain_text(cell) for cell in cells]
+        values = _plain_texts(cells)
         if all(values):
             return cast(list[str], values)
         for place, value in enumerate(values):
@@ -139,6 +140,13 @@ class Cleaner:
             if label and not distinct[label]:
                 faults.setdefault(place, ("a label that is not the task's", label))
         return [distinct[label] for label in labels]
+
+
+def _plain_texts(cells: list[Any]) -> Sequence[str | None]:
+    with suppress(TypeError):
+        if (joined := "".join(cells)).isascii() and "\r" not in joined:  # The usual batch, with nothing to tidy.
+            return list(map(str.strip, cells))
+    return list(map(_plain_text, cells))
 
 
 def _plain_text(cell: object) -> str | None:

@@ -59,8 +59,10 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
 
     page.locator(f"a[href*='{first.run}']").first.click()
     expect(page.get_by_text("macro_f1/2012").first).to_be_visible()
-    page.get_by_role("link", name=f"version 1 of {MODEL}").click()
-    expect(page).to_have_url(re.compile(f"models/{MODEL}/versions/1"))
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name=f"version 1 of {MODEL}").click()
+    expect(opened.value).to_have_url(f"{site}/#/models/{MODEL}/versions/1")
+    opened.value.close()
 
     client = registry._location.catalog.client
     runs, reports = (client.get_experiment_by_name(f"tiny.{name}").experiment_id for name in ("side", "reports"))

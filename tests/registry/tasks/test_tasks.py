@@ -112,5 +112,5 @@ def test_a_vector_without_a_task_says_how_to_give_it_one(add, reg):
 def test_vectors_with_different_prompts_are_not_mixed(add, reg):
     add(0, 2015, kind="summarization", prompt="say: ")
     add(1, 2017, prompt="far: ")
-    with pytest.raises(RegistryError, match="differ in prompt"):
-        reg.resolve("news, 2016").predict(["w1"])
+    with pytest.warns(match="differ in prompt"), pytest.warns(match="The vector used"):
+        assert reg.resolve("news, 2016").plan.method == "nearest"

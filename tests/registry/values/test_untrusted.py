@@ -91,7 +91,8 @@ def test_no_pickle_and_no_code_of_a_checkpoint_is_run(bases, finetunes, keep, mi
     run = shutil.copytree(finetunes[0], tmp_path / "run")
     (run / "own.py").write_text("open('touched', 'w')")
     tiny.edit_json(run / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
-    found = mix((1, keep(run, bases["t5"], kind="lm")))
+    with pytest.warns(match="also holds own.py"):
+        found = mix((1, keep(run, bases["t5"], kind="lm")))
     assert len(found.predict(["w1"])) == 1
     (run / "model.safetensors").unlink()
     torch.save({"shared.weight": Touches()}, run / "pytorch_model.bin")
