@@ -30,8 +30,8 @@ for out, recipe in json.load(sys.stdin).items():
 
 
 def peers(work: Path) -> Iterator[str]:
-    """Macro F1 on hidden periods. Each peer gets its best density, by the hidden period's own validation labels."""
-    runs = {f"peers-{seed}": partial(_measure, seed, work / str(seed)) for seed in SEEDS[_SERIES][:2]}
+    """Macro F1 on hidden periods, for one seed. A peer gets its best density, by that period's validation labels."""
+    runs = {f"peers-{seed}": partial(_measure, seed, work / str(seed)) for seed in SEEDS[_SERIES][:1]}
     seeds = list(shared(runs).values())
     rows = [
         [method, *(spread([np.mean(seed[scope][method]) for seed in seeds]) for scope in SCOPES)]

@@ -136,7 +136,9 @@ def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -
     if option != NEAREST:
         if option not in options:
             return f"{advice} ({option}), by default: there are too few periods to measure that."
-        return f"{advice} ({option}): that gains {_mean_gain(cases, option)} in {metric} over the closest vector."
+        if (gain := _mean_gain(cases, option)).value < 0:
+            return f"{advice} ({option}), by default: its gain of {gain} in {metric} is no clear loss to the closest."
+        return f"{advice} ({option}): that gains {gain} in {metric} over the closest vector."
     if len(options) == 1:
         return f"{advice}. No merge applies."
     lead = _mean_gain(cases, rival := favourite(cases, options[1:]))

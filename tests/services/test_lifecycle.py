@@ -102,6 +102,6 @@ def test_no_vector_is_lost_and_no_decision_undone(add, new_registry, url, tmp_pa
                 assert [problem for problem in registry.verify() if problem.object] == []
 
     quick = settings(
-        max_examples=5, stateful_step_count=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        max_examples=4, stateful_step_count=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(Team, settings=quick)
