@@ -123,7 +123,7 @@ def model_tags(versions: Iterable[Version]) -> dict[str, str]:
 
 def evidence_tag(evidence: Evidence, compact: bool) -> tuple[str, str]:
     """Some evidence as a tag of its series' model."""
-    summary = "Withdrawn." if evidence.withdraws else evidence.summary[: _LONGEST_TAG - 100]
+    summary = "Withdrawn." if evidence.withdraws else evidence.summary.partition(" That is from")[0][:1000]
     if compact:
         return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
     return f"evidence.{evidence.id}", summary

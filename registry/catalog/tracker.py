@@ -86,16 +86,17 @@ class Tracker:
             self.end(run.info.run_id)
 
     def _experiment(self, name: str) -> str:
-        # Without its kind, MLflow opens an experiment on its pages for tracing.
-        tags = {
-            "mlflow.experimentKind": "custom_model_development",
-            NOTE: "Runs of time-vectors. Each period's current version is under [Models](#/models).",
-        }
         if (found := self.client.get_experiment_by_name(name)) is None:
             # MLflow would record an absolute path, which a moved project loses.
-            return str(self.client.create_experiment(name, None if self.catalog.server else RUNS_URI + name, tags))
+            found = self.client.get_experiment(
+                self.client.create_experiment(name, None if self.catalog.server else RUNS_URI + name)
+            )
         if found.lifecycle_stage != "active":
             self.client.restore_experiment(found.experiment_id)
-        for tag in tags.keys() - found.tags.keys():
-            self.client.set_experiment_tag(found.experiment_id, tag, tags[tag])
+        if NOTE not in found.tags:  # MLflow opens an experiment on its pages for tracing, which lead to neither.
+            runs = f"#/experiments/{found.experiment_id}/runs"
+            text = (
+                f"Time vectors: see this experiment's [runs]({runs}), and the [models](#/models) with their versions."
+            )
+            self.client.set_experiment_tag(found.experiment_id, NOTE, text)
         return str(found.experiment_id)

@@ -11,7 +11,7 @@ from registry import Registry
 from tests import projects, tiny
 
 pytestmark = pytest.mark.services
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 MODEL = "tiny.side.bert"
 
 
@@ -48,7 +48,9 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
             expect(link).to_have_count(count)
 
     link.click()
-    expect(page.get_by_text("That is from a backtest of the future")).to_be_visible()
+    expect(
+        page.get_by_role("row").filter(has_text="backtest of the future").filter(has_text="Average the recent")
+    ).to_be_visible()
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
     expect(row).to_contain_text(re.compile(r"2012, \d+\.\d macro_f1, retired"))
     assert row.bounding_box()["height"] < 200
@@ -70,11 +72,13 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
     assert [file.path for run in found for file in client.list_artifacts(run.info.run_id)] == ["finetune.json"]
     page.goto(f"{site}/#/experiments/{runs}")
     page.reload()
+    expect(page.get_by_role("link", name="models", exact=True)).to_have_attribute("href", "#/models")
+    page.goto(f"{site}/{page.get_by_role('link', name='runs', exact=True).get_attribute('href')}")
     expect(page.get_by_role("link", name="backtest future")).to_be_visible()
 
     (report,) = client.search_runs([reports])
     page.goto(f"{site}/#/experiments/{reports}/runs/{report.info.run_id}/artifacts/report.html")
-    frame = page.frame_locator("iframe.html-iframe")
+    frame = page.frame_locator("iframe.mlflow-html-iframe")
     frame.get_by_role("link", name="Terms").click()
     expect(frame.get_by_role("heading", name="Terms")).to_be_in_viewport()
 

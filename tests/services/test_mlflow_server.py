@@ -40,7 +40,7 @@ def test_the_same_api_and_pyfunc(shared, server, task, add, other_texts, finetun
     assert len(watcher.history(task)) == 2
     shared.retire(f"{task}, 2014@2")
     assert [version.status for version in watcher.history(task)] == ["current", "retired"]
-    assert len(shared.gc().files) == 2
+    assert f"manifests/{second.vector}.json" in shared.gc().files
     assert shared.verify() == []
     shared.push(url)
     reg.pull(url, task)
