@@ -69,6 +69,7 @@ class MlflowCatalog(Catalog):
             return last[2]
         if not fresh and any(reading.outdates_ledger for reading in readings):
             self._mirror_if_possible(tasks)
+            readings, troubles = self._read(tasks, fresh)
         index = Index(
             versions=tuple(sorted((v for r in readings for v in r.index.versions), key=lambda v: v.number or 0)),
             evidence=tuple(reference for reading in readings for reference in reading.index.evidence),

@@ -4,8 +4,10 @@ import io
 import json
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -88,9 +90,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
         else:
             usual(message, category, *where, **named)
 
-    # As an exception, so that unfinished files are removed and locks are given back.
-    on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with warnings.catch_warnings():
+    with _exiting_on_sigterm(), warnings.catch_warnings():
         warnings.simplefilter("default", RegistryWarning)
         warnings.showwarning = show
         try:
@@ -98,5 +98,13 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
         except (RegistryError, OSError) as error:
             say(f"Error: {error}")
             sys.exit(1)
-        finally:
-            signal.signal(signal.SIGTERM, on_term)
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """As an exception, so that unfinished files are removed and locks are given back. Only the main thread can ask."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            undo.callback(signal.signal, signal.SIGTERM, before)
+        yield
