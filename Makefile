@@ -14,7 +14,7 @@ test: .venv/dev
 	"$(BIN)/pytest" -n 2 --dist worksteal
 
 test-services: .venv/dev
-	"$(BIN)/pytest" -n 2 --dist loadfile -m services
+	"$(BIN)/pytest" -n 2 --dist loadgroup -m services
 
 test-gpu:
 	"$(TEST_PYTHON)" -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"

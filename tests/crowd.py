@@ -39,6 +39,8 @@ def fill(uri):
     with sqlalchemy.create_engine(uri).begin() as connection:
         for table, values in rows.items():
             connection.execute(sqlalchemy.insert(getattr(models, f"Sql{table}")), values)
+        # A database that had grown to this size would know it. One that does not takes minutes to list it.
+        connection.execute(sqlalchemy.text("ANALYZE"))
 
 
 def planning_seconds(registry):

@@ -8,6 +8,7 @@ import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
+import mlflow
 import pytest
 from huggingface_hub import constants
 
@@ -55,6 +56,8 @@ def demo(_demo, tmp_path, monkeypatch):
     """The working directory, as `make demo` leaves it."""
     shutil.copytree(_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    yield
+    mlflow.set_tracking_uri(None)  # A page sets it for the whole process.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

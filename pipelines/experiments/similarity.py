@@ -38,8 +38,7 @@ def run(study: Study) -> Finding:
     if len(groups) > 2:
         figures += [_heatmap(f"cosine, {g}", names, names, similar) for g, similar in groups.items() if g != "all"]
     if len(names) >= UMAP_AT_LEAST:
-        with threadpool_limits(1, user_api="openmp"):  # UMAP would leave torch with another number of threads.
-            x, y = umap(groups["all"]).T.tolist()
+        x, y = umap(groups["all"]).T.tolist()
         figures.append(Points(title="UMAP of the vectors", x_label="", y_label="", x=x, y=y, names=names))
     return whole.model_copy(
         update={
@@ -89,7 +88,8 @@ def umap(similar: Array) -> Array:
 
     distances = np.maximum(1 - np.nan_to_num(similar), 0)
     neighbours = min(15, max(3, len(similar) // 3))
-    with warnings.catch_warnings():
+    # Unlimited, UMAP would leave torch with another number of threads, and so change its later results.
+    with threadpool_limits(1, user_api="openmp"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of the inverse transform and of threads, neither of which is used.
         return np.asarray(
             UMAP(neighbours, metric="precomputed", init="random", random_state=0).fit_transform(distances)

@@ -1,4 +1,7 @@
-"""Real servers on loopback. One that is not installed fails its tests; nothing is skipped."""
+"""Real servers on loopback. One that is not installed fails its tests; nothing is skipped.
+
+The tests are in two groups of about equal length, one for each core.
+"""
 
 import os
 import shutil

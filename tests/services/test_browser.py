@@ -10,7 +10,7 @@ from benchmarks.servers import free_port, running
 from registry import Registry
 from tests import projects, tiny
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
 expect.set_options(timeout=30_000)
 MODEL = "tiny.side.bert"
 

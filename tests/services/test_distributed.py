@@ -21,6 +21,7 @@ WAYS = {
 
 @pytest.mark.gpu
 @pytest.mark.services
+@pytest.mark.xdist_group("processes")
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each process needs a GPU of its own")
 @pytest.mark.skipif(not cluster.can_isolate(), reason="a network namespace cannot be made here")
 @pytest.mark.parametrize("way", WAYS)

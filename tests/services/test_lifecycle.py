@@ -11,7 +11,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from registry import Registry
 
-pytestmark = [pytest.mark.services, pytest.mark.filterwarnings("ignore:MLflow has lost the latest state")]
+pytestmark = [
+    pytest.mark.services,
+    pytest.mark.xdist_group("processes"),
+    pytest.mark.filterwarnings("ignore:MLflow has lost the latest state"),
+]
 CLONES, PERIODS, RUNS = st.sampled_from("ab"), st.sampled_from(["2015", "2016"]), st.integers(0, 2)
 
 

@@ -10,7 +10,7 @@ from registry import Registry, RegistryError
 from registry.store import lease
 from tests import crowd, processes, projects, tiny
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
 
 
 @pytest.fixture

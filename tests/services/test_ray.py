@@ -16,7 +16,7 @@ from registry import Registry
 from registry.store.s3 import Bucket
 from tests import projects
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("processes")]
 
 
 def fields(base):

@@ -11,7 +11,7 @@ from registry import Registry, RegistryError, RegistryWarning
 from registry.errors import ConflictError
 from tests import processes, projects, tiny
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
 
 
 def state(registry):

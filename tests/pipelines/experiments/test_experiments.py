@@ -66,12 +66,13 @@ def test_similarity(project):
 
 
 @pytest.mark.filterwarnings("ignore::ImportWarning")
-def test_umap_keeps_clusters_apart(monkeypatch):
+def test_umap_keeps_clusters_apart_and_leaves_torch_its_threads(monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling takes far longer than these few points do.
-    groups = np.arange(12) // 6
+    groups, threads = np.arange(12) // 6, torch.get_num_threads()
     points = similarity.umap(np.where(np.equal.outer(groups, groups), 0.9, 0.1) + 0.1 * np.eye(12))
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
     assert distances[:6, :6].mean() < distances[:6, 6:].mean()
+    assert torch.get_num_threads() == threads
 
 
 def test_interpolation_chooses_on_validation_and_reports_on_test(project):
