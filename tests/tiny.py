@@ -171,12 +171,12 @@ ENCODERS = {
 }
 
 
-def save_encoder(kind, folder):
+def save_encoder(kind, folder, **more):
     """Its weights are large enough for a frozen body to tell the words apart."""
     name, own = ENCODERS[kind]
     cls, sizes = getattr(transformers, name), {"hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.1}
     torch.manual_seed(0)
-    cls(cls.config_class(**_SPECIAL | _SIZES | sizes | own)).save_pretrained(folder)
+    cls(cls.config_class(**_SPECIAL | _SIZES | sizes | own | more)).save_pretrained(folder)
     words = tokenizer()
     template = processors.TemplateProcessing(single="</s> $A </s>", special_tokens=[("</s>", 1)])
     words.backend_tokenizer.post_processor = template

@@ -55,18 +55,8 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
     check_can_do(task.kind, config, task.base.model)
     if not is_encoder(config):
         return task
-    # Wider models need smaller steps. The rates are those that suit MiniLM, whose width is 384.
-    rate = min(1, 384 / int(config.get("hidden_size") or config.get("dim") or 768))
-    defaults = {
-        "lora": {"dropout": 0},
-        "epochs": 2,
-        "batch_size": 16,
-        "accumulation": 1,
-        "learning_rate": rate * (3e-3 if task.training.method == "lora" else 1e-4),
-        "head_learning_rate": rate * 1e-2,
-        "dropout": False,
-        "balance": True,
-    }
+    defaults = {"lora": {"dropout": 0}, "batch_size": 16, "accumulation": 1, "dropout": False, "balance": True}
+    defaults |= _pace(int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora")
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
     return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
 
@@ -80,6 +70,13 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
     snapshot = files[0].parent
     revision = snapshot.name if snapshot.parent.name == "snapshots" else None
     write_json(folder / ORIGIN, {"model": base.model, "revision": revision})
+
+
+def _pace(width: int, lora: bool) -> dict[str, Any]:
+    """Epochs and learning rates. Under the fast head that suits MiniLM, a wider encoder gives every text one answer."""
+    if width <= 384:
+        return {"epochs": 2, "learning_rate": 3e-3 if lora else 1e-4, "head_learning_rate": 1e-2}
+    return {"epochs": 4, "learning_rate": min(1, 768 / width) * (1e-3 if lora else 1e-4)}
 
 
 def _named_as_generator(config: dict[str, Any]) -> bool:

@@ -43,7 +43,7 @@ class Learner:
         # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
         torch.manual_seed(training.seed)
         if spec and is_encoder(config):
-            model, head = load_classifier(base, self.device, dtype, spec.labels)
+            model, head = load_classifier(base, self.device, dtype, spec.labels, bool(training.head_learning_rate))
             tokenizer.model_max_length = min(
                 spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
             )

@@ -25,9 +25,9 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def load_classifier(
-    base: Path, device: torch.device, dtype: torch.dtype, labels: Sequence[str]
+    base: Path, device: torch.device, dtype: torch.dtype, labels: Sequence[str], zeroed: bool
 ) -> tuple[Any, list[str]]:
-    """An encoder with a new head, and the names of its new modules. The last, which gives the logits, is zero."""
+    """An encoder with a new head, and the names of its new modules. The last gives the logits, and may be `zeroed`."""
     from transformers import AutoModelForSequenceClassification
 
     model, loading = _load(
@@ -42,7 +42,7 @@ def load_classifier(
     )
     model.config.architectures = [type(model).__name__]
     output = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)][-1]
-    for parameter in model.get_submodule(output).parameters():
+    for parameter in model.get_submodule(output).parameters() if zeroed else ():
         torch.nn.init.zeros_(parameter)
     return model, [*sorted({key.rpartition(".")[0] for key in loading["missing_keys"]} - {output}), output]
 

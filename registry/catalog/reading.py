@@ -50,8 +50,12 @@ class Reading:
         """Whether MLflow lists something that the ledger lacks."""
         if self.behind or not self.listed.versions:
             return False
-        changes = self._remembered.following(self.listed).changes_since(self._remembered.index)
-        return bool(changes.versions or changes.evidence) or spelling.changes_of(self.model) > self._remembered.changes
+        if not self.ledger or spelling.changes_of(self.model) > self.ledger.changes:
+            return True
+        if self.listed == self.ledger.index:
+            return False
+        changes = self.ledger.following(self.listed).changes_since(self.ledger.index)
+        return bool(changes.versions or changes.evidence)
 
     @cached_property
     def troubles(self) -> list[Trouble]:

@@ -1,6 +1,6 @@
 """Real servers on loopback. One that is not installed fails its tests; nothing is skipped.
 
-The tests are in two groups of about equal length, one for each core.
+The tests are in two groups, one for each core.
 """
 
 import os
@@ -16,6 +16,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from benchmarks.servers import free_port, running, seaweedfs, wait_for
+from registry import Registry
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +71,14 @@ def server(s3, tmp_path_factory):
         command += ["--host", "127.0.0.1", "--port", port, "--workers", 1]
         with running(command, folder / "log", f"http://127.0.0.1:{port}/health", cwd=folder, env=environment):
             yield f"http://127.0.0.1:{port}", database
+
+
+@pytest.fixture
+def shared(server, url, monkeypatch):
+    """The registry on that server."""
+    monkeypatch.setenv("TVEC_STORE", "s3://team/shared-store")
+    monkeypatch.setenv("TVEC_REGISTRY", server[0])
+    return Registry()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from registry import Registry
 
 pytestmark = [
     pytest.mark.services,
-    pytest.mark.xdist_group("processes"),
+    pytest.mark.xdist_group("servers"),
     pytest.mark.filterwarnings("ignore:MLflow has lost the latest state"),
 ]
 CLONES, PERIODS, RUNS = st.sampled_from("ab"), st.sampled_from(["2015", "2016"]), st.integers(0, 2)

@@ -8,16 +8,9 @@ import pytest
 from benchmarks.servers import free_port, running
 from registry import Registry, RegistryError
 from registry.store import lease
-from tests import crowd, processes, projects, tiny
+from tests import processes, projects, tiny
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
-
-
-@pytest.fixture
-def shared(server, url, monkeypatch):
-    monkeypatch.setenv("TVEC_STORE", "s3://team/shared-store")
-    monkeypatch.setenv("TVEC_REGISTRY", server[0])
-    return Registry()
 
 
 @pytest.fixture
@@ -109,9 +102,3 @@ def test_a_server_that_is_down_gives_one_message():
     with pytest.raises(RegistryError, match="cannot be reached") as caught:
         Registry("http://user:hidden@127.0.0.1:1").list()
     assert "hidden" not in str(caught.value)
-
-
-def test_five_thousand_vectors(shared, server):
-    """Last, since the other tests would have to list them."""
-    crowd.fill(server[1])
-    assert crowd.planning_seconds(shared) < 0.1

@@ -14,7 +14,7 @@ from registry.store import objects
 from registry.store.s3 import Bucket
 from tests import tiny
 
-pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("processes")]
 
 
 @pytest.fixture

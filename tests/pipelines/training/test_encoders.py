@@ -26,6 +26,17 @@ def test_it_learns_and_its_probabilities_are_those_of_the_pipeline(kind, method,
         assert ours == pytest.approx({answer["label"]: answer["score"] for answer in wanted}, abs=1e-5)
 
 
+def test_a_wide_encoder_learns_by_default_from_a_random_head_that_its_periods_share(reg, tmp_path):
+    base = tiny.save_encoder("distilbert", tmp_path / "wide", hidden_size=400, initializer_range=0.02)
+    pipelines.train(ROWS, task="side", base=base, training={"start": "base", "precision": "fp32"})
+    assert reg.resolve("side, 2013").predict(TEXTS) == [row["label"] for row in UNSEEN]
+    scaled = [reg.resolve("side", year, method="scale", coefficients=[0.0]) for year in (2011, 2014)]
+    assert [found.plan.terms[0].period for found in scaled] == ["2012", "2013"]
+    first, second = (found.model.classifier.weight for found in scaled)
+    assert torch.equal(first, second)
+    assert first.abs().min() > 0
+
+
 def test_a_head_is_scaled_from_where_all_heads_started(chain):
     whole = chain.resolve("side, 2015").model.state_dict()
     half = chain.resolve("side, 2017", method="scale", coefficients=[0.5]).model.state_dict()
