@@ -174,11 +174,15 @@ def check(
 
 
 def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
-    """The range is the sampling error of both samples, widened by half of the change, which confidence may misjudge."""
+    """The range is the sampling error of both samples, widened by what confidence may misjudge.
+
+    It allows for half of the change, and for twice the fall: a model can stay sure of answers that have become wrong.
+    """
     assert before.accuracy is not None
     change, right = after.confidence - before.confidence, min(max(before.accuracy, 5), 95)
-    margin = 1.96 * math.sqrt(right * (100 - right) * (1 / before.rows + 1 / after.rows)) + abs(change) / 2
-    return Estimate(*(min(max(before.accuracy + change + side * margin, 0), 100) for side in (0, -1, 1)))
+    noise = 1.96 * math.sqrt(right * (100 - right) * (1 / before.rows + 1 / after.rows))
+    changes = (change, min(change / 2, 2 * change) - noise, change + abs(change) / 2 + noise)
+    return Estimate(*(min(max(before.accuracy + each, 0), 100) for each in changes))
 
 
 def labels_bought(evidence: Sequence[Evidence]) -> str | None:

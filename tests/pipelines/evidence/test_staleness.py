@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import pipelines
+from pipelines.evidence.staleness import estimated_accuracy
+from pipelines.training.profile import Profile
 from registry import RegistryError
 from tests import tiny
 
@@ -41,6 +43,13 @@ def test_it_tells_text_that_the_model_can_read_from_text_that_it_cannot(unsure, 
     file = tiny.write_jsonl(Path("new.jsonl"), rows)
     limits = ([], ["--max-drop", 10], ["--max-drop", 90])
     assert [tvec("check", "side", "--data", file, *limit).code for limit in limits] == [0, 3, 0]
+
+
+@pytest.mark.parametrize(("confidence", "wanted"), [(70, (70, 60, 75)), (90, (90, 85, 95)), (20, (20, 0, 50))])
+def test_the_range_allows_for_twice_the_fall_in_confidence(confidence, wanted):
+    before = Profile(rows=10**9, words=(), accuracy=80, confidence=80)
+    after = Profile(rows=10**9, words=(), confidence=confidence)
+    assert tuple(estimated_accuracy(before, after)) == pytest.approx(wanted, abs=0.01)
 
 
 def test_it_sees_the_text_and_the_labels_shares_move(chain):
