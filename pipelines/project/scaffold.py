@@ -72,8 +72,9 @@ def dvc(root: Path, *arguments: str, capture: bool = False) -> str:
 
 
 def _start_dvc(root: Path) -> None:
-    above = [(folder / ".git").exists() for folder in (root.resolve(), *root.resolve().parents)]
-    if not any(above):
+    """DVC needs a git repository that tracks the folder. Where there is none, the project gets its own."""
+    # The status is 0 in a folder that git ignores, 1 in one that it tracks, and 128 outside any repository.
+    if subprocess.run(["git", "check-ignore", ".dvc"], cwd=root, capture_output=True, check=False).returncode != 1:
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
-    dvc(root, "init", "--quiet", *(["--subdir"] if any(above) and not above[0] else []), capture=True)
+    dvc(root, "init", *([] if (root / ".git").exists() else ["--subdir"]), capture=True)
     (root / ".dvc" / "config").write_text(_DVC_CONFIG)
