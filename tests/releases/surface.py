@@ -1,14 +1,18 @@
 """Describes what programs can depend on: Python signatures, commands and flags, and the keys of JSON output."""
 
 import inspect
+import json
 import re
+import tarfile
+from pathlib import Path
 
 import typer
 
+import pipelines
 import registry
 from pipelines.cli import main
 
-SESSION = [
+FIRST_SESSION = [
     ["list"],
     ["history"],
     ["show", "side, 2012"],
@@ -30,7 +34,34 @@ SESSION = [
     ["tune", "lm, 2015", "--data", "data.jsonl", "--budget", "2", "--rows", "20"],
     ["report"],
 ]
-"""Commands to run with `--json`, in order, in the released project."""
+SECOND_SESSION = [
+    ["history"],
+    ["show", "side, 2013"],
+    ["show", "side, today"],
+    ["evidence"],
+    ["score", "side, 2014", "--data", "new.jsonl", "--against", "side, 2012"],
+    ["check", "side", "--data", "new.jsonl"],
+    ["export", "side", "--out", "exported", "--adapter"],
+    ["backtest", "side", "--rows", "8"],
+    ["tune", "side, 2016", "--data", "new.jsonl", "--budget", "2", "--rows", "20"],
+    ["compact", "desk", "--data", "desk.jsonl", "--date", "when", "--text", "body", "--size", "0.9"],
+    ["withdraw", "side"],
+    ["recover"],
+    ["init", "fresh", "--data", "data.jsonl", "--base", "base"],
+]
+SESSIONS = {"8828e55": FIRST_SESSION, "108fb9e": SECOND_SESSION}
+"""For each release, commands to run with `--json`, in order, in the project that it wrote."""
+
+
+def pinned(release, name):
+    """A release's `surface`, or the `answers` that its registry gave."""
+    return json.loads((Path(__file__).parent / release / f"{name}.json").read_text())
+
+
+def unpack(release, folder):
+    """Write the project that a release made. The second's has what it pushed to S3, under `bucket/`."""
+    with tarfile.open(Path(__file__).parent / release / "project.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
 
 
 def functions():
@@ -49,7 +80,7 @@ def functions():
             members = dict.fromkeys(getattr(owner, "model_fields", ())) | vars(owner)
             found |= {f"{name}.{n}": parameters(m) for n, m in members.items() if not n.startswith(("_", "model_"))}
     found["Registry"] = parameters(registry.Registry.__init__)
-    return found
+    return found | {f"pipelines.{name}": parameters(getattr(pipelines, name)) for name in pipelines.__all__}
 
 
 def commands(monkeypatch):

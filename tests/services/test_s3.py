@@ -10,6 +10,7 @@ import pytest
 from registry import Registry, RegistryError, RegistryWarning
 from registry.errors import ConflictError
 from tests import processes, projects, tiny
+from tests.releases import surface
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
 
@@ -240,3 +241,16 @@ def test_a_fresh_clone_pulls_from_dvc_and_trains_nothing(bases, url, tmp_path):
     projects.dvc(clone, "pull")
     assert projects.repro(clone) == ["configure", "register"]
     assert state(Registry(clone / "mlruns")) == state(Registry(first / "mlruns")) != []
+
+
+@pytest.mark.filterwarnings("ignore:The (newest )?vector used")
+def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(s3, url, reg, tmp_path):
+    surface.unpack("108fb9e", tmp_path / "old")
+    for path in filter(Path.is_file, (bucket := tmp_path / "old/bucket").rglob("*")):
+        s3.upload_file(str(path), "team", f"{url.rpartition('/')[2]}/{path.relative_to(bucket)}")
+    answers = surface.pinned("108fb9e", "answers")
+    reg.pull(url)
+    assert state(reg) == sorted((v["period"], v["vector"], v["status"]) for v in answers["history"])
+    for where in (Registry(url), reg):
+        assert {query: where.resolve(query).plan.to_dict() for query in answers["plans"]} == answers["plans"]
+        assert where.verify() == []
