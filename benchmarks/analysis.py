@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import advisories, dense_finetune, lora_finetunes, process, seconds, t5_small
 from registry import Registry
-from registry.interface import Drafts, backend_of
+from registry.api import backend_of
+from registry.weights.ingest.draft import Drafts
 
 _COSINES = """
 import sys
@@ -65,7 +66,7 @@ def _outside_forward(registry: Registry, cache: Path) -> float:
 
     scorer, sample, marks = Scorer(Drafts(backend_of(registry).objects), cache), Sample(advisories(160)), []
     first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
-    model = scorer.runner(first).model
+    model = scorer.model(first).runner.model
     model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
     model.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
     whole = seconds(lambda: scorer.counts([Trial(plan, SPEC, sample, "fp32") for plan in plans]))

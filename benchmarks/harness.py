@@ -72,9 +72,9 @@ def t5_small() -> Path:
 
 def advisories(count: int) -> list[dict[str, str]]:
     """Real texts, with the spread of lengths that real texts have."""
-    from pipelines.data.rows import Reader
-    from pipelines.data.settings import Data
-    from pipelines.data.sources import Source
+    from registry.rows.reader import Reader
+    from registry.rows.settings import Data
+    from registry.rows.sources import Source
 
     return [row.fields for row in islice(Reader(Source(Data(builtin="cve")), ["label"], labels=LABELS).rows(), count)]
 

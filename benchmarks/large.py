@@ -46,7 +46,7 @@ def billion(work: Path) -> Iterator[str]:
 def _train(work: Path) -> str:
     from pipelines.project.params import Training
     from pipelines.training.learner import Learner
-    from registry.tasks.runner import Example
+    from registry.tasks.base import Example
 
     learner, took = Learner(work / "base", Training(precision="bf16", gradient_checkpointing=True)), 0.0
     for year in (2015, 2020):
@@ -58,7 +58,8 @@ def _train(work: Path) -> str:
 def _score(work: Path) -> str:
     from pipelines.data.samples import Sample
     from pipelines.scoring.scorer import Scorer, Trial
-    from registry.interface import Drafts, backend_of
+    from registry.api import backend_of
+    from registry.weights.ingest.draft import Drafts
 
     registry = Registry(work / "mlruns")
     registry.add(work / "ft-{period}", task="lm")

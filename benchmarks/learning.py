@@ -14,15 +14,16 @@ import torch
 import pipelines
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
 from benchmarks.servers import running
-from pipelines.data.rows import Reader
-from pipelines.data.settings import Data
-from pipelines.data.sources import Source
 from pipelines.project.params import Precision, Training
 from pipelines.training.learner import Learner
 from pipelines.training.precision import autocast, uses_bf16
 from registry import Registry
-from registry.tasks import classification
-from registry.tasks.runner import Example, Runner
+from registry.rows.reader import Reader
+from registry.rows.settings import Data
+from registry.rows.sources import Source
+from registry.tasks.base import Example
+from registry.tasks.model import TaskModel
+from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
@@ -47,8 +48,8 @@ def training(work: Path) -> Iterator[str]:
 
     rows = advisories(_STEPS * _BATCH)
     for method in ("lora", "full"):
-        learner = Learner(t5_small(), Training.model_validate({"method": method}))
-        examples = classification.examples(learner.runner, SPEC, rows)
+        learner = Learner(t5_small(), Training.model_validate({"method": method}), SPEC)
+        examples = learner.model.kind.examples(learner.model, rows)
         learner.step(examples[:2], 8e-4)
         model = load_t5()
         if method == "lora":
@@ -65,8 +66,8 @@ def training(work: Path) -> Iterator[str]:
 
 def scoring(work: Path) -> Iterator[str]:
     """The model is trained first, so that `generate` stops as soon as it has written a label."""
-    rows, learner = advisories(256), Learner(t5_small(), Training(dropout=False))
-    examples = classification.examples(learner.runner, SPEC, rows)
+    rows, learner = advisories(256), Learner(t5_small(), Training(dropout=False), SPEC)
+    examples = learner.model.kind.examples(learner.model, rows)
     _train(learner, examples[96:], 4, 3e-3)
     learner.save(work / "run", str(t5_small()), None)
     registry = Registry(work / "mlruns")
@@ -76,9 +77,9 @@ def scoring(work: Path) -> Iterator[str]:
     precisions: tuple[Precision, ...] = ("fp32", "bf16") if uses_bf16("auto") else ("fp32",)
     for precision in precisions:
         with torch.no_grad(), autocast(precision):
-            classification.measure(runner, SPEC, rows[:8])
+            TaskModel(runner, SPEC).measure(rows[:8])
             ours, *stock = in_turns(
-                partial(seconds, partial(classification.measure, runner, SPEC, rows[:96])),
+                partial(seconds, partial(TaskModel(runner, SPEC).measure, rows[:96])),
                 *(partial(seconds, partial(_generate, runner, examples[:96], size)) for size in _GENERATED),
                 rounds=3,
             )

@@ -120,16 +120,15 @@ def load(work: Path) -> Iterator[str]:
     """From a plan of two t5-small vectors to a first prediction, beside `from_pretrained` on its export."""
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    from registry.tasks.loading import predict
-    from registry.tasks.runner import Runner
+    from registry.tasks.model import TaskModel
 
     def ours(name: str) -> None:
         Registry(work / name).resolve("news, 2018").predict(texts)
 
     def theirs(folder: Path, spec: Any) -> None:
-        predict(
-            Runner(AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)), spec, texts
-        )
+        TaskModel.of(
+            AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder), spec
+        ).predict(texts)
 
     texts, years = [advisories(1)[0]["text"]], (2015, 2020)
     runs = {

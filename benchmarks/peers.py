@@ -13,10 +13,11 @@ import numpy as np
 from benchmarks.harness import mergekit
 from benchmarks.quality import SCOPES, SEEDS, shared, spread, study_for, trainer_for
 from pipelines.evidence.cases import INTERPOLATE, RECENT, Case, cases_of
-from pipelines.scoring.study import Terms, alone
+from pipelines.scoring.series import Terms, alone
 from pipelines.training.trainer import Trainer
-from registry.interface import Resolved, draft_vector
+from registry.resolved import Resolved
 from registry.values.display import table
+from registry.weights.ingest.draft import draft_vector
 
 _SERIES = "cve-minilm"
 _DENSITIES = {"ties": (0.5, 0.8), "dare_linear": (0.5, 0.9), "slerp": (1,)}

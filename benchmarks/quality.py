@@ -18,29 +18,32 @@ from filelock import FileLock, Timeout
 
 from benchmarks.harness import HOME
 from pipelines.data.samples import Splits
-from pipelines.data.sources import Source
 from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
 from pipelines.evidence.staleness import estimated_accuracy
 from pipelines.project.bases import fetch_base, is_encoder, settled
-from pipelines.project.defaults import ENCODER, GENERATOR, new_task
+from pipelines.project.defaults import default_keys
 from pipelines.project.params import Task, overlaid
 from pipelines.project.splitting import split_task
+from pipelines.scoring.profile import profile_of
 from pipelines.scoring.scorer import Scorer
-from pipelines.scoring.study import Study, Terms, alone
-from pipelines.training.profile import Profile, profile_of
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.files import read_json, write_json
-from registry.interface import config_of
 from registry.planning import planner, rules
 from registry.planning.query import Query
+from registry.rows.sources import Source
+from registry.tasks import kind
 from registry.values.display import table
 from registry.values.evidence import Evidence, Scope
 from registry.values.index import Index
 from registry.values.plan import Method, Plan
 from registry.values.timeline import Timeline
+from registry.weights.ingest.checkpoint import config_of
 
 FOLDER = HOME / "quality"
+ENCODER, GENERATOR = (kind(name).default_base for name in ("classification", "lm"))
 _WEAKNESSES = {
     "CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure",
     "CWE-89": "database", "CWE-22": "path", "CWE-352": "request", "CWE-287": "login",
@@ -117,7 +120,7 @@ def spread(values: list[Any]) -> str | None:
 def trainer_for(name: str, seed: int, **training: object) -> Trainer:
     """A series with a new project's defaults, its data split and its base fetched."""
     config = config_of(SERIES[name]["base"])
-    fields = overlaid(new_task(SERIES[name]["kind"], is_encoder(config)), SERIES[name])
+    fields = overlaid(default_keys(kind(SERIES[name]["kind"]), is_encoder(config)), SERIES[name])
     fields = overlaid(fields, {"name": name, "domain": "bench", "training": {"seed": seed, **training}})
     task, folder = settled(Task.model_validate(fields), config), FOLDER / name
     with FileLock(FOLDER / f"{name}.lock"):
@@ -131,10 +134,10 @@ def trainer_for(name: str, seed: int, **training: object) -> Trainer:
 
 def study_for(trainer: Trainer) -> Study:
     """Train the series, as far as that is still to do."""
-    done = trainer.all(lambda job: trainer.read(trainer.train(job)))
+    done = trainer.all()
     vectors = Timeline.of(finetune.versions[0] for finetune in done.values())
     scorer, periods = Scorer(trainer.drafts, FOLDER / "scores"), [version.span for version in vectors]
-    return Study(vectors, Timeline(), trainer.spec, scorer, Splits(trainer.splits), periods, trainer.task)
+    return Study(vectors, Timeline(), trainer.spec, scorer, trainer.task, Splits(trainer.splits), periods)
 
 
 def from_the_base(trainer: Trainer, study: Study) -> Timeline:
@@ -161,7 +164,7 @@ def _measure(name: str, seed: int) -> dict[str, Any]:
                 scores[model].append(float(case.test(terms)[0]))
             result["chosen"].append(f"{scope}: {plan.method}")
         result[scope] = scores
-    return result | {"staleness": list(_staleness(study)) if study.spec.kind == "classification" else []}
+    return result | {"staleness": list(_staleness(study)) if study.spec.labels else []}
 
 
 def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
@@ -186,10 +189,9 @@ def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
 def _staleness(study: Study) -> Iterator[list[float]]:
     """For each vector and later period: its own accuracy, its accuracy there, and the estimate with its range."""
     for number, version in enumerate(study.vectors):
-        before = Profile(**version.lineage["profile"])
+        before = profile_of(study, alone(version), [study.sample(version.period, s) for s in ("validation", "test")])
         for later in study.vectors[number + 1 :]:
-            runner, rows = study.scorer.runner(study.plan(alone(version))), study.sample(later.period, "test").rows
-            after = profile_of(runner, study.spec, rows, before.temperature)
+            after = profile_of(study, alone(version), [study.sample(later.period, "test")], before.temperature)
             yield [before.accuracy or 0, after.accuracy or 0, *estimated_accuracy(before, after)]
 
 

@@ -30,12 +30,13 @@ def _inside(work: Path, base: str) -> None:
     from pipelines.project.dvcfile import to_yaml
     from pipelines.project.layout import Project
     from pipelines.scoring.scorer import Scorer, Trial
-    from pipelines.scoring.study import Study, alone
+    from pipelines.scoring.series import alone
+    from pipelines.scoring.study import Study
     from pipelines.stages import prepare
     from pipelines.stages.train import train
     from pipelines.training.jobs import read_run
-    from registry.interface import Drafts
     from registry.tables.write import write_table
+    from registry.weights.ingest.draft import Drafts
 
     torch.set_num_threads(1)  # As a task has.
     project, years = Project(work / "project"), [str(year) for year in range(2012, 2017)]

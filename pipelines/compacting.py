@@ -1,34 +1,32 @@
 """Derive a compact form of each dense vector, and make it current if its score holds."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from tqdm import tqdm
 
-from pipelines.data.rows import Reader
 from pipelines.data.samples import Sample
-from pipelines.data.sources import Source
 from pipelines.evidence.inputs import labels_of
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.scoring.series import SeriesScorer, Terms, alone
+from registry.backend import Backend
 from registry.errors import InputError, WeightsError, some, warn
-from registry.interface import Backend, Draft, compact
+from registry.operations.register import Arrival
 from registry.planning.rules import term
-from registry.tasks import Row
+from registry.rows.sampling import ANY_TIME, rows_by_date, sampled
+from registry.rows.sources import Source
 from registry.tasks.bootstrap import Estimate
 from registry.values.display import Result
-from registry.values.documents import digest
-from registry.values.index import Index
-from registry.values.period import Period
 from registry.values.version import Version, now
+from registry.weights import compact
+from registry.weights.ingest.draft import Draft
 
 LEAST_ROWS = 20
-_ANY_TIME = Period.parse("1000-2999")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CompactedPeriod:
     """One vector, made compact. Losses are in percent of the exact score."""
 
     period: str
@@ -49,7 +47,7 @@ class Compaction(Result):
     """What `compact` did for each period."""
 
     metric: str
-    periods: Sequence[Outcome]
+    periods: Sequence[CompactedPeriod]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -75,7 +73,7 @@ class Compaction(Result):
 
 
 def compact_series(
-    backend: Backend, study: Study, source: Source, size: float, tolerance: float, most: int
+    backend: Backend, study: SeriesScorer, source: Source, size: float, tolerance: float, most: int
 ) -> Compaction:
     """Each vector is measured on the rows of its own period. Rows without a date count for all."""
     backend.location.check_writable()
@@ -102,9 +100,9 @@ def compact_series(
 
 
 def _tried(
-    backend: Backend, study: Study, pair: tuple[Version, Version], draft: Draft, before: tuple[Version, Version] | None,
+    backend: Backend, study: SeriesScorer, pair: tuple[Version, Version], draft: Draft, before: tuple[Version, Version] | None,
     sample: Sample, tolerance: float,
-) -> Outcome:  # fmt: skip
+) -> CompactedPeriod:  # fmt: skip
     def compared(exact: Terms, small: Terms) -> tuple[float, float, Estimate]:
         old, new = study.draws([(exact, sample), (small, sample)])
         return float(old[0]), float(new[0]), Estimate.of(100 * study.metric.sign * (old - new) / (old[0] or 1))
@@ -114,27 +112,20 @@ def _tried(
     in_a_sum = compared(*sums)[2] if sums and study.can_build(sums[0]) else None
     holds = max(loss.value, in_a_sum.value if in_a_sum else 0) <= tolerance
 
-    def settle(version: Version, index: Index) -> Version:
-        """Someone may have promoted another version meanwhile."""
-        known, serving = index.find(version) or version, (index.find(pair[0]) or pair[0]).current
-        return known.but(current=holds and serving, retired=False)
-
-    (version,) = backend.register([(pair[1].but(number=None), draft)], settle, compact.CODEC)
+    (version,) = backend.register(
+        [Arrival(pair[1].but(number=None, current=False), draft, holds, instead_of=pair[0])], compact.CODEC
+    )
     blobs = [backend.objects.open(each.vector).manifest.blob for each in pair]
     share = blobs[1].size / blobs[0].size if blobs[0] and blobs[1] else 1
-    return Outcome(version.period, version.number, share, len(sample.rows), old, new, loss, in_a_sum, version.current)
+    rows = len(sample.rows)
+    return CompactedPeriod(version.period, version.number, share, rows, old, new, loss, in_a_sum, version.current)
 
 
-def _samples(study: Study, versions: Sequence[Version], source: Source, most: int) -> dict[str, Sample]:
-    reader = Reader(source, [study.kind.ANSWER] if study.kind.ANSWER else [], labels=labels_of(study))
-    by_date = defaultdict[int, list[Row]](list)
-    for row in reader.rows(_ANY_TIME):
-        by_date[row.date].append(row.fields)
-    reader.dropped.report()
-    dates, samples = reader.dates.periods(), {}
+def _samples(study: SeriesScorer, versions: Sequence[Version], source: Source, most: int) -> dict[str, Sample]:
+    dated, samples = rows_by_date(study.kind.reader(source, labels_of(study))), {}
     for version in versions:
-        own = [code for code in by_date if dates[code] == _ANY_TIME or version.span.contains(dates[code])]
-        if len(rows := sorted((row for code in own for row in by_date[code]), key=digest)[:most]) >= LEAST_ROWS:
+        own = (rows for date, rows in dated.items() if date == ANY_TIME or version.span.contains(date))
+        if len(rows := sampled(chain.from_iterable(own), most)) >= LEAST_ROWS:
             samples[version.period] = Sample(rows)
     if not samples:
         raise InputError(f"{source.data.origin} has {LEAST_ROWS} rows for none of {some(v.period for v in versions)}.")

@@ -8,8 +8,9 @@ from typing import Any
 
 from pipelines.project.params import Task
 from pipelines.training.jobs import Run
+from registry.backend import Backend
 from registry.errors import RegistryError, warn
-from registry.interface import Backend, Tracker
+from registry.tracker import Tracker
 from registry.values.evidence import Evidence
 
 _LOG_SECONDS = 5
@@ -45,7 +46,7 @@ def replay(tracker: Tracker, task: Task, record: Run) -> Any:
 def record_evidence(backend: Backend, findings: Sequence[Evidence]) -> None:
     """Give evidence to the registry, and show each piece as a run."""
     backend.record(findings)
-    tracker = Tracker(backend.mlflow())
+    tracker = backend.tracker()
     for evidence in findings:
         series = evidence.series
         tracker.log_result(
@@ -101,7 +102,7 @@ class _Live:
             return
         try:
             if not self.open:
-                tracker = Tracker(self.backend.mlflow())
+                tracker = self.backend.tracker()
                 self.open = (tracker, run_of(tracker, self.task, self.record).info.run_id)
             tracker, run_id = self.open
             tracker.log_losses(run_id, self.record.losses, self.record.ended, self.sent)

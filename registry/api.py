@@ -219,7 +219,7 @@ class Registry:
         version: int | str | None = None,
         *,
         if_better_on: Table = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
         **which: Unpack[Which],
@@ -233,10 +233,10 @@ class Registry:
         chosen = self._select(before, query, version, which, newest=True)
         if if_better_on is not None:
             self._location.check_writable()
-            candidate = self._backend.resolved(plan_of(chosen), before)
-            found = self._backend.challenge(
-                chosen, candidate, if_better_on, columns=columns, labels=labels, encoding=encoding
-            )
+            candidate, serving = self._backend.resolved(plan_of(chosen), before), self._backend.serving(chosen)
+            rival = self._backend.resolved(serving, before) if serving else None
+            found = candidate.score(if_better_on, against=rival, columns=columns, labels=labels, encoding=encoding)
+            self._backend.tracker().log_gate(chosen, serving, found)
             if not found.wins:
                 raise GateError(f"Version {chosen.number} is not promoted. {' '.join(found.notes())}")
             print("\n".join(found.notes()), file=sys.stderr)
@@ -345,3 +345,8 @@ def _winner(prefer: Prefer, **sides: "Side") -> "Side | None":
     if prefer is not None and prefer not in sides:
         raise InputError(f"prefer={prefer!r} is neither 'ours' nor 'theirs'.")
     return sides[prefer] if prefer else None
+
+
+def backend_of(registry: Registry | StrPath | None) -> Backend:
+    """The backend of a registry, of a location, or of the default registry."""
+    return (registry if isinstance(registry, Registry) else Registry(registry))._backend

@@ -18,9 +18,10 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from registry.api import Registry
-from registry.catalog.spelling import RUNS_URI, VECTOR_URI
+from registry.catalog.mlflow_tags import RUNS_URI, VECTOR_URI
 from registry.files import read_json
 from registry.planning.choices import plan_of
+from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 
 
@@ -73,23 +74,20 @@ def write_mlmodel(folder: Path, loader: str) -> None:
     (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor | settings}}, indent=2))
 
 
-class _Predictor:
+class _PyFunc:
     def __init__(self, folder: Path, device: str | None = None, dtype: str | None = None) -> None:
         from registry.tasks.loading import device_named, load_model, load_tokenizer
-        from registry.tasks.runner import Runner
 
-        self.runner = Runner(load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder))
-        self.spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
+        spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
+        self.parts = load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder), spec
 
     def predict(self, model_input: Any, params: Any = None) -> list[str]:
         """Takes texts, or a table with the column `text` or with one column."""
-        from registry.tasks.loading import predict
-
-        return predict(self.runner, self.spec, model_input)
+        return TaskModel.of(*self.parts).predict(model_input)
 
 
-def _load_pyfunc(path: str, model_config: dict[str, str] | None = None) -> _Predictor:
-    return _Predictor(Path(path), **(model_config or {}))
+def _load_pyfunc(path: str, model_config: dict[str, str] | None = None) -> _PyFunc:
+    return _PyFunc(Path(path), **(model_config or {}))
 
 
 def _location(uri: str) -> str:

@@ -3,20 +3,17 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from registry.catalog.diagnostics import plans_in
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
-from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.tracker import Tracker
-from registry.catalog.troubled import plans_in
 from registry.errors import RegistryError, WeightsError
 from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
-from registry.tables.memory import Table
-from registry.values.documents import canonical, digest
+from registry.tracker import Tracker
 from registry.values.evidence import Evidence
 from registry.values.index import EvidenceRef, Index
 from registry.values.names import LM
@@ -26,8 +23,7 @@ from registry.weights.reader import ObjectReader
 
 if TYPE_CHECKING:
     from registry.operations.add import Addition
-    from registry.tasks.score import Score
-    from registry.weights.ingest.draft import Draft
+    from registry.operations.register import Arrival
 
 
 class Backend:
@@ -83,51 +79,25 @@ class Backend:
 
         return add(self.location, addition)
 
-    def register(
-        self,
-        drafted: Iterable[tuple[Version, "Draft | None"]],
-        settle: Callable[[Version, Index], Version | None],
-        codec: str = "raw",
-    ) -> list[Version]:
+    def register(self, arrivals: Iterable["Arrival"], codec: str = "raw") -> list[Version]:
         """Add checkpoints that were already read."""
         from registry.operations.register import register
 
-        return register(self.location, drafted, settle, codec)
+        return register(self.location, arrivals, codec)
 
-    def challenge(self, version: Version, candidate: Resolved, rows: Table, **reading: Any) -> "Score":
-        """Score a version against the model that its period resolves to now, and log the comparison to MLflow."""
-        index, series, current = self.index(), version.series, None
-        if index.current(series):
-            query = Query(series.task, version.span, series.domain, series.base, series.variant)
-            current = self.resolved(self.planner(index).plan(query), index)
-        found = candidate.score(rows, against=current, **reading)
-        fields = found.to_dict() | {"candidate": version.vector, "current": current and current.plan.to_dict()}
-        metrics = {found.metric: found.score, "baseline": found.baseline, "rows": found.rows}
-        if found.gain:
-            metrics |= dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True))
-        tags = {
-            "domain": version.domain,
-            "task": version.task,
-            "period": version.period,
-            "wins": str(found.wins).lower(),
-        }
-        Tracker(self.mlflow()).log_result(
-            f"{version.domain}.{version.task}",
-            digest(fields),
-            f"gate {version.period}: {'passed' if found.wins else 'failed'}",
-            {"comparison.json": canonical(fields)},
-            metrics,
-            tags | {"vector_id": version.vector, "mlflow.note.content": " ".join(found.notes())},
-        )
-        return found
+    def serving(self, version: Version) -> Plan | None:
+        """The plan that a version's period resolves to now. None if its series has no current version."""
+        index, series = self.index(), version.series
+        query = Query(series.task, version.span, series.domain, series.base, series.variant)
+        return self.planner(index).plan(query) if index.current(series) else None
 
-    def mlflow(self) -> MlflowCatalog:
-        """The MLflow that runs are logged to. A folder's is created if need be."""
+    def tracker(self) -> Tracker:
+        """What logs runs to its MLflow. A folder's is created if need be."""
         catalog = self.location.mlflow
         if isinstance(catalog, FolderCatalog) and not catalog.database.exists():
             with self.location.store.lock():
                 catalog.create()
-        return catalog
+        return Tracker(catalog)
 
     def _obstacle_to(self, plan: Plan) -> str | None:
         """Why a plan cannot be built, by its manifests. Those that are out of reach are for building to find."""

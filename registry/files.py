@@ -13,6 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from platformdirs import user_cache_path
+
 from registry.errors import InputError, RegistryError
 from registry.values.documents import Document, parse_json
 
@@ -28,6 +30,11 @@ def read_at_most(path: Path, limit: int) -> bytes:
     """
     with path.open("rb") as file:
         return file.read(limit + 1)
+
+
+def cache_folder() -> Path:
+    """Where downloads and scores are kept: `TVEC_CACHE`, or the user's cache."""
+    return Path(os.environ.get("TVEC_CACHE") or user_cache_path("time-vectors"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

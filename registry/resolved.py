@@ -14,7 +14,7 @@ from registry.errors import InputError, RegistryError, WeightsError, warn
 from registry.files import StrPath, new_folder
 from registry.tables.cells import label_words
 from registry.tables.memory import Table
-from registry.tasks import Texts, kind
+from registry.tasks.model import TaskModel, Texts
 from registry.values.documents import digest
 from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
@@ -24,9 +24,9 @@ from registry.weights.merge.cautions import check_files, check_rounding
 from registry.weights.merge.export_adapter import write_adapter
 from registry.weights.merge.layout import Merge, Part
 from registry.weights.reader import Objects
+from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
-    from registry.tasks.runner import Runner
     from registry.tasks.score import Score
 
 EXPORT_MARKER = ".tvec-export"
@@ -79,54 +79,48 @@ class Resolved:
 
     def predict(self, texts: Texts) -> list[str]:
         """A label, summary or continuation for each text, as the task was trained."""
-        from registry.tasks.loading import predict
-
-        return predict(self._runner(), self.task, texts)
+        return self._loaded().predict(texts)
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """A classifier's `{label: probability}` for each text."""
-        from registry.tasks.loading import predict_proba
-
-        return predict_proba(self._runner(), self.task, texts)
+        return self._loaded().predict_proba(texts)
 
     def score(
         self,
         rows: Table,
         *,
         against: "Resolved | None" = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
     ) -> "Score":
-        """Measure it on a file, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
+        """Measure it on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
         `columns` names the column of `text`, `label` or `summary`. `labels` maps the data's labels to the model's,
         where training did not record that. Rows with any other label are dropped, with a warning.
         """
-        from registry.tasks import classification, measuring
-        from registry.tasks.loading import spec_for
+        from registry.rows.sampling import all_rows, sampled
+        from registry.rows.sources import Source
+        from registry.tasks.labelled import Labelled
         from registry.tasks.score import score_of
 
-        def loaded(found: Resolved) -> measuring.Contender:
-            return measuring.Contender(runner := found._runner(), spec_for(runner, found.task))
-
         compared = [self, *filter(None, [against])]
-        own, *others = contenders = list(map(loaded, compared))
-        known = measuring.labels_among(contenders)
+        own, *others = models = [found._loaded() for found in compared]
+        if len({model.kind for model in models}) > 1:
+            raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
         mapped = {raw: word for found in compared for v in found._versions for raw, word in v.label_map.items()}
-        words = label_words(known, mapped | dict(labels or {}))
-        sample = measuring.rows_to_score(rows, own.spec, words, columns or {}, encoding)
-        counts = measuring.measure(own, sample, known)
-        if known:
-            baseline = classification.commonest(counts)
-        else:
+        words = label_words([label for model in models for label in model.spec.labels], mapped | dict(labels or {}))
+        source = Source.of(rows, {"columns": columns or {}, "encoding": encoding})
+        sample = sampled(all_rows(own.kind.reader(source, words)))
+
+        def base() -> Array:
             nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
-            base = Resolved(
-                self.plan.model_copy(update={"terms": nothing}), self._objects, tuple, self._device, self._dtype
-            )
-            baseline = measuring.measure(loaded(base), sample, known)
-        rival = measuring.measure(others[0], sample, known) if others else None
-        return score_of(kind(own.spec.kind), counts, baseline, digest(sample), known, rival)
+            plan = self.plan.model_copy(update={"terms": nothing})
+            return Resolved(plan, self._objects, tuple, self._device, self._dtype)._loaded().measure(sample)["counts"]
+
+        names = own.kind.columns(own.spec.labels, sample) if isinstance(own.kind, Labelled) else []
+        rival = others[0].measure(sample)["counts"] if others else None
+        return score_of(own.kind, own.measure(sample)["counts"], digest(sample), names, base, rival)
 
     def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES, dtype: object = None) -> Path:
         """Write an ordinary Hugging Face folder, with a model card."""
@@ -156,14 +150,13 @@ class Resolved:
         switch(model, self._merge if self._dtype else self._as_wide_as(model))
         return model
 
-    def _runner(self) -> "Runner":
+    def _loaded(self) -> TaskModel:
         from registry.tasks.loading import device_named
-        from registry.tasks.runner import Runner
         from registry.weights.merge.load import load
 
         if "model" not in vars(self):
             self.model = load(self._checked, device_named(self._device), meanwhile=lambda: self.tokenizer)
-        return Runner(self.model, self.tokenizer)
+        return TaskModel.of(self.model, self.tokenizer, self.task)
 
     @cached_property
     def _merge(self) -> Merge:
@@ -230,3 +223,8 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
         only = None if term.only is None else frozenset(term.only)
         parts.append(Part(model, term.weight, term.task == plan.task, only, label))
     return Merge(parts, dtype)
+
+
+def laid_out(found: Resolved) -> Merge:
+    """The merge behind a model."""
+    return found._merge

@@ -6,7 +6,7 @@ import time
 import sqlalchemy
 from mlflow.store.model_registry.dbmodels import models
 
-from registry.catalog.spelling import FORMAT_TAG, tags_of
+from registry.catalog.mlflow_tags import FORMAT_TAG, tags_of
 from registry.values.documents import digest
 from registry.values.version import Version
 

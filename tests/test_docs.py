@@ -14,10 +14,11 @@ from huggingface_hub import constants
 
 import pipelines
 from benchmarks.servers import free_port, running
-from pipelines.project.defaults import ENCODER
 from registry import RegistryWarning
+from registry.tasks import kind
 from tests import tiny
 
+ENCODER = kind("classification").default_base
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 

@@ -11,7 +11,7 @@ from registry.errors import InputError
 
 Preset = Annotated[Literal["paper"] | None, Option(help="The paper's own models, data and settings.")]
 Size = Annotated[Literal["small", "large", "3b"] | None, Option(help="The size of T5, with --preset. Default: small.")]
-Kind = Annotated[str | None, Option(help="lm, classification or summarization.")]
+Kind = Annotated[str | None, Option(help="The kind of task, such as classification, multilabel, summarization or lm.")]
 
 
 def add(
@@ -52,7 +52,7 @@ def add(
     }
     if preset:
         from pipelines.project.paper import released
-        from registry.interface import backend_of
+        from registry.api import backend_of
 
         given = {field: value for field, value in spec.items() if value is not None}
         wanted = released(task, domain, size or "small", period, monthly, checkpoint)

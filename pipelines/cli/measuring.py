@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import pipelines
-from pipelines.cli.options import SOURCE, DateColumn, DateFormat, data_at, reading
+from pipelines.cli.options import SOURCE, DateColumn, DateFormat, reading
 from registry.cli.shell import Base, Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, Where, emit, opened
 
 Task = Annotated[str, Argument(help="The task.")]
@@ -49,18 +49,11 @@ def backtest(
     domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Hide each period in turn, and record which method resolves gaps and the future best."""
-    from pipelines.evidence.inputs import in_project
-    from pipelines.evidence.running import backtest_registered
-    from pipelines.project.params import Backtest
-    from registry.interface import backend_of
-    from registry.planning.query import Query
-
-    backend = backend_of(opened(registry))
-    study, splits = in_project(backend, Query.of(task=task, domain=domain, base=base), needed=not data)
-    source = (
-        data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary) if data else splits
-    )
-    found = backtest_registered(backend, study, source, Backtest(rows=rows, budget=budget, retrain=retrain))
+    found = pipelines.backtest(
+        task, data, retrain=retrain, max_rows=rows, budget=budget,
+        data=reading(date_format, encoding, date=date, text=text, label=label, summary=summary),
+        domain=domain, base=base, registry=opened(registry), project=".",
+    )  # fmt: skip
     emit(as_json, found.to_dict(), found)
 
 
@@ -73,14 +66,11 @@ def tune(
     domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Fit the weights for one period, and record them if held-out rows confirm the gain."""
-    from pipelines.evidence import tune as tuning
-    from pipelines.evidence.inputs import in_project
-    from registry.interface import backend_of
-    from registry.planning.query import Query
-
-    backend, asked = backend_of(opened(registry)), Query.of(query, domain=domain, base=base)
-    source = data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
-    found = tuning.tune(backend, asked, in_project(backend, asked, needed=False)[0], source, rows, budget)
+    found = pipelines.tune(
+        query, data, max_rows=rows, budget=budget,
+        data=reading(date_format, encoding, date=date, text=text, label=label, summary=summary),
+        domain=domain, base=base, registry=opened(registry), project=".",
+    )  # fmt: skip
     emit(as_json, found.to_dict(), found)
 
 

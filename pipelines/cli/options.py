@@ -7,7 +7,7 @@ from typer import Option
 from registry.cli.shell import named
 
 if TYPE_CHECKING:
-    from pipelines.data.sources import Source
+    from registry.rows.sources import Source
 
 SOURCE = "A table, a folder or a pattern ('data/{period}.csv') with a file for each period, or hf:DATASET."
 By = Annotated[str, Option(help="year, quarter, month, day, or a number of years as in 3y.")]
@@ -15,14 +15,13 @@ DateColumn = Annotated[str | None, Option("--date", help="The column of dates.")
 DateFormat = Annotated[str | None, Option(help="As for strptime, such as %d/%m/%Y.")]
 
 
-def data_at(source: str, date_format: str | None, encoding: str, **columns: str | None) -> "Source":
+def data_at(source: str, date_format: str | None, encoding: str, **columns: str | list[str] | None) -> "Source":
     """The data that a command's options name."""
-    from pipelines.data.settings import Data
-    from pipelines.data.sources import Source
+    from registry.rows.sources import Source
 
-    return Source.of(source, Data.model_validate(reading(date_format, encoding, **columns)))
+    return Source.of(source, reading(date_format, encoding, **columns))
 
 
-def reading(date_format: str | None, encoding: str, **columns: str | None) -> dict[str, Any]:
+def reading(date_format: str | None, encoding: str, **columns: str | list[str] | None) -> dict[str, Any]:
     """A command's options, as the keys of `data` in `params.yaml`."""
     return {"columns": named(**columns), "date_format": date_format, "encoding": encoding}

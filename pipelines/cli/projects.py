@@ -1,7 +1,7 @@
 """Commands that start a project, split its data and run it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -48,12 +48,16 @@ def init(
         params = paper.params_text(size or "small")
     else:
         source = data and data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
-        keys = {name: n for name, n in tokens.items() if n is not None}
-        keys_for_data = {"data": {"max_rows": {name: n for name, n in caps.items() if n}}}
-        wishes = starter.Wishes(
-            task, kind, base, domain, by, periods.split(",") if periods else [], keys | keys_for_data
-        )
-        params, findings = starter.starter(folder, source or None, wishes)
+        keys: dict[str, Any] = {
+            "name": task,
+            "kind": kind,
+            "base": base,
+            "domain": domain,
+            "periods": periods and periods.split(","),
+        }
+        keys = {name: value for name, value in (keys | tokens).items() if value is not None}
+        capped = {"data": {"max_rows": {name: n for name, n in caps.items() if n}}}
+        params, findings = starter.starter(folder, source or None, by, keys | capped)
         found = findings.to_dict() if findings else {}
         say(findings or "There is no data yet. Put yours in data.csv, and its periods in params.yaml.")
     scaffold.write_project(folder, params)
@@ -84,9 +88,9 @@ def split(
 
     from pipelines.data import split as splitting
     from pipelines.data.periods import period_of
-    from pipelines.data.rows import Reader
-    from pipelines.data.settings import MaxRows
     from registry.files import new_folder
+    from registry.rows.reader import Reader
+    from registry.rows.settings import MaxRows
 
     period_of(by, day(2000, 1, 1))  # Refuse a bad length before a long read.
     data = data_at(file, date_format, encoding, date=date, text=text, label=label, summary=summary)

@@ -64,7 +64,7 @@ def _predictor(
     registry: Where, task: str, domain: Domain, base: Base, variant: Variant, device: Device, dtype: Dtype
 ) -> "Predictor":
     from pipelines.serving.predicting import Predictor
-    from registry.interface import backend_of
+    from registry.api import backend_of
     from registry.planning.query import Query
 
     return Predictor(

@@ -49,7 +49,7 @@ def report(
     else:
         from pipelines.project.layout import Project
         from pipelines.stages.register import log_report
-        from registry.interface import backend_of
+        from registry.api import backend_of
 
         project, backend = Project(), backend_of(opened(registry))
         page.write_report(project, out, backend)

@@ -23,18 +23,19 @@ from pipelines import experiments
 from pipelines.cluster import worker
 from pipelines.cluster.pool import Pool
 from pipelines.cluster.transfer import finished, pack, store_at, unpack
-from pipelines.data.file_names import SPLITS
 from pipelines.project.layout import Project
 from pipelines.project.scaffold import dvc
 from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.scoring.study import Study
-from pipelines.stages.train import is_done
-from pipelines.training.jobs import RECORD, Job
-from pipelines.training.trainer import Finetune, Trainer
+from pipelines.training.jobs import Job
+from pipelines.training.trainer import Trainer
 from registry.errors import InputError, RegistryError, StoreError, gist
-from registry.interface import Array, Drafts, manifest_key
+from registry.rows.file_names import SPLITS
+from registry.store.objects import manifest_key
 from registry.values.documents import canonical
 from registry.values.manifest import Blob
+from registry.weights.ingest.draft import Drafts
+from registry.weights.tensor import Array
 
 Label = TypeVar("Label")
 _SWEEPS = ("interpolation", "analogy", "soups", "online", "swaps")
@@ -116,19 +117,12 @@ class Cluster(Scorer):
             if name:
                 jobs.append(partial(self._finetune, trainer, trainer.job(name)))
             else:
-                jobs.append(partial(trainer.all, partial(self._link, entry, trainer)))
+                jobs.append(partial(trainer.all, partial(self._finetune, trainer)))
         _side_by_side(jobs, 256)
-
-    def _link(self, entry: str, trainer: Trainer, job: Job) -> Finetune:
-        """One finetune of a chain."""
-        done = is_done(self.project, entry, job)
-        folder = self.project.vectors(entry) / job.name if done else self._finetune(trainer, job)
-        with self._lock:  # Reading a checkpoint changes settings that transformers keeps for the whole process.
-            return trainer.read(folder)
 
     def _finetune(self, trainer: Trainer, job: Job) -> Path:
         result = trainer.result(job)
-        if (result / RECORD).exists():
+        if trainer.is_waiting(job):
             return result
         if not finished(self.store, job.key):
             if job.parent:
@@ -153,7 +147,7 @@ class Cluster(Scorer):
         # A search waits for each score before it asks for the next, so the searches run side by side.
         _side_by_side(jobs, 16)
 
-    def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Array]]:
+    def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Array]]]:
         done, calls = [], []
         for trial in trials:
             if finished(self.store, trial.key):
@@ -166,7 +160,7 @@ class Cluster(Scorer):
             for trial in trials_ready:
                 with TemporaryDirectory() as folder:
                     self._fetch(trial.key, Path(folder))
-                    yield trial, load_file(Path(folder) / worker.COUNTS)["counts"]
+                    yield trial, load_file(Path(folder) / worker.COUNTS)
 
     def _run(self, function: Callable[..., None], calls: Sequence[tuple[Label, tuple[Any, ...]]]) -> Iterator[Label]:
         """The labels of the calls, as they finish."""

@@ -8,7 +8,9 @@ from typing import Annotated
 from pydantic import StringConstraints
 
 from registry.files import file_digest, scratch_file
-from registry.interface import CachedBucket, FolderStore, Store, blob_key
+from registry.store.cached import CachedBucket
+from registry.store.folder import FolderStore
+from registry.store.objects import Store, blob_key
 from registry.values.documents import Document
 from registry.values.manifest import Blob
 

@@ -18,11 +18,14 @@ from pipelines.project.params import Precision
 from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.training.jobs import STATE, Job
 from registry.errors import StoreError
-from registry.files import new_folder, scratch_file
-from registry.interface import Drafts, ObjectReader, Store, cache_folder, write_base
+from registry.files import cache_folder, new_folder, scratch_file
+from registry.store.objects import Store
 from registry.values.documents import parse_json
 from registry.values.manifest import Blob, TaskSpec
 from registry.values.plan import Plan
+from registry.weights.ingest.draft import Drafts
+from registry.weights.merge.export import write_base
+from registry.weights.reader import ObjectReader
 
 COUNTS = "counts.safetensors"
 
@@ -79,7 +82,7 @@ def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Pre
     sample = Sample(parse_json(objects.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
     trial = Trial(plan, spec, sample, precision)
     with TemporaryDirectory() as folder:
-        save_file({"counts": _scorer(address).measure(trial)}, Path(folder) / COUNTS)
+        save_file(_scorer(address).measure(trial), Path(folder) / COUNTS)
         deliver(objects.store, trial.key, Path(folder))
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from registry.errors import InputError
-from registry.tasks import Row
+from registry.tasks.base import Row
 from registry.values.documents import digest
 
 

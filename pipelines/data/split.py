@@ -16,17 +16,17 @@ from tempfile import TemporaryFile
 import numpy as np
 from tqdm import tqdm
 
-from pipelines.data.file_names import SPLITS
 from pipelines.data.overlap import WORDS, Overlap
 from pipelines.data.periods import period_of, periods_by
-from pipelines.data.rows import Reader
 from pipelines.data.spool import UNASSIGNED, Spool
 from registry.errors import InputError, some, warn
 from registry.files import write_json
-from registry.interface import Array
+from registry.rows.file_names import SPLITS
+from registry.rows.reader import Reader
 from registry.values.display import table
 from registry.values.names import fold
 from registry.values.period import Period
+from registry.weights.tensor import Array
 
 THIN = {"train": 50, "test": 10}
 _TRAIN, _VALIDATION, _TEST = range(3)
@@ -51,10 +51,11 @@ class Summary:
         return table(("period", *SPLITS, f"test texts with a {WORDS}-gram from train"), rows)
 
 
-def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True) -> Summary:
+def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True, least: int = 0) -> Summary:
     """Write each period's splits into `out`.
 
-    `periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named.
+    `periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named. With `least`, those
+    with fewer training rows, or with no test row, are left out.
     """
     with TemporaryFile(dir=out) as file:
         lengths = [period_of(periods, date(2000, 1, 1))] if isinstance(periods, str) else periods
@@ -66,13 +67,16 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
         days = starts[rows["date"][order]]
         wanted = periods_by(periods, dates) if isinstance(periods, str) else periods
         summary, written = Summary({}, {}, [], {}, bool((rows["split"] != UNASSIGNED).any())), set()
-        placed = np.zeros(len(order), bool)
+        placed, strays = np.zeros(len(order), bool), []
         for period in tqdm(wanted, "Splitting", leave=False, delay=1):
             span = slice(*np.searchsorted(days, [period.start.toordinal(), period.end.toordinal()]))
             inside = ends[rows["date"][order[span]]] <= period.end.toordinal()
             placed[span] |= inside
             if inside.any():
                 chosen = _choose(rows[order[span][inside]], reader)
+                if least and (len(chosen[_TRAIN]) < least or not len(chosen[_TEST])):
+                    strays.append(f"{period} ({sum(map(len, chosen))})")
+                    continue
                 written.update(np.unique(np.concatenate([part["label"] for part in chosen])).tolist())
                 summary.counts[period.name] = dict(zip(SPLITS, map(len, chosen), strict=True))
                 summary.overlap[period.name] = _write(chosen, spool, out / period.name)
@@ -80,12 +84,21 @@ def split(reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool
         if any(dates[code].start < period.end and period.start < dates[code].end for period in wanted):
             reader.dropped.add("a date that spans more than one period", dates[code].name, int(count))
     reader.dropped.report()
+    if strays and not summary.counts:
+        raise InputError(
+            f"No period of {reader.data.origin} has {least} rows to train on and some to test on. "
+            "Choose longer periods with --by, or add data."
+        )
+    if strays:
+        warn(f"Left out, with under {least} training rows or no test row: {some(strays, 12)}.")
     if not summary.counts:
         first, last = date.fromordinal(int(starts.min())), date.fromordinal(int(ends.max()) - 1)
         raise InputError(f"No row lies within {some(wanted)}. The data runs from {first} to {last}, as in {dates[0]}.")
     if thin:
-        _name_thin_periods(wanted, summary, reader)
-    summary.labels = sorted(label for code, label in spool.labels.items() if code in written)
+        _name_thin_periods(() if least else wanted, summary, reader)
+    summary.labels = sorted(
+        {name for code in written for name in reader.cleaner.labels_in(spool.answers.get(code, ""))}
+    )
     summary.spellings = _spellings(spool.spelled, dates, [p for p in wanted if p.name in summary.counts])
     spellings = Counter(map(fold, summary.labels))
     if alike := [repr(label) for label in summary.labels if spellings[fold(label)] > 1]:

@@ -11,11 +11,11 @@ import numpy as np
 from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
-from pipelines.data.file_names import SPLITS
-from pipelines.data.rows import DatedBatch, Reader
-from registry.interface import Array
+from registry.rows.file_names import SPLITS
+from registry.rows.reader import DatedBatch, Reader
 from registry.tables.cells import same_label
 from registry.values.period import Period
+from registry.weights.tensor import Array
 
 MAX_LABELS = 1000
 UNASSIGNED = len(SPLITS)
@@ -30,8 +30,9 @@ class Spool:
 
     def __init__(self, reader: Reader, file: IO[bytes], finest: Fraction) -> None:
         self._file, self._reader = file, reader
-        self.labels: dict[int, str] = {}
-        """By their codes. Beyond `MAX_LABELS`, only some."""
+        self._labels: set[str] = set()
+        self.answers: dict[int, str] = {}
+        """What rows have as their `label`, by its code. Beyond `MAX_LABELS` labels, only some."""
         self.spelled: Counter[tuple[str, str, int]] = Counter()
         """How often each label is written in each way on each date."""
         packed = bytearray()
@@ -69,14 +70,16 @@ class Spool:
         rows["size"], rows["date"] = list(map(len, lines)), batch.dates
         rows["offset"] = self._file.tell() + np.cumsum(rows["size"], dtype=np.uint64) - rows["size"]
         rows["split"] = SPLITS.index(batch.split) if batch.split else UNASSIGNED
-        labels = fields.get("label") or [""] * len(rows)
-        codes = {label: _code(label) for label in set(labels)}
-        rows["label"] = [codes[label] for label in labels]
-        if "label" in fields and len(self.labels) <= MAX_LABELS:
-            self.labels |= {code: label for label, code in codes.items() if label}
-            cells = [cell if label else "" for label, cell in zip(labels, batch.rows.cells["label"], strict=True)]
-            spellings = {cell: str(self._reader.cleaner.spelling(cell)) for cell in set(cells)}
-            self.spelled.update(zip(labels, map(spellings.get, cells), batch.dates, strict=True))  # type: ignore[arg-type]
+        answers = fields.get("label") or [""] * len(rows)
+        codes = {answer: _code(answer) for answer in set(answers)}
+        rows["label"] = [codes[answer] for answer in answers]
+        if "label" in fields and len(self._labels) <= MAX_LABELS:
+            self.answers |= {code: answer for answer, code in codes.items() if answer}
+            cleaner = self._reader.cleaner
+            for (text, date), count in Counter(zip(batch.rows.cells["spelling"], batch.dates, strict=True)).items():
+                for spelling in cleaner.spellings(text) if text else ():
+                    self._labels.add(label := cleaner.word(spelling))
+                    self.spelled[label, spelling, date] += count
         self._file.write(b"".join(lines))
         return rows
 

@@ -24,13 +24,14 @@ from pipelines.evidence.cases import (
     retrained,
 )
 from pipelines.evidence.decision import confirmed
-from pipelines.evidence.placing import APPROACHES
-from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, Details, InPeriod, Row
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.evidence.fit_weights import APPROACHES
+from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from registry.errors import InputError, warn
 from registry.planning.rules import term
-from registry.tasks import classification
 from registry.tasks.bootstrap import Draws, Estimate, decimals, resampled
+from registry.tasks.labelled import Labelled, tally
 from registry.values.evidence import Evidence, Measured, Scope
 from registry.values.plan import Method
 from registry.values.version import Version, now
@@ -106,7 +107,7 @@ def measured(versions: Sequence[Version]) -> tuple[Measured, ...]:
     return tuple(Measured(task=v.task, period=v.period, vector=v.vector) for v in versions)
 
 
-def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], details: Details) -> Evidence:
+def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], details: BacktestDetails) -> Evidence:
     """What these cases decide among these options."""
     study = cases[0].study
     option = decided(cases, options, incumbent(study, scope))
@@ -158,7 +159,7 @@ def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
     return [other for other in cases if other.knows_nothing_of(case.hidden.span)]
 
 
-def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Details:
+def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> BacktestDetails:
     plain, fitted, standing = options_in(cases, PLAIN), options_in(cases, FITTED), incumbent(cases[0].study, scope)
 
     def with_text(among: Sequence[Case]) -> Option:
@@ -173,7 +174,7 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Detail
     picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
     if fitted:
         picks["chosen, with raw text"] = [with_text(_blind_to(case, cases)) for case in cases]
-    table = [_commonest(cases)] if cases[0].study.spec.kind == "classification" else []
+    table = [_baseline(cases, kind)] if isinstance(kind := cases[0].study.kind, Labelled) else []
     for name, options in picks.items():
         table.append(_row(name, cases, [case.terms(option) for case, option in zip(cases, options, strict=True)]))
     if found := trainer():
@@ -184,7 +185,7 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Detail
             warn("Retraining is left out, since the data lacks the training rows of some periods.")
     table.append(_trained_row(OWN, cases, [case.hidden for case in cases]))
     text = with_text(cases)
-    return Details(
+    return BacktestDetails(
         periods=[case.hidden.period for case in cases],
         table=table,
         text_tried=bool(fitted),
@@ -193,34 +194,32 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Detail
     )
 
 
-def _commonest(cases: Sequence[Case]) -> Row:
-    """Always the label that was commonest in the closest vector's period: the hidden period's labels are not known."""
+def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
+    """It knows the labels of the closest vector's period, since those of the hidden period are not known."""
     draws = []
     for case in cases:
         study, stale = case.study, case.terms(NEAREST)
         test = study.sample(case.hidden.period, "test")
         known = study.sample(stale[0].period, "test") if study.splits.has(stale[0].period, "test") else test
-        label = int(np.bincount(classification.numbered(study.spec.labels, known.rows)).argmax())
-        gold = classification.numbered(study.spec.labels, test.rows)
-        draws.append(
-            resampled(study.kind, classification.tally(gold, [label] * len(gold), len(study.spec.labels)), test.id)
-        )
-    return _row("commonest label", cases, [()] * len(cases), draws)
+        truth = kind.truth(kind.columns(study.spec.labels, known.rows), [*known.rows, *test.rows])
+        always = np.tile(kind.baseline(truth[: len(known.rows)]), (len(test.rows), 1))
+        draws.append(resampled(kind, tally(truth[len(known.rows) :], always), test.id))
+    return _row(kind.baseline_name, cases, [()] * len(cases), draws)
 
 
-def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> Row:
-    costs = [[version.lineage.get(unit) for version in versions] for unit in ("examples", "seconds")]
-    examples, seconds = (None if None in cost else float(np.mean(cost)) for cost in costs)  # type: ignore[arg-type]
+def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> MethodRow:
+    costs = [[getattr(version.origin, unit) for version in versions] for unit in ("examples", "seconds")]
+    examples, seconds = (None if None in cost else float(np.mean(cost)) for cost in costs)
     return _row(name, cases, list(map(alone, versions))).model_copy(update={"examples": examples, "seconds": seconds})
 
 
-def _row(name: str, cases: Sequence[Case], plans: Sequence[Terms], draws: Sequence[Draws] = ()) -> Row:
+def _row(name: str, cases: Sequence[Case], plans: Sequence[Terms], draws: Sequence[Draws] = ()) -> MethodRow:
     sign = cases[0].study.metric.sign
     scores = np.array(draws or [case.test(terms) for case, terms in zip(cases, plans, strict=True)])
     stale = np.array([case.test(case.terms(NEAREST)) for case in cases])
     own = np.array([case.test(alone(case.hidden)) for case in cases])
     gains, gap, score = sign * (scores - stale), sign * (own - stale).mean(0), Estimate.of(scores.mean(0))
-    return Row(
+    return MethodRow(
         method=name,
         score=score.value,
         interval=(score.low, score.high),

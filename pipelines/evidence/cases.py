@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipelines.data.samples import Sample
-from pipelines.evidence.placing import APPROACHES, Placing
-from pipelines.scoring.study import Study, Terms
+from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
+from pipelines.scoring.series import Terms
+from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.planning.choices import Choices
 from registry.planning.rules import DECAY, UNTESTED_COEFFICIENTS
@@ -141,12 +142,12 @@ def _case(study: Study, hidden: Version, choices: Choices, budget: int | None) -
     options = [option for option in PLAIN if option.name != "recent" or choices.scope == "future"]
     plans: dict[Option, Terms] = {o: answer.terms for o in options if (answer := choices.by(o.name, o.coefficients))}
     validation = study.sample(hidden.period, "validation")
-    if budget and (placing := Placing(study, choices)).approaches:
+    if budget and (fitter := WeightFitter(study, choices)).approaches:
         # Weights are ranked on other texts than fitted them.
         if study.splits.has(hidden.period, "train"):
             texts = Sample(study.sample(hidden.period, "train").rows[: len(validation.rows)])
         else:
             texts, validation = Sample(validation.rows[1::2]), Sample(validation.rows[::2])
-        for name in placing.approaches if texts.rows else ():
-            plans[Option(name)] = placing.terms(placing.weights(name, texts.texts(), budget))
+        for name in fitter.approaches if texts.rows else ():
+            plans[Option(name)] = fitter.terms(fitter.weights(name, texts.texts(), budget))
     return Case(study, hidden, choices, {o: t for o, t in plans.items() if study.can_build(t)}, validation)

@@ -13,17 +13,20 @@ from tqdm import trange
 
 from pipelines.data.samples import Sample
 from pipelines.project.params import Precision
-from pipelines.scoring.study import Study, alone
+from pipelines.scoring.series import SeriesScorer, alone
 from pipelines.training.precision import autocast
-from registry.interface import Array, Merge, Part
 from registry.planning.rules import term
-from registry.tasks.runner import Example, Runner, batches
+from registry.tasks.base import Example
+from registry.tasks.model import TaskModel
+from registry.tasks.runner import batches
+from registry.weights.merge.layout import Merge, Part
+from registry.weights.tensor import Array
 
 _BATCH = 16
 _SHARE_RATE, _SIZE_RATE = 0.15, 0.05
 
 
-def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
+def fit_mixture(language: SeriesScorer, texts: Sample, steps: int) -> Array:
     """The weights of the `lm` vectors under which the texts are likeliest.
 
     Starts from equal shares, so it knows nothing of the calendar.
@@ -32,13 +35,13 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
     """
     vectors, scorer = language.vectors, language.scorer
     merges = [Merge([Part(scorer.objects.open(version.vector))]) for version in vectors]
-    examples = language.kind.examples(language.runner(alone(vectors[0])), language.spec, texts.rows)
+    examples = language.kind.examples(language.model(alone(vectors[0])), texts.rows)
     shuffler = random.Random(0)
     shares, size = np.full(len(vectors), 1 / len(vectors)), 1.0
     momentum, squares = np.zeros(len(vectors) + 1), np.zeros(2)
     for step in trange(steps if examples else 0, desc="Fitting", leave=False):
-        runner = language.runner([term(v, w) for v, w in zip(vectors, size * shares, strict=True)])
-        along = slopes(runner, merges, shuffler.sample(examples, min(_BATCH, len(examples))), language.precision)
+        model = language.model([term(v, w) for v, w in zip(vectors, size * shares, strict=True)])
+        along = slopes(model, merges, shuffler.sample(examples, min(_BATCH, len(examples))), language.precision)
         slope = np.append(along - along.mean(), shares @ along)
         momentum = (momentum + slope) / 2
         squares += (slope[:-1] @ slope[:-1], slope[-1] ** 2)
@@ -48,9 +51,9 @@ def fit_mixture(language: Study, texts: Sample, steps: int) -> Array:
     return np.asarray(np.round(size * shares, 3))
 
 
-def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example], precision: Precision) -> Array:
+def slopes(model: TaskModel, merges: Sequence[Merge], examples: Sequence[Example], precision: Precision) -> Array:
     """The slope of the mean loss for each token, along each merge's delta."""
-    deltas = [merge.deltas() for merge in merges]
+    runner, deltas = model.runner, [merge.deltas() for merge in merges]
     parameters = {
         name: p for name, p in runner.model.named_parameters(remove_duplicate=False) if any(name in d for d in deltas)
     }
@@ -60,7 +63,7 @@ def slopes(runner: Runner, merges: Sequence[Merge], examples: Sequence[Example],
             parameter.requires_grad_(True)
         for batch in batches([example.length for example in examples]) if parameters else ():
             with autocast(precision):
-                loss = -runner.log_likelihoods([examples[number] for number in batch]).sum()
+                loss = model.kind.losses(model, [examples[number] for number in batch]).sum()
             loss.backward()
         for name, parameter in parameters.items():
             if parameter.grad is None:

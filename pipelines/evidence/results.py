@@ -23,7 +23,7 @@ class InPeriod(Value):
     terms: list[tuple[str, str, float]]
 
 
-class Row(Value):
+class MethodRow(Value):
     """One way of handling a hidden period, averaged over all of them."""
 
     method: str
@@ -39,22 +39,35 @@ class Row(Value):
     periods: dict[str, InPeriod]
 
 
-class Details(Value):
+class BacktestDetails(Value):
     """A backtest's table, and what it found of weights fitted to raw text."""
 
-    periods: list[str] = []  # noqa: RUF012
-    table: list[Row] = []  # noqa: RUF012
+    periods: list[str] = []
+    table: list[MethodRow] = []
     text_tried: bool = False
     text_approach: str | None = None
     """The approach that was confirmed, if any."""
     text_gain: Estimate = Estimate(0, 0, 0)
 
-    def row(self, method: str) -> Row | None:
+    @staticmethod
+    def of(evidence: Evidence | None) -> "BacktestDetails":
+        """Those of a backtest's evidence. Any other has empty ones."""
+        return BacktestDetails.model_validate(evidence.details if evidence and evidence.scope != "period" else {})
+
+    def row(self, method: str) -> MethodRow | None:
         """The row of that name."""
         return next((row for row in self.table if row.method == method), None)
 
 
-class Findings(Document):
+class TuningDetails(Value):
+    """How the weights for one period were fitted."""
+
+    labelled: bool
+    evaluations: int
+    candidate_gain: Estimate
+
+
+class BacktestOutput(Document):
     """A backtest stage's output."""
 
     evidence: list[Evidence]
@@ -64,7 +77,7 @@ class Findings(Document):
         """What a task's backtest stage found, if it has one."""
         path = project.results(entry) / "backtest.json"
         found = project.task(entry).backtest and path.is_file()
-        return Findings.parse(read_at_most(path, Findings.limit), path).evidence if found else []
+        return BacktestOutput.parse(read_at_most(path, BacktestOutput.limit), path).evidence if found else []
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,8 +122,8 @@ class Backtest(Result):
     def notes(self) -> list[str]:
         return [evidence.summary for evidence in self.evidence]
 
-    def _rows(self) -> list[tuple[Evidence, Row]]:
-        return [(e, row) for e in self.evidence for row in Details.model_validate(e.details).table]
+    def _rows(self) -> list[tuple[Evidence, MethodRow]]:
+        return [(e, row) for e in self.evidence for row in BacktestDetails.of(e).table]
 
 
 @dataclass(frozen=True, repr=False)

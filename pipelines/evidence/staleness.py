@@ -13,21 +13,22 @@ from typing import Any
 from tqdm import tqdm
 
 from pipelines.data.periods import length_of, period_of
-from pipelines.data.rows import Reader
 from pipelines.data.samples import Sample
-from pipelines.data.sources import Source
 from pipelines.evidence.inputs import labels_of
-from pipelines.evidence.results import CHOSEN, OWN, Details
-from pipelines.scoring.study import Study, Terms, alone
-from pipelines.training.profile import Profile, profile_of, text_distance
+from pipelines.evidence.results import CHOSEN, OWN, BacktestDetails
+from pipelines.scoring.profile import profile_of, text_distance
+from pipelines.scoring.series import SeriesScorer, alone
+from registry.backend import Backend
 from registry.errors import InputError, some, warn
-from registry.interface import Backend
 from registry.planning.query import Query
-from registry.tasks import Row
+from registry.rows.reader import Reader
+from registry.rows.sampling import all_rows, rows_by_date, sampled
+from registry.rows.sources import Source
+from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import Result
-from registry.values.documents import digest
 from registry.values.evidence import Evidence
+from registry.values.lineage import Profile
 from registry.values.period import Period
 
 LEAST_ROWS = 20
@@ -40,7 +41,7 @@ _BLIND_SPOT = (
 
 
 @dataclass(frozen=True)
-class Reading:
+class CheckedPeriod:
     """How one period's text compares with the model's own."""
 
     period: str
@@ -70,7 +71,7 @@ class Check(Result):
     task: str
     metric: str | None
     """`accuracy`, which is estimated; `perplexity`, which is measured; or None, for summaries."""
-    periods: Sequence[Reading]
+    periods: Sequence[CheckedPeriod]
     max_drop: float | None
     labels_bought: str | None
     """What a period's own labels gained in the backtest, if there is one."""
@@ -112,11 +113,11 @@ class Check(Result):
 
 
 def check(
-    backend: Backend, query: Query, study: Study, source: Source, reference: Source | None, by: str | None,
+    backend: Backend, query: Query, study: SeriesScorer, source: Source, reference: Source | None, by: str | None,
     max_drop: float | None, most: int,
 ) -> Check:  # fmt: skip
     """Compare each period of the text with what training recorded, or with the rows of `reference`."""
-    metric = {"classification": "accuracy", "lm": "perplexity"}.get(study.spec.kind)
+    metric = study.kind.checked_by
     if max_drop is not None and not (metric and max_drop >= 0):
         raise InputError(
             "--max-drop takes 0 or more, for a classifier or a language model. A summary's score cannot be estimated."
@@ -129,19 +130,19 @@ def check(
         plan = planner.plan(replace(query, period=period))
         if known:
             terms, model = plan.terms, plan.formula.removeprefix("base + ")
-            before, then = _profile(study, terms, known), None
+            before, then = profile_of(study, terms, [Sample(known)]), None
         else:
             # What training recorded is of one vector, so the plan's largest stands for it.
             largest = max((term for term in plan.terms if term.task == plan.task), key=lambda term: term.weight)
             version = next(version for version in study.vectors if version.period == largest.period)
-            if "profile" not in version.lineage:
+            if not version.origin.profile:
                 raise InputError(
                     f"The vector for {version.period} has no record of its own period's text. Give some rows of that "
                     f"time{', with their labels,' * (metric == 'accuracy')} with --reference."
                 )
             terms, model = tuple(alone(version)), version.period
-            before, then = Profile(**version.lineage["profile"]), version.lineage.get("scores", {}).get(version.period)
-        after = _profile(study, terms, rows, before.temperature)
+            before, then = version.origin.profile, version.score
+        after = profile_of(study, terms, [Sample(rows)], before.temperature)
         estimate = drop = None
         if metric == "accuracy":
             then, estimate = before.accuracy, estimated_accuracy(before, after)
@@ -156,7 +157,7 @@ def check(
         )
         advice = _advice(period, drop, moved, NOTABLE_DROP if max_drop is None else max_drop, metric)
         readings.append(
-            Reading(
+            CheckedPeriod(
                 period.name,
                 len(rows),
                 model,
@@ -188,7 +189,7 @@ def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
 def labels_bought(evidence: Sequence[Evidence]) -> str | None:
     """What training on a period's own labels gained over resolving it from earlier ones, in the newest backtest."""
     found = max((e for e in evidence if e.scope == "future"), key=lambda e: e.created, default=None)
-    details = Details.model_validate(found.details) if found else Details()
+    details = BacktestDetails.of(found)
     if not (found and (own := details.row(OWN)) and (chosen := details.row(CHOSEN))):
         return None
     return (
@@ -205,20 +206,13 @@ def _advice(period: Period, drop: float | None, moved: float, limit: float, metr
     return "Nothing."
 
 
-def _profile(study: Study, terms: Terms, rows: Sequence[Row], temperature: float | None = None) -> Profile:
-    return profile_of(study.runner(terms), study.spec, rows, temperature)
-
-
 def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:
     """Up to `most` distinct texts of each period, at random. Rows of a table without dates are today's."""
-    reader, texts = Reader(source), defaultdict[int, set[str]](set)
-    for row in reader.rows(Period.parse(date.today())):
-        texts[row.date].add(row.fields["text"])
-    reader.dropped.report()
-    dates, grouped = reader.dates.periods(), defaultdict[Period, set[str]](set)
-    for code, found in texts.items():
-        period = period_of(by, dates[code].start, min(dates).start.year)
-        grouped[period if period.contains(dates[code]) else dates[code]] |= found
+    dated, found = rows_by_date(Reader(source), Period.parse(date.today())), defaultdict[Period, list[Row]](list)
+    for day, rows in dated.items():
+        period = period_of(by, day.start, next(iter(dated)).start.year)
+        found[period if period.contains(day) else day] += rows
+    grouped = {period: sampled(rows, max(most, LEAST_ROWS)) for period, rows in found.items()}
     if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
         if len(thin) == len(grouped):
             raise InputError(
@@ -226,15 +220,11 @@ def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:
                 f"longer periods with --by."
             )
         warn(f"Left out, with under {LEAST_ROWS} texts: {some(thin, 12)}.")
-    return {
-        p: [{"text": text} for text in sorted(grouped[p], key=digest)[:most]] for p in sorted(grouped) if p not in thin
-    }
+    return {p: grouped[p][:most] for p in sorted(grouped) if p not in thin}
 
 
-def _reference_rows(study: Study, source: Source, most: int) -> list[Row]:
-    reader = Reader(source, ["label"] if study.spec.kind == "classification" else [], labels=labels_of(study))
-    rows = sorted((row.fields for row in reader.rows(Period.parse(date.today()))), key=digest)[:most]
-    reader.dropped.report()
+def _reference_rows(study: SeriesScorer, source: Source, most: int) -> list[Row]:
+    rows = sampled(all_rows(study.kind.reader(source, labels_of(study)) if study.spec.labels else Reader(source)), most)
     if len(rows) < LEAST_ROWS:
         raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_ROWS}.")
     return list(rows)

@@ -7,28 +7,31 @@ from typing import NamedTuple
 import numpy as np
 
 from pipelines.data.samples import Sample
-from pipelines.data.sources import Source
 from pipelines.evidence.backtest import measured
-from pipelines.evidence.inputs import rows_of
-from pipelines.evidence.placing import APPROACHES, Placing
-from pipelines.evidence.results import Details, Tuning
+from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
+from pipelines.evidence.inputs import labels_of
+from pipelines.evidence.results import BacktestDetails, Tuning, TuningDetails
 from pipelines.scoring.search import SCALES, SHIFTS, best, search
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.tracking import record_evidence
+from registry.backend import Backend
 from registry.errors import InputError, warn
-from registry.interface import Backend
 from registry.planning import rules
 from registry.planning.choices import Choices
 from registry.planning.query import Query
+from registry.rows.sampling import rows_by_date, sampled
+from registry.rows.sources import Source
+from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
 from registry.values.evidence import Evidence
+from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.version import now
 
 LEAST_ROWS = 10
 
 
-class Outcome(NamedTuple):
+class Fit(NamedTuple):
     """What the fitted weights were measured to gain."""
 
     terms: Terms | None
@@ -40,20 +43,20 @@ class Outcome(NamedTuple):
     evaluations: int = 0
 
 
-def tune(backend: Backend, query: Query, study: Study, source: Source, most: int, budget: int) -> Tuning:
+def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, most: int, budget: int) -> Tuning:
     """Tune the query's period on up to `most` rows, and confirm the gain on as many others."""
     period, planner = query.needs_period(), backend.planner()
     backend.location.check_writable()
     choices, current = planner.choices(query), planner.plan(query)
     if choices.by("exact"):
         raise InputError(f"{period} has its own vector, and evidence never overrides that. Tune a period without one.")
-    rows = rows_of(study, period, source, 2 * most)
+    rows = _rows_of(study, period, source, 2 * most)
     if len(rows) < LEAST_ROWS:
         raise InputError(
             f"{source.data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}."
         )
     fit, held, series = Sample(rows[::2]), Sample(rows[1::2]), choices.vectors[0].series
-    if labelled := study.kind.ANSWER in rows[0]:
+    if labelled := study.kind.answer in rows[0]:
         outcome = _by_labels(study, choices, current, fit, held, budget)
     else:
         outcome = _by_text(study, choices, current, planner.evidence(series), fit, held, budget)
@@ -73,14 +76,28 @@ def tune(backend: Backend, query: Query, study: Study, source: Source, most: int
         interval=(outcome.gain.low, outcome.gain.high),
         summary=outcome.summary,
         created=now(),
-        details={"labelled": labelled, "evaluations": outcome.evaluations, "candidate_gain": list(outcome.gain)},
+        details=TuningDetails(
+            labelled=labelled, evaluations=outcome.evaluations, candidate_gain=outcome.gain
+        ).model_dump(mode="json"),
     )
     if outcome.terms:
         record_evidence(backend, [evidence])
     return Tuning(evidence, bool(outcome.terms), backend.plans([query])[0])
 
 
-def _by_labels(study: Study, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Outcome:
+def _rows_of(study: SeriesScorer, period: Period, source: Source, most: int) -> Sequence[Row]:
+    """A sample of a period's rows. If any has its answer, only those that do."""
+    answer = study.kind.answer
+    named = answer is not None and getattr(source.data.columns, answer) != answer
+    found = rows_by_date(study.kind.reader(source, labels_of(study), optional=not named), period)
+    rows = [row for date, rows in found.items() if period.contains(date) for row in rows]
+    usable = [row for row in rows if answer in row] or rows
+    if dropped := sum(map(len, found.values())) - len(usable):
+        warn(f"Dropped {dropped} rows with a date outside {period}, or no {answer or 'text'}.")
+    return sampled(usable, most)
+
+
+def _by_labels(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Fit:
     """Searches the stale vector's size, its share against the rule's other vectors, and the analogy's shifts."""
     stale, default = choices.vectors.closest(choices.period), choices.default()
     assert stale
@@ -111,44 +128,50 @@ def _by_labels(study: Study, choices: Choices, current: Plan, fit: Sample, held:
 
 
 def _by_text(
-    study: Study, choices: Choices, current: Plan, recorded: Sequence[Evidence], fit: Sample, held: Sample, budget: int
-) -> Outcome:
-    placing = Placing(study, choices)
-    if not placing.approaches:
+    study: SeriesScorer,
+    choices: Choices,
+    current: Plan,
+    recorded: Sequence[Evidence],
+    fit: Sample,
+    held: Sample,
+    budget: int,
+) -> Fit:
+    fitter = WeightFitter(study, choices)
+    if not fitter.approaches:
         raise InputError(
-            f"The data has no {study.kind.ANSWER} column, and raw text alone needs lm vectors for two or more of the "
+            f"The data has no {study.kind.answer} column, and raw text alone needs lm vectors for two or more of the "
             "task's periods. Add either."
         )
     how = f"Weights fitted to {len(fit.rows)} raw texts of {choices.period}"
-    if placing.is_lm:
-        mixture = placing.terms(placing.weights("mixture", fit, budget))
+    if fitter.is_lm:
+        mixture = fitter.terms(fitter.weights("mixture", fit, budget))
         return _confirm(study, mixture, current.terms, current.method, held, how)._replace(evaluations=budget)
 
     # Without labels, the task's own gain can be known only from the evidence that the current plan rests on.
     if past := next((e for e in recorded if current.evidence and e.id == current.evidence.id), None):
-        details = Details.model_validate(past.details) if past.scope != "period" else Details()
-        if (approach := details.text_approach) in placing.approaches:
-            terms = placing.terms(placing.weights(approach, fit, budget))
+        details = BacktestDetails.of(past)
+        if (approach := details.text_approach) in fitter.approaches:
+            terms = fitter.terms(fitter.weights(approach, fit, budget))
             summary = f"{how} by the {APPROACHES[approach]}, which in a backtest beat nearest by {details.text_gain}"
-            return Outcome(terms, details.text_gain, past.metric, past.examples, f"{summary} in {past.metric}.")
+            return Fit(terms, details.text_gain, past.metric, past.examples, f"{summary} in {past.metric}.")
         summary = (
             f"Weights from raw text were not shown to help, so nothing is recorded, and the {past.subject} stands."
         )
-        return Outcome(None, Estimate(0, 0, 0), past.metric, 0, summary)
+        return Fit(None, Estimate(0, 0, 0), past.metric, 0, summary)
 
-    weights, stale = placing.weights("mixture", fit, budget), placing.vectors.closest(choices.period)
+    weights, stale = fitter.weights("mixture", fit, budget), fitter.vectors.closest(choices.period)
     assert stale
-    language = placing.language
-    partner = alone(language.vectors[placing.vectors.index(stale)])
-    outcome = _confirm(language, placing.terms(weights, language.vectors), partner, "nearest", held, how)
+    language = fitter.language
+    partner = alone(language.vectors[fitter.vectors.index(stale)])
+    outcome = _confirm(language, fitter.terms(weights, language.vectors), partner, "nearest", held, how)
     if outcome.terms:
         caveat = f"That is the lm's gain, not the task's. Run `tvec backtest {stale.task}`, then tune again."
         warn(f"The weights were confirmed on perplexity. {caveat}")
-        outcome = outcome._replace(terms=placing.terms(weights), summary=f"{outcome.summary} {caveat}")
+        outcome = outcome._replace(terms=fitter.terms(weights), summary=f"{outcome.summary} {caveat}")
     return outcome._replace(evaluations=budget)
 
 
-def _confirm(study: Study, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Outcome:
+def _confirm(study: SeriesScorer, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Fit:
     new, old = study.draws([(terms, held), (rival, held)])
     gain = Estimate.of(study.metric.sign * (new - old))
     summary = (
@@ -156,4 +179,4 @@ def _confirm(study: Study, terms: Terms, rival: Terms, method: str, held: Sample
     )
     if gain.low <= 0:
         summary += " That confirms no gain, so nothing is recorded."
-    return Outcome(terms if gain.low > 0 else None, gain, study.metric.name, len(held.rows), summary)
+    return Fit(terms if gain.low > 0 else None, gain, study.metric.name, len(held.rows), summary)

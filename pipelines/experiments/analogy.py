@@ -4,9 +4,10 @@ from itertools import product
 
 import numpy as np
 
-from pipelines.experiments.findings import Curves, Finding, Table
+from pipelines.experiments.findings import Curves, Finding, TextTable
 from pipelines.scoring.search import SCALES, SHIFTS, best, search
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from registry.planning import rules
 from registry.tasks.bootstrap import Draws, Estimate
 from registry.values.period import Period
@@ -64,7 +65,7 @@ def run(study: Study) -> Finding:
             )
         ],
         tables=[
-            Table(
+            TextTable(
                 header=["target", *columns, "analogy's a1, a2, a3"],
                 rows=[
                     [

@@ -34,7 +34,7 @@ class Curves(Value):
     y_label: str
     x: list[float]
     lines: dict[str, list[float | None]]
-    ticks: list[str] = []  # noqa: RUF012
+    ticks: list[str] = []
     """A name for each x."""
 
 
@@ -47,11 +47,11 @@ class Points(Value):
     y_label: str
     x: list[float]
     y: list[float]
-    names: list[str] = []  # noqa: RUF012
+    names: list[str] = []
     """If given, the points are a path through these periods."""
 
 
-class Table(Value):
+class TextTable(Value):
     """Cells of text under a header."""
 
     header: list[str]
@@ -66,9 +66,9 @@ class Finding(Document):
     """The paper's sections."""
     sentence: str
     """What it shows for this data."""
-    values: dict[str, Any] = {}  # noqa: RUF012
-    figures: list[Heatmap | Curves | Points] = []  # noqa: RUF012
-    tables: list[Table] = []  # noqa: RUF012
+    values: dict[str, Any] = {}
+    figures: list[Heatmap | Curves | Points] = []
+    tables: list[TextTable] = []
 
 
 def with_gaps(rows: Iterable[Iterable[float]]) -> list[list[float | None]]:

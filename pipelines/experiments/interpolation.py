@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from pipelines.experiments.findings import Curves, Finding, Table
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.experiments.findings import Curves, Finding, TextTable
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Estimate
 
@@ -58,7 +59,7 @@ def run(study: Study) -> Finding:
             )
         ],
         tables=[
-            Table(
+            TextTable(
                 header=["model", f"mean test {study.metric.name}"],
                 rows=[[n, str(Estimate.of(d))] for n, d in means.items()],
             )

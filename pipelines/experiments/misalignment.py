@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipelines.experiments.findings import Finding, Heatmap, Table, number, with_gaps
+from pipelines.experiments.findings import Finding, Heatmap, TextTable, number, with_gaps
 from pipelines.scoring.matrix import Matrix
 from registry.tasks.bootstrap import Estimate
 
@@ -30,7 +30,7 @@ def of_matrix(matrix: Matrix) -> Finding:
     if len(columns) <= 8 and not np.isnan(matrix.grid("low")).any():
         cells = zip(rows, matrix.scores, matrix.grid("low"), matrix.grid("high"), strict=True)
         lines = [[name, *map(str, map(Estimate, *figures))] for name, *figures in cells]
-        intervals = [Table(header=["trained on, tested on", *columns], rows=lines)]
+        intervals = [TextTable(header=["trained on, tested on", *columns], rows=lines)]
     return Finding(
         title="Misalignment",
         paper="3.1, A.1, A.2",
@@ -49,7 +49,7 @@ def of_matrix(matrix: Matrix) -> Finding:
             for title, values in views.items()
         ],
         tables=[
-            Table(
+            TextTable(
                 header=["", "TD score (positive is worse)", "R²"],
                 rows=[["raw", number(raw), number(raw_fit)], ["normalised, %", number(slope), number(fit)]],
             ),

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from pipelines.experiments.findings import Curves, Finding, Table, with_gaps
-from pipelines.scoring.study import Study, alone
+from pipelines.experiments.findings import Curves, Finding, TextTable, with_gaps
+from pipelines.scoring.series import alone
+from pipelines.scoring.study import Study
 from registry.tasks.bootstrap import Estimate
 
 
@@ -56,7 +57,7 @@ def run(study: Study) -> Finding:
             ),
         ],
         tables=[
-            Table(
+            TextTable(
                 header=["period", "gain from its last month to the end of the run", "cosine peaks at"],
                 rows=[[p, str(change), peak.period] for p, change, peak in zip(periods, changes, peaks, strict=True)],
             )

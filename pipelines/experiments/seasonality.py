@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipelines.experiments.findings import Finding, Table, number
+from pipelines.experiments.findings import Finding, TextTable, number
 from pipelines.scoring.matrix import Matrix
 
 _GROUPS = {"aligned": "same month and year", "same_month": "same month, another year", "other": "neither"}
@@ -23,7 +23,7 @@ def of_matrix(matrix: Matrix) -> Finding:
         f"on its own month than on the others: {verdict}.",
         values=means,
         tables=[
-            Table(
+            TextTable(
                 header=["trained and tested on", "mean degradation, %", "cells"],
                 rows=[[label, number(means[name]), str(len(seasons[name]))] for name, label in _GROUPS.items()],
             )

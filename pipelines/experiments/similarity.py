@@ -5,10 +5,11 @@ import warnings
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pipelines.experiments.findings import Finding, Heatmap, Points, Table, number, with_gaps
+from pipelines.experiments.findings import Finding, Heatmap, Points, TextTable, number, with_gaps
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.study import Study
-from registry.interface import Array, geometry
+from registry.weights import geometry
+from registry.weights.tensor import Array
 
 UMAP_AT_LEAST = 6
 
@@ -44,7 +45,7 @@ def run(study: Study) -> Finding:
         update={
             "figures": figures,
             "values": whole.values | {"periods": names, "cosines": {g: with_gaps(c) for g, c in groups.items()}},
-            "tables": [Table(header=["parameters", "mean cosine between periods", "Pearson r"], rows=rows)],
+            "tables": [TextTable(header=["parameters", "mean cosine between periods", "Pearson r"], rows=rows)],
         }
     )
 

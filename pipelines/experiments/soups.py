@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pipelines.experiments.findings import Finding, Table
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.experiments.findings import Finding, TextTable
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Estimate
 
@@ -48,7 +49,7 @@ def run(study: Study) -> Finding:
             "plans": {name: plans[f"{name} soup"].to_dict() for name in ("uniform", "greedy")},
         },
         tables=[
-            Table(
+            TextTable(
                 header=["model", f"mean test {study.metric.name}", "gain", "periods"],
                 rows=[
                     [

@@ -1,10 +1,11 @@
 """A.7, Table 5: the first model on the last period, with some of its parameters taken from the last model."""
 
-from pipelines.experiments.findings import Finding, Table
-from pipelines.scoring.study import Study, Terms, alone
-from registry.interface import geometry
+from pipelines.experiments.findings import Finding, TextTable
+from pipelines.scoring.series import Terms, alone
+from pipelines.scoring.study import Study
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Estimate, decimals
+from registry.weights import geometry
 
 
 def run(study: Study) -> Finding:
@@ -46,7 +47,7 @@ def run(study: Study) -> Finding:
         sentence=f"On {last.period}, swapping all of {first.period}'s parameters gains {gains['all']}. {detail}",
         values={"test": {name: Estimate.of(found) for name, found in draws.items()}},
         tables=[
-            Table(
+            TextTable(
                 header=[f"taken from {last.period}", f"test {study.metric.name}", "gain"],
                 rows=[[name, str(Estimate.of(found)), str(gains[name])] for name, found in draws.items()],
             )

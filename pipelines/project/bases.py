@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.project.params import Base, Task, Training, overlaid
+from registry import tasks
 from registry.errors import InputError
 from registry.files import write_json
-from registry.interface import fetch
+from registry.tasks.base import Kind
+from registry.weights.ingest.checkpoint import fetch
 
 ORIGIN = "origin.json"
 """Says where a fetched base came from."""
@@ -27,12 +29,14 @@ def is_encoder(config: dict[str, Any]) -> bool:
     return config.get("model_type") in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
-def check_can_do(kind: str, config: dict[str, Any], name: str) -> None:
+def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
     """Refuse a base that cannot be trained for this kind of task."""
+    encoder, kind = is_encoder(config), task_kind.name
+    if not (encoder or task_kind.generative):
+        raise InputError(f"base.model: {kind} needs an encoder, such as {task_kind.default_base}, and {name} is none.")
     if _named_as_generator(config):
         return
-    encoder = is_encoder(config)
-    if encoder and kind != "classification":
+    if encoder and not task_kind.problem_type:
         raise InputError(
             f"base.model: {name} is an encoder, which can classify but not do {kind}. "
             "Give the task a base that generates text, such as google-t5/t5-small."
@@ -52,7 +56,7 @@ def check_can_do(kind: str, config: dict[str, Any], name: str) -> None:
 
 def settled(task: Task, config: dict[str, Any]) -> Task:
     """The task, with an encoder's own defaults for the keys that it leaves out."""
-    check_can_do(task.kind, config, task.base.model)
+    check_can_do(tasks.kind(task.kind), config, task.base.model)
     if not is_encoder(config):
         return task
     defaults = {"lora": {"dropout": 0}, "batch_size": 16, "accumulation": 1, "dropout": False, "balance": True}

@@ -1,27 +1,45 @@
 """What a new task starts with. `tvec init` writes these settings, and `pipelines.train` uses them."""
 
+from collections.abc import Mapping
 from typing import Any
 
-GENERATOR, ENCODER = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
+from pipelines.project.params import Task, overlaid
+from registry.rows.settings import valid
+from registry.rows.sources import Source
+from registry.tasks import kind, kind_for, kind_name
+from registry.tasks.base import Kind
+from registry.values.names import DEFAULT_DOMAIN, LM, key
+from registry.values.period import Period
+
 MAX_ROWS = {"train": 2000, "validation": 200, "test": 400}
-NAMES = {"lm": "lm", "classification": "classify", "summarization": "summarize"}
 
 
-def default_base(kind: str) -> str:
-    """A small model that suits a kind of task."""
-    return ENCODER if kind == "classification" else GENERATOR
+def chosen_kind(keys: Mapping[str, Any], source: Source | None) -> Kind:
+    """The kind that a user named, or else the one that the task's name or its data suggests."""
+    if keys.get("kind"):
+        return kind(kind_name(keys["kind"]))
+    return kind_for(source) if source and key(keys.get("name") or "main") != LM else kind(LM)
 
 
-def new_task(kind: str, encoder: bool) -> dict[str, Any]:
-    """The keys of a task in `params.yaml`. An encoder's training settings are its own defaults."""
+def default_keys(task_kind: Kind, encoder: bool) -> dict[str, Any]:
+    """The keys of a new task in `params.yaml`. An encoder's training settings are its own defaults."""
     steps = {} if encoder else {"epochs": 1, "batch_size": 8, "accumulation": 1, "learning_rate": 0.001}
     return {
-        "kind": kind,
-        "prompt": "summarize: " if kind == "summarization" else "",
+        "domain": DEFAULT_DOMAIN,
+        "base": task_kind.default_base,
+        "kind": task_kind.name,
+        "prompt": "",
         "input_tokens": 128,
         "target_tokens": 64,
         "promote": "baseline",
         "data": {"max_rows": dict(MAX_ROWS)},
         "training": {"start": "previous", "method": "lora", **steps},
-        **({"label_case": "own"} if kind == "classification" else {}),
+        **task_kind.defaults,
     }
+
+
+def task_with(defaults: Mapping[str, Any], keys: Mapping[str, Any]) -> Task:
+    """A task from a user's keys, over some defaults. It has no periods if they list none."""
+    periods = [Period.parse(period).name for period in keys.get("periods", ())]
+    task = valid(Task, overlaid(dict(defaults), dict(keys)) | {"periods": periods or ["2000"]})
+    return task.model_copy(update={"periods": tuple(periods)})

@@ -1,18 +1,21 @@
 """How long training will take: its multiplications, over the rate at which this machine does them."""
 
 import time
+from collections.abc import Sequence
 from statistics import mean
 from typing import Any
 
-from pipelines.data.survey import Survey
+from pipelines.data.split import Summary
 from pipelines.project.params import Task
+from registry.tasks import kind
+from registry.tasks.base import Row
 
 _CHARACTERS_PER_TOKEN = 4.5
 _OVERHEAD = 1.6
 """Attention, padding and held-out rows, as measured on MiniLM and t5-small."""
 
 
-def training_seconds(task: Task, config: dict[str, Any], found: Survey) -> float | None:
+def training_seconds(task: Task, config: dict[str, Any], summary: Summary, rows: Sequence[Row]) -> float | None:
     """A rough figure for all of a task's periods. None for a model that transformers cannot build."""
     import torch
     from transformers import AutoConfig, AutoModel
@@ -26,16 +29,16 @@ def training_seconds(task: Task, config: dict[str, Any], found: Survey) -> float
     body = model.num_parameters(exclude_embeddings=True) / (2 if config.get("is_encoder_decoder") else 1)
 
     def tokens(field: str, most: float) -> float:
-        return mean(min(len(row.get(field, "")) / _CHARACTERS_PER_TOKEN, most) for row in found.rows)
+        return mean(min(len(row.get(field, "")) / _CHARACTERS_PER_TOKEN, most) for row in rows)
 
-    if task.kind == "lm":
+    if not kind(task.kind).answer:
         read = tokens("text", float("inf"))
         written = read * task.target_tokens / (task.input_tokens + task.target_tokens)
     else:
         written = tokens("summary", task.target_tokens)
         read = tokens("text", task.input_tokens) + written
-    rows = task.training.epochs * sum(found.summary.counts[period]["train"] for period in task.periods)
-    operations = (4 if task.training.method == "lora" else 6) * rows * (read * body + written * table)
+    examples = task.training.epochs * sum(summary.counts[period]["train"] for period in task.periods)
+    operations = (4 if task.training.method == "lora" else 6) * examples * (read * body + written * table)
     return float(_OVERHEAD * operations / _operations_a_second())
 
 

@@ -8,9 +8,9 @@ from pipelines.project.bases import ORIGIN, settled
 from pipelines.project.params import Params, Task, parse_params, read_yaml
 from registry.errors import InputError
 from registry.files import StrPath, read_json
-from registry.interface import config_of
 from registry.values.manifest import TaskSpec
 from registry.values.names import suggestion
+from registry.weights.ingest.checkpoint import config_of
 
 
 class Project:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from pipelines.project.dvcfile import to_yaml
 from registry.errors import InputError, some
-from registry.interface import Addition
+from registry.operations.add import Addition
+from registry.tasks import kind
+from registry.tasks.labelled import Labelled
 from registry.values.names import key, suggestion
 from registry.values.period import Period
 
@@ -18,6 +20,7 @@ _MONTHS_OF = {"lm-wmt": _MONTHS, "poli_aff": {f"{y}-{m + 1:02}": f"{y}-{m}" for 
 # The classifiers answer with the number of their label. PoliAff's two are inferred, and AIC's are not known.
 _LABELS = {"newscls": {"nytimes": "0", "washingtonpost": "1", "foxnews": "2"}, "poliaff": {"0": "0", "1": "1"}}
 _PROMPTS = {"lm": "lm:", "summarization": "summarize: ", "classification": "lm:"}
+_INPUT_TOKENS = {"newssum": 1024}
 _LUU = "https://github.com/Temporal-Misalignment/time-waits-for-no-one"
 _NEWSROOM = {
     "path": "data/newsroom.jsonl.gz",
@@ -53,7 +56,7 @@ class Dataset(NamedTuple):
     @property
     def spec(self) -> dict[str, Any]:
         """How its models are prompted."""
-        inputs = 1024 if self.kind == "summarization" else 128
+        inputs = _INPUT_TOKENS.get(self.task, 128)
         return {
             "kind": self.kind,
             "prompt": _PROMPTS[self.kind],
@@ -102,7 +105,7 @@ def params(size: str) -> dict[str, Any]:
             "name": dataset.task,
             "domain": dataset.domain,
             **dataset.spec,
-            **({"label_case": "lower"} if dataset.kind == "classification" else {}),
+            **({"label_case": "lower"} if isinstance(kind(dataset.kind), Labelled) else {}),
             **({"labels": _LABELS[entry]} if entry == "newscls" else {}),
             "periods": list(dataset.periods),
             "data": dict(dataset.data),

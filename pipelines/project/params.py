@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,10 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from pipelines.data.settings import Data, Section
 from registry.errors import InputError, some
-from registry.tasks import kind_name
-from registry.values.manifest import TaskSpec, check_labels
+from registry.rows.settings import Data, Section, explained
+from registry.tasks import kind, kind_name
+from registry.tasks.labelled import Labelled
+from registry.values.manifest import TaskSpec
 from registry.values.names import DEFAULT_DOMAIN, LM, Key, key
 from registry.values.period import Period
 
@@ -37,7 +38,7 @@ Experiment = Literal[
 Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better", "never"]
-Settings = TypeVar("Settings", bound=Section)
+
 _MOST_VALUES = 300_000
 _SOURCES = ("path", "dataset", "builtin")
 
@@ -139,7 +140,7 @@ class Evaluation(Section):
     steps: PositiveInt = 10
 
 
-class Backtest(Section):
+class BacktestSettings(Section):
     """How a backtest is run."""
 
     rows: PositiveInt = 1000
@@ -162,7 +163,7 @@ class Task(Section, TaskSpec):
     domain: Key
     base: Base
     kind: Annotated[str, AfterValidator(kind_name)]
-    label_map: dict[str, str] = {}  # noqa: RUF012
+    label_map: dict[str, str] = {}
     """The word for each of the data's labels. Users type it under `labels`."""
     label_case: Literal["lower", "own"] | None = None
     periods: Annotated[Periods, Field(min_length=1)]
@@ -172,7 +173,7 @@ class Task(Section, TaskSpec):
     data: Data = Data()
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
-    backtest: Annotated[Backtest | None, BeforeValidator(_switch)] = None
+    backtest: Annotated[BacktestSettings | None, BeforeValidator(_switch)] = None
     promote: Promote = "always"
 
     @model_validator(mode="before")
@@ -187,8 +188,8 @@ class Task(Section, TaskSpec):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        check_labels(self.labels, self.kind)
-        if self.training.balance and self.kind != "classification":
+        kind(self.kind).check_labels(self.labels)
+        if self.training.balance and not isinstance(kind(self.kind), Labelled):
             raise ValueError(f"`training.balance` is for classification, not for {self.kind}. Remove it")
         if self.name == LM and self.kind != LM:
             raise ValueError("the name lm is kept for language modelling. Rename the task")
@@ -318,29 +319,3 @@ def overlaid(under: Any, over: Any) -> Any:
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return under | {name: overlaid(under.get(name), value) for name, value in over.items()}
-
-
-def valid(model: type[Settings], fields: object) -> Settings:
-    """Settings from what a user gave, or an error that names the first mistake."""
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise InputError(explained(error)) from None
-
-
-def explained(error: ValidationError) -> str:
-    """The first mistake in some settings, with its key and its remedy."""
-    problem = error.errors()[0]
-    where = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    if problem["type"] == "missing":
-        return f"{where} is missing. Add it."
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] != "value_error":
-        remedies = {
-            "tuple_type": 'Write a list, as in ["2015", "2016"]',
-            "too_short": "List at least one",
-            "model_type": "Write keys and values under it",
-            "dict_type": "Write keys and values under it",
-        }
-        message = f"{problem['input']!r:.80} will not do. {remedies.get(problem['type'], message)}"
-    return f"{where}: " * bool(where) + message + "." * (message[-1] not in ".?")

@@ -2,59 +2,49 @@
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from pipelines.data.settings import Data
-from pipelines.data.sources import Source
-from pipelines.data.survey import Survey, kind_of, survey
-from pipelines.project import defaults
+from pipelines.data.samples import Splits
+from pipelines.data.split import Summary
 from pipelines.project.bases import is_encoder, settled
+from pipelines.project.defaults import chosen_kind, default_keys, task_with
 from pipelines.project.duration import training_seconds
-from pipelines.project.params import Task, overlaid, valid
-from registry.errors import InputError, WeightsError, some, warn
-from registry.interface import config_of
-from registry.tasks import kind_name
+from pipelines.project.params import Task, overlaid
+from pipelines.project.splitting import split_task
+from registry.errors import WeightsError, some, warn
+from registry.rows.settings import Data
+from registry.rows.sources import Source
+from registry.tasks import KINDS, classification
+from registry.tasks.labelled import Labelled
 from registry.values.display import Result
-from registry.values.names import DEFAULT_DOMAIN, LM, key
-from registry.values.period import Period
-
-
-class Wishes(NamedTuple):
-    """What `tvec init` was told. The data and the defaults decide the rest."""
-
-    task: str | None
-    kind: str | None
-    base: str | None
-    domain: str | None
-    by: str
-    periods: Sequence[str]
-    keys: dict[str, Any]
+from registry.values.names import LM, key
+from registry.weights.ingest.checkpoint import config_of
 
 
 @dataclass(frozen=True, repr=False)
-class Findings(Result):
+class DataSummary(Result):
     """The task that some data suggests, its rows by period, and how long training will take."""
 
     task: Task
-    survey: Survey
+    summary: Summary
     seconds: float | None
 
     def to_dict(self) -> dict[str, Any]:
-        counts = {period: self.survey.summary.counts[period] for period in self.task.periods}
+        counts = {period: self.summary.counts[period] for period in self.task.periods}
         fields = {"kind": self.task.kind, "base": self.task.base.model, "rows": counts}
-        return fields | {"labels": list(self.survey.summary.spellings.values()), "training_seconds": self.seconds}
+        return fields | {"labels": list(self.summary.spellings.values()), "training_seconds": self.seconds}
 
     def records(self) -> list[dict[str, Any]]:
-        return [{"period": period, **self.survey.summary.counts[period]} for period in self.task.periods]
+        return [{"period": period, **self.summary.counts[period]} for period in self.task.periods]
 
     def notes(self) -> list[str]:
         notes = [f"The task {self.task.name} is {self.task.kind}, on {self.task.base.model}."]
-        if labels := sorted(self.survey.summary.spellings.values()):
+        if labels := sorted(self.summary.spellings.values()):
             notes.append(f"It has {len(labels)} labels: {some(labels, 12)}.")
         if self.seconds is not None:
             minutes = max(round(self.seconds / 60), 1)
@@ -63,34 +53,31 @@ class Findings(Result):
         return notes
 
 
-def starter(root: Path, source: Source | None, wishes: Wishes) -> tuple[str, Findings | None]:
-    """The text of a first `params.yaml`. With data, it lists the periods found there."""
-    named_lm = wishes.task is not None and key(wishes.task) == LM
-    kind = kind_name(wishes.kind) if wishes.kind else kind_of(source) if source and not named_lm else LM
-    base = wishes.base or defaults.default_base(kind)
+def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) -> tuple[str, DataSummary | None]:
+    """The text of a first `params.yaml`, with these keys for its task. With data, it lists the periods found there."""
+    task_kind = chosen_kind(keys, source)
+    base = keys.get("base") or task_kind.default_base
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    config = _config(base, named=bool(wishes.base))
-    encoder = is_encoder(config) if config else base == defaults.ENCODER
-    kind = "classification" if encoder and not (wishes.kind or source or named_lm) else kind
-    name = wishes.task or (defaults.NAMES[kind] if source else "main")
-    periods = [Period.parse(period).name for period in wishes.periods]
-    fields = overlaid(defaults.new_task(kind, encoder), wishes.keys)
-    fields |= {"base": base, "domain": wishes.domain or DEFAULT_DOMAIN, "periods": periods or ["2019", "2020", "2021"]}
-    task, findings, where = valid(Task, fields | {"name": name}), None, {"path": "data.csv"}
+    config = _config(base, named="base" in keys)
+    encoder = is_encoder(config) if config else base == Labelled.default_base
+    if encoder and not (source or "kind" in keys or key(keys.get("name", "main")) == LM):
+        task_kind = classification.KIND
+    keys = {"name": task_kind.task_name if source else "main"} | keys | {"base": base, "kind": task_kind.name}
+    task, findings, where = task_with(default_keys(task_kind, encoder), keys), None, {"path": "data.csv"}
     task = settled(task, config) if config else task
     if source:
-        asked = [Period.parse(period) for period in periods]
-        found = survey(source.but(max_rows=task.data.max_rows), asked or wishes.by, kind)
-        if thin := [period for period in periods if period not in found.periods]:
-            raise InputError(f"--periods: {some(thin)} has too few rows to train and to test on. Leave it out.")
-        fields["periods"], task = found.periods, task.model_copy(update={"periods": tuple(found.periods)})
-        findings = Findings(task, found, training_seconds(task, config, found) if config else None)
+        with TemporaryDirectory() as name:
+            summary = split_task(task, source.but(max_rows=task.data.max_rows), Path(name) / "splits", task.name, by)
+            task = task.model_copy(update={"periods": tuple(summary.counts)})
+            rows = Splits(Path(name) / "splits", {"train": 200}).sample(task.periods[-1], "train").rows
+        findings = DataSummary(task, summary, training_seconds(task, config, summary, rows) if config else None)
         where = source.data.model_dump(mode="json", exclude_defaults=True)
         where |= {"path": os.path.relpath(source.data.path, root)} if source.data.path else {}
+    fields = overlaid(default_keys(task_kind, encoder), keys) | {"periods": task.periods or ["2019", "2020", "2021"]}
     templates = Environment(loader=PackageLoader(__package__, ""), keep_trailing_newline=True, trim_blocks=True)
     templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)
     columns = (source.data if source else Data()).columns.model_dump()
-    text = templates.get_template("params.jinja").render(source=where | {"columns": columns}, task=name, **fields)
+    text = templates.get_template("params.jinja").render(source=where | {"columns": columns}, kinds=KINDS, **fields)
     return text, findings
 
 

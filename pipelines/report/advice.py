@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipelines.evidence.results import Backtest
 from pipelines.evidence.staleness import labels_bought
-from pipelines.experiments.findings import Curves, Finding, Heatmap, Table, with_gaps
+from pipelines.experiments.findings import Curves, Finding, Heatmap, TextTable, with_gaps
 from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
 from registry.tasks.bootstrap import Estimate, decimals
@@ -96,7 +96,7 @@ def decay(matrix: Matrix) -> Finding:
         ticks=[period.name for period in periods],
         lines=dict(zip(lines, with_gaps(lines.values()), strict=True)),
     )
-    table = Table(header=["model, tested on", *(periods[n].name for n in shown)], rows=rows)
+    table = TextTable(header=["model, tested on", *(periods[n].name for n in shown)], rows=rows)
     return Finding(
         title="How each model decays", sentence=" ".join(filter(None, words)), figures=[figure], tables=[table]
     )
@@ -127,7 +127,7 @@ def backtest_table(evidence: Sequence[Evidence]) -> list[Finding]:
     for each in Backtest.of(evidence).evidence:
         rows = [list(row.items())[1:] for row in Backtest([each]).shown()]
         table = (
-            Table(header=[name for name, _ in rows[0]], rows=[[cell or "" for _, cell in row] for row in rows])
+            TextTable(header=[name for name, _ in rows[0]], rows=[[cell or "" for _, cell in row] for row in rows])
             if rows
             else None
         )

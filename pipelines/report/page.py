@@ -9,9 +9,9 @@ from jinja2 import Environment, PackageLoader
 
 from pipelines.project.layout import Project
 from pipelines.report.figures import png
-from pipelines.report.sections import Section, of_task
+from pipelines.report.sections import TaskSection, of_task
+from registry.backend import Backend
 from registry.files import check_ours, read_at_most, write_file
-from registry.interface import Backend
 
 # MLflow shows the page in a sandboxed frame, where following a link to "#id" would leave it.
 _SCRIPT = (
@@ -20,7 +20,7 @@ _SCRIPT = (
 )
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+def write_page(path: Path, title: str, sections: Sequence[TaskSection]) -> None:
     """One file, which fetches nothing."""
     check_ours(path, "a report", lambda old: b"<title>Time vectors: " in read_at_most(old, 1000))
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)

@@ -5,22 +5,24 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipelines.data.file_names import SPLITS
 from pipelines.data.samples import Splits
-from pipelines.evidence.results import Findings
+from pipelines.evidence.results import BacktestOutput
 from pipelines.experiments import misalignment, seasonality, similarity
 from pipelines.experiments.findings import Finding
 from pipelines.project.layout import Project
 from pipelines.report import advice
 from pipelines.scoring.matrix import Matrix
+from registry.backend import Backend
 from registry.errors import InputError
 from registry.files import read_at_most
-from registry.interface import Backend
+from registry.rows.file_names import SPLITS
+from registry.tasks import kind
+from registry.tasks.labelled import Labelled
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 
 
-class Section(NamedTuple):
+class TaskSection(NamedTuple):
     """One task's part of the page."""
 
     name: str
@@ -30,26 +32,26 @@ class Section(NamedTuple):
     experiments: Sequence[Finding]
 
 
-def of_table(name: str, matrix: Matrix) -> Section:
+def of_table(name: str, matrix: Matrix) -> TaskSection:
     """From anyone's table of scores."""
     experiments = [experiment.of_matrix(matrix) for experiment in (misalignment, seasonality, similarity)]
-    return Section(name, advice.standing(matrix), None, [advice.decay(matrix)], experiments)
+    return TaskSection(name, advice.standing(matrix), None, [advice.decay(matrix)], experiments)
 
 
-def of_task(project: Project, entry: str, backend: Backend | None) -> Section:
+def of_task(project: Project, entry: str, backend: Backend | None) -> TaskSection:
     """From a project's results. With a backend, backtests that were run by hand count too."""
     task, matrix = project.task(entry), Matrix.of_project(project, entry)
     paths = [project.results(entry) / f"{name}.json" for name in task.experiments if name != "misalignment"]
     if missing := [path for path in paths if not path.is_file()]:
         raise InputError(f"There is no {missing[0]} yet. Run `dvc repro`.")
-    evidence = [*Findings.of_project(project, entry), *(_recorded(project, entry, backend) if backend else ())]
+    evidence = [*BacktestOutput.of_project(project, entry), *(_recorded(project, entry, backend) if backend else ())]
     findings = [advice.decay(matrix), *advice.backtest_table(evidence)]
-    if task.kind == "classification" and (shares := _shares(project, entry)):
+    if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
     shared = sum(other.name == task.name and other.domain != task.domain for other in project.params.tasks.values())
     named = shlex.join([task.name, *(["--domain", task.domain] if shared else [])])
     stored = [Finding.parse(read_at_most(path, Finding.limit), path) for path in paths]
-    return Section(
+    return TaskSection(
         entry,
         advice.standing(matrix),
         advice.recommendation(named, matrix, evidence),
@@ -66,9 +68,10 @@ def _recorded(project: Project, entry: str, backend: Backend) -> list[Evidence]:
 
 def _shares(project: Project, entry: str) -> dict[Period, dict[str, float]]:
     shares, spelled = {}, {label.lower(): label for label in project.spec(entry).labels}
+    labels_in = kind(project.task(entry).kind).cleaner.labels_in
     for period in project.task(entry).all_periods:
         splits = Splits(project.splits(entry), dict.fromkeys(SPLITS, 10_000))
         parts = (splits.sample(period.name, part).rows for part in SPLITS if splits.has(period.name, part))
-        if counts := Counter(row["label"] for rows in parts for row in rows):
+        if counts := Counter(label for rows in parts for row in rows for label in labels_in(row["label"])):
             shares[period] = {spelled.get(label, label): 100 * n / counts.total() for label, n in counts.items()}
     return shares

@@ -13,10 +13,10 @@ import numpy as np
 from pipelines.project.layout import Project
 from registry.errors import InputError
 from registry.files import new_file
-from registry.interface import Array
 from registry.tasks import kind
 from registry.tasks.score import flags_of
 from registry.values.period import Period
+from registry.weights.tensor import Array
 
 KEYS = ("train_period", "eval_period")
 
@@ -56,7 +56,7 @@ class Matrix:
     @staticmethod
     def of_project(project: Project, entry: str) -> "Matrix":
         """What a project's evaluation stage saved."""
-        metric = kind(project.task(entry).kind).METRIC
+        metric = kind(project.task(entry).kind).metric
         if not (path := project.matrix(entry)).is_file():
             raise InputError(f"There is no {path} yet. Run `dvc repro`.")
         with path.open(newline="") as file:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from registry.interface import Objects, Resolved, laid_out
-from registry.tasks.runner import Runner
+from registry.resolved import Resolved, laid_out
+from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
+from registry.weights.reader import Objects
 
 
 class LiveModel:
@@ -16,8 +17,8 @@ class LiveModel:
         self._model: tuple[object, Any] = (None, None)
         self._tokenizer: tuple[object, Any] = (None, None)
 
-    def become(self, plan: Plan, objects: Objects) -> tuple[Runner, TaskSpec | None]:
-        """Switch to a plan, and give its task. It loads anew only if it cannot hold the plan, as for more tokens."""
+    def become(self, plan: Plan, objects: Objects, spec: TaskSpec | None = None) -> TaskModel:
+        """Switch to a plan. It loads anew only if it cannot hold the plan, as for more tokens."""
         found = Resolved(plan, objects, tuple, self._device, self._dtype)
         merge = laid_out(found)
         layout = {name: (tensor.dtype, tensor.shape) for name, tensor in merge.tensors.items()}
@@ -28,4 +29,4 @@ class LiveModel:
         files = {name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"}
         if self._tokenizer[0] != files:
             self._tokenizer = (files, found.tokenizer)
-        return Runner(found.apply(self._model[1]), self._tokenizer[1]), found.task
+        return TaskModel.of(found.apply(self._model[1]), self._tokenizer[1], found.task or spec)

@@ -1,8 +1,9 @@
 """Score plans on data. Each result is kept, by plan, data and settings, so nothing is measured twice."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -11,16 +12,15 @@ from tqdm import tqdm
 from pipelines.data.samples import Sample
 from pipelines.project.params import Precision
 from pipelines.project.recipes import RECIPES
+from pipelines.scoring.model import LiveModel
 from registry.files import new_file
-from registry.interface import Array, Drafts
-from registry.tasks import kind
+from registry.tasks.labelled import Labelled
+from registry.tasks.model import TaskModel, inferring
 from registry.values.documents import digest
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
-
-if TYPE_CHECKING:
-    from pipelines.scoring.model import LiveModel
-    from registry.tasks.runner import Runner
+from registry.weights.ingest.draft import Drafts
+from registry.weights.tensor import Array
 
 
 class Trial(NamedTuple):
@@ -55,38 +55,52 @@ class Scorer:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
         paths = list(map(self._path, trials))
         missing = {path: trial for path, trial in zip(paths, trials, strict=True) if not path.exists()}
-        for trial, counts in self.measure_all(sorted(missing.values(), key=lambda trial: trial.model_key)):
-            with new_file(self._path(trial)) as temporary:
-                save_file({"counts": counts}, temporary)
+        for trial, measured in self.measure_all(sorted(missing.values(), key=lambda trial: trial.model_key)):
+            self._keep(trial, measured)
         return [load_file(path)["counts"] for path in paths]
 
-    def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Array]]:
-        """Each trial with its counts, in any order, without the cache."""
+    def logits(self, trial: Trial) -> Array:
+        """A classifier's logits for each row. If the rows have labels, their counts come from the same pass."""
+        if not (self._path(trial).exists() and "logits" in load_file(self._path(trial))):
+            model, rows = self.model(trial.plan, trial.precision, trial.spec), trial.sample.rows
+            assert isinstance(model.kind, Labelled)
+            with inferring(), _autocast(trial.precision):
+                logits = model.kind.logits(model, [row["text"] for row in rows])
+            self._keep(
+                trial,
+                model.kind.measured(model.spec.labels, rows, logits) if "label" in rows[0] else {"logits": logits},
+            )
+        return load_file(self._path(trial))["logits"]
+
+    def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Array]]]:
+        """Each trial with its measurements, in any order, without the cache."""
         for trial in tqdm(trials, "Scoring", leave=False, disable=len(trials) < 2):
             yield trial, self.measure(trial)
 
-    def measure(self, trial: Trial) -> Array:
-        """One trial's counts, without the cache."""
-        import torch
+    def measure(self, trial: Trial) -> dict[str, Array]:
+        """One trial's measurements, without the cache."""
+        model = self.model(trial.plan, trial.precision, trial.spec)
+        with _autocast(trial.precision):
+            return {name: np.ascontiguousarray(found) for name, found in model.measure(trial.sample.rows).items()}
 
-        from pipelines.training.precision import autocast
-        from registry.interface import quietly
-
-        runner = self.runner(trial.plan, trial.precision)
-        with torch.no_grad(), quietly(), autocast(trial.precision):
-            counts = kind(trial.spec.kind).measure(runner, trial.spec, trial.sample.rows)
-        return np.ascontiguousarray(counts)
-
-    def runner(self, plan: Plan, precision: Precision = "fp32") -> "Runner":
+    def model(self, plan: Plan, precision: Precision = "fp32", spec: TaskSpec | None = None) -> TaskModel:
         """The loaded model, switched to a plan. For float32 so are its weights, whatever the base's type."""
-        from pipelines.scoring.model import LiveModel
-
         if not self._live or self._live[0] != precision:
             self._live = (precision, LiveModel(dtype="float32" if precision == "fp32" else None))
-        return self._live[1].become(plan, self.objects)[0]
+        return self._live[1].become(plan, self.objects, spec)
+
+    def _keep(self, trial: Trial, measured: dict[str, Array]) -> None:
+        with new_file(self._path(trial)) as temporary:
+            save_file(measured, temporary)
 
     def _path(self, trial: Trial) -> Path:
         """The first release's float32 scores of a 16-bit base were of rounded weights, and are not used."""
         weights = self.objects.open(trial.plan.base).manifest.weights.values()
         narrow = trial.precision == "fp32" and any(weight.dtype in ("BF16", "F16") for weight in weights)
         return self.cache / f"{trial.key}{'-wide' * narrow}.safetensors"
+
+
+def _autocast(precision: Precision) -> AbstractContextManager[object]:
+    from pipelines.training.precision import autocast  # Scores that are cached need no torch.
+
+    return autocast(precision)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.stats import norm, rankdata
 
-from registry.interface import Array
+from registry.weights.tensor import Array
 
 SCALES = [step / 10 for step in range(6, 23, 2)]
 SHIFTS = [step / 10 for step in range(1, 7)]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pipelines.data.settings import Data
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.questions import Questions
 from registry.errors import InputError, some, warn
 from registry.files import check_ours
+from registry.rows.settings import Data
 from registry.tables.cells import Record, column_key
 from registry.tables.read import read_table
 from registry.tables.write import TableWriter
@@ -27,7 +27,7 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
     if out.exists() and file.exists() and out.samefile(file):
         raise InputError(f"{out} is the input. Name another file with --out.")
     check_ours(out, "predictions", _holds_predictions)
-    for batch in _batches(file, data):
+    for batch in _batches(file, data, questions.texts):
         rows += len(list(map(questions.read, batch)))
         writer.expect([record.cells for record in batch])
     if not rows:
@@ -43,7 +43,7 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
     writer.expect([added])
     methods, lines = Counter[str](), dict[str, list[int]]()
     with writer.open() as write, tqdm(desc="Predicting", total=rows, unit=" rows", delay=1) as bar:
-        for batch in _batches(file, data):
+        for batch in _batches(file, data, questions.texts):
             asked = list(map(questions.read, batch))
             plans = [plan_for[dates[question.date]] for question in asked]
             answers, written = predictor.answer([question.text for question in asked], plans, probabilities), []
@@ -63,10 +63,10 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
     return methods
 
 
-def _batches(file: Path, data: Data) -> Iterator[list[Record]]:
+def _batches(file: Path, data: Data, texts: list[str]) -> Iterator[list[Record]]:
     named = [data.columns.date] if "date" in data.columns.model_fields_set else []
     batch, size = [], 0
-    for record in read_table(file, [*named, data.columns.text], data.encoding):
+    for record in read_table(file, [*named, *texts], data.encoding):
         batch.append(record)
         size += sum(len(cell) for cell in record.cells.values() if isinstance(cell, str))
         if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:

@@ -7,12 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from pipelines.scoring.model import LiveModel
-from registry.interface import Backend
+from registry.backend import Backend
 from registry.planning.query import Query
-from registry.tasks import classification
-from registry.tasks.loading import predict, predict_proba, spec_for
-from registry.tasks.runner import Runner
-from registry.values.manifest import TaskSpec
+from registry.tasks.labelled import Labelled
+from registry.tasks.model import TaskModel, inferring, spec_of
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
 
@@ -35,16 +33,8 @@ class Predictor:
 
     def labels(self, plans: Iterable[Plan]) -> list[str]:
         """Every label that these plans' models can give. Other kinds of task have none."""
-        kinds, labels = {}, list[str]()
-        for plan in plans:
-            manifest = self.backend.objects.open(next(t for t in plan.terms if t.task == plan.task).vector).manifest
-            kinds[manifest.task, str(manifest.settings.get("id2label"))] = plan
-        with self._lock:
-            for plan in kinds.values():
-                runner, task = self._live.become(plan, self.backend.objects)
-                if (spec := spec_for(runner, task)).kind == "classification":
-                    labels += classification.labels_of(runner, spec)
-        return list(dict.fromkeys(labels))
+        leads = {next(term.vector for term in plan.terms if term.task == plan.task) for plan in plans}
+        return list(dict.fromkeys(x for lead in sorted(leads) for x in spec_of(self.backend.objects.open(lead)).labels))
 
     def answer(self, texts: Sequence[str], plans: Sequence[Plan], probabilities: bool = False) -> list[dict[str, Any]]:
         """Each text's `prediction` by its plan, and if they are asked for, a classifier's `probabilities`."""
@@ -55,17 +45,22 @@ class Predictor:
         # There is one set of weights, so it is held from the switch until the last prediction.
         with self._lock:
             for numbers in groups.values():
-                runner, task = self._live.become(plans[numbers[0]], self.backend.objects)
+                model = self._live.become(plans[numbers[0]], self.backend.objects)
                 batch = [texts[number] for number in numbers]
-                for number, answer in zip(numbers, _answers(runner, task, batch, probabilities), strict=True):
+                for number, answer in zip(numbers, _answers(model, batch, probabilities), strict=True):
                     answers[number] = answer
         return answers
 
 
-def _answers(runner: Runner, task: TaskSpec | None, texts: list[str], probabilities: bool) -> list[dict[str, Any]]:
-    spec = spec_for(runner, task)
-    if not (probabilities and spec.kind == "classification" and (runner.has_classifier or spec.labels)):
-        return [{"prediction": answer} for answer in predict(runner, task, texts)]
-    rows = predict_proba(runner, task, texts)
-    best = [max(row, key=row.__getitem__) for row in rows] if runner.picks_one_label else predict(runner, task, texts)
-    return [{"prediction": answer, "probabilities": row} for answer, row in zip(best, rows, strict=True)]
+def _answers(model: TaskModel, texts: list[str], probabilities: bool) -> list[dict[str, Any]]:
+    kind, labels = model.kind, model.spec.labels
+    if not (probabilities and labels):
+        return [{"prediction": answer} for answer in model.predict(texts)]
+    if isinstance(kind, Labelled):
+        with inferring():
+            logits = kind.logits(model, texts)
+        answers = kind.answers(labels, kind.chosen(logits))
+        shares = [dict(zip(labels, row, strict=True)) for row in kind.probabilities(logits).tolist()]
+    else:
+        answers, shares = model.predict(texts), model.predict_proba(texts)
+    return [{"prediction": answer, "probabilities": row} for answer, row in zip(answers, shares, strict=True)]

@@ -3,10 +3,11 @@
 from datetime import date
 from typing import NamedTuple
 
-from pipelines.data.dates import DateColumn
-from pipelines.data.settings import Data
 from registry.errors import InputError
-from registry.tables.cells import ABSENT, Record, cell_in, cell_text, no_columns, tidy
+from registry.rows.dates import DateColumn
+from registry.rows.settings import Data
+from registry.tables.cells import ABSENT, Record, cell_in, cell_text, no_columns
+from registry.tables.fields import Several, names_of, text_in
 from registry.values.period import Period
 
 
@@ -24,23 +25,24 @@ class Questions:
 
     def __init__(self, data: Data, origin: str, unit: str) -> None:
         self.columns, self.origin, self.unit = data.columns, origin, unit
+        self.texts = names_of(data.columns.text)
         self.dates, self.today = DateColumn(data.date_format), Period.parse(date.today())
 
     def read(self, record: Record) -> Question:
         """A row without a date is answered for today."""
         cells = record.cells
-        text, given = (cell_in(cells, name) for name in (self.columns.text, self.columns.date))
+        parts, given = Several((n, cell_in(cells, n)) for n in self.texts), cell_in(cells, self.columns.date)
         where = f"{self.origin}, {self.unit} {record.line},"
-        if record.fault or isinstance(text, list | dict | bytes):
+        if record.fault or (text := text_in(parts)) is None:
             raise InputError(f"{where} has {record.fault or 'a text that is not plain text'}.")
-        if text is ABSENT:
-            raise no_columns(where, [self.columns.text], record.cells)
+        if any(part is ABSENT for part in parts.values()):
+            raise no_columns(where, self.texts, record.cells)
         undated = given is ABSENT or not cell_text(given)
         if (code := self.dates.code(self.today if undated else given)) is None:
             raise InputError(
                 f"{where} has the date {given!r:.60}, which cannot be read. Write it as 2015-03-14, 2015-03 or 2015."
             )
-        question = Question(tidy(cell_text(text)), code, [])
+        question = Question(text, code, [])
         if not question.text:
             question.warnings.append("The prediction for an empty text means nothing.")
         if undated and len(cells) > 1:  # Another column may hold the date under another name.

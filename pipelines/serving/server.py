@@ -16,10 +16,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from pipelines.data.settings import Data
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.questions import Questions
 from registry.errors import InputError, RegistryError, ResolveError, gist
+from registry.rows.settings import Data
 from registry.tables.cells import Record
 from registry.tables.read import read_table
 from registry.values.documents import MIB

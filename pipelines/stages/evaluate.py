@@ -3,12 +3,14 @@
 from pipelines import experiments
 from pipelines.data.samples import Splits
 from pipelines.project.layout import Project
-from pipelines.project.params import Backtest as BacktestSettings
+from pipelines.project.params import BacktestSettings
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.errors import warn
 from registry.files import write_file, write_json
+from registry.tasks import kind
+from registry.tasks.labelled import Labelled
 from registry.values.display import table
 
 
@@ -19,8 +21,8 @@ def evaluate(project: Project, entry: str) -> None:
     scores = {a.name: {b.name: matrix.cells[a, b].score for b in matrix.tested} for a in matrix.trained}
     write_json(project.results(entry) / "metrics.json", {matrix.metric: scores})
     lines = [(name, *(f"{score:.1f}" for score in row.values())) for name, row in scores.items()]
-    if project.task(entry).kind == "classification":
-        lines.append(("commonest label", *(f"{score:.1f}" for score in matrix.grid("commonest_label")[0])))
+    if isinstance(task_kind := kind(project.task(entry).kind), Labelled):
+        lines.append((task_kind.baseline_name, *(f"{score:.1f}" for score in matrix.grid("commonest_label")[0])))
     print(table((f"{matrix.metric} of, on", *matrix.tested), lines))
     for period in matrix.trained:
         for flag in matrix.flags(period):
@@ -41,7 +43,7 @@ def backtest(project: Project, entry: str) -> None:
     """Backtest a task's outputs. The evidence reaches the registry with its vectors, in the last stage."""
     from pipelines.evidence import backtest as backtesting
     from pipelines.evidence.inputs import with_splits
-    from pipelines.evidence.results import Backtest, Findings
+    from pipelines.evidence.results import Backtest, BacktestOutput
 
     study, settings = Study.of(project, entry, with_lm=True), project.task(entry).backtest or BacktestSettings()
     study = with_splits(study, Splits(project.splits(entry), dict.fromkeys(("validation", "test"), settings.rows)))
@@ -51,5 +53,5 @@ def backtest(project: Project, entry: str) -> None:
         found = backtesting.backtest(
             study, lambda: Trainer.of(project, entry, drafts), settings.budget, settings.retrain
         )
-    write_file(project.results(entry) / "backtest.json", Findings(evidence=found).to_bytes())
+    write_file(project.results(entry) / "backtest.json", BacktestOutput(evidence=found).to_bytes())
     print(Backtest.of(found) if found else f"{entry} has one period, so there is nothing to backtest yet.")

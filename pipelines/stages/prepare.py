@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from pipelines.data.sources import Source
 from pipelines.project import dvcfile
 from pipelines.project.bases import fetch_base
 from pipelines.project.layout import Project
 from pipelines.project.recipes import RECIPES
 from registry.errors import InputError, some
 from registry.files import write_json
+from registry.rows.sources import Source
+from registry.tasks import kind
 
 
 def configure(project: Project) -> None:
@@ -57,7 +58,7 @@ def split(project: Project, entry: str) -> None:
     from pipelines.project.splitting import split_task
 
     task = project.task(entry)
-    if task.kind == "classification" and not task.label_case:
+    if kind(task.kind).problem_type and not task.label_case:
         task = project.settled(entry)
     print(split_task(task, Source(task.data, project.root), project.splits(entry), f"params.yaml: tasks.{entry}"))
 

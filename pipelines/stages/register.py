@@ -4,15 +4,17 @@ import json
 import os
 from pathlib import Path
 
-from pipelines.evidence.results import Findings
+from pipelines.evidence.results import BacktestOutput
 from pipelines.project.layout import Project
 from pipelines.publishing import publish
 from pipelines.scoring.matrix import Matrix
 from pipelines.tracking import record_evidence
 from pipelines.training.trainer import Trainer
+from registry.api import backend_of
+from registry.backend import Backend
 from registry.files import file_digest, read_json, write_file
-from registry.interface import Backend, Drafts, Tracker, backend_of
 from registry.values.version import Version, Versions, now
+from registry.weights.ingest.draft import Drafts
 
 
 def register(project: Project) -> None:
@@ -24,11 +26,13 @@ def register(project: Project) -> None:
         trainer = Trainer.of(project, entry, drafts)
         done = {name: trainer.read(project.vectors(entry) / name) for name in (*task.periods, *task.variants)}
         matrix = Matrix.of_project(project, entry)
-        versions = publish(backend, trainer, done, matrix, lambda version, _: last.get(_slot(version)), hold)
+        versions = publish(
+            backend, trainer, done, project.scores, matrix, lambda version, _: last.get(_slot(version)), hold
+        )
         registered += versions
         if not hold:
             last.update({_slot(version): version.vector for version in versions})
-        if evidence := Findings.of_project(project, entry):
+        if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
     log_report(backend, project, project.report)
     write_file(project.receipt, json.dumps({"format": 1, "vectors": last}, indent=2, sort_keys=True).encode())
@@ -39,9 +43,7 @@ def log_report(backend: Backend, project: Project, path: Path) -> None:
     """Put a report in MLflow, as a run named after the time."""
     domain, name = project.params.domain, f"report {now()[:19].replace('T', ' ')}"
     tags = {"domain": domain, "mlflow.note.content": "The report is this run's artifact."}
-    Tracker(backend.mlflow()).log_result(
-        f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags
-    )
+    backend.tracker().log_result(f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags)
 
 
 def _slot(version: Version) -> str:

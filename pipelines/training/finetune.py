@@ -6,7 +6,6 @@ import random
 import shutil
 import time
 import uuid
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby, zip_longest
 from pathlib import Path
@@ -19,15 +18,13 @@ from pipelines.data.periods import period_of
 from pipelines.data.samples import Splits
 from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
-from pipelines.training.precision import autocast
-from pipelines.training.profile import ROWS, profile_of
 from registry.errors import InputError, WeightsError
 from registry.files import write_file
-from registry.interface import Tensor
-from registry.tasks import Row, kind
-from registry.tasks.runner import Example
+from registry.tasks.base import Example, Row
+from registry.tasks.labelled import Labelled
 from registry.values.documents import digest
 from registry.values.period import Period
+from registry.weights.tensor import Tensor
 
 DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as the base's."""
@@ -109,10 +106,6 @@ def finetune(
             watch(run)
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
-    if job.name == job.period and (held_out := _held_out(Splits(splits), job.period)):
-        learner.runner.model.eval()
-        with autocast(job.training.precision):
-            run = run.model_copy(update={"profile": profile_of(learner.runner, job.spec, held_out)})
     with learner.devices.first_writes() as writes:
         if writes:
             write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
@@ -121,7 +114,7 @@ def finetune(
 def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
     training, shuffler = job.training, random.Random(job.training.seed)
-    size, task = training.batch_size * training.accumulation, kind(job.spec.kind)
+    size, task = training.batch_size * training.accumulation, learner.model.kind
     periods = [splits.sample(period, "train").rows for period in job.data]
     if job.earlier and training.replay:
         periods.append(_replayed(splits.folder, job.earlier, round(training.replay * len(periods[0]))))
@@ -131,13 +124,11 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
         phases = {month.name: [list(group)] for month, group in groupby(rows, _month)}
     steps = []
     for period, groups in phases.items():
-        examples = [
-            e for rows in groups for e in task.examples(learner.runner, job.spec, rows)[: training.max_examples]
-        ]
+        examples = [e for rows in groups for e in task.examples(learner.model, rows)[: training.max_examples]]
         if not examples:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
-        if training.balance:
-            examples = _balanced(examples)
+        if training.balance and isinstance(task, Labelled):
+            examples = task.balanced(examples)
         for _ in range(training.epochs):
             shuffler.shuffle(examples)
             steps += [Step(examples[start : start + size]) for start in range(0, len(examples), size)]
@@ -151,17 +142,6 @@ def _replayed(folder: Path, periods: Sequence[str], count: int) -> list[Row]:
     splits = Splits(folder, {"train": -(-count // max(len(newest), 1))})
     turns = zip_longest(*(splits.sample(period, "train").rows for period in newest))
     return [row for turn in turns for row in turn if row][:count]
-
-
-def _balanced(examples: list[Example]) -> list[Example]:
-    """Weighted so that every label counts alike, as it does in macro F1."""
-    counts = Counter(tuple(example.target) for example in examples)
-    return [e._replace(weight=len(examples) / len(counts) / counts[tuple(e.target)]) for e in examples]
-
-
-def _held_out(splits: Splits, period: str) -> list[Row]:
-    parts = (splits.sample(period, part).rows for part in ("validation", "test") if splits.has(period, part))
-    return [row for rows in parts for row in rows][:ROWS]
 
 
 def _month(row: Row) -> Period:

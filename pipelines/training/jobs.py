@@ -5,10 +5,10 @@ from typing import Any
 
 from pipelines.project.params import Training
 from pipelines.project.recipes import RECIPES
-from pipelines.training.profile import Profile
 from registry.errors import InputError
 from registry.files import read_at_most
 from registry.values.documents import Document, Value, digest
+from registry.values.lineage import Profile
 from registry.values.manifest import TaskSpec
 
 RECORD, STATE = "run.json", "state.safetensors"
@@ -64,10 +64,11 @@ class Run(Document):
     examples: int = 0
     seconds: float = 0
     losses: tuple[float, ...] = ()
-    checkpoints: dict[str, str] = {}  # noqa: RUF012
+    checkpoints: dict[str, str] = {}
     """The folder of each period's checkpoint, beside this record."""
     parent: str | None = None
     profile: Profile | None = None
+    """Only in records of earlier releases. It is now measured when the vector is registered."""
 
     @property
     def ended(self) -> int:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +13,9 @@ from pipelines.training.finetune import finetune
 from pipelines.training.jobs import Job, Run
 from registry.errors import InputError, RegistryError, WeightsError
 from registry.files import read_json, write_json
-from registry.interface import StoredModel, Tensor, read_tensors, write_tensors
+from registry.weights.reader import StoredModel
+from registry.weights.tensor import Tensor
+from registry.weights.tensorfile import read_tensors, write_tensors
 
 _PARENT = "parent.safetensors"
 
@@ -35,7 +36,7 @@ def run(
         write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
         if parent:
             write_tensors(folder / _PARENT, start_of(parent))
-        _wait_for([_start(folder, number, count) for number in range(count)], folder)
+        _torchrun(folder, count)
     return None
 
 
@@ -44,24 +45,19 @@ def start_of(parent: StoredModel) -> dict[str, Tensor]:
     return {name: parent.tensor(name) for name in parent.manifest.stored if not name.endswith("/start")}
 
 
-def _start(folder: Path, number: int, count: int) -> "subprocess.Popen[bytes]":
-    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
-    environment = defaults | dict(os.environ) | threads | {name: str(value) for name, value in place.items()}
-    return subprocess.Popen([sys.executable, "-m", __name__, folder], env=environment)
-
-
-def _wait_for(processes: "list[subprocess.Popen[bytes]]", folder: Path) -> None:
-    """If one fails, the others would wait for it for ever."""
-    try:
-        while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            time.sleep(0.1)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    if any(codes):
+def _torchrun(folder: Path, count: int) -> None:
+    """The processes meet through files, so that no port is opened to the network."""
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment = defaults | dict(os.environ) | {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
+    options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    options += [f"--rdzv-endpoint={folder / 'rendezvous'}", "--rdzv-conf=store_type=file", f"--log-dir={folder}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", __name__, str(folder)]
+    with subprocess.Popen(command, env=environment) as launcher:
+        try:
+            launcher.wait()
+        finally:
+            launcher.terminate()  # Unlike a kill, this ends its workers too.
+    if launcher.returncode:
         said = [path.read_text() for path in folder.glob("error-*")]
         raise WeightsError(said[0] if said else "A training process failed; its message is above.")
 
@@ -71,7 +67,6 @@ def _take_part(folder: Path) -> None:
     job, (base, splits, work) = Job.model_validate(fields["job"]), map(Path, fields["paths"])
     if gpu:
         torch.cuda.set_device(number)
-    # They meet through a file, so that no port is opened to the network.
     meeting = (folder / "meeting").as_uri()
     torch.distributed.init_process_group(
         "nccl" if gpu else "gloo", meeting, rank=number, world_size=job.training.processes

@@ -21,11 +21,16 @@ from pipelines.training.models import (
 from pipelines.training.precision import uses_bf16
 from registry.errors import InputError
 from registry.files import new_file, read_json
-from registry.interface import HEAD_START, MODEL_CONFIG, Tensor, quietly
+from registry.tasks.base import Example
 from registry.tasks.loading import load_tokenizer
-from registry.tasks.runner import Example, Runner, batches
+from registry.tasks.model import TaskModel
+from registry.tasks.runner import Runner, batches
 from registry.values.manifest import TaskSpec
+from registry.weights.architecture import quietly
+from registry.weights.layouts import HEAD_START, MODEL_CONFIG
+from registry.weights.tensor import Tensor
 
+_TEXT = TaskSpec(kind="lm")
 _PADDING_ON_CPU = 128
 """More tokens of padding than this cost a CPU more than another pass does."""
 
@@ -33,7 +38,7 @@ _PADDING_ON_CPU = 128
 class Learner:
     """A base model in training, with its optimiser."""
 
-    def __init__(self, base: Path, training: Training, spec: TaskSpec | None = None) -> None:
+    def __init__(self, base: Path, training: Training, spec: TaskSpec = _TEXT) -> None:
         self.training, self.devices, tokenizer = training, Devices(training), load_tokenizer(base)
         self.device, config = self.devices.device, read_json(base / "config.json")
         # A frozen base that is stored in bf16 never has to be any wider.
@@ -42,8 +47,8 @@ class Learner:
         head: list[str] = []
         # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
         torch.manual_seed(training.seed)
-        if spec and is_encoder(config):
-            model, head = load_classifier(base, self.device, dtype, spec.labels, bool(training.head_learning_rate))
+        if is_encoder(config):
+            model, head = load_classifier(base, self.device, dtype, spec, bool(training.head_learning_rate))
             tokenizer.model_max_length = min(
                 spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
             )
@@ -64,6 +69,7 @@ class Learner:
             with_checkpointing(model, training.dropout)
         self.forward = self.devices.prepare(model)
         self.runner = Runner(model, tokenizer, self.forward)
+        self.model = TaskModel(self.runner, spec)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
         boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
@@ -103,7 +109,7 @@ class Learner:
             weights = torch.tensor([example.weight for example in batch], device=self.device)
             with devices.accumulating(self.forward, last=number == len(passes)):
                 with accelerator.autocast():
-                    loss = -(weights * self.runner.log_likelihoods(batch)).sum() / tokens
+                    loss = (weights * self.model.kind.losses(self.model, batch)).sum() / tokens
                 accelerator.backward(loss * devices.count)  # Gradients are averaged over the processes.
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0)
@@ -118,8 +124,8 @@ class Learner:
         """The mean loss of these examples' target tokens."""
         self.runner.model.eval()
         with self.devices.accelerator.autocast():
-            total = sum(float(self.runner.log_likelihoods(batch).sum()) for batch in self._passes(examples))
-        return -total / sum(len(example.target) for example in examples)
+            total = sum(float(self.model.kind.losses(self.model, batch).sum()) for batch in self._passes(examples))
+        return total / sum(len(example.target) for example in examples)
 
     def save(self, folder: Path, base_name: str | None, revision: str | None) -> None:
         """Write an ordinary checkpoint or adapter. A new head comes with its labels, its start and its tokenizer."""

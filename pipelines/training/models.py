@@ -10,7 +10,9 @@ import torch
 
 from pipelines.project.params import Training
 from registry.errors import InputError, gist
-from registry.interface import Architecture, quietly
+from registry.tasks import kind
+from registry.values.manifest import TaskSpec
+from registry.weights.architecture import Architecture, quietly
 
 
 def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
@@ -25,7 +27,7 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def load_classifier(
-    base: Path, device: torch.device, dtype: torch.dtype, labels: Sequence[str], zeroed: bool
+    base: Path, device: torch.device, dtype: torch.dtype, spec: TaskSpec, zeroed: bool
 ) -> tuple[Any, list[str]]:
     """An encoder with a new head, and the names of its new modules. The last gives the logits, and may be `zeroed`."""
     from transformers import AutoModelForSequenceClassification
@@ -35,9 +37,9 @@ def load_classifier(
         base,
         device,
         dtype,
-        id2label=dict(enumerate(labels)),
-        label2id={label: number for number, label in enumerate(labels)},
-        problem_type="single_label_classification",
+        id2label=dict(enumerate(spec.labels)),
+        label2id={label: number for number, label in enumerate(spec.labels)},
+        problem_type=kind(spec.kind).problem_type,
         ignore_mismatched_sizes=True,
     )
     model.config.architectures = [type(model).__name__]

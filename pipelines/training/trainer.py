@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -16,15 +17,21 @@ from pipelines.project.layout import Project
 from pipelines.project.params import Task
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
-from registry.interface import Draft, Drafts, base_name_of, draft_base, draft_vector
+from registry.operations.add import base_name_of
 from registry.values.documents import digest
+from registry.values.lineage import Lineage
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
+from registry.weights.ingest.draft import Draft, Drafts, draft_base, draft_vector
 
 Watcher = Callable[[], AbstractContextManager[Callable[[Run], None]]]
 """For each finetune, gives the function that is shown its record after every step."""
+
+
+_READING = threading.Lock()
+"""Reading a checkpoint changes settings that transformers keeps for the whole process."""
 
 
 class Finetune(NamedTuple):
@@ -49,29 +56,34 @@ class Trainer:
     drafts: Drafts = field(default_factory=Drafts)
     git_commit: str | None = None
     watcher: Watcher = lambda: nullcontext(lambda _: None)
+    outputs: Path | None = None
+    """A project's folder for the results."""
+    registered: Sequence[Version] = ()
+    """The series' versions in a registry, as far as they can stand for a job's result."""
 
     @staticmethod
     def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
         """The trainer of one of a project's tasks."""
         folders = project.base_of(entry), project.splits(entry), project.scratch
-        return Trainer(project.settled(entry), project.spec(entry), *folders, drafts or Drafts(), _commit(project.root))
+        task, spec, commit = project.settled(entry), project.spec(entry), _commit(project.root)
+        return Trainer(task, spec, *folders, drafts or Drafts(), commit, outputs=project.vectors(entry))
 
     @cached_property
     def base(self) -> Draft:
         """The base, hashed."""
         return self.drafts.keep(draft_base(self.base_folder))
 
-    def all(self, finish: Callable[[Job], Finetune], known: Iterable[Version] = ()) -> dict[str, Finetune]:
-        """Have `finish` do each period's job in order of time, then each variant's.
+    def all(self, train: Callable[[Job], Path] | None = None, known: Iterable[Version] = ()) -> dict[str, Finetune]:
+        """Finish each period's job in order of time, then each variant's.
 
         A chain may go on from the `known` vectors of other periods.
         """
         done: dict[str, Finetune] = {}
         earlier = [version for version in known if version.period not in self.task.periods]
         for period in sorted(map(Period.parse, self.task.periods)):
-            done[period.name] = finish(self.job(period.name, after=earlier if self.task.chained else ()))
+            done[period.name] = self.finish(self.job(period.name, after=earlier if self.task.chained else ()), train)
             earlier += done[period.name].versions
-        return done | {name: finish(self.job(name)) for name in self.task.variants}
+        return done | {name: self.finish(self.job(name), train) for name in self.task.variants}
 
     def job(self, name: str, periods: Sequence[str] = (), after: Iterable[Version] = ()) -> Job:
         """The finetune of a period or a variant; or under any other name, one on these periods' data.
@@ -93,16 +105,51 @@ class Trainer:
             earlier=tuple(v.period for v in earlier if v.period in self.task.periods and self.task.training.replay),
         )
 
-    def result(self, job: Job) -> Path:
+    def finish(self, job: Job, train: Callable[[Job], Path] | None = None) -> Finetune:
+        """A job's vectors: those that exist, or else those of training it, here or with `train`."""
+        if isinstance(found := self.finished(job), list):
+            return Finetune(None, sorted(found, key=lambda version: version.span))
+        return self.read(found or (train or self.deliver)(job))
+
+    def finished(self, job: Job) -> Path | list[Version] | None:
+        """Where this very job's result already is: its folder among the outputs, or its versions in the registry."""
+        if (run := self._output(job)) and run.key == job.key and self.outputs:
+            return self.outputs / job.name
+        return [version for version in self.registered if version.origin.job == job.key] or None
+
+    def deliver(self, job: Job) -> Path:
+        """Train a job, saying why if it takes the place of another, and move its result among the outputs."""
+        if old := self._output(job) or next(
+            (v.origin for v in self.registered if v.current and v.period == job.name), None
+        ):
+            print(f"Training {job.name} again: {_change(job, old)}.", file=sys.stderr)
+        result = self.train(job)
+        if self.outputs:
+            self.outputs.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(self.outputs / job.name, ignore_errors=True)
+            result = Path(shutil.move(result, self.outputs / job.name))
+            self.discard(job)
+        return result
+
+    def _output(self, job: Job) -> Run | None:
+        return (
+            read_run(self.outputs / job.name) if self.outputs and (self.outputs / job.name / RECORD).exists() else None
+        )
+
+    def result(self, job: Job | Run) -> Path:
         """The folder in which a job's result appears.
 
         DVC deletes a stage's outputs first, so it is not one of those.
         """
         return self.scratch / "training" / job.key / "result"
 
+    def is_waiting(self, job: Job) -> bool:
+        """Whether a job's result lies ready in the scratch folder."""
+        return (self.result(job) / RECORD).exists()
+
     def train(self, job: Job) -> Path:
         """Do a job, unless an earlier call or Ray has, and return its result's folder."""
-        if not (self.result(job) / RECORD).exists():
+        if not self.is_waiting(job):
             from pipelines.training import launch
 
             parent = self.drafts.open(job.parent) if job.parent else None
@@ -110,17 +157,18 @@ class Trainer:
                 launch.run(job, self.base_folder, self.splits, self.result(job).parent, self.git_commit, watch, parent)
         return self.result(job)
 
-    def discard(self, job: Job) -> None:
+    def discard(self, job: Job | Run) -> None:
         """Delete what a job left in the scratch folder."""
         shutil.rmtree(self.result(job).parent, ignore_errors=True)
 
     def read(self, folder: Path) -> Finetune:
         """A finished job's vectors."""
         run, task, versions = read_run(folder), self.task, []
-        lineage = run.model_dump(mode="json", include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
-        lineage |= run.model_dump(mode="json", include={"parent", "profile"}, exclude_none=True)
+        facts = run.model_dump(include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
+        facts |= run.model_dump(include={"parent", "profile"}, exclude_none=True)
         for period, checkpoint in run.checkpoints.items():
-            draft = self.drafts.keep(draft_vector(folder / checkpoint, self.base, self.spec))
+            with _READING:
+                draft = self.drafts.keep(draft_vector(folder / checkpoint, self.base, self.spec))
             versions.append(
                 Version(
                     domain=task.domain,
@@ -130,7 +178,7 @@ class Trainer:
                     base_name=base_name_of(task.base.model),
                     period=period,
                     vector=draft.manifest.id,
-                    lineage=lineage | {"job": run.key, "settings": task.recorded()},
+                    lineage=Lineage(**facts, job=run.key, settings=task.recorded()).to_dict(),
                 )
             )
         return Finetune(run, sorted(versions, key=lambda version: version.span))
@@ -141,15 +189,11 @@ class Trainer:
         return read_json(self.base_folder / ORIGIN) | {"files": digest(files)}
 
 
-def say_why(job: Job, data_hash: object, parent: object) -> None:
-    """Say why a period that was trained on this data, from this parent, is trained again."""
-    if job.parent != parent:
-        cause = "the vector that it starts from has changed"
-    else:
-        cause = (
-            "its data has changed" if job.data.get(job.name, data_hash) != data_hash else "its settings have changed"
-        )
-    print(f"Training {job.name} again: {cause}.", file=sys.stderr)
+def _change(job: Job, old: Run | Lineage) -> str:
+    if job.parent != old.parent:
+        return "the vector that it starts from has changed"
+    same_data = job.data.get(job.name, old.data_hash) == old.data_hash
+    return "its settings have changed" if same_data else "its data has changed"
 
 
 def _commit(root: Path) -> str | None:

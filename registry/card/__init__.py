@@ -49,15 +49,12 @@ def _fields(path: Path) -> dict[str, object]:
 
 
 def _base_of(versions: Sequence[Version]) -> object:
-    named = (
-        v.lineage.get("base_model") or v.lineage.get("parameters", {}).get("base") or v.base_name for v in versions
-    )
+    named = (v.origin.base_model or v.origin.parameters.get("base") or v.base_name for v in versions)
     return next(named, None)
 
 
 def _score(version: Version | None) -> str:
-    score = version and version.lineage.get("scores", {}).get(version.period)
-    return f"{score:.1f} {_text(version.lineage.get('metric', ''))}" if version and score else "not measured"
+    return f"{version.score:.1f} {_text(version.origin.metric)}" if version and version.score else "not measured"
 
 
 def _without_evidence(plan: Plan) -> str:

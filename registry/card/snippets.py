@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from registry.tasks import kind, task_of
 from registry.values.manifest import TaskSpec
 
 _OPENING = """\
@@ -48,13 +49,8 @@ answers = [answer(text) for text in texts]
 _PIPELINE = """
 classify = transformers.pipeline("text-classification", model=model, tokenizer=tokenizer)
 found = classify([{before!r} + text + {after!r} for text in texts], truncation=True, max_length={most}, top_k=None)
-answers = {answers}
+answers = [{answer} for scores in found]
 """
-_ANSWERS = {
-    "single": '[scores[0]["label"] for scores in found]',
-    "several": '[", ".join(sorted(s["label"] for s in scores if s["score"] > 0.5)) for scores in found]',
-    "number": """[f"{scores[0]['score']:.4g}" for scores in found]""",
-}
 
 
 class Usage(NamedTuple):
@@ -83,9 +79,9 @@ def snippet(folder: Path, config: Mapping[str, object], adapter: Mapping[str, ob
         return Usage(library, None, "It records no task, so how it is prompted is not known.", code)
     seq2seq = bool(config.get("is_encoder_decoder"))
     code += "\n" + _source(task, seq2seq) + "\n"
-    if task.kind != "classification" or not task.labels:
+    if not task.labels:
         code += _GENERATE.format(most=task.target_tokens, start=0 if seq2seq else "len(source)")
-        return Usage(library, "summarization" if task.kind == "summarization" else "text-generation", None, code)
+        return Usage(library, kind(task.kind).pipeline, None, code)
     note = (
         'This classifier answers in words, and has no classification head. **`pipeline("text-classification")` would '
         "give it a random one, and wrong answers.** Take the label that it finds likeliest:"
@@ -108,20 +104,16 @@ def _loading(cls: str, adapter: Mapping[str, object]) -> str:
     )
 
 
-def _with_head(config: Mapping[str, object], task: TaskSpec | None) -> str:
-    before, _, after = (task.prompt if task else "").partition("{text}")
-    labels, kind = config.get("id2label"), config.get("problem_type")
-    one = isinstance(labels, dict) and len(labels) == 1
-    answers = _ANSWERS["number" if one else "several" if kind == "multi_label_classification" else "single"]
-    limits = [task.input_tokens if task else 512, config.get("max_position_embeddings")]
-    return _PIPELINE.format(
-        before=before, after=after, most=min(n for n in limits if isinstance(n, int)), answers=answers
-    )
+def _with_head(config: Mapping[str, object], recorded: TaskSpec | None) -> str:
+    task = task_of(config, recorded)
+    before, _, after = task.prompt.partition("{text}")
+    most = min(n for n in (task.input_tokens, config.get("max_position_embeddings")) if isinstance(n, int))
+    return _PIPELINE.format(before=before, after=after, most=most, answer=kind(task.kind).card_answer)
 
 
 def _source(task: TaskSpec, seq2seq: bool) -> str:
     before, marked, after = task.prompt.partition("{text}")
-    if task.kind == "lm":
+    if kind(task.kind).reads_the_end:
         cut = _CUT_START.format(before=before.rstrip(), most=task.input_tokens)
     else:
         cut = _CUT_END.format(before=before, after=after if marked or seq2seq else "\n", most=task.input_tokens)

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from registry.catalog.client import create_tables
 from registry.catalog.ledger import FOLDER, Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.reading import Reading
+from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
 from registry.errors import StoreError
 from registry.files import new_file, read_at_most, write_file
@@ -70,10 +70,10 @@ class FolderCatalog(MlflowCatalog):
         troubles = tuple(trouble for trouble in snapshot.troubles if trouble.series not in pending.series)
         return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), troubles)
 
-    def missing(self, ledger: Ledger) -> tuple[list[Reading], list[Trouble]]:
+    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
         """No other catalog uses this store, so the model was lost, and its ledger stands for it."""
         counted = ledger.model_copy(update={"changes": max(ledger.changes, 1)})
-        return [Reading(ModelRecord(ledger.name, 0, {}, {}, []), counted)], []
+        return [ModelState(ModelRecord(ledger.name, 0, {}, {}, []), counted)], []
 
     def write(self, changes: Index) -> None:
         """Record some changes.

@@ -9,10 +9,10 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from registry.catalog import spelling
+from registry.catalog import mlflow_tags
 from registry.catalog.client import client_for, explained, without_password
 from registry.catalog.ledger import FOLDER, Ledger, all_ledgers, key_of, read_ledger
-from registry.catalog.reading import Reading
+from registry.catalog.model_state import ModelState
 from registry.catalog.records import Catalog, ModelRecord, Snapshot, Trouble
 from registry.catalog.writing import ModelWriter
 from registry.errors import DamagedError, RegistryError
@@ -29,8 +29,8 @@ class MlflowCatalog(Catalog):
 
     def __init__(self, uri: str, store: Callable[[], Store]) -> None:
         self.uri, self.store = uri, store
-        self._readings: dict[str, Reading] = {}
-        self._last: dict[tuple[str, ...], tuple[list[Reading], list[Trouble], Snapshot]] = {}
+        self._states: dict[str, ModelState] = {}
+        self._last: dict[tuple[str, ...], tuple[list[ModelState], list[Trouble], Snapshot]] = {}
 
     def __str__(self) -> str:
         return without_password(self.uri)
@@ -57,40 +57,40 @@ class MlflowCatalog(Catalog):
         """The registered models that may be ours, or at least those of some tasks."""
 
     @abstractmethod
-    def missing(self, ledger: Ledger) -> tuple[list[Reading], list[Trouble]]:
+    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
         """What it means that MLflow lists no model for a ledger."""
 
     def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
-        readings, troubles = self._read(tasks, fresh)
-        if any(reading.behind for reading in readings):  # A writer may have finished between MLflow and the store.
-            readings, troubles = self._read(tasks, fresh)
+        states, troubles = self._read(tasks, fresh)
+        if any(state.behind for state in states):  # A writer may have finished between MLflow and the store.
+            states, troubles = self._read(tasks, fresh)
         last = self._last.get(key := tuple(sorted(tasks)))
-        if last and last[:2] == (readings, troubles):
+        if last and last[:2] == (states, troubles):
             return last[2]
-        if not fresh and any(reading.outdates_ledger for reading in readings):
+        if not fresh and any(state.outdates_ledger for state in states):
             self._mirror_if_possible(tasks)
-            readings, troubles = self._read(tasks, fresh)
+            states, troubles = self._read(tasks, fresh)
         index = Index(
-            versions=tuple(sorted((v for r in readings for v in r.index.versions), key=lambda v: v.number or 0)),
-            evidence=tuple(reference for reading in readings for reference in reading.index.evidence),
+            versions=tuple(sorted((v for r in states for v in r.index.versions), key=lambda v: v.number or 0)),
+            evidence=tuple(reference for state in states for reference in state.index.evidence),
         )
         # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
-        kept = [t for r in readings for t in r.troubles if not (t.fatal and not t.version and t.series in index.series)]
+        kept = [t for r in states for t in r.troubles if not (t.fatal and not t.version and t.series in index.series)]
         kept += [trouble for trouble in troubles if not (trouble.version and index.find(trouble.version))]
-        self._last[key] = (readings, troubles, snapshot := Snapshot(index, tuple(kept)))
+        self._last[key] = (states, troubles, snapshot := Snapshot(index, tuple(kept)))
         return snapshot
 
     def write(self, changes: Index) -> None:
-        readings = {reading.model.name: reading for reading in self._read((), fresh=True)[0]}
-        known = [*(v for reading in readings.values() for v in reading.index.versions), *changes.versions]
+        states = {state.model.name: state for state in self._read((), fresh=True)[0]}
+        known = [*(v for state in states.values() for v in state.index.versions), *changes.versions]
         names, versions = {version.series: version.name for version in known}, defaultdict(list)
         for version in changes.versions:
             versions[version.name].append(version)
         touched = dict.fromkeys([*versions, *(names[reference.series] for reference in changes.evidence)])
-        for name in touched | {name: None for name, reading in readings.items() if reading.behind}:
+        for name in touched | {name: None for name, state in states.items() if state.behind}:
             evidence = tuple(reference for reference in changes.evidence if names[reference.series] == name)
-            self._write_model(readings.pop(name, None), Index(versions=tuple(versions[name]), evidence=evidence))
-        self._mirror(readings.values())
+            self._write_model(states.pop(name, None), Index(versions=tuple(versions[name]), evidence=evidence))
+        self._mirror(states.values())
 
     def warm_up(self) -> None:
         """Do the slow part of a first write. The caller holds the store's lock."""
@@ -99,9 +99,9 @@ class MlflowCatalog(Catalog):
     def confirm(self) -> None:
         """Count edits by hand as writes, before they are shared: a backup from before them is then known as old."""
         self.write(Index())
-        for reading in self._read((), fresh=True)[0]:
-            if reading.ledger and not reading.ledger.stamped and reading.listed.versions:
-                self._stamp(reading.model, reading.ledger)
+        for state in self._read((), fresh=True)[0]:
+            if state.ledger and not state.ledger.stamped and state.listed.versions:
+                self._stamp(state.model, state.ledger)
 
     def recover(self) -> None:
         """Make MLflow say all that the ledgers of this workspace do. The caller holds the store's lock."""
@@ -109,37 +109,37 @@ class MlflowCatalog(Catalog):
         for key, ledger in all_ledgers(self.store()).items():
             if ledger.workspace != self.workspace:
                 continue
-            readings = self._read((), fresh=True)[0]
-            reading = next((found for found in readings if found.model.name == ledger.name), None)
-            if (own := reading and key_of(reading.model) == key) and reading and not reading.troubles:
+            states = self._read((), fresh=True)[0]
+            state = next((found for found in states if found.model.name == ledger.name), None)
+            if (own := state and key_of(state.model) == key) and state and not state.troubles:
                 continue
-            now, ours = reading.index if reading else Index(), self.read(fresh=True).index
+            now, ours = state.index if state else Index(), self.read(fresh=True).index
             restored = ours.with_versions(_restored(ledger.index, now)).with_evidence(ledger.index.evidence)
             changes = restored.changes_since(ours)
             if own:
-                self._write_model(reading, changes, mend=True)
+                self._write_model(state, changes, mend=True)
             elif any(not version.retired for version in changes.versions):
                 self.write(changes)
                 if self.server and ledger.server == self.server:
                     self.store().delete(key)  # The new model's ledger has all that it had.
 
-    def _read(self, tasks: Collection[str], fresh: bool) -> tuple[list[Reading], list[Trouble]]:
-        readings, troubles = [], list[Trouble]()
+    def _read(self, tasks: Collection[str], fresh: bool) -> tuple[list[ModelState], list[Trouble]]:
+        states, troubles = [], list[Trouble]()
         for model in self.records(tasks, fresh):
-            known = self._readings.get(model.name)
+            known = self._states.get(model.name)
             if fresh or not self.server or not known or known.model != model or known.behind:
-                reading = Reading(model, self._ledger(key_of(model), fresh))
-                known = self._readings[model.name] = known if known and known == reading else reading
-            readings.append(known)
+                state = ModelState(model, self._ledger(key_of(model), fresh))
+                known = self._states[model.name] = known if known and known == state else state
+            states.append(known)
         if not tasks or not self.server:
-            listed = {key_of(reading.model) for reading in readings}
+            listed = {key_of(state.model) for state in states}
             with self._unless_needed(fresh):
                 for key in sorted(self._store(fresh).listing(FOLDER).keys() - listed):
                     ledger = self._ledger(key, fresh)
                     if ledger and (ledger.workspace, ledger.server) == (self.workspace, self.server):
                         more = self.missing(ledger)
-                        readings, troubles = readings + more[0], troubles + more[1]
-        return readings, troubles
+                        states, troubles = states + more[0], troubles + more[1]
+        return states, troubles
 
     def _ledger(self, key: str, fresh: bool) -> Ledger | None:
         with self._unless_needed(fresh), suppress(DamagedError):
@@ -159,34 +159,34 @@ class MlflowCatalog(Catalog):
         with suppress(RegistryError, OSError), self.store().hurried().lock(wait=False):
             self._mirror(self._read(tasks, fresh=True)[0])
 
-    def _mirror(self, readings: Iterable[Reading]) -> None:
-        for reading in readings:
-            if reading.outdates_ledger:
-                index = (reading.ledger or Ledger(name=reading.model.name)).following(reading.listed)
-                self._keep(reading.model, index, spelling.changes_of(reading.model), stamped=False)
+    def _mirror(self, states: Iterable[ModelState]) -> None:
+        for state in states:
+            if state.outdates_ledger:
+                index = (state.ledger or Ledger(name=state.model.name)).following(state.listed)
+                self._keep(state.model, index, mlflow_tags.changes_of(state.model), stamped=False)
 
-    def _write_model(self, reading: Reading | None, changes: Index, mend: bool = False) -> None:
+    def _write_model(self, state: ModelState | None, changes: Index, mend: bool = False) -> None:
         writer = ModelWriter(self.client, self.store(), self.server or None)
         with self.explained():
-            if not reading or not reading.model.versions:
-                first = (changes.versions or (reading.index.versions if reading else ()))[0]
-                created, tags = writer.create(first), {spelling.FORMAT_TAG: spelling.NEW_FORMAT}
-                old = reading.model.tags if reading else {}
+            if not state or not state.model.versions:
+                first = (changes.versions or (state.index.versions if state else ()))[0]
+                created, tags = writer.create(first), {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT}
+                old = state.model.tags if state else {}
                 model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
-                reading = Reading(model, reading.ledger if reading else None)
-            wanted = reading.index.with_versions(changes.versions).with_evidence(changes.evidence)
-            periods = {version.period for version in (wanted if mend or reading.behind else changes).versions}
-            periods |= set(spelling.period_aliases(reading.model) if mend or reading.behind else ())
-            written = writer.write(reading, wanted, periods)
-        ledger = reading.ledger or Ledger(name=reading.model.name)
+                state = ModelState(model, state.ledger if state else None)
+            wanted = state.index.with_versions(changes.versions).with_evidence(changes.evidence)
+            periods = {version.period for version in (wanted if mend or state.behind else changes).versions}
+            periods |= set(mlflow_tags.period_aliases(state.model) if mend or state.behind else ())
+            written = writer.write(state, wanted, periods)
+        ledger = state.ledger or Ledger(name=state.model.name)
         ledger = ledger.model_copy(update={"index": ledger.index.with_versions(changes.versions)})
-        self._stamp(reading.model, ledger.model_copy(update={"index": ledger.following(written)}))
+        self._stamp(state.model, ledger.model_copy(update={"index": ledger.following(written)}))
 
     def _stamp(self, model: ModelRecord, ledger: Ledger) -> None:
         """MLflow is counted first. After a kill in between it is ahead, and the next reader mends the ledger."""
-        changes = max(spelling.changes_of(model), ledger.changes) + 1
+        changes = max(mlflow_tags.changes_of(model), ledger.changes) + 1
         with self.explained():
-            self.client.set_registered_model_tag(model.name, spelling.CHANGES_TAG, str(changes))
+            self.client.set_registered_model_tag(model.name, mlflow_tags.CHANGES_TAG, str(changes))
         self._keep(model, ledger.index, changes, stamped=True)
 
     def _keep(self, model: ModelRecord, index: Index, changes: int, stamped: bool) -> None:
@@ -194,7 +194,7 @@ class MlflowCatalog(Catalog):
             name=model.name, workspace=self.workspace, server=self.server, changes=changes, stamped=stamped, index=index
         )
         self.store().write(key_of(model), ledger.sealed())
-        self._readings.pop(model.name, None)
+        self._states.pop(model.name, None)
 
 
 def _restored(remembered: Index, now: Index) -> list[Version]:

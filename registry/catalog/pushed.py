@@ -6,8 +6,7 @@ from typing import NoReturn
 
 from registry.catalog.records import Catalog, Snapshot
 from registry.errors import InputError, StoreError, warn
-from registry.files import read_at_most, write_file
-from registry.store.cache import cache_folder
+from registry.files import cache_folder, read_at_most, write_file
 from registry.store.s3 import Bucket, UnreachableError
 from registry.values.documents import digest
 from registry.values.index import Index

@@ -8,9 +8,9 @@ from typing import Any
 from registry.catalog.client import paged
 from registry.catalog.ledger import Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.reading import Reading, unlisted
+from registry.catalog.mlflow_tags import CHANGES_TAG, FORMAT_TAG, NEW_FORMAT
+from registry.catalog.model_state import ModelState, unlisted
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
-from registry.catalog.spelling import CHANGES_TAG, FORMAT_TAG, NEW_FORMAT
 from registry.store.objects import Store
 from registry.values.index import Index
 
@@ -43,7 +43,7 @@ class ServerCatalog(MlflowCatalog):
                 if model.tags.keys() & {FORMAT_TAG, CHANGES_TAG, "revision"}
             ]
 
-    def missing(self, ledger: Ledger) -> tuple[list[Reading], list[Trouble]]:
+    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
         """It may be one that this user is not allowed to see, so it is not served."""
         return [], unlisted(ledger)
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from registry.catalog import spelling
-from registry.catalog.reading import Reading
+from registry.catalog import mlflow_tags
+from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.store.objects import Store
 from registry.values.evidence import Evidence
@@ -27,22 +27,25 @@ class ModelWriter:
         """Make sure that a series has its model, and return when that was created."""
         from mlflow.exceptions import MlflowException
 
-        tags, text = {spelling.FORMAT_TAG: spelling.NEW_FORMAT}, spelling.model_description(version, self.server)
+        tags, text = (
+            {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT},
+            mlflow_tags.model_description(version, self.server),
+        )
         try:
             return int(self.client.create_registered_model(version.name, tags, text).creation_timestamp)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        self.client.set_registered_model_tag(version.name, spelling.FORMAT_TAG, spelling.NEW_FORMAT)
+        self.client.set_registered_model_tag(version.name, mlflow_tags.FORMAT_TAG, mlflow_tags.NEW_FORMAT)
         return int(self.client.get_registered_model(version.name).creation_timestamp)
 
-    def write(self, reading: Reading, wanted: Index, periods: Collection[str]) -> Index:
+    def write(self, state: ModelState, wanted: Index, periods: Collection[str]) -> Index:
         """Write all versions and tags, and the aliases of these periods. Returns the index with MLflow's numbers."""
-        model, compact = reading.model, spelling.is_compact(reading.model)
+        model, compact = state.model, mlflow_tags.is_compact(state.model)
         records = {record.number: record for record in model.versions}
         versions = []
         for version in sorted(wanted.versions, key=lambda v: (v.number is None, v.number or 0)):
-            listed = reading.listed.find(version)
+            listed = state.listed.find(version)
             versions.append(version.but(number=listed.number) if listed else self._add(version, compact))
         known = [(version, records[version.number]) for version in versions if version.number in records]
         # No alias is ever on a retired version: one is retired after it has lost its alias.
@@ -51,10 +54,10 @@ class ModelWriter:
         self._point_aliases(model, {v.period: v.number for v in versions if v.current}, periods)
         for version, record in (pair for pair in known if pair[0].retired):
             self._update(version, record, compact)
-        tags = spelling.model_tags(versions) | {spelling.FORMAT_TAG: spelling.NEW_FORMAT if compact else "1"}
-        for reference in set(wanted.evidence) - set(reading.listed.evidence):
+        tags = mlflow_tags.model_tags(versions) | {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT if compact else "1"}
+        for reference in set(wanted.evidence) - set(state.listed.evidence):
             evidence = Evidence.parse(self.store.small_blob(reference.id), f"The evidence {reference.id}")
-            tags.update([spelling.evidence_tag(evidence, compact)])
+            tags.update([mlflow_tags.evidence_tag(evidence, compact)])
         # MLflow does not date a change of a version's tags. The first release learns of one from this tag.
         tags |= {} if compact else {"revision": os.urandom(4).hex()}
         for tag, value in tags.items():
@@ -66,23 +69,26 @@ class ModelWriter:
         version = version if self._has_run(version.run) else version.but(run=None)
         created = self.client.create_model_version(
             version.name,
-            spelling.VECTOR_URI + version.vector,
+            mlflow_tags.VECTOR_URI + version.vector,
             run_id=version.run,
-            tags=spelling.tags_of(version, compact),
-            description=spelling.description_of(version, self.server),
+            tags=mlflow_tags.tags_of(version, compact),
+            description=mlflow_tags.description_of(version, self.server),
             await_creation_for=0,
         )
         return version.but(number=int(created.version))
 
     def _update(self, version: Version, record: VersionRecord, compact: bool) -> None:
-        tags, which = spelling.tags_of(version, compact), (version.name, str(record.number))
+        tags, which = mlflow_tags.tags_of(version, compact), (version.name, str(record.number))
         for tag, value in tags.items():
             if record.tags.get(tag) != value:
                 self.client.set_model_version_tag(*which, tag, value)
-        for tag in set(spelling.stale_tags(record, compact)) - tags.keys():
+        for tag in set(mlflow_tags.stale_tags(record, compact)) - tags.keys():
             self.client.delete_model_version_tag(*which, tag)
-        text = spelling.description_of(version, self.server)
-        if text != record.description and spelling.is_our_description(record.description):
+        text, listed = (
+            mlflow_tags.description_of(version, self.server),
+            mlflow_tags.version_in(record, compact) or version,
+        )
+        if text != record.description and mlflow_tags.is_our_description(record.description, listed, self.server):
             self.client.update_model_version(*which, text)
 
     def _point_aliases(self, model: ModelRecord, current: dict[str, int | None], periods: Collection[str]) -> None:

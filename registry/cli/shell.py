@@ -31,8 +31,8 @@ Period = Annotated[str | None, typer.Option(help="Such as 2015, 2015-Q1, 2015-03
 Domain = Annotated[str | None, typer.Option(help="The domain.")]
 Base = Annotated[str | None, typer.Option(help="The base model's name, where a task has several.")]
 Variant = Annotated[str | None, typer.Option(help="Such as online or all-periods.")]
-TextColumn = Annotated[str | None, typer.Option("--text", help="The column of texts.")]
-LabelColumn = Annotated[str | None, typer.Option("--label", help="The column of labels.")]
+TextColumn = Annotated[list[str] | None, typer.Option("--text", help="The column of texts. Repeat it to join several.")]
+LabelColumn = Annotated[list[str] | None, typer.Option("--label", help="The column of labels, or one for each label.")]
 SummaryColumn = Annotated[str | None, typer.Option("--summary", help="The column of summaries.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: that of the finetunes.")]
@@ -58,9 +58,9 @@ def which(task: str | None, period: str | None, domain: str | None, base: str | 
     return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
 
 
-def named(**columns: str | None) -> dict[str, str]:
+def named(**columns: str | list[str] | None) -> dict[str, Any]:
     """The columns that were named by a flag."""
-    return {role: name for role, name in columns.items() if name is not None}
+    return {role: name[0] if len(name) == 1 else name for role, name in columns.items() if name}
 
 
 def emit(as_json: bool, result: Any, text: object) -> None:

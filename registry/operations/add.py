@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from registry.catalog.location import Location
 from registry.errors import DamagedError, InputError, WeightsError, some, warn
-from registry.operations.register import register
+from registry.operations.register import Arrival, register
 from registry.planning.query import Query, names_base
 from registry.planning.selection import one_version, split_version
-from registry.tasks import kind_name
+from registry.tasks import KINDS, kind, kind_name
 from registry.values.documents import first_problem
 from registry.values.index import Index
-from registry.values.manifest import TaskSpec, check_labels
+from registry.values.lineage import Lineage
+from registry.values.manifest import TaskSpec
 from registry.values.names import LM, slug
 from registry.values.period import Period
 from registry.values.timeline import Timeline
@@ -57,17 +58,11 @@ class Addition:
 def add(location: Location, addition: Addition) -> list[Version]:
     """Read the checkpoints, and register all of them or none."""
     codec(addition.codec)
-
-    def settle(version: Version, index: Index) -> Version:
-        known = index.find(version) or version
-        lineage = known.lineage | ({"parent": version.parent} if version.parent else {})
-        return known.but(current=addition.promote or known.current, retired=False, lineage=lineage)
-
     with closing(_drafted(location, addition)) as drafted:
-        return register(location, drafted, settle, addition.codec)
+        return register(location, drafted, addition.codec)
 
 
-def _drafted(location: Location, addition: Addition) -> Generator[tuple[Version, Draft], None, None]:
+def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None, None]:
     """Each checkpoint in turn, so that only one that PEFT had to merge lies on the disk at a time."""
     with ExitStack() as stack:
         bases, checkpoints = _Bases(location, addition, stack), addition.checkpoints
@@ -87,8 +82,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[tuple[Version,
                 lineage={"checkpoint": checkpoint}
                 | ({"base_model": addition.base} if "/" in (addition.base or "") else {}),
             )
-            if addition.parent and (parent := _parent(addition, version, index.with_versions(added))):
-                version = version.but(lineage=version.lineage | {"parent": parent.vector})
+            parent = _parent(addition, version, index.with_versions(added)) if addition.parent else None
             vector = draft_vector(folder, base, _task_spec(location, version, addition.spec))
             _name_base(vector, addition.base)
             if vector.distance > IMPLAUSIBLE:
@@ -99,7 +93,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[tuple[Version,
             version = version.but(vector=vector.manifest.id)
             _compare_with_neighbour(location, index.with_versions(added), version, vector)
             added.append(version.but(current=True))
-            yield version, vector
+            yield Arrival(version, vector, addition.promote, Lineage(parent=parent.vector) if parent else Lineage())
 
 
 def _name_base(vector: Draft, given: str | None) -> None:
@@ -177,12 +171,11 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
     if not fields:
         return None
     if "kind" not in fields:
-        raise InputError("A prompt needs a kind of task. Give --kind lm, classification or summarization.")
-    if fields["kind"] == "summarization":
-        fields.setdefault("input_tokens", 512)
+        raise InputError(f"A prompt needs a kind of task. Give --kind with one of: {some(KINDS)}.")
+    fields.setdefault("input_tokens", kind(fields["kind"]).imported_tokens)
     typed = fields.get("labels", ())
     labels = tuple(str(label).strip() for label in (typed.split(",") if isinstance(typed, str) else typed))
-    check_labels(labels, fields["kind"])
+    kind(fields["kind"]).check_labels(labels)
     try:
         spec = TaskSpec.model_validate(fields | {"labels": labels})
     except ValidationError as error:

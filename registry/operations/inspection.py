@@ -11,14 +11,14 @@ from registry.weights.reader import ObjectReader
 
 def describe(version: Version, objects: ObjectReader) -> dict[str, Any]:
     """A version with its size, storage and task."""
-    fields = version.to_dict() | {"scores": version.lineage.get("scores", {})}
+    fields = version.to_dict() | {"scores": version.origin.scores}
     if version.retired and objects.store.size(manifest_key(version.vector)) is None:
         return fields | {"size": 0, "collected": True}
     manifest = objects.store.manifest(version.vector)
     return fields | {
         "size": manifest.blob.size if manifest.blob else 0,
         "collected": False,
-        "storage": "lora" if manifest.adapter else "compact" if "compact_of" in version.lineage else "dense",
+        "storage": "lora" if manifest.adapter else "compact" if version.origin.compact_of else "dense",
         "codec": manifest.codec,
         "changed_tensors": sum(bool(w.lora) or name in manifest.stored for name, w in manifest.weights.items()),
         "tensors": len(manifest.weights),

@@ -1,38 +1,55 @@
 """The one way into a registry: store the vectors, then name them all at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
+from typing import NamedTuple
 
 from registry.catalog.location import Location
 from registry.values.index import Index
+from registry.values.lineage import Lineage
 from registry.values.version import Version
 from registry.weights.ingest.draft import Draft
 
 
-def register(
-    location: Location,
-    drafted: Iterable[tuple[Version, Draft | None]],
-    settle: Callable[[Version, Index], Version | None],
-    codec: str = "raw",
-) -> list[Version]:
-    """Store each draft, record its version, and return the versions as the catalog then has them.
+class Arrival(NamedTuple):
+    """A version on its way into a registry, and how it is to stand there."""
 
-    `settle` says how a version stands, given the index; None leaves it alone. A version whose vector is already stored
-    needs no draft.
-    """
+    version: Version
+    draft: Draft | None
+    """None if its vector is stored already."""
+    live: bool | None
+    """Whether it becomes current. None says that it is no news: a choice that a person made of it stands."""
+    notes: Lineage = Lineage()
+    """What its lineage gains, even if the registry has it already."""
+    instead_of: Version | None = None
+    """If given, it goes live only while that version is still current."""
+
+    def settled(self, index: Index) -> Version | None:
+        """Its record in this index. None leaves the index alone."""
+        known = (index.find(self.version) or self.version).noting(self.notes)
+        known = known.but(run=self.version.run or known.run)
+        if self.live is not None:
+            serving = self.instead_of is None or (index.find(self.instead_of) or self.instead_of).current
+            return known.but(current=known.current or (self.live and serving), retired=False)
+        vacant = not any(other.current for other in index.slots.get(known.slot, ()))
+        return None if known.retired else known.but(current=known.current or (vacant and not known.origin.staged))
+
+
+def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw") -> list[Version]:
+    """Store each draft, record its version, and return the versions as the catalog then has them."""
     location.check_writable()
-    remaining = iter(drafted)
+    remaining = iter(arrivals)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
     first, given, changes, bases = list(islice(remaining, 1)), [], [], set()
     with location.editing() as (index, commit), ThreadPoolExecutor(1) as pool:
         ready = pool.submit(location.mlflow.warm_up)  # Loading MLflow takes as long as storing a few gigabytes.
-        for version, draft in chain(first, remaining):
-            given.append(version)
-            if not (settled := settle(version, index)):
+        for arrival in chain(first, remaining):
+            given.append(version := arrival.version)
+            if not (settled := arrival.settled(index)):
                 continue
             changes.append(settled)
-            if draft and isinstance(draft.base, Draft) and version.base not in bases:
+            if (draft := arrival.draft) and isinstance(draft.base, Draft) and version.base not in bases:
                 draft.base.write(location.origin)
                 bases.add(version.base)
             if draft:

@@ -1,6 +1,6 @@
 """Choose the plan for a query: by force, by evidence, or by the first rule that applies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import date
 from functools import cache
 
@@ -39,8 +39,8 @@ class Planner:
         self.index, self._evidence_of, self._obstacle_to = index, evidence_of, obstacle_to
         self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
 
-    def plan(self, query: Query) -> Plan:
-        """The plan for a query. What may surprise is in its `warnings`."""
+    def plan(self, query: Query, explained: Collection[str] = ()) -> Plan:
+        """The plan for a query. What may surprise is in its `warnings`, unless it is a vacant period `explained`."""
         choices = self.choices(query)
         plan = self._plan(query, choices)
         if plan.method not in ("exact", "nearest") and (obstacle := self._obstacle_to(plan)):
@@ -50,7 +50,9 @@ class Planner:
             plan = choices.plan(closest._replace(warnings=(warning, *closest.warnings)))
         if plan.method == "exact" and plan.terms[0].period == plan.period:
             return plan
-        vacant = self._vacant(choices.vectors[0].series).overlapping(choices.period)
+        vacant = [
+            v for v in self._vacant(choices.vectors[0].series).overlapping(choices.period) if v.period not in explained
+        ]
         if not (hidden := [v for v in vacant if not query.as_of or v.span.end <= query.as_of.end]):
             return plan
         return plan.model_copy(update={"warnings": (self._no_current(hidden[0]), *plan.warnings)})

@@ -5,16 +5,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from registry.errors import InputError
+from registry.files import cache_folder
 
 DEFAULT_GIGABYTES = 50
-
-
-def cache_folder() -> Path:
-    """Where downloads and scores are kept: `TVEC_CACHE`, or the user's cache."""
-    return Path(os.environ.get("TVEC_CACHE") or user_cache_path("time-vectors"))
 
 
 def make_room(incoming: int, in_use: Collection[Path]) -> None:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -16,6 +17,10 @@ Faults: TypeAlias = dict[int, tuple[str, object]]
 """Why the row at each place is dropped, and the value at fault."""
 
 
+class Several(dict[str, Any]):
+    """A row's cells in the several columns of one field."""
+
+
 class Clean(NamedTuple):
     """Rows that can be used, as columns."""
 
@@ -23,7 +28,7 @@ class Clean(NamedTuple):
     fields: dict[str, list[str]]
     """`text`, and `label` or `summary`. A row that lacks one which it need not have has an empty one."""
     cells: dict[str, list[Any]]
-    """The same as they were read, and `date`."""
+    """The same as they were read, and `date`. Under `spelling` are the labels as plain text."""
 
     def rows(self) -> Iterator[dict[str, str]]:
         """The fields of each row."""
@@ -69,8 +74,8 @@ class Dropped:
 class Cleaner:
     """Takes the fields of a task out of rows, and drops those that lack one."""
 
-    columns: Mapping[str, str]
-    """The column of each field."""
+    columns: Mapping[str, str | Sequence[str]]
+    """The column of each field, or its several columns."""
     needs: Sequence[str]
     may_have: Sequence[str] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -84,7 +89,7 @@ class Cleaner:
         present, found = dict[str, None](), set[str]()
         for batch in batches:
             self.seen += len(batch.lines)
-            cells = {role: column for role, name in self.columns.items() if (column := batch.column(name)) is not None}
+            cells = {role: column for role, names in self.columns.items() if (column := _cells(batch, names))}
             present, found = present | dict.fromkeys(batch.names()), found | cells.keys()
             faults: Faults = {
                 n: (batch.faults[line], None) for n, line in enumerate(batch.lines) if line in batch.faults
@@ -95,12 +100,16 @@ class Cleaner:
                 if role in cells or role in self.needs
             }
             if "label" in fields:
-                fields["label"] = self._words(fields["label"], faults)
+                cells["spelling"], fields["label"] = fields["label"], self._words(fields["label"], faults)
             for place, (reason, value) in sorted(faults.items()):
                 self.drop(reason, origin, batch.lines[place], value)
             yield Clean(batch.lines, fields, cells).without(faults)
-        if present and (missing := [self.columns[role] for role in (*also, *self.needs) if role not in found]):
+        if present and (missing := self.names([role for role in (*also, *self.needs) if role not in found])):
             raise no_columns(origin, missing, present)
+
+    def names(self, roles: Iterable[str]) -> list[str]:
+        """The columns of some fields."""
+        return [name for role in roles for name in names_of(self.columns[role])]
 
     def drop(self, reason: str, origin: str, line: int, value: object = None) -> None:
         """Count a row as dropped."""
@@ -113,15 +122,35 @@ class Cleaner:
             reasons = some(map(self.dropped.describe, self.dropped.counts)) or "no rows"
             raise InputError(f"{origin} has no usable row: it has {reasons}.")
 
-    def spelling(self, cell: object) -> str | None:
-        """A label as the data writes it. None if it does not fit the pattern."""
-        raw = tidy(cell_text(cell))
+    @staticmethod
+    def labels_in(answer: str) -> list[str]:
+        """The labels of a cleaned row's `label`."""
+        return [answer] if answer else []
+
+    def label_texts(self, cells: list[Any]) -> Sequence[str | None]:
+        """Each label's cell as text, or None if it has none. Labelling tools write a lone label as a list of one."""
+        return _plain_texts(cells, _lone_label)
+
+    def spellings(self, text: str) -> list[str]:
+        """The labels in that text, as the data writes them. One that does not fit the pattern is empty."""
         if self.label_pattern:
-            return match[match.lastindex or 0] if (match := self.label_pattern.search(raw)) else None
-        return raw
+            return [match[match.lastindex or 0] if (match := self.label_pattern.search(text)) else ""]
+        return [text]
+
+    def word(self, spelling: str) -> str:
+        """A label as the task has it. It is empty if the task lists its labels, and this is none of them."""
+        return self._listed.get(same_label(spelling), "") if self.labels else label_key(spelling)
+
+    def answer(self, text: str) -> str:
+        """A row's `label`, from the text of its cell. It is empty if that cannot be used."""
+        return self.word(self.spellings(text)[0])
+
+    @cached_property
+    def _listed(self) -> dict[str, str]:
+        return {same_label(raw): word for raw, word in self.labels.items()}
 
     def _field(self, role: str, cells: list[Any], faults: Faults) -> list[str]:
-        values = _plain_texts(cells)
+        values = self.label_texts(cells) if role == "label" else _plain_texts(cells, text_in)
         if all(values):
             return cast(list[str], values)
         for place, value in enumerate(values):
@@ -131,25 +160,47 @@ class Cleaner:
         return [value or "" for value in values]
 
     def _words(self, labels: list[str], faults: Faults) -> list[str]:
-        """Each label as the task has it."""
-        words, distinct = {same_label(raw): word for raw, word in self.labels.items()}, {"": ""}
-        for label in set(labels) - {""}:
-            spelled = self.spelling(label) or ""
-            distinct[label] = words.get(same_label(spelled), "") if words else label_key(spelled)
+        distinct = {label: label and self.answer(label) for label in set(labels)}
         for place, label in enumerate(labels):
             if label and not distinct[label]:
                 faults.setdefault(place, ("a label that is not the task's", label))
         return [distinct[label] for label in labels]
 
 
-def _plain_texts(cells: list[Any]) -> Sequence[str | None]:
+def names_of(column: str | Sequence[str]) -> list[str]:
+    """A field's one column or its several, as a list."""
+    return [column] if isinstance(column, str) else list(column)
+
+
+def _cells(batch: Batch, names: str | Sequence[str]) -> list[Any] | None:
+    if isinstance(names, str):
+        return batch.column(names)
+    columns = [batch.column(name) or [] for name in names]
+    return [Several(zip(names, row, strict=True)) for row in zip(*columns, strict=True)] if all(columns) else None
+
+
+def _plain_texts(cells: list[Any], convert: Callable[[object], str | None]) -> Sequence[str | None]:
     with suppress(TypeError):
         if (joined := "".join(cells)).isascii() and "\r" not in joined:  # The usual batch, with nothing to tidy.
             return list(map(str.strip, cells))
-    return list(map(_plain_text, cells))
+    return list(map(convert, cells))
 
 
-def _plain_text(cell: object) -> str | None:
-    if isinstance(cell, list | dict | bytes) or getattr(cell, "ndim", None):
+def _lone_label(cell: object) -> str | None:
+    items = items_in(cell)
+    return None if isinstance(cell, Several) else text_in(items[0] if items and len(items) == 1 else cell)
+
+
+def text_in(cell: object) -> str | None:
+    """A cell's text, or None if it holds something else. The texts of several columns become lines."""
+    if isinstance(cell, Several):
+        parts = list(map(text_in, cell.values()))
+        return None if None in parts else "\n".join(filter(None, parts))
+    if isinstance(cell, list | tuple | set | dict | bytes) or getattr(cell, "ndim", None):
         return None
     return tidy(cell_text(cell))
+
+
+def items_in(cell: Any) -> list[Any] | None:
+    """The items of a cell that holds a list or an array."""
+    return list(cell) if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", None) == 1 else None

@@ -1,53 +1,22 @@
-"""How each kind of task prompts a model, reads its answer and scores it. A kind is one module here."""
+"""The kinds of task. Each is one module here, and other code asks a kind what it needs, never what it is called."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from registry.errors import InputError
 from registry.values.manifest import TaskSpec
 from registry.values.names import fold, suggestion
 
 if TYPE_CHECKING:
-    from registry.tasks.runner import Example, Runner
-    from registry.weights.tensor import Array
+    from registry.rows.sources import Source
+    from registry.tasks.base import Kind
 
-KINDS = ("lm", "classification", "summarization")
-Row: TypeAlias = Mapping[str, str]
-Texts: TypeAlias = str | Iterable[Any]
-"""A text, a list of texts, or a table with the column `text`."""
-
-
-class Metric(NamedTuple):
-    """What a kind of task is scored by."""
-
-    name: str
-    higher_is_better: bool
-
-    @property
-    def sign(self) -> int:
-        """Times a difference of scores, this gives a gain."""
-        return 1 if self.higher_is_better else -1
-
-
-class Kind(Protocol):
-    """What the module of a kind of task provides."""
-
-    METRIC: Metric
-    ANSWER: str | None
-    """The column that holds the right answer."""
-
-    def examples(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> list["Example"]:
-        """What to train on."""
-
-    def predict(self, runner: "Runner", spec: TaskSpec, texts: Sequence[str]) -> list[str]:
-        """An answer for each text."""
-
-    def measure(self, runner: "Runner", spec: TaskSpec, rows: Sequence[Row]) -> "Array":
-        """A row of counts for each row of data. They add up, so any resample can be scored without the model."""
-
-    def score(self, totals: "Array") -> "Array":
-        """The metric, from summed counts along the last axis."""
+KINDS = ("classification", "summarization", "lm")
+"""Those that can be trained. Where the user names none, the first that suits the data is taken."""
+_ALL_KINDS = (*KINDS, "regression")
 
 
 def kind_name(name: str) -> str:
@@ -57,6 +26,36 @@ def kind_name(name: str) -> str:
     return known
 
 
-def kind(name: str) -> Kind:
-    """The module of a kind of task."""
-    return cast(Kind, import_module(f"{__name__}.{kind_name(name)}"))
+@cache
+def kind(name: str) -> "Kind":
+    """The kind of that name."""
+    found: Kind = import_module(f"{__name__}.{name if name in _ALL_KINDS else kind_name(name)}").KIND
+    return found
+
+
+def kind_for(source: "Source") -> "Kind":
+    """The kind of task that the first rows of some data suggest."""
+    from registry.rows.reader import Reader
+
+    batches = list(islice(Reader(source).batches(), 2))
+    cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}
+    return next(found for found in map(kind, KINDS) if found.suits(cells))
+
+
+def task_of(config: Mapping[str, Any], recorded: TaskSpec | None) -> TaskSpec:
+    """A model's task, from its config and what its vector records. A classification head speaks for itself."""
+    if not any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        if recorded is None:
+            raise InputError(
+                "The vector does not say what kind of task it is. Add it again with --kind, and --prompt and --labels."
+            )
+        return recorded
+    numbered = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
+    labels = tuple(str(numbered[number]) for number in sorted(numbered, key=int))
+    if recorded and recorded.labels and {*map(str.lower, labels)} != {*map(str.lower, recorded.labels)}:
+        if len(recorded.labels) != len(labels):
+            raise InputError(f"The vector records {len(recorded.labels)} labels, but its head has {len(labels)}.")
+        labels = recorded.labels
+    problem = config.get("problem_type") or ("regression" if len(labels) == 1 else "single_label_classification")
+    name = next(name for name in _ALL_KINDS if kind(name).problem_type == problem)
+    return (recorded or TaskSpec(kind=name, input_tokens=512)).model_copy(update={"kind": name, "labels": labels})

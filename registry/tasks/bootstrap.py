@@ -4,14 +4,15 @@ A score is kept as its draws: the score itself, then its value on each resample 
 resampled in the same way, so the difference of two models' draws is their paired bootstrap.
 """
 
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from registry.tasks import Kind
+from registry.tasks.base import Kind
 from registry.weights.tensor import Array
 
-RESAMPLES = 1000
+RESAMPLES, _BLOCK = 1000, 50
 Draws: TypeAlias = Array
 _WORST = 1e30
 
@@ -46,13 +47,10 @@ def decimals(number: float, digits: int = 1) -> str:
 
 def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
     """The draws of a score, from the counts of each row."""
-    random, rows, values = (
-        np.random.default_rng(int(sample_id[:16], 16)),
-        len(counts),
-        counts.astype(np.float64),
-    )
+    random, rows, values = np.random.default_rng(int(sample_id[:16], 16)), len(counts), counts.astype(np.float64)
     times = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
-    return score(task, np.array([values.sum(0), *(taken @ values for taken in times)]))
+    blocks = (np.array(list(islice(times, _BLOCK)), np.float64) @ values for _ in range(RESAMPLES // _BLOCK))
+    return score(task, np.vstack([values.sum(0), *blocks]))
 
 
 def score(task: Kind, totals: Array) -> Array:
@@ -61,5 +59,5 @@ def score(task: Kind, totals: Array) -> Array:
     A ruined model can have an infinite perplexity, which would spoil every mean and difference.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        scores = np.nan_to_num(task.score(totals), nan=0 if task.METRIC.higher_is_better else _WORST)
+        scores = np.nan_to_num(task.score(totals), nan=0 if task.metric.higher_is_better else _WORST)
     return np.asarray(np.minimum(scores, _WORST))

@@ -3,29 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from registry.errors import InputError
+from registry.tasks.base import Example
 
 TOKENS_PER_PASS = 2048
 _CHARACTERS_PER_TOKEN = 32
 """More than any real token has. Text beyond that is cut before it is tokenised."""
-
-
-class Example(NamedTuple):
-    """The tokens that a model reads, and those that it should give."""
-
-    source: list[int]
-    target: list[int]
-    weight: float = 1
-    """Of its loss, in training."""
-
-    @property
-    def length(self) -> int:
-        """In tokens."""
-        return len(self.source) + len(self.target)
 
 
 class Runner:
@@ -36,14 +23,6 @@ class Runner:
         self._forward = forward or model  # In distributed training, the model with its wrapper.
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
-
-    @property
-    def picks_one_label(self) -> bool:
-        """False for a head that gives a number, or any number of labels."""
-        kind = self.model.config.problem_type if self.has_classifier else None
-        return not self.has_classifier or (
-            self.model.config.num_labels > 1 and kind in (None, "single_label_classification")
-        )
 
     def in_passes(self, lengths: Sequence[int], work: Callable[[list[int]], None], share: float = 1) -> None:
         """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
@@ -103,7 +82,7 @@ class Runner:
         """The log-likelihood of each target, in one pass. Gradients flow if they are enabled."""
         targets, scored = self.padded([example.target for example in examples])
         if self.has_classifier:
-            return summed(self._head([example.source for example in examples]), targets, scored)
+            return summed(self.head([example.source for example in examples]), targets, scored)
         if self.seq2seq:
             ids, mask = self.padded([example.source for example in examples])
             shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])
@@ -123,7 +102,7 @@ class Runner:
         padded = getattr(self.model.config.get_text_config(), "pad_token_id", None) is not None
 
         def work(batch: list[int]) -> None:
-            logits[batch] = self._head([sources[number] for number in batch]).float()
+            logits[batch] = self.head([sources[number] for number in batch]).float()
 
         self.in_passes([len(source) for source in sources], work, share=padded)
         return logits
@@ -219,7 +198,8 @@ class Runner:
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
         return whole[:start], whole[start + len(body) :]
 
-    def _head(self, sources: Sequence[list[int]]) -> torch.Tensor:
+    def head(self, sources: Sequence[list[int]]) -> torch.Tensor:
+        """The logits of a classification head, in one pass."""
         ids, mask = self.padded(sources)
         logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask).logits
         return logits

@@ -1,13 +1,12 @@
 """A model's score on some rows, with what is needed to judge it: an interval, a baseline, and each class."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
-from registry.tasks import Kind, classification
+from registry.tasks.base import Kind
 from registry.tasks.bootstrap import Estimate, decimals, resampled, score
+from registry.tasks.labelled import Labelled, correct, distinct_answers, parts_of
 from registry.values.display import Result
 from registry.weights.tensor import Array
 
@@ -23,6 +22,7 @@ class Score(Result):
     baseline: float
     """The score of always giving the rows' commonest label; for other kinds of task, that of the base model."""
     accuracy: float | None = None
+    """The share of rows, in percent, whose whole answer is right."""
     classes: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each label: its `rows`, and its `precision`, `recall` and `f1` in percent."""
     flags: tuple[str, ...] = ()
@@ -31,6 +31,9 @@ class Score(Result):
     """The score of the model that it was compared with."""
     gain: Estimate | None = None
     """Over that model, paired row by row. Positive is better, whatever the metric."""
+
+    micro_f1: float | None = None
+    baseline_name: str = "base model"
 
     @property
     def wins(self) -> bool:
@@ -44,10 +47,9 @@ class Score(Result):
         return [{"label": label, **figures} for label, figures in self.classes.items()]
 
     def notes(self) -> list[str]:
-        baseline = "always giving the commonest label" if self.classes else "the base model"
         lines = [
             f"{self.metric} is {Estimate(self.score, *self.interval)} on {self.rows} rows; "
-            f"{baseline} scores {decimals(self.baseline)}."
+            f"the {self.baseline_name} scores {decimals(self.baseline)}."
         ]
         if self.gain is not None and self.against is not None:
             lines.append(f"Against {decimals(self.against)}, it is {self.gain.verdict}: a gain of {self.gain}.")
@@ -55,46 +57,45 @@ class Score(Result):
 
 
 def score_of(
-    task: Kind, counts: Array, baseline: Array, sample_id: str, labels: Sequence[str] = (), other: Array | None = None
+    task: Kind, counts: Array, sample_id: str, labels: Sequence[str], base: Callable[[], Array], other: Array | None
 ) -> Score:
-    """From the counts of a model, of its baseline, and of any other model, all on the same rows."""
-    draws = resampled(task, counts, sample_id)
-    found, floor = Estimate.of(draws), float(score(task, baseline.sum(0)))
-    rival = None if other is None else resampled(task, other, sample_id)
-    right, said, true = np.split(counts.sum(0).astype(float), 3) if labels else [np.zeros(0)] * 3
+    """From the counts of a model, and of any other model, on the same rows.
+
+    `labels` name a tally's columns. A kind without labels has the counts of the `base` model as its baseline.
+    """
+    draws, sign = resampled(task, counts, sample_id), task.metric.sign
+    found, rival = Estimate.of(draws), None if other is None else resampled(task, other, sample_id)
+    floor = float(score(task, (task.baseline_counts(counts) if isinstance(task, Labelled) else base()).sum(0)))
+    return Score(
+        metric=task.metric.name,
+        score=found.value,
+        interval=(found.low, found.high),
+        rows=len(counts),
+        baseline=floor,
+        flags=flags_of(sign * found.value, sign * floor, distinct_answers(counts) if labels else None),
+        against=None if rival is None else float(rival[0]),
+        gain=None if rival is None else Estimate.of(sign * (draws - rival)),
+        **(_by_label(task, counts, labels) if isinstance(task, Labelled) else {}),
+    )
+
+
+def _by_label(task: Labelled, counts: Array, labels: Sequence[str]) -> dict[str, Any]:
+    right, said, true = parts_of(counts.sum(0).astype(float))
     columns = {
         "precision": right / said.clip(1),
         "recall": right / true.clip(1),
         "f1": 2 * right / (said + true).clip(1),
     }
-    return Score(
-        metric=task.METRIC.name,
-        score=found.value,
-        interval=(found.low, found.high),
-        rows=len(counts),
-        baseline=floor,
-        accuracy=float(100 * right.sum() / len(counts)) if labels else None,
-        classes={
+    return {
+        "baseline_name": task.baseline_name,
+        "accuracy": float(100 * correct(counts).mean()),
+        "micro_f1": float(200 * right.sum() / max((said + true).sum(), 1)),
+        "classes": {
             label: {"rows": int(true[n])} | {name: float(100 * column[n]) for name, column in columns.items()}
             for n, label in enumerate(labels)
             if true[n] or said[n]
         },
-        flags=flags_of(
-            task.METRIC.sign * found.value, task.METRIC.sign * floor, answers_in(counts) if labels else None
-        ),
-        against=None if rival is None else float(rival[0]),
-        gain=None if rival is None else Estimate.of(task.METRIC.sign * (draws - rival)),
-    )
-
-
-def answers_in(counts: Array) -> int:
-    """How many different labels a classifier gave."""
-    return int(np.count_nonzero(np.split(counts.sum(0), 3)[1]))
-
-
-def commonest_score(counts: Array) -> float:
-    """The score of always giving the commonest label of a classifier's rows."""
-    return float(classification.score(classification.commonest(counts).sum(0)))
+    }
 
 
 def flags_of(merit: float, baseline: float, answers: int | None) -> tuple[str, ...]:

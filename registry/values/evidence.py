@@ -46,7 +46,7 @@ class Evidence(Document):
     interval: tuple[float, float]
     summary: str
     created: str
-    details: dict[str, Any] = {}  # noqa: RUF012
+    details: dict[str, Any] = {}
     withdraws: Digest | None = Field(default=None, exclude_if=lambda value: value is None)
     """Set in a copy of the evidence with this id, which cancels both. Deleting it would not survive a pull."""
 

@@ -1,13 +1,11 @@
 """Manifests: what a stored base or vector consists of. docs/formats.md specifies them."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from registry.errors import InputError
 from registry.values.documents import Document, Value, digest
 from registry.values.names import Digest
 
@@ -33,14 +31,6 @@ class TaskSpec(Value):
     labels: tuple[str, ...] = ()
     input_tokens: Annotated[int, Field(ge=2, le=1 << 20)] = 128
     target_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 64
-
-
-def check_labels(labels: Sequence[str], kind: str) -> None:
-    """Refuse labels that a task of this kind cannot answer with."""
-    if labels and kind != "classification":
-        raise InputError(f"Labels are for classification, not for {kind}. Leave them out.")
-    if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
-        raise InputError(f"The labels {list(labels)!r:.200} are not two or more different words, as in left,right.")
 
 
 class Blob(Value):
@@ -105,13 +95,13 @@ class Manifest(Document):
     base: Digest | None = None
     """The base's id. A base has none."""
     weights: dict[str, Weight]
-    ties: dict[str, str] = {}  # noqa: RUF012
+    ties: dict[str, str] = {}
     """Other names of a tensor in `weights`."""
     stored: dict[str, Stored]
-    settings: dict[str, Any] = {}  # noqa: RUF012
+    settings: dict[str, Any] = {}
     """The part of the model's config that bears on its output."""
     vocabulary: Digest | None = None
-    files: dict[FileName, File] = {}  # noqa: RUF012
+    files: dict[FileName, File] = {}
     task: TaskSpec | None = None
     adapter: AdapterOrigin | None = None
     saved_as: dict[str, str] = Field(default={}, exclude_if=lambda names: not names)

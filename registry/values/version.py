@@ -1,11 +1,14 @@
 """Where a vector stands: its series, its period, and how it came to be."""
 
 from datetime import UTC, datetime
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, Self, TypeAlias
+
+from pydantic import model_validator
 
 from registry.values.display import Result
 from registry.values.documents import Value
+from registry.values.lineage import Lineage
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import Period, PeriodName
 
@@ -36,7 +39,7 @@ class Version(Value):
     current: bool = False
     retired: bool = False
     created: str = ""
-    lineage: dict[str, Any] = {}  # noqa: RUF012
+    lineage: dict[str, Any] = {}
     # MLflow gives these two, so they hold in one registry only.
     number: int | None = None
     run: str | None = None
@@ -66,26 +69,40 @@ class Version(Value):
         """`current`, `kept` or `retired`."""
         return "retired" if self.retired else "current" if self.current else "kept"
 
+    @model_validator(mode="after")
+    def _typed(self) -> Self:
+        self.origin  # noqa: B018 - a lineage with a value of the wrong type is refused where it is read
+        return self
+
+    @cached_property
+    def origin(self) -> Lineage:
+        """Its `lineage`, typed."""
+        return Lineage.model_validate(self.lineage)
+
     @property
     def parent(self) -> str | None:
         """The id of the vector that its finetune started from. None if that was the base."""
-        parent = self.lineage.get("parent")
-        return parent if isinstance(parent, str) else None
+        return self.origin.parent
+
+    @property
+    def score(self) -> float | None:
+        """On the test split of its own period."""
+        return self.origin.scores.get(self.period)
 
     @property
     def ids(self) -> set[str]:
         """What its descendants may know it by: its vector, and for a compact form, the exact one."""
-        return {self.vector, str(self.lineage.get("compact_of", self.vector))}
+        return {self.vector, self.origin.compact_of or self.vector}
 
     @property
     def label_map(self) -> dict[str, str]:
         """The word that its training used for each of the data's labels."""
-        return dict(self.lineage.get("settings", {}).get("label_map", {}))
+        return dict(self.origin.settings.get("label_map", {}))
 
     @property
     def flags(self) -> list[str]:
         """What its own score showed to be wrong with it."""
-        return [str(flag) for flag in self.lineage.get("flags", ())]
+        return list(self.origin.flags)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -100,7 +117,14 @@ class Version(Value):
 
     def but(self, **changes: object) -> "Version":
         """A copy with some fields changed."""
-        return self.model_copy(update=changes)
+        changed = self.model_copy(update=changes)
+        if "lineage" in changes:
+            vars(changed).pop("origin", None)
+        return changed
+
+    def noting(self, more: Lineage) -> "Version":
+        """A copy with more in its lineage."""
+        return self.but(lineage=self.lineage | more.to_dict())
 
 
 @lru_cache(maxsize=4096)
@@ -117,7 +141,7 @@ class Versions(Result, list[Version]):
     def records(self) -> list[dict[str, Any]]:
         return [
             {"series": v.name, "period": v.period, "version": v.number, "status": v.status}
-            | {"vector": v.vector[:12], "added": v.created[:10], "score": v.lineage.get("scores", {}).get(v.period)}
+            | {"vector": v.vector[:12], "added": v.created[:10], "score": v.score}
             for v in self
         ]
 

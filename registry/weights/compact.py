@@ -14,7 +14,7 @@ from registry.weights.architecture import Architecture
 from registry.weights.codecs.zstd import compressor_for
 from registry.weights.ingest.draft import Draft
 from registry.weights.ingest.identity import scan
-from registry.weights.ingest.source import Source
+from registry.weights.ingest.source import Checkpoint
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import FLOATS, NUMPY, Array, Tensor, on_all_cores
 
@@ -96,7 +96,7 @@ def compacted(vector: StoredModel, share: float) -> Draft:
     fields = {"weights": manifest.weights | steps, "stored": dict(zip(tensors, scans, strict=True)), "blob": None}
     files = {name: vector.file(name) for name in manifest.files}
     described = type(manifest).model_validate(manifest.model_dump() | fields)
-    return Draft(described, Source(Path("The vector"), Architecture(), files, {}), tensors, vector.base)
+    return Draft(described, Checkpoint(Path("The vector"), Architecture(), files, {}), tensors, vector.base)
 
 
 def _coarseness(changes: Mapping[str, _Change], room: float) -> float:

@@ -101,8 +101,9 @@ def test_a_projects_chain_goes_on_from_its_last_vector(old):
 def test_the_call_that_trained_a_series_trains_nothing_again(old):
     before = vectors()
     pipelines.train(
-        "desk.jsonl", task="desk", base="base", by="quarter", periods=["2020-Q1", "2020-Q3", "2021-Q1"], input_tokens=24,
-        data={"columns": {"date": "when", "text": "body"}}, labels={"Left": "port", "Right": "starboard"},
+        "desk.jsonl", task="desk", base="base", by="quarter", periods=["2020-Q1", "2020-Q3", "2021-Q1"],
+        input_tokens=24, data={"columns": {"date": "when", "text": "body"}},
+        labels={"Left": "port", "Right": "starboard"},
         training=tiny.FAST | {"method": "full", "learning_rate": 0.002},
     )  # fmt: skip
     assert vectors() == before

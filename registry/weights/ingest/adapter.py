@@ -13,7 +13,7 @@ from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
 from registry.weights.architecture import Architecture, architecture_of, model_class
 from registry.weights.ingest.checkpoint import load_files, load_tensors
 from registry.weights.ingest.peft_merge import merge_with_peft
-from registry.weights.ingest.source import Source, config_in, counterparts, read_full
+from registry.weights.ingest.source import Checkpoint, config_in, counterparts, read_full
 from registry.weights.layouts import MODEL_CONFIG, is_saved_whole
 from registry.weights.tensor import Tensor
 
@@ -40,7 +40,7 @@ def named_base(folder: Path) -> tuple[str | None, str | None]:
     return (str(name) if name else None), options.get("revision")
 
 
-def read_adapter(folder: Path, base: Source, scratch: Path, labels: Sequence[str] = ()) -> Source:
+def read_adapter(folder: Path, base: Checkpoint, scratch: Path, labels: Sequence[str] = ()) -> Checkpoint:
     """Read an adapter of `base`. One that PEFT has to merge is written into `scratch`. `labels` name its head's
     outputs.
     """
@@ -56,7 +56,7 @@ def read_adapter(folder: Path, base: Source, scratch: Path, labels: Sequence[str
     files = load_files(folder, base.files, modules=True)
     if (folder / MODEL_CONFIG).is_file():
         files["config.json"] = (folder / MODEL_CONFIG).read_bytes()
-    source = Source(folder, base.architecture, files, {})
+    source = Checkpoint(folder, base.architecture, files, {})
     # Beside a QLoRA adapter lies the config of the quantised copy that it was trained on. The base is not that copy.
     config = {key: value for key, value in config_in(files, folder).items() if "quantization" not in key}
     source.set_config(_adapted_config(config, options, saved, folder))
@@ -88,7 +88,7 @@ def _is_plain_lora(options: dict[str, Any], folder: Path) -> bool:
     return False
 
 
-def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Source) -> bool:
+def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Checkpoint) -> bool:
     """Whether it adapts a convolution, or single experts where the base has them fused."""
     factors = {f"{match[1]}.weight": t for name, t in saved.items() if (match := _FACTOR.fullmatch(name))}
     if any(len(tensor.shape) != 2 for tensor in factors.values()):
@@ -96,7 +96,7 @@ def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Sour
     return architecture.converts(factors) and not architecture.converts(base.tensors)
 
 
-def _name_labels(source: Source, labels: Sequence[str]) -> None:
+def _name_labels(source: Checkpoint, labels: Sequence[str]) -> None:
     """The base's names for its own head's outputs say nothing of the head that the adapter trained."""
     numbered = source.config.get("id2label") or {}
     own = [str(numbered[number]).lower() for number in sorted(numbered, key=int)]
@@ -165,7 +165,7 @@ def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:
     }
 
 
-def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str, Tensor]) -> None:
+def _fill(source: Checkpoint, base: Checkpoint, options: dict[str, Any], saved: dict[str, Tensor]) -> None:
     architecture, folder = source.architecture, source.folder
     whole = tuple(options.get("modules_to_save") or ())
     inherited = counterparts(base, architecture)
@@ -215,7 +215,7 @@ def _fill(source: Source, base: Source, options: dict[str, Any], saved: dict[str
     )
 
 
-def _placed(source: Source, key: str) -> str:
+def _placed(source: Checkpoint, key: str) -> str:
     if not source.architecture.knows(key):
         raise _misfit(key, source.folder)
     return source.architecture.place(key)[0]

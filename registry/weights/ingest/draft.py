@@ -16,7 +16,7 @@ from registry.weights.codecs import codec
 from registry.weights.ingest.adapter import read_adapter
 from registry.weights.ingest.checkpoint import completed, is_adapter, left_behind, module_tensors
 from registry.weights.ingest.identity import Scan, describe_file, scan, vocabulary_of
-from registry.weights.ingest.source import Source, counterparts, in_layout_of, read_full
+from registry.weights.ingest.source import Checkpoint, counterparts, in_layout_of, read_full
 from registry.weights.layouts import HEAD_START
 from registry.weights.reader import Objects, StoredModel, Verified
 from registry.weights.tensor import FLOATS, Tensor, on_all_cores, widest
@@ -30,7 +30,7 @@ class Draft(StoredModel):
     """Of a typical matrix from the base's, as a share of the base's norm."""
 
     def __init__(
-        self, manifest: Manifest, source: Source, tensors: dict[str, Tensor], base: StoredModel | None = None
+        self, manifest: Manifest, source: Checkpoint, tensors: dict[str, Tensor], base: StoredModel | None = None
     ) -> None:
         super().__init__(manifest, base)
         self.source, self.tensors = source, tensors
@@ -102,7 +102,7 @@ def draft_vector(folder: Path, base: Draft, task: TaskSpec | None) -> Draft:
     return draft
 
 
-def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
+def _draft(source: Checkpoint, base: Draft, task: TaskSpec | None) -> Draft:
     inherited = counterparts(base.source, source.architecture)
     originals = {name: base.tensors[own] for name, own in inherited.items()}
     _check_shapes(source, originals)
@@ -154,21 +154,21 @@ def _draft(source: Source, base: Draft, task: TaskSpec | None) -> Draft:
     return draft
 
 
-def _head_start(source: Source) -> dict[str, Tensor]:
+def _head_start(source: Checkpoint) -> dict[str, Tensor]:
     tensors = read_tensors(path) if (path := source.folder / HEAD_START).is_file() else {}
     if misfits := [n for n, t in tensors.items() if n not in source.tensors or t.shape != source.tensors[n].shape]:
         raise WeightsError(f"{path} has the tensor {some(misfits, 3)}, which the model beside it does not. Remove it.")
     return {f"{name}/start": tensor for name, tensor in tensors.items()}
 
 
-def _scan_all(source: Source, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> dict[str, Scan]:
+def _scan_all(source: Checkpoint, tensors: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> dict[str, Scan]:
     pairs = {(tensor, references.get(name)): name for name, tensor in reversed(list(tensors.items()))}
     scans = on_all_cores(lambda pair: scan(*pair, f"{pairs[pair]!r} of {source.folder}"), pairs)
     found = dict(zip(pairs, scans, strict=True))
     return {name: found[tensor, references.get(name)] for name, tensor in tensors.items()}
 
 
-def _settle_ties(source: Source, scans: Mapping[str, Scan]) -> dict[str, str]:
+def _settle_ties(source: Checkpoint, scans: Mapping[str, Scan]) -> dict[str, str]:
     """The ties that hold in these weights, whatever the config says. The config is corrected if it can be."""
     claimed = {alias: first for alias, first in source.architecture.ties.items() if first in scans}
     holding = {
@@ -183,7 +183,7 @@ def _settle_ties(source: Source, scans: Mapping[str, Scan]) -> dict[str, str]:
     return {alias: first for alias, first in holding.items() if alias in source.architecture.ties}
 
 
-def _check_shapes(source: Source, originals: Mapping[str, Tensor]) -> None:
+def _check_shapes(source: Checkpoint, originals: Mapping[str, Tensor]) -> None:
     """Rows may be added, as for new tokens or labels. Any other difference means another model."""
     shapes = {name: (t.shape, originals[name].shape) for name, t in source.tensors.items() if name in originals}
     for name, (own, original) in shapes.items():

@@ -8,10 +8,10 @@ from registry.errors import WeightsError, gist, some
 from registry.files import write_all
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import load_tensors
-from registry.weights.ingest.source import Source
+from registry.weights.ingest.source import Checkpoint
 
 
-def merge_with_peft(source: Source, base: Source, target: Path) -> None:
+def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
     """Write the merged model into `target`. It is refused unless it gives what the adapter did."""
     import peft
     import torch
@@ -58,6 +58,6 @@ def _probe(model: Any) -> Any:
     return model(input_ids=tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0]
 
 
-def _vocabulary_size(base: Source, config: Any) -> int | None:
+def _vocabulary_size(base: Checkpoint, config: Any) -> int | None:
     own = base.architecture.model.config if base.architecture.model else config
     return getattr(own.get_text_config(), "vocab_size", None)

@@ -16,7 +16,7 @@ from registry.weights.tensorfile import quantised
 
 
 @dataclass
-class Source:
+class Checkpoint:
     """A checkpoint that was read: its architecture, files and tensors."""
 
     folder: Path
@@ -43,7 +43,7 @@ def config_in(files: dict[str, bytes], folder: Path) -> dict[str, Any]:
     return parse_json(files["config.json"], folder / "config.json") if "config.json" in files else {}
 
 
-def read_full(folder: Path, base: Source | None = None) -> Source:
+def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     """Read a finetune of `base`, or without it, a base."""
     if is_adapter(folder) and not base:
         raise WeightsError(f"{folder} is an adapter, so it cannot be a base. Name the model that it adapts.")
@@ -81,20 +81,20 @@ def read_full(folder: Path, base: Source | None = None) -> Source:
         if alias in tensors:
             tensors.setdefault(first, tensors[alias])
 
-    source = Source(folder, architecture, files, tensors)
+    source = Checkpoint(folder, architecture, files, tensors)
     if base:
         _check_complete(source, base, unused)
     return source
 
 
-def counterparts(base: Source, architecture: Architecture) -> dict[str, str]:
+def counterparts(base: Checkpoint, architecture: Architecture) -> dict[str, str]:
     """For each name in this architecture, the base's tensor."""
     names = {**base.architecture.ties, **{name: name for name in base.tensors}}
     found = {architecture.place(name)[0]: own for name, own in names.items() if own in base.tensors}
     return {alias: found[first] for alias, first in architecture.ties.items() if first in found} | found
 
 
-def _check_complete(source: Source, base: Source, unused: list[str]) -> None:
+def _check_complete(source: Checkpoint, base: Checkpoint, unused: list[str]) -> None:
     inherited = counterparts(base, source.architecture)
     if not inherited.keys() & source.tensors.keys():
         raise WeightsError(
@@ -111,7 +111,7 @@ def _check_complete(source: Source, base: Source, unused: list[str]) -> None:
         warn(f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out.")
 
 
-def in_layout_of(base: Source, source: Source, scratch: Path) -> Source:
+def in_layout_of(base: Checkpoint, source: Checkpoint, scratch: Path) -> Checkpoint:
     """A finetune with its experts saved as the base has them: one by one, or fused. transformers converts it."""
     architecture = source.architecture
     apart = architecture.converts(base.tensors)

@@ -5,7 +5,7 @@ from babel.dates import format_date
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipelines.data.dates import DateColumn
+from registry.rows.dates import DateColumn
 
 
 def read(value):

@@ -7,14 +7,14 @@ import pytest
 
 import pipelines
 from pipelines.data.samples import Sample
-from pipelines.evidence import placing
+from pipelines.evidence import fit_weights
 from pipelines.evidence.decision import confirmed
 from pipelines.evidence.inputs import registered
 from pipelines.project.params import Evaluation
 from pipelines.scoring.scorer import Scorer
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryWarning
-from registry.interface import backend_of
+from registry.api import backend_of
 from registry.planning.query import Query
 from tests import projects, tiny
 
@@ -137,7 +137,7 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project, 
 
     assert ("2014", "2014") in lm_terms()
     Registry().retire("lm, 2015")
-    fitted, ranked, weights, counts = set(), set(), placing.Placing.weights, Scorer.counts
+    fitted, ranked, weights, counts = set(), set(), fit_weights.WeightFitter.weights, Scorer.counts
 
     def fit(self, approach, texts, budget):
         fitted.update(row["text"] for row in texts.rows)
@@ -147,7 +147,7 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project, 
         ranked.update(row["text"] for trial in asked if trial.spec.kind != "lm" for row in trial.sample.rows)
         return counts(self, asked)
 
-    monkeypatch.setattr(placing.Placing, "weights", fit)
+    monkeypatch.setattr(fit_weights.WeightFitter, "weights", fit)
     monkeypatch.setattr(Scorer, "counts", count)
     assert all(period < hidden for hidden, period in lm_terms())
     assert fitted
@@ -157,7 +157,7 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project, 
 def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):
     from dataclasses import replace
 
-    from pipelines.scoring.study import alone
+    from pipelines.scoring.series import alone
     from pipelines.training import precision
 
     study, found = registered(backend_of(None), Query.of("lm")), []

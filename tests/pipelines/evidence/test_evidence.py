@@ -12,12 +12,12 @@ import pytest
 
 from pipelines.data.samples import Sample
 from pipelines.evidence import backtest
+from pipelines.evidence.fit_weights import WeightFitter
 from pipelines.evidence.inputs import registered
 from pipelines.evidence.mixture import slopes
-from pipelines.evidence.placing import Placing
 from pipelines.scoring.search import best, search
 from registry import Registry
-from registry.interface import backend_of
+from registry.api import backend_of
 from registry.planning.query import Query
 from registry.planning.rules import term
 from registry.tasks import lm
@@ -124,23 +124,21 @@ def test_slopes_are_those_of_finite_differences(lora, project):
     for year, folder in enumerate(folders, 2000):
         Registry().add(folder, task="other", kind="lm", period=year, base=project.base)
     study, rows, weights = registered(backend_of(None), Query.of("other")), tiny.corpus([2013], 6), np.array([0.3, 0.5])
-    runner = study.scorer.runner(study.plan(list(map(term, study.vectors, weights))))
+    model = study.model(list(map(term, study.vectors, weights)))
     merges = [Merge([Part(study.scorer.objects.open(version.vector))]) for version in study.vectors]
 
     def loss(at):
         return np.log(oracle.perplexity(tiny.summed(project.base, zip(at, folders, strict=True)), rows))
 
     wanted = [(loss(weights + step) - loss(weights - step)) / 0.02 for step in 0.01 * np.eye(2)]
-    assert slopes(runner, merges, lm.examples(runner, study.spec, rows), "fp32") == pytest.approx(
-        wanted, rel=0.01, abs=1e-4
-    )
+    assert slopes(model, merges, lm.KIND.examples(model, rows), "fp32") == pytest.approx(wanted, rel=0.01, abs=1e-4)
 
 
 @pytest.mark.parametrize("approach", ["mixture", "vote", "geometry"])
 def test_text_is_placed_by_its_looks_and_not_by_the_calendar(approach, project):
     Registry().add(project.vectors("lm") / "2012", task="lm", domain="tiny", period=2030)
     backend, query = backend_of(None), Query.of("side, 2030")
-    weights = Placing(registered(backend, query), backend.planner().choices(query)).weights(
+    weights = WeightFitter(registered(backend, query), backend.planner().choices(query)).weights(
         approach, Sample(tiny.corpus([2012], 40, 3)).texts(), 16
     )
     assert weights[0] > 0.7

@@ -7,8 +7,8 @@ import pytest
 
 import pipelines
 from pipelines.evidence.staleness import estimated_accuracy
-from pipelines.training.profile import Profile
 from registry import RegistryError
+from registry.values.lineage import Profile
 from tests import tiny
 
 FRESH = tiny.labelled([2015], 200, seed=8)

@@ -164,7 +164,7 @@ def test_a_new_period_costs_only_its_row_and_column_and_an_interruption_nothing(
 def test_bootstrap_intervals_are_those_of_a_mean_and_are_paired():
     scores = np.random.default_rng(0).random(400)
     first, second = (
-        resampled(summarization, np.stack([s, np.ones(400)], 1), "ab" * 8) for s in (scores, scores + 0.01)
+        resampled(summarization.KIND, np.stack([s, np.ones(400)], 1), "ab" * 8) for s in (scores, scores + 0.01)
     )
     error = 100 * 1.96 * scores.std() / 20
     assert Estimate.of(first) == pytest.approx(100 * scores.mean() + np.array([0, -error, error]), abs=0.3)

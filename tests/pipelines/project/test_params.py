@@ -84,7 +84,7 @@ def test_init_lists_the_periods_that_it_finds_and_never_overwrites(tvec, tmp_pat
 def test_init_takes_the_tasks_settings_and_says_what_it_found(tvec, encoder, tmp_path):
     tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.labelled(range(2012, 2016)))
     options = ["--data", "rows.jsonl", "--base", encoder, "--task", "topic", "--max-train", 60, "--input-tokens", 16]
-    assert "2019 has too few rows" in tvec("init", "new", *options, "--periods", "2013,2019").error
+    assert "2019 has no train rows" in tvec("init", "new", *options, "--periods", "2013,2019").error
     done = tvec("init", "new", *options, "--periods", "2013, 2015", "--json")
     task = Project(tmp_path / "new").task("topic")
     assert (task.periods, task.data.max_rows.train, task.input_tokens) == (("2013", "2015"), 60, 16)

@@ -17,7 +17,8 @@ from pipelines.training.jobs import read_run
 from pipelines.training.learner import Learner
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
-from registry.tasks.runner import Example, batches
+from registry.tasks.base import Example
+from registry.tasks.runner import batches
 from tests import projects, tiny
 
 

@@ -10,6 +10,7 @@ from sklearn.metrics import f1_score
 
 from registry import RegistryError
 from registry.tasks import classification, lm, summarization
+from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 from tests import tiny
@@ -43,8 +44,10 @@ def test_perplexity_is_by_token(runner):
             if window[given:]:
                 total += loss(runner, ids(runner, "say") + window[:given], window[given:])
                 tokens += len(window) - given
-    counts = lm.measure(runner, TaskSpec(kind="lm", prompt="say", input_tokens=2, target_tokens=4), ROWS)
-    assert lm.score(counts.sum(0)) == pytest.approx(math.exp(total / tokens), rel=1e-4)
+    counts = TaskModel(runner, TaskSpec(kind="lm", prompt="say", input_tokens=2, target_tokens=4)).measure(ROWS)[
+        "counts"
+    ]
+    assert lm.KIND.score(counts.sum(0)) == pytest.approx(math.exp(total / tokens), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -60,15 +63,15 @@ def test_the_likeliest_label_is_that_of_scoring_every_label_in_full(runner, labe
     wanted = [
         min(labels, key=lambda label: loss(runner, ids(runner, f"say: {t}"), [*ids(runner, label), 1])) for t in texts
     ]
-    assert classification.predict(runner, spec, texts) == wanted
+    assert TaskModel(runner, spec).predict(texts) == wanted
 
 
 def test_macro_f1_is_scikit_learns(runner):
     spec = TaskSpec(kind="classification", labels=(*tiny.WORDS[20:26], "far"))
     rows = [row | {"label": spec.labels[n % 5].upper()} for n, row in enumerate(ROWS)]
-    predicted = classification.predict(runner, spec, [row["text"] for row in rows])
+    predicted = TaskModel(runner, spec).predict([row["text"] for row in rows])
     wanted = 100 * f1_score([row["label"].lower() for row in rows], predicted, average="macro")
-    assert classification.score(classification.measure(runner, spec, rows).sum(0)) == pytest.approx(wanted)
+    assert classification.KIND.score(TaskModel(runner, spec).measure(rows)["counts"].sum(0)) == pytest.approx(wanted)
 
 
 def test_summaries_in_a_batch_are_those_made_one_at_a_time(runner):
@@ -79,18 +82,20 @@ def test_summaries_in_a_batch_are_those_made_one_at_a_time(runner):
         wanted.append(
             runner.tokenizer.decode(output if runner.seq2seq else output[source.shape[1] :], skip_special_tokens=True)
         )
-    assert summarization.predict(runner, spec, [row["text"] for row in ROWS]) == wanted
+    assert TaskModel(runner, spec).predict([row["text"] for row in ROWS]) == wanted
     rows = [row | {"summary": f"{text} w1"} for row, text in zip(ROWS, wanted, strict=True)]
     rouge = [
         RougeScorer(["rougeL"]).score(row["summary"], text)["rougeL"].fmeasure
         for row, text in zip(rows, wanted, strict=True)
     ]
-    assert summarization.score(summarization.measure(runner, spec, rows).sum(0)) == pytest.approx(100 * np.mean(rouge))
+    assert summarization.KIND.score(TaskModel(runner, spec).measure(rows)["counts"].sum(0)) == pytest.approx(
+        100 * np.mean(rouge)
+    )
 
 
 def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused(runner):
     with pytest.raises(RegistryError, match="cannot tell the labels cat, dog apart"):
-        classification.predict(runner, TaskSpec(kind="classification", labels=("cat", "dog")), ["w1"])
+        TaskModel(runner, TaskSpec(kind="classification", labels=("cat", "dog"))).predict(["w1"])
 
 
 def test_a_vector_records_its_task_and_the_next_inherits_it(add, reg):

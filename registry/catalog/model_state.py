@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from registry.catalog import spelling
+from registry.catalog import mlflow_tags
 from registry.catalog.ledger import Ledger
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
 from registry.errors import some
@@ -15,7 +15,7 @@ _RECOVER = "Run `tvec recover`"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelState:
     """One model of MLflow beside its ledger."""
 
     model: ModelRecord
@@ -24,14 +24,14 @@ class Reading:
     @property
     def behind(self) -> bool:
         """Whether MLflow has an older state than the store. An old state is no decision, so the ledger then counts."""
-        return bool(self.ledger) and spelling.changes_of(self.model) < self._remembered.changes
+        return bool(self.ledger) and mlflow_tags.changes_of(self.model) < self._remembered.changes
 
     @cached_property
     def listed(self) -> Index:
         """What MLflow lists. Of two versions with one vector and period, the one with the alias counts."""
         distinct = {(v.period, v.vector): v for v in sorted(self._own.values(), key=lambda v: v.current)}
         versions = sorted(distinct.values(), key=lambda version: version.number or 0)
-        ids = spelling.evidence_in(self.model.tags) if versions else []
+        ids = mlflow_tags.evidence_in(self.model.tags) if versions else []
         return Index(
             versions=tuple(versions), evidence=tuple(EvidenceRef(series=versions[0].series, id=i) for i in ids)
         )
@@ -50,7 +50,7 @@ class Reading:
         """Whether MLflow lists something that the ledger lacks."""
         if self.behind or not self.listed.versions:
             return False
-        if not self.ledger or spelling.changes_of(self.model) > self.ledger.changes:
+        if not self.ledger or mlflow_tags.changes_of(self.model) > self.ledger.changes:
             return True
         if self.listed == self.ledger.index:
             return False
@@ -78,12 +78,12 @@ class Reading:
     @cached_property
     def _parsed(self) -> list[tuple[VersionRecord, Version | None, bool]]:
         """Each vector's record, with its version and whether that is the ledger's, since its tags were edited."""
-        compact, parsed = spelling.is_compact(self.model), []
-        known = {(v.number, spelling.VECTOR_URI + v.vector): v for v in self._remembered.index.versions}
+        compact, parsed = mlflow_tags.is_compact(self.model), []
+        known = {(v.number, mlflow_tags.VECTOR_URI + v.vector): v for v in self._remembered.index.versions}
         for record in self.model.versions:
-            if record.source.startswith(spelling.VECTOR_URI):
-                said, registered = spelling.version_in(record, compact), known.get((record.number, record.source))
-                edited = bool(registered and spelling.was_edited(record, said, registered, compact))
+            if record.source.startswith(mlflow_tags.VECTOR_URI):
+                said, registered = mlflow_tags.version_in(record, compact), known.get((record.number, record.source))
+                edited = bool(registered and mlflow_tags.was_edited(record, said, registered, compact))
                 parsed.append((record, registered if edited else said, edited))
         return parsed
 
@@ -97,7 +97,7 @@ class Reading:
 
     def _misplaced_aliases(self) -> list[Trouble]:
         troubles, remembered = [], self._remembered.index
-        for alias, number in spelling.period_aliases(self.model).items() if self._own else ():
+        for alias, number in mlflow_tags.period_aliases(self.model).items() if self._own else ():
             if (found := self._own.get(number)) and found.current and found.period == alias:
                 continue
             if found:
@@ -141,10 +141,10 @@ class Reading:
             if edited and version:
                 message = f"{start}. It is used as it was registered. {_RECOVER} to restore them."
                 troubles.append(Trouble(message, version.series, self._own[record.number]))
-            elif version and not self._own and spelling.FORMAT_TAG in self.model.tags:
+            elif version and not self._own and mlflow_tags.FORMAT_TAG in self.model.tags:
                 message = f"The MLflow model {version.name} was renamed to {name}. Rename it back."
                 return [Trouble(message, version.series, fatal=True)]
-            elif record.number not in self._own and spelling.FORMAT_TAG in self.model.tags:
+            elif record.number not in self._own and mlflow_tags.FORMAT_TAG in self.model.tags:
                 troubles.append(Trouble(f"{start}, so it is left out. Restore them in the MLflow UI."))
         return troubles
 

@@ -3,21 +3,21 @@
 import gzip
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipelines.data.file_names import matching
-from pipelines.data.settings import Data
 from registry.errors import InputError, gist
+from registry.rows.file_names import matching
+from registry.rows.settings import Data, valid
 from registry.tables.cells import Batch, batched
 from registry.tables.memory import Table, batches_of, is_path
 from registry.tables.read import read_batches
 from registry.values.period import Period
 
 
-class Part(NamedTuple):
+class Portion(NamedTuple):
     """Rows with one origin. Its name may give their period and their split."""
 
     name: str
@@ -34,8 +34,9 @@ class Source(NamedTuple):
     table: Table = None
 
     @staticmethod
-    def of(table: Table, data: Data) -> "Source":
+    def of(table: Table, settings: Data | Mapping[str, Any] | None = None) -> "Source":
         """From a table in memory, or what users type: a file, a folder, a pattern or `hf:DATASET`."""
+        data = valid(Data, settings or {})
         if not is_path(table):
             return Source(data, table=list(table) if isinstance(table, Iterator) else table)
         text = str(table)
@@ -52,25 +53,25 @@ class Source(NamedTuple):
         return self._replace(data=self.data.model_copy(update=settings))
 
 
-def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator[Part]:
+def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator[Portion]:
     """A source's files or splits. `wanted` are the columns that have to be there, apart from the date."""
     data, root = source.data, source.root
     if not (data.builtin or data.dataset or data.path):
-        yield Part(data.origin, batches_of(source.table))
+        yield Portion(data.origin, batches_of(source.table))
     elif data.builtin:
-        yield Part("the CVE feeds", batched(_cve()))
+        yield Portion("the CVE feeds", batched(_cve()))
     elif data.dataset:
         yield from _hub(data, root)
     elif (path := root / Path(str(data.path)).expanduser()).is_dir():
         names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
         for name, period, split in matching(data.pattern, names, path):
             columns = [data.columns.date, *wanted] if dated and not period else wanted
-            yield Part(str(path / name), read_batches(path / name, columns, data.encoding), period, split)
+            yield Portion(str(path / name), read_batches(path / name, columns, data.encoding), period, split)
     else:
-        yield Part(str(path), read_batches(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
+        yield Portion(str(path), read_batches(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
 
 
-def _hub(data: Data, root: Path) -> Iterator[Part]:
+def _hub(data: Data, root: Path) -> Iterator[Portion]:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # A request that only counts the download.
     import datasets
 
@@ -83,10 +84,10 @@ def _hub(data: Data, root: Path) -> Iterator[Part]:
 
     if data.pattern:
         for split_name, period, split in matching(data.pattern, list(loaded), name):
-            yield Part(f"{name}[{split_name}]", batches_of(loaded[split_name]), period, split)
+            yield Portion(f"{name}[{split_name}]", batches_of(loaded[split_name]), period, split)
     else:
         # A dataset's own train and test parts are seldom spread evenly over time, so they are pooled.
-        yield from (Part(f"{name}[{split_name}]", batches_of(loaded[split_name])) for split_name in loaded)
+        yield from (Portion(f"{name}[{split_name}]", batches_of(loaded[split_name])) for split_name in loaded)
 
 
 def _cve() -> Iterator[tuple[int, dict[str, Any]]]:

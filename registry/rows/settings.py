@@ -1,12 +1,15 @@
 """Where data is and how to read it: the `data` section of `params.yaml`."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
+from registry.errors import InputError
 from registry.tables.memory import IN_MEMORY
 from registry.values.names import suggestion
+
+Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -24,11 +27,11 @@ class Section(BaseModel):
 
 
 class Columns(Section):
-    """The data's name for each field."""
+    """The data's name for each field. Several columns of text are joined; several of labels are one for each."""
 
     date: str = "date"
-    text: str = "text"
-    label: str = "label"
+    text: str | Names = "text"
+    label: str | Names = "label"
     summary: str = "summary"
 
 
@@ -62,3 +65,32 @@ class Data(Section):
     def origin(self) -> str:
         """What messages call it."""
         return str(self.path or self.dataset or self.builtin or IN_MEMORY)
+
+
+Settings = TypeVar("Settings", bound=Section)
+
+
+def valid(model: type[Settings], fields: object) -> Settings:
+    """Settings from what a user gave, or an error that names the first mistake."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(explained(error)) from None
+
+
+def explained(error: ValidationError) -> str:
+    """The first mistake in some settings, with its key and its remedy."""
+    problem = error.errors()[0]
+    where = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "missing":
+        return f"{where} is missing. Add it."
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        remedies = {
+            "tuple_type": 'Write a list, as in ["2015", "2016"]',
+            "too_short": "List at least one",
+            "model_type": "Write keys and values under it",
+            "dict_type": "Write keys and values under it",
+        }
+        message = f"{problem['input']!r:.80} will not do. {remedies.get(problem['type'], message)}"
+    return f"{where}: " * bool(where) + message + "." * (message[-1] not in ".?")

@@ -12,15 +12,8 @@ from typing import Any
 
 import torch
 
-from registry.tasks.runner import Example, Runner, summed
-
-
-def likeliest(runner: Runner, sources: Sequence[list[int]], answers: Sequence[list[int]]) -> list[int]:
-    """The number of the likeliest answer for each source.
-
-    The answers are distinct, and each ends in the end-of-text token.
-    """
-    return likelihoods(runner, sources, answers, prune=True).argmax(1).tolist()
+from registry.tasks.base import Example
+from registry.tasks.runner import Runner, summed
 
 
 def likelihoods(
@@ -28,6 +21,7 @@ def likelihoods(
 ) -> torch.Tensor:
     """Each answer's log-likelihood after each source, up to a term that is the same for all.
 
+    The answers are distinct, and each ends in the end-of-text token.
     With `prune`, an answer that cannot be the likeliest gets minus infinity.
     """
     shared = list(commonprefix([answer[:-1] for answer in answers]))  # noqa: RUF071 - these are tokens, not paths

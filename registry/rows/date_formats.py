@@ -31,7 +31,7 @@ _LANGUAGES = "en de fr es pt it nl sv da nb fi pl cs ru uk tr ro hu el id".split
 _FILLERS = {"de", "del", "of", "the", "den", "le", "er", "o", "st", "nd", "rd", "th", "г", "r", "р"}  # noqa: RUF001
 
 
-class Reading(NamedTuple):
+class DateReading(NamedTuple):
     """What a value means under each order of day and month. For most spellings the two are the same."""
 
     day_first: Period | None
@@ -43,14 +43,14 @@ def without_time(text: str) -> str:
     return _TIME.sub("", text) if ":" in text else text
 
 
-def read_date(text: str) -> Reading:
+def read_date(text: str) -> DateReading:
     """A date that has no time of day."""
     text = _WEEKDAY.sub("", re.sub(r"^(\d+)\.0$|^\[(.*)\]$", r"\1\2", " ".join(text.split())))
     if re.fullmatch(r"\d\.\d{7,}[eE]\+?\d\d?", text):  # As Java prints a double. Fewer digits would have lost the day.
         text = str(int(float(text)))
     if match := _EITHER_ORDER.fullmatch(text):
         first, _, second, year = match.groups()
-        return Reading(_period(f"{year}-{second}-{first}"), _period(f"{year}-{first}-{second}"))
+        return DateReading(_period(f"{year}-{second}-{first}"), _period(f"{year}-{first}-{second}"))
     if match := _IN_ORDER.fullmatch(text):
         found = _period("-".join(filter(None, match.groups())))
     elif match := _UNIX.fullmatch(text):
@@ -59,7 +59,7 @@ def read_date(text: str) -> Reading:
         found = Period.parse(_DAY_ZERO + timedelta(int(match[1])))
     else:
         found = _period(text) or _with_month_name(text)
-    return Reading(found, found)
+    return DateReading(found, found)
 
 
 def by_format(text: str, date_format: str) -> Period | None:

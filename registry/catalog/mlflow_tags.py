@@ -1,4 +1,4 @@
-"""How an index is spelled in MLflow: a model for each series, a version for each vector, an alias for each period.
+"""An index as MLflow holds it: a model for each series, a version for each vector, an alias for each period.
 
 MLflow gives every tag a line of a version's row. So a new model's versions have few, which is format 2. A model of
 format 1 keeps its tags, which scripts and earlier releases read.
@@ -21,7 +21,6 @@ NEW_FORMAT = "2"
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
 _NAMING_TAGS = ("domain", "task", "period", "base", "base_id", "vector_id", "variant")
 _LONGEST_TAG = 5000
-_OUR_DESCRIPTION = re.compile(r"(The vector for \S+: `[^`]*`|\S+, [^\n]*\n\n```python\n[^`]*```)?")
 
 
 def is_compact(model: ModelRecord) -> bool:
@@ -101,9 +100,10 @@ def description_of(version: Version, server: str | None) -> str:
     return f"{summary}\n\n{_snippet(version, f'{version.period}@{version.vector[:12]}', server)}"
 
 
-def is_our_description(text: str) -> bool:
-    """Whether a version's description has no words of the user's own."""
-    return bool(_OUR_DESCRIPTION.fullmatch(text))
+def is_our_description(text: str, listed: Version, server: str | None) -> bool:
+    """Whether a description is empty, or one that was written for this version, and so has no words of the user's."""
+    states = (listed.but(current=c, retired=r) for c, r in ((True, False), (False, False), (False, True)))
+    return text in ("", *(description_of(state, server) for state in states))
 
 
 def model_description(version: Version, server: str | None) -> str:
@@ -123,7 +123,7 @@ def model_tags(versions: Iterable[Version]) -> dict[str, str]:
 
 def evidence_tag(evidence: Evidence, compact: bool) -> tuple[str, str]:
     """Some evidence as a tag of its series' model."""
-    summary = "Withdrawn." if evidence.withdraws else evidence.summary.partition(" That is from")[0][:1000]
+    summary = "Withdrawn." if evidence.withdraws else evidence.summary[:1000]
     if compact:
         return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
     return f"evidence.{evidence.id}", summary
@@ -150,9 +150,7 @@ def _is_period(alias: str) -> bool:
 
 
 def _score(version: Version) -> str | None:
-    scores = version.lineage.get("scores")
-    score = scores.get(version.period) if isinstance(scores, dict) else None
-    return f"{score:.1f} {version.lineage.get('metric', '')}".strip() if isinstance(score, float) else None
+    return None if version.score is None else f"{version.score:.1f} {version.origin.metric}".strip()
 
 
 def _status(version: Version) -> str:

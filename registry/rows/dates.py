@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import date
 from functools import lru_cache
 
-from pipelines.data.date_spellings import Reading, by_format, read_date, without_time
 from registry.errors import InputError
+from registry.rows.date_formats import DateReading, by_format, read_date, without_time
 from registry.tables.cells import cell_text
 from registry.values.period import Period
 
@@ -22,7 +22,7 @@ class DateColumn:
         if date_format and not re.search("%[Yy]", date_format):
             raise InputError(f"The date format {date_format!r} has no year. Write it as for strptime: %d/%m/%Y.")
         self._format = date_format
-        self._codes: dict[Reading, int] = {}
+        self._codes: dict[DateReading, int] = {}
         self._examples: list[str] = []
         self._read = lru_cache(maxsize=1 << 15)(self._read_text)
         self._code_of_text = lru_cache(maxsize=1 << 15)(self.code)
@@ -40,14 +40,14 @@ class DateColumn:
             return list(map(self.code, values))
         return list(map(self._code_of_text, values))
 
-    def reading(self, value: object) -> Reading:
+    def reading(self, value: object) -> DateReading:
         """What a value may mean."""
         while isinstance(value, dict) and value.keys() in ({"$date"}, {"$numberLong"}):  # As MongoDB exports it.
             (value,) = value.values()
         if isinstance(value, date | Period):
             with suppress(InputError, TypeError, ValueError):
-                return Reading(found := Period.parse(value), found)
-            return Reading(None, None)
+                return DateReading(found := Period.parse(value), found)
+            return DateReading(None, None)
         text = "" if isinstance(value, list | dict | bytes) else cell_text(value)[:200]
         if isinstance(value, float) and re.fullmatch(r"\d{4}\.1", text):
             raise InputError(
@@ -82,8 +82,8 @@ class DateColumn:
             self._examples.append(str(value).strip())
         return self._codes[reading]
 
-    def _read_text(self, text: str) -> Reading:
+    def _read_text(self, text: str) -> DateReading:
         if not self._format:
             return read_date(text)
         found = by_format(text, self._format) or by_format(without_time(text), self._format)
-        return Reading(found, found)
+        return DateReading(found, found)

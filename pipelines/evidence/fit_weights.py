@@ -7,17 +7,17 @@ import numpy as np
 from scipy.optimize import nnls
 
 from pipelines.data.samples import Sample
-from pipelines.evidence.inputs import spec_of
 from pipelines.project.recipes import RECIPES
-from pipelines.scoring.study import Study, Terms, alone
+from pipelines.scoring.series import SeriesScorer, Terms, alone
 from registry.files import read_json, write_json
-from registry.interface import Array, geometry
 from registry.planning import rules
 from registry.planning.choices import Choices
+from registry.tasks.model import spec_of
 from registry.values.documents import digest
-from registry.values.names import LM
 from registry.values.timeline import Timeline
 from registry.values.version import Version
+from registry.weights import geometry
+from registry.weights.tensor import Array
 
 APPROACHES = {
     "mixture": "lm loss of mixtures",
@@ -27,11 +27,11 @@ APPROACHES = {
 _MOST_VECTORS = 8
 
 
-class Placing:
+class WeightFitter:
     """The closest task vectors that each have an `lm` vector. For language modelling, the two are the same."""
 
-    def __init__(self, study: Study, choices: Choices) -> None:
-        self.is_lm = study.spec.kind == LM
+    def __init__(self, study: SeriesScorer, choices: Choices) -> None:
+        self.is_lm = not study.kind.answer
         pairs: dict[str, tuple[Version, Version]] = {}
         for version in sorted(choices.vectors, key=lambda v: (v.span.distance(choices.period), v.span)):
             if (partner := version if self.is_lm else choices.lm.containing(version.span)) and len(
@@ -41,7 +41,9 @@ class Placing:
         ordered = sorted(pairs.values(), key=lambda pair: pair[0].span)
         self.vectors, partners = Timeline(version for version, _ in ordered), [partner for _, partner in ordered]
         self.language = (
-            replace(study, vectors=Timeline(partners), spec=spec_of(study, partners[0])) if partners else study
+            replace(study, vectors=Timeline(partners), spec=spec_of(study.scorer.objects.open(partners[0].vector)))
+            if partners
+            else study
         )
         self.own = None if self.is_lm else choices.lm.containing(choices.period)
 

@@ -2,12 +2,17 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.spelling import RUNS_URI
+from registry.catalog.mlflow_tags import RUNS_URI
+from registry.values.documents import canonical, digest
+from registry.values.plan import Plan
 from registry.values.version import Version
+
+if TYPE_CHECKING:
+    from registry.tasks.score import Score
 
 NOTE = "mlflow.note.content"
 
@@ -35,11 +40,11 @@ class Tracker:
             return found[0]
 
     def link(self, version: Version) -> None:
-        """Describe a version's run, with a link to the version."""
+        """Describe a version's run, with a link to the version, unless it has a description."""
         page = f"#/models/{quote(version.name)}/versions/{version.number}"
         text = f"The finetune for {version.period}. It gave [version {version.number} of {version.name}]({page})."
         with self.catalog.explained():
-            if self.client.get_run(version.run).data.tags.get(NOTE, "The finetune").startswith("The finetune"):
+            if NOTE not in self.client.get_run(version.run).data.tags:
                 self.client.set_tag(version.run, NOTE, text)
 
     def attach(self, run_id: str, name: str, data: bytes) -> None:
@@ -84,6 +89,20 @@ class Tracker:
             for file, data in files.items():
                 self.attach(run.info.run_id, file, data)
             self.end(run.info.run_id)
+
+    def log_gate(self, candidate: Version, current: Plan | None, found: "Score") -> None:
+        """Log the comparison of a version with the model that it would replace."""
+        fields = found.to_dict() | {"candidate": candidate.vector, "current": current and current.to_dict()}
+        metrics = {found.metric: found.score, "baseline": found.baseline, "rows": found.rows}
+        if found.gain:
+            metrics |= dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True))
+        tags = candidate.model_dump(include={"domain", "task", "period"})
+        tags |= {"wins": str(found.wins).lower(), "vector_id": candidate.vector, NOTE: " ".join(found.notes())}
+        name, files = (
+            f"gate {candidate.period}: {'passed' if found.wins else 'failed'}",
+            {"comparison.json": canonical(fields)},
+        )
+        self.log_result(f"{candidate.domain}.{candidate.task}", digest(fields), name, files, metrics, tags)
 
     def _experiment(self, name: str) -> str:
         if (found := self.client.get_experiment_by_name(name)) is None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from pipelines.data.dates import DateColumn
-from pipelines.data.sources import Part, Source, parts
 from registry.errors import InputError
+from registry.rows.dates import DateColumn
+from registry.rows.sources import Portion, Source, parts
 from registry.tables.fields import Clean, Cleaner
 from registry.values.period import Period
 
@@ -41,10 +41,11 @@ class Reader:
         needs: Sequence[str] = (),
         may_have: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,
+        cleaner: type[Cleaner] = Cleaner,
     ) -> None:
         self.source, self.data, self.dates = source, source.data, DateColumn(source.data.date_format)
         columns = self.data.columns.model_dump()
-        self.cleaner = Cleaner(columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern)
+        self.cleaner = cleaner(columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern)
         self.dropped = self.cleaner.dropped
 
     def rows(self, period: Period | None = None) -> Iterator[Dated]:
@@ -55,7 +56,7 @@ class Reader:
     def batches(self, period: Period | None = None, finest: Fraction | None = None) -> Iterator[DatedBatch]:
         """The same in batches. `finest` is the length, in months, of the shortest period that they are wanted for."""
         cleaner = self.cleaner
-        for part in parts(self.source, [cleaner.columns[role] for role in cleaner.needs], dated=period is None):
+        for part in parts(self.source, cleaner.names(cleaner.needs), dated=period is None):
             for rows in cleaner.batches(part.batches, part.name, [] if part.period or period else ["date"]):
                 dates = self._dates(rows, part, period, finest)
                 codes = self.dates.codes(dates)
@@ -71,7 +72,7 @@ class Reader:
             )
         cleaner.check_any_left(self.data.origin)
 
-    def _dates(self, rows: Clean, part: Part, period: Period | None, finest: Fraction | None) -> list[Any]:
+    def _dates(self, rows: Clean, part: Portion, period: Period | None, finest: Fraction | None) -> list[Any]:
         """A file's name gives its rows' period, unless their own dates say otherwise or have to be finer."""
         cells, named = rows.cells.get("date"), part.period
         if cells is None or (named and self.data.pattern and (finest is None or named.length <= finest)):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from registry.catalog.records import Snapshot, Trouble
 from registry.errors import ResolveError, StoreError
-from registry.planning.planner import Planner, no_current_version
+from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.values.index import Index
 from registry.values.plan import Plan
@@ -38,12 +38,10 @@ def _plan(query: Query, planner: Planner, troubles: Sequence[Trouble]) -> Plan:
     if fatal := [trouble for trouble in troubles if trouble.fatal]:
         raise StoreError(fatal[0].message)
     try:
-        plan = planner.plan(query)
+        # A trouble knows which version was serving, where the planner could only name the newest.
+        plan = planner.plan(query, explained={trouble.version.period for trouble in troubles if trouble.version})
     except ResolveError:
         if not troubles:
             raise
         raise ResolveError(troubles[0].message) from None
-    # A trouble knows which version was serving, where the planner could only name the newest.
-    known = tuple(no_current_version(trouble.version.period) for trouble in troubles if trouble.version)
-    others = [warning for warning in plan.warnings if not warning.startswith(known)]
-    return plan.model_copy(update={"warnings": (*(trouble.message for trouble in troubles), *others)})
+    return plan.model_copy(update={"warnings": (*(trouble.message for trouble in troubles), *plan.warnings)})

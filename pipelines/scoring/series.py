@@ -1,0 +1,123 @@
+"""A series, and the means to score any sum of its vectors on any rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pipelines.data.samples import Sample
+from pipelines.project.params import Evaluation, Precision, Task
+from pipelines.scoring.scorer import Scorer, Trial
+from registry.errors import WeightsError
+from registry.planning.rules import term
+from registry.resolved import merge_of
+from registry.tasks import kind
+from registry.tasks.base import Kind, Metric
+from registry.tasks.bootstrap import Draws, resampled, score
+from registry.tasks.labelled import Labelled
+from registry.tasks.model import TaskModel
+from registry.tasks.score import Score, score_of
+from registry.values.manifest import TaskSpec
+from registry.values.plan import Plan, Term
+from registry.values.timeline import Timeline
+from registry.values.version import Version
+from registry.weights import geometry
+from registry.weights.tensor import Array
+
+Terms = Sequence[Term]
+
+
+@dataclass(frozen=True)
+class SeriesScorer:
+    """Scores sums of one series' vectors."""
+
+    vectors: Timeline
+    lm: Timeline
+    """The language-modelling vectors of the same domain and base."""
+    spec: TaskSpec
+    scorer: Scorer
+    task: Task | None
+    """How it was trained. That of imported vectors is not known."""
+
+    @property
+    def kind(self) -> Kind:
+        """Its kind of task."""
+        return kind(self.spec.kind)
+
+    @property
+    def metric(self) -> Metric:
+        """What its scores measure."""
+        return self.kind.metric
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """How it is scored and swept."""
+        return self.task.evaluation if self.task else Evaluation()
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The precision that it is scored in on this machine."""
+        if self.evaluation.precision != "auto":
+            return self.evaluation.precision
+        from pipelines.training.precision import actual
+
+        return actual("auto")
+
+    def plan(self, terms: Terms) -> Plan:
+        """A plan of this series with these terms."""
+        first = self.vectors[0]
+        names = first.model_dump(include={"domain", "task", "period", "base"})
+        return Plan(**names, method="fitted", terms=tuple(terms))
+
+    def model(self, terms: Terms) -> TaskModel:
+        """The loaded model, switched to these terms."""
+        return self.scorer.model(self.plan(terms), self.precision, self.spec)
+
+    def logits(self, terms: Terms, sample: Sample) -> Array:
+        """A classifier's logits for each row."""
+        return self.scorer.logits(Trial(self.plan(terms), self.spec, sample, self.precision))
+
+    def can_build(self, terms: Terms) -> bool:
+        """Whether these terms give a model. An imported head, for one, cannot be scaled."""
+        try:
+            merge_of(self.plan(terms), self.scorer.objects, fetch=False)
+        except WeightsError:
+            return False
+        return True
+
+    def counts(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[Array]:
+        """For each model and sample, the counts of each row."""
+        return self.scorer.counts([Trial(self.plan(terms), self.spec, rows, self.precision) for terms, rows in pairs])
+
+    def scores(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[float]:
+        """The score of each model on its sample."""
+        return [float(score(self.kind, counts.sum(0))) for counts in self.counts(pairs)]
+
+    def draws(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[Draws]:
+        """The score of each model on its sample, with its bootstrap."""
+        listed = list(pairs)
+        return [
+            resampled(self.kind, counts, sample.id)
+            for counts, (_, sample) in zip(self.counts(listed), listed, strict=True)
+        ]
+
+    def score(self, terms: Terms, sample: Sample, against: Terms | None) -> Score:
+        """All that `Resolved.score` gives, from the cache."""
+        own, *other = self.counts((each, sample) for each in (terms, against) if each)
+        nothing = [term.model_copy(update={"weight": 0.0}) for term in terms]
+        labels = self.kind.columns(self.spec.labels, sample.rows) if isinstance(self.kind, Labelled) else []
+        return score_of(
+            self.kind, own, sample.id, labels, lambda: self.counts([(nothing, sample)])[0], next(iter(other), None)
+        )
+
+    def gram(self, versions: Sequence[Version]) -> dict[str, Array]:
+        """For each changed tensor, the inner products of these vectors."""
+        return geometry.gram([self.scorer.objects.open(version.vector) for version in versions])
+
+    def cosines(self, versions: Sequence[Version]) -> Array:
+        """The cosine of each pair of these vectors."""
+        return geometry.cosines(geometry.total(self.gram(versions).values(), len(versions)))
+
+
+def alone(version: Version) -> Terms:
+    """The terms of one vector as it is."""
+    return (term(version, 1),)

@@ -1,0 +1,42 @@
+"""The one way to take a sample of rows: each text once, in the order of a hash, so that the input's order is moot."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from xxhash import xxh3_64_intdigest
+
+from registry.rows.reader import Reader
+from registry.values.period import Period
+
+AnyRow = TypeVar("AnyRow", bound=Mapping[str, str])
+ANY_TIME = Period.parse("1000-2999")
+"""The date of a row from a table that has no dates."""
+
+
+def text_hash(text: str) -> int:
+    """What identifies a text. Texts that differ only in their spacing are one."""
+    return xxh3_64_intdigest(" ".join(text.split()).encode())
+
+
+def sampled(rows: Iterable[AnyRow], most: int | None = None) -> list[AnyRow]:
+    """Up to `most` rows, at random. Of the copies of a text, the last counts."""
+    distinct = {text_hash(row["text"]): row for row in rows}
+    return [distinct[code] for code in sorted(distinct)[:most]]
+
+
+def rows_by_date(reader: Reader, undated: Period = ANY_TIME) -> dict[Period, list[dict[str, str]]]:
+    """All of a reader's rows, in order of date. What it dropped is warned of."""
+    by_code, found = defaultdict(list), defaultdict[Period, list[dict[str, str]]](list)
+    for row in reader.rows(undated):
+        by_code[row.date].append(row.fields)
+    reader.dropped.report()
+    for code, date in enumerate(reader.dates.periods()):
+        found[date] += by_code[code]
+    return dict(sorted(found.items()))
+
+
+def all_rows(reader: Reader) -> list[dict[str, str]]:
+    """All of a reader's rows, whatever their dates say."""
+    reader.cleaner.columns = {role: name for role, name in reader.cleaner.columns.items() if role != "date"}
+    return [row for rows in rows_by_date(reader).values() for row in rows]

@@ -1,0 +1,112 @@
+"""What a kind of task decides: its columns, its model, its loss, its answers, its metric and its defaults."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from registry.errors import InputError
+from registry.rows.reader import Reader
+from registry.rows.sources import Source
+from registry.tables.cells import cell_text
+from registry.tables.fields import Cleaner
+from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    import torch
+
+    from registry.tasks.model import TaskModel
+
+Row: TypeAlias = Mapping[str, str]
+
+
+class Example(NamedTuple):
+    """The tokens that a model reads, and what it should give."""
+
+    source: list[int]
+    target: list[int]
+    weight: float = 1
+    """Of its loss, in training."""
+
+    @property
+    def length(self) -> int:
+        """In tokens."""
+        return len(self.source) + len(self.target)
+
+
+class Metric(NamedTuple):
+    """What a kind of task is scored by."""
+
+    name: str
+    higher_is_better: bool
+
+    @property
+    def sign(self) -> int:
+        """Times a difference of scores, this gives a gain."""
+        return 1 if self.higher_is_better else -1
+
+
+class Kind(ABC):
+    """A kind of task. Importing one does not import torch."""
+
+    name: str
+    metric: Metric
+    answer: str | None = None
+    """The field of a row that holds the right answer."""
+    cleaner = Cleaner
+    problem_type: str | None = None
+    """transformers' name for the classification head that an encoder gets for it, if an encoder can do it."""
+    generative = True
+    """Whether a model that writes text can do it."""
+    reads_the_end = False
+    """Whether a long text loses its start rather than its end."""
+    checked_by: str | None = None
+    """What `check` can tell from raw text."""
+    pipeline = "text-generation"
+    """The Hub's name for it."""
+    card_answer = ""
+    """Python for a model card, which turns one text's `scores` from `pipeline()` into its answer."""
+    task_name: str
+    """What `tvec init` calls a task that was given no name."""
+    default_base = "google-t5/t5-small"
+    defaults: Mapping[str, Any] = {}
+    """The keys of `params.yaml` that a new task starts with, beside those of every kind."""
+    imported_tokens = 128
+    """How much of a text an imported model reads, unless that is given."""
+
+    def suits(self, cells: Mapping[str, Sequence[Any]]) -> bool:
+        """Whether data with these cells under `label` and `summary` looks like a task of this kind."""
+        return self.answer is None or any(map(cell_text, cells[self.answer]))
+
+    def reader(self, source: Source, labels: Mapping[str, str] | None = None, optional: bool = False) -> Reader:
+        """A reader of rows with their answers. With `optional`, a row without one is kept."""
+        answers = [self.answer] if self.answer else []
+        return Reader(source, [] if optional else answers, answers if optional else [], labels, self.cleaner)
+
+    def check_labels(self, labels: Sequence[str]) -> None:
+        """Refuse labels that it cannot answer with."""
+        if labels:
+            raise InputError(f"Labels are for classification, not for {self.name}. Leave them out.")
+
+    @abstractmethod
+    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+        """What to train on."""
+
+    def losses(self, model: "TaskModel", examples: Sequence[Example]) -> "torch.Tensor":
+        """Each example's loss, summed over its target, in one pass."""
+        return -model.runner.log_likelihoods(examples)
+
+    @abstractmethod
+    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+        """An answer for each text."""
+
+    def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+        """For each text, a row with what transformers' `pipeline` gives for each label."""
+        raise InputError(f"Only a classifier has probabilities, and this task's kind is {self.name}.")
+
+    @abstractmethod
+    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+        """Under `counts`, some numbers for each row. They add up, so any resample is scored without the model."""
+
+    @abstractmethod
+    def score(self, totals: Array) -> Array:
+        """The metric, from summed counts along the last axis."""

@@ -1,0 +1,130 @@
+"""What the kinds that answer with labels share. They are scored by macro F1."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from registry.errors import InputError, some
+from registry.tables.cells import same_label
+from registry.tasks.base import Example, Kind, Metric, Row
+from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.model import TaskModel
+
+
+class Labelled(Kind):
+    """A kind whose model gives a logit for each label.
+
+    Its counts are a *tally*: for each row and label, whether that was rightly predicted, predicted, and true.
+    """
+
+    metric = Metric("macro_f1", higher_is_better=True)
+    answer = "label"
+    checked_by = "accuracy"
+    task_name = "classify"
+    default_base = "sentence-transformers/all-MiniLM-L6-v2"
+    defaults = {"label_case": "own"}
+    baseline_name: str
+    """What a model has to beat, in a few words."""
+
+    def check_labels(self, labels: Sequence[str]) -> None:
+        if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
+            raise InputError(f"The labels {list(labels)!r:.200} are not two or more different words, as in left,right.")
+
+    def logits(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+        """For each text, a row with each label's logit."""
+        return np.asarray(model.runner.classify(model.sources(texts)).cpu().numpy())
+
+    @abstractmethod
+    def probabilities(self, logits: Array) -> Array:
+        """What transformers' `pipeline` gives for these logits."""
+
+    @abstractmethod
+    def chosen(self, logits: Array) -> Array:
+        """For each text and label, whether the label is given."""
+
+    @abstractmethod
+    def log_likelihood(self, logits: Array, truth: Array) -> Array:
+        """For each text, the logarithm of the probability of that whole answer."""
+
+    @abstractmethod
+    def baseline(self, truth: Array) -> Array:
+        """The labels that one would give every text, knowing only these rows' true ones."""
+
+    @abstractmethod
+    def balanced(self, examples: list[Example]) -> list[Example]:
+        """The examples, weighted so that rare labels count for more."""
+
+    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+        return self.answers(model.spec.labels, self.chosen(self.logits(model, texts)))
+
+    def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+        return self.probabilities(self.logits(model, texts))
+
+    def answers(self, labels: Sequence[str], marks: Array) -> list[str]:
+        """Each row's marked labels, as text."""
+        return [", ".join(sorted(labels[number] for number in np.flatnonzero(row).tolist())) for row in marks]
+
+    def columns(self, labels: Sequence[str], rows: Sequence[Row]) -> list[str]:
+        """The labels of a tally: the model's, then those that only the rows have."""
+        known, found = set(map(same_label, labels)), {row["label"] for row in rows}
+        others = {same_label(label): label for answer in sorted(found) for label in self.cleaner.labels_in(answer)}
+        return [*labels, *(label for key, label in others.items() if key not in known)]
+
+    def truth(self, labels: Sequence[str], rows: Sequence[Row]) -> Array:
+        """For each row and each of its `columns`, whether the row has that label."""
+        columns = self.columns(labels, rows)
+        numbers = {same_label(label): number for number, label in enumerate(columns)}
+        marks = np.zeros((len(rows), len(columns)), bool)
+        for mark, row in zip(marks, rows, strict=True):
+            mark[[numbers[same_label(label)] for label in self.cleaner.labels_in(row["label"])]] = True
+        return marks
+
+    def training_truth(self, labels: Sequence[str], rows: Sequence[Row]) -> Array:
+        """The same for rows to train on, which may have no other label."""
+        if unknown := self.columns(labels, rows)[len(labels) :]:
+            raise InputError(f"The data has the label {some(unknown)}, but the task has only {some(labels, 20)}.")
+        return self.truth(labels, rows)
+
+    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+        return self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows]))
+
+    def measured(self, labels: Sequence[str], rows: Sequence[Row], logits: Array) -> dict[str, Array]:
+        """The `counts` that some `logits` give, and those logits."""
+        return {"counts": tally(self.truth(labels, rows), self.chosen(logits)), "logits": logits}
+
+    def score(self, totals: Array) -> Array:
+        """In percent, over the labels that are true or predicted at least once."""
+        right, said, true = np.split(totals, 3, axis=-1)
+        return np.asarray(100 * (2 * right / np.maximum(said + true, 1)).sum(-1) / (said + true > 0).sum(-1))
+
+    def baseline_counts(self, counts: Array) -> Array:
+        """The tally of the baseline on the rows of another tally."""
+        truth = parts_of(counts)[2]
+        return tally(truth, np.tile(self.baseline(truth), (len(truth), 1)))
+
+
+def tally(truth: Array, said: Array) -> Array:
+    """The counts of some answers. Labels beyond the width of either are never true, or never said."""
+    width = max(truth.shape[1], said.shape[1])
+    truth, said = (np.pad(marks, ((0, 0), (0, width - marks.shape[1]))).astype(np.uint8) for marks in (truth, said))
+    return np.hstack([truth * said, said, truth])
+
+
+def parts_of(counts: Array) -> list[Array]:
+    """What a tally holds: the right, the predicted and the true labels."""
+    return np.split(counts, 3, axis=-1)
+
+
+def correct(counts: Array) -> Array:
+    """For each row of a tally, whether its whole answer was right."""
+    _, said, true = parts_of(counts)
+    return np.asarray((said == true).all(1))
+
+
+def distinct_answers(counts: Array) -> int:
+    """How many different answers a tally has."""
+    return len({row.tobytes() for row in parts_of(counts)[1]})
