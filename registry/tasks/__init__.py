@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from registry.rows.sources import Source
     from registry.tasks.base import Kind
 
-KINDS = ("classification", "summarization", "lm")
+KINDS = ("multilabel", "classification", "summarization", "lm")
 """Those that can be trained. Where the user names none, the first that suits the data is taken."""
 _ALL_KINDS = (*KINDS, "regression")
 
