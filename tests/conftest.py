@@ -10,7 +10,7 @@ import pytest
 from tqdm import tqdm
 
 import pipelines
-from benchmarks.servers import KEYS
+from benchmarks.servers import KEYS, running, wait_for
 
 # Before any library reads them: no test reaches beyond this machine, or finds the user's own keys and registry.
 for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
@@ -31,7 +31,7 @@ from hypothesis import settings  # noqa: E402
 
 from pipelines.cli import main  # noqa: E402
 from registry import Registry  # noqa: E402
-from tests import tiny  # noqa: E402
+from tests import tiny, warm  # noqa: E402
 
 # By default, forks share tqdm's lock, and one that is killed may never release it.
 tqdm.set_lock(threading.RLock())
@@ -142,3 +142,19 @@ def client(reg):
     from registry.catalog.client import client_for
 
     return client_for(reg._location.catalog.uri)
+
+
+@pytest.fixture(scope="session")
+def _warm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    (folder / "tvec").write_text(warm.SHIM.format(python=sys.executable, address=str(folder / "socket")))
+    (folder / "tvec").chmod(0o755)
+    with running([sys.executable, "-P", warm.__file__, folder / "socket"], folder / "log"):
+        wait_for((folder / "socket").exists)
+        yield folder
+
+
+@pytest.fixture
+def warm_stages(_warm, monkeypatch):
+    """DVC's stages start in a moment. The first release's project is run without this, on the installed command."""
+    monkeypatch.setenv("PATH", f"{_warm}{os.pathsep}{os.environ['PATH']}")

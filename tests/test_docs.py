@@ -1,5 +1,6 @@
-"""The manual's Python, and its walk through the loop, run as they are printed: on a tiny model and made-up text."""
+"""The manual's Python and its commands, run as they are printed: on tiny models and made-up text."""
 
+import gzip
 import re
 import shlex
 import shutil
@@ -8,19 +9,27 @@ import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
+import boto3
 import mlflow
 import pytest
 from huggingface_hub import constants
 
 import pipelines
-from benchmarks.servers import free_port, running
+from benchmarks.servers import free_port, running, seaweedfs
 from registry import RegistryWarning
+from registry.tables.write import write_table
 from registry.tasks import kind
-from tests import tiny
+from tests import projects, tiny
+from tests.releases import surface
 
-ENCODER = kind("classification").default_base
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+BLOCKS = {
+    page.name: blocks
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (blocks := re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL))
+}
+ELSEWHERE = re.compile(r"^(make|pip|python3|vllm|export) |--ray|--preset")
+"""These install software, or need a GPU, a cluster or the hub. The flags of ours are still checked."""
 
 
 def rows_of(year, count, seed=0):
@@ -33,64 +42,93 @@ def rows_of(year, count, seed=0):
     ]
 
 
-@pytest.fixture(scope="module")
-def _demo(encoder, new_registry, tmp_path_factory):
-    root = tmp_path_factory.mktemp("demo")
-    shutil.copytree(
-        encoder, (model := root / "hub" / f"models--{ENCODER.replace('/', '--')}") / "snapshots" / ("a" * 40)
-    )
+def on_the_hub(root, name, folder):
+    shutil.copytree(folder, (model := root / "hub" / f"models--{name.replace('/', '--')}") / "snapshots" / ("a" * 40))
     (model / "refs").mkdir()
     (model / "refs/main").write_text("a" * 40)
-    for year in range(2012, 2021, 2):
-        for seed, (split, count) in enumerate({"train": 1200, "validation": 60, "test": 200}.items()):
-            tiny.write_jsonl(root / f"outputs/splits/weakness/{year}/{split}.jsonl", rows_of(year, count, 100 * seed))
-    tiny.write_jsonl(root / "arxiv-cs.jsonl", [row for year in (2014, 2015, 2016) for row in rows_of(year, 900)])
-    rows = tiny.labelled(range(2012, 2019, 2))
-    pipelines.train(
-        rows, task="weakness", domain="cve", base=encoder, training=tiny.FAST, registry=new_registry(root / "mlruns")
-    )
+
+
+@pytest.fixture(scope="module")
+def _demo(encoder, bases, new_registry, tmp_path_factory):
+    new_registry((root := tmp_path_factory.mktemp("demo")) / "mlruns")
+    on_the_hub(root, kind("classification").default_base, encoder)
+    on_the_hub(root, kind("lm").default_base, t5 := tiny.save_base("t5", root / "t5", d_ff=2000))
+    periods = {"periods": ["2012", "2014", "2016", "2018"], "test_periods": ["2020"]}
+    weakness = {"kind": "classification", "training": tiny.FAST | {"start": "previous", "epochs": 1}}
+    lm = {"base": str(bases["gpt2"]), "data": {"max_rows": {"train": 16, "validation": 8, "test": 8}}}
+    fields = projects.params(encoder, weakness=weakness | periods, lm=lm | periods) | {"domain": "cve", "training": {}}
+    project = projects.write(root, fields)
+    tiny.write_jsonl(root / "data.jsonl", [row for year in range(2012, 2021, 2) for row in rows_of(year, 1400)])
+    projects.run_stages(project)
+    papers = tiny.write_jsonl(root / "arxiv-cs.jsonl", [r for year in (2014, 2015, 2016) for r in rows_of(year, 500)])
+    (root / "arxiv-cs.jsonl.gz").write_bytes(gzip.compress(papers.read_bytes()))
+    for name, year in {"recent.csv": 2017, "labelled.csv": 2020, "tweets.csv": 2019, "2017.jsonl": 2017}.items():
+        write_table(root / name, rows_of(year, 200, seed=50))
+    write_table(root / "labelled-tweets.csv", rows_of(2020, 40))
+    for seed, name in enumerate(("2021", "poliaff-2019", "poliaff-2020")):
+        tiny.save_finetune(t5, root / "runs" / name, seed)
     return root
 
 
 @pytest.fixture
 def demo(_demo, tmp_path, monkeypatch):
-    """The working directory, as `make demo` leaves it."""
+    """The working directory, as `make demo` leaves it, with the files that the pages speak of."""
     shutil.copytree(_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     yield
     mlflow.set_tracking_uri(None)  # A page sets it for the whole process.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs(page, demo, tvec, tmp_path):
-    names, said, port = {}, {}, str(free_port())
+def needs_s3(page):
+    return any("tvec push" in code for _, code in BLOCKS[page])
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=[pytest.mark.services] * needs_s3(p)) for p in BLOCKS])
+def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
+    """A command has to end as its comment says, as in `# exits with 3`, or else with 0."""
+    names, answers, port = {}, [], str(free_port())
     with ExitStack() as servers, warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
-        for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
+        if needs_s3(page):
+            (tmp_path / "s3").mkdir()
+            monkeypatch.setenv("AWS_ENDPOINT_URL", servers.enter_context(seaweedfs(tmp_path / "s3")))
+            boto3.client("s3").create_bucket(Bucket="team")
+        for language, code in BLOCKS[page]:
             if language == "python":
                 exec(code.replace("weakness.all-minilm-l6-v2", "weakness.bert"), names)
-            for line in code.replace("\\\n", "").splitlines() if language == "sh" and page.name == "loop.md" else ():
-                program, *arguments = shlex.split(line.replace("5001", port), comments=True)
-                if arguments[0] == "serve":
+            for line in code.replace("\\\n", "").replace("5001", port).splitlines() if language == "sh" else ():
+                program, *arguments = shlex.split(line, comments=True)
+                if ELSEWHERE.search(line):
+                    continue
+                if program == "cd":
+                    monkeypatch.chdir(*arguments)
+                elif program != "tvec":
+                    said = subprocess.check_output(line.replace("curl", "curl -sf"), shell=True, text=True)
+                    answers += re.findall(r'"method": "(\w+)"', said)
+                elif arguments[0] == "serve":
                     servers.enter_context(
                         running([program, *arguments[:-1]], tmp_path / "log", f"http://127.0.0.1:{port}/ping")
                     )
-                elif program == "curl":
-                    said.setdefault(program, []).append(
-                        subprocess.check_output([program, "-sf", *arguments], text=True)
-                    )
                 else:
-                    said[arguments[0]] = tvec(*arguments)
-    assert names
-    if page.name == "loop.md":
-        methods = [re.findall(r'"method": "(\w+)"', answer) for answer in said.pop("curl")]
-        assert methods == [["recent"], ["exact"], ["recent"]]
-        assert {name: outcome.code for name, outcome in said.items()} == {
-            "check": 3,
-            "score": 0,
-            "promote": 0,
-            "retire": 0,
-        }
+                    done = tvec(*(arguments[:-2] if ">" in arguments else arguments))
+                    assert done.code == int((re.findall(r"exits with (\d)", line) or [0])[0]), line + done.err
+                    if ">" in arguments:
+                        Path(arguments[-1]).write_text(done.out)
+    assert answers == {"loop.md": ["recent", "exact", "recent"], "serving.md": ["interpolate"]}.get(page, [])
+
+
+def test_the_manual_has_every_command_and_flag_and_no_other(monkeypatch):
+    real = {name for name in surface.commands(monkeypatch) if not re.match(r" |stage|$|\w+ \d", name)}
+    page = (ROOT / "docs/cli.md").read_text()
+    shared = set(re.findall(r"--[\w-]+", page.partition("## Shared options")[2]))
+    rows = re.findall(r"^\| `(\w+)(.*)", page, re.MULTILINE)
+    listed = {f"{command} {flag}".strip() for command, rest in rows for flag in ("", *re.findall(r"--[\w-]+", rest))}
+    assert {name for name in real ^ listed if name.split()[-1] not in shared} == set()
+    lines = (
+        re.match(r"tvec (\w+)([^#]*)", line) for blocks in BLOCKS.values() for _, c in blocks for line in c.splitlines()
+    )
+    assert {f"{line[1]} {flag}" for line in lines if line for flag in re.findall(r"--[\w-]+", line[2])} <= real
 
 
 def test_every_link_leads_somewhere():

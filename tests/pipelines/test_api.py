@@ -13,6 +13,8 @@ import pipelines
 from pipelines.project.dvcfile import to_yaml
 from pipelines.project.params import read_yaml
 from registry import Registry, RegistryError, RegistryWarning
+from registry.rows.reader import Reader
+from registry.tasks.runner import Runner
 from tests import projects, tiny
 
 ROWS = tiny.labelled(range(2012, 2016))
@@ -44,7 +46,7 @@ def test_every_form_of_table_gives_the_vectors_of_a_list(form, train, chain, new
     assert "current" in repr(versions)
 
 
-def test_dvc_repro_gives_the_same_vectors_and_trains_only_what_changed(chain, encoder, tvec, monkeypatch):
+def test_dvc_repro_gives_the_same_vectors_and_trains_only_what_changed(chain, encoder, tvec, warm_stages):
     def set_periods(*periods):
         fields = read_yaml(Path("new/params.yaml"))
         fields["training"] |= tiny.FAST
@@ -147,9 +149,28 @@ def test_a_mistake_is_named_before_any_training(keys, message, train):
     assert not Path("mlruns").exists()
 
 
-def test_results_are_plain_values_and_their_text_stays_text(chain):
+def test_a_result_says_the_same_as_json_as_a_frame_and_in_print(chain):
     found = pipelines.backtest("side", ROWS, max_rows=20)
-    assert json.loads(json.dumps(found.to_dict())).keys() == {"gap", "future"}
-    assert {"method", "gain", "training_examples"} <= set(found.to_frame())
-    score = chain.resolve("side, 2012").score([{"text": "w0", "label": "<b>"}], labels={"<b>": "Left"})
-    assert "<table>" in score._repr_html_()
+    plain, frame = json.loads(json.dumps(found.to_dict())), found.to_frame()
+    for scope in ("gap", "future"):
+        stored = {row["method"]: (row["score"], row["gain"][0]) for row in plain[scope]["details"]["table"]}
+        assert {row.method: (row.score, row.gain) for row in frame[frame.hidden_as == scope].itertuples()} == stored
+        assert stored["commonest label"][0] < 45 < 90 < stored["hidden vector"][0]
+        assert stored["nearest"][1] == 0
+        assert f"{stored['commonest label'][0]:.1f} (" in str(found)
+
+
+def test_a_label_stays_text_in_a_notebook(train, reg):
+    rows = [row | {"label": f"<b>{row['label']}"} for row in ROWS[:240]]
+    train(rows)
+    page = reg.resolve("side, 2012").score([row | {"text": f"w9 {row['text']}"} for row in rows])._repr_html_()
+    assert (page.count("&lt;b&gt;Left"), page.count("<b>")) == (1, 0)
+
+
+def test_train_reads_its_table_once_and_runs_each_held_out_row_once(train, reg, monkeypatch):
+    reads, texts, batches, classify = [], [], Reader.batches, Runner.classify
+    monkeypatch.setattr(Reader, "batches", lambda *a, **k: reads.append(1) or batches(*a, **k))
+    monkeypatch.setattr(Runner, "classify", lambda self, ids: texts.extend(map(tuple, ids)) or classify(self, ids))
+    train(ROWS[:240], kind="classification", promote="better")
+    assert len(reads) == 1
+    assert 30 < len(texts) == len(set(texts))

@@ -69,3 +69,16 @@ def test_damage_to_a_compact_vector_never_becomes_a_model(exact, reg):
     path.write_bytes(data)
     with pytest.raises(RegistryError, match="damaged"):
         reg.resolve("lm, 2014").save("out")
+
+
+def test_a_form_that_holds_alone_is_rejected_for_what_it_loses_in_a_sum(wide, reg):
+    """The second vector is small, and so are its own errors. The midpoint has half of the first one's."""
+    training = {"method": "full", "learning_rate": 3e-4, "epochs": 4, "precision": "fp32"}
+    pipelines.train(tiny.corpus([2014], 200), task="lm", base=wide[0], training=training)
+    reg.add(wide[1][1], task="lm", period=2016)
+    rows = [row | {"date": "2016"} for row in tiny.corpus([2014], 60, seed=1)]
+    rows += [row | {"date": "2014"} for row in tiny.corpus([2017], 60, seed=2)]
+    first, second = pipelines.compact("lm", rows, size=0.012).periods
+    assert first.current
+    assert second.loss.value <= 0.5 < second.loss_in_a_sum.value
+    assert not second.current

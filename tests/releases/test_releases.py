@@ -87,7 +87,7 @@ def test_its_evidence_and_its_models_are_what_they_were(release, old, tvec):
 
 
 @second
-def test_a_projects_chain_goes_on_from_its_last_vector(old):
+def test_a_projects_chain_goes_on_from_its_last_vector(old, warm_stages):
     before, params = vectors(), Path("params.yaml").read_text()
     Path("params.yaml").write_text(params.replace("- '2014'", "- '2014'\n    - '2015'"))
     log = projects.dvc(old, "repro")

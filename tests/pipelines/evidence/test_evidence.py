@@ -21,6 +21,8 @@ from registry.api import backend_of
 from registry.planning.query import Query
 from registry.planning.rules import term
 from registry.tasks import lm
+from registry.values.evidence import Evidence
+from registry.values.version import now
 from registry.weights.merge.layout import Merge, Part
 from tests import tiny
 from tests.pipelines import oracle
@@ -103,17 +105,25 @@ def test_a_method_replaces_nearest_only_when_other_data_confirms_it(cases, wins)
     assert backtest.decided(cases, backtest.PLAIN[:2]) == backtest.PLAIN[wins]
 
 
-def test_a_backtest_of_imported_vectors_takes_a_file(project, tvec):
+def test_a_backtest_takes_a_file_and_tuning_on_raw_text_follows_it(project, tvec):
     Path("params.yaml").unlink()
     assert "--data" in tvec("backtest", "side").error
-    found = tvec("backtest", "side", "--data", "data.jsonl", "--rows", "12", "--budget", "2", "--json").json
-    methods = [row["method"] for row in found["future"]["details"]["table"]]
-    assert {"nearest", "scale", "analogy", "lm loss of mixtures", "geometry of its lm vector", "hidden vector"} <= set(
-        methods
-    )
-    assert found["future"]["examples"] == 24
-    tuned = tvec("tune", "side, 2015", "--data", texts(2015), "--budget", "2", "--json").json
-    assert (tuned["method"] == "fitted") == bool(found["future"]["details"]["text_approach"])
+    found = tvec("backtest", "side", "--data", "data.jsonl", "--rows", "12", "--budget", "2", "--json").json["future"]
+    table = {row["method"]: row["score"] for row in found["details"]["table"]}
+    assert {"scale", "analogy", "lm loss of mixtures", "geometry of its lm vector"} <= set(table)
+    assert found["examples"] == 24
+    for method, back in (("nearest", 1), ("hidden vector", 0)):
+        models = {year: oracle.model(project, (1, f"side/{year - back}")) for year in (2013, 2014)}
+        scores = [
+            oracle.macro_f1(model, oracle.rows(project, "side", str(year))[:12]) for year, model in models.items()
+        ]
+        assert table[method] == pytest.approx(mean(scores))
+    newest = Registry().evidence("side")[0]
+    for approach, recorded in ((None, False), ("vote", True)):
+        details = newest.details | {"text_approach": approach}
+        backend_of(None).record([Evidence.model_validate(newest.model_dump() | {"details": details, "created": now()})])
+        tuned = tvec("tune", "side, 2015", "--data", texts(2015), "--budget", "2", "--json").json
+        assert (tuned["recorded"], tuned["plan"]["method"] == "fitted") == (recorded, recorded)
 
 
 @pytest.mark.parametrize("lora", [False, True])

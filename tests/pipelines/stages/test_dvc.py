@@ -31,7 +31,7 @@ def runs(experiment):
     }
 
 
-def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path):
+def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, warm_stages):
     fields = projects.params(bases["t5"], side={"kind": "classification", "periods": ["2012"]})
     projects.write(tmp_path, fields, dvc=True)
     assert projects.repro(tmp_path) == [

@@ -95,3 +95,13 @@ def test_probabilities_by_likelihood_are_those_of_the_models_own_loss(kind, reg,
     assert reg.resolve("side, 2015").predict_proba("w5 w9") == [
         pytest.approx(dict(zip(labels, wanted, strict=True)), abs=1e-5)
     ]
+
+
+def test_score_and_promote_take_folders_patterns_and_datasets(staged, chain, tvec):
+    for year, rows in ((2015, FLIPPED[:30]), (2016, FLIPPED[30:])):
+        tiny.write_jsonl(Path(f"rows/{year}.jsonl"), [{"text": row["text"], "label": row["label"]} for row in rows])
+    wanted = chain.resolve("side, 2015@5").score(FLIPPED).to_dict()
+    for source in ("rows", "rows/{period}.jsonl", "hf:rows"):
+        found = tvec("score", "side, 2015@5", "--data", source, "--json").json
+        assert (found["rows"], found["score"], found["interval"]) == (80, wanted["score"], list(wanted["interval"]))
+    assert tvec("promote", "side, 2015@5", "--if-better-on", "rows/{period}.jsonl", "--json").json["current"]
