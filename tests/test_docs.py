@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,7 +23,7 @@ from registry.tasks import kind
 from tests import projects, tiny
 from tests.releases import surface
 
-ROOT = Path(__file__).parents[1]
+ROOT, INSTALLED = Path(__file__).parents[1], Path(sys.executable).with_name("tvec")
 BLOCKS = {
     page.name: blocks
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -108,7 +109,7 @@ def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
                     answers += re.findall(r'"method": "(\w+)"', said)
                 elif arguments[0] == "serve":
                     servers.enter_context(
-                        running([program, *arguments[:-1]], tmp_path / "log", f"http://127.0.0.1:{port}/ping")
+                        running([INSTALLED, *arguments[:-1]], tmp_path / "log", f"http://127.0.0.1:{port}/ping")
                     )
                 else:
                     done = tvec(*(arguments[:-2] if ">" in arguments else arguments))
