@@ -20,7 +20,7 @@ from benchmarks.harness import HOME
 from pipelines.data.samples import Splits
 from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
-from pipelines.evidence.staleness import estimated_accuracy
+from pipelines.evidence.estimates import estimated_accuracy
 from pipelines.project.bases import fetch_base, is_encoder, settled
 from pipelines.project.defaults import default_keys
 from pipelines.project.params import Task, overlaid

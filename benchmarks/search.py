@@ -12,8 +12,9 @@ from pipelines.experiments.score_tables import parse_number
 from pipelines.scoring.search import search
 from registry.cli.shell import Json, emit, run
 from registry.errors import InputError, some, warn
-from registry.tables.cells import cell_text, column_key, label_key
+from registry.tables.cells import cell_text, column_key
 from registry.tables.read import read_table
+from registry.values.labels import label_key
 
 _POINT = ("a1", "a2", "a3")
 _SWEEP = ("model", "task", "source_period", "target_period")

@@ -1,12 +1,12 @@
-"""Makes and measures time vectors: `pipelines.train(rows, task="topic")`, then `backtest`, `tune` and `check`."""
+"""Makes and measures time vectors: `pipelines.train(rows, task="topic")`, then `update` as more rows arrive."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipelines.api import backtest, check, compact, train, tune
+    from pipelines.api import backtest, check, compact, relabel, train, tune, update
 
-__all__ = ["backtest", "check", "compact", "train", "tune"]
+__all__ = ["backtest", "check", "compact", "relabel", "train", "tune", "update"]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,12 +8,13 @@ from typing import Any
 from tqdm import tqdm
 
 from pipelines.data.samples import Sample
-from pipelines.evidence.inputs import labels_of
 from pipelines.scoring.series import SeriesScorer, Terms, alone
 from registry.backend import Backend
 from registry.errors import InputError, WeightsError, some, warn
+from registry.history import unseen
 from registry.operations.register import Arrival
 from registry.planning.rules import term
+from registry.rows.fingerprints import is_held_out
 from registry.rows.sampling import ANY_TIME, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.bootstrap import Estimate
@@ -100,7 +101,8 @@ def compact_series(
 
 
 def _tried(
-    backend: Backend, study: SeriesScorer, pair: tuple[Version, Version], draft: Draft, before: tuple[Version, Version] | None,
+    backend: Backend, study: SeriesScorer, pair: tuple[Version, Version], draft: Draft,
+    before: tuple[Version, Version] | None,
     sample: Sample, tolerance: float,
 ) -> CompactedPeriod:  # fmt: skip
     def compared(exact: Terms, small: Terms) -> tuple[float, float, Estimate]:
@@ -113,7 +115,7 @@ def _tried(
     holds = max(loss.value, in_a_sum.value if in_a_sum else 0) <= tolerance
 
     (version,) = backend.register(
-        [Arrival(pair[1].but(number=None, current=False), draft, holds, instead_of=pair[0])], compact.CODEC
+        [Arrival(pair[1].but(number=None, current=False), draft, holds, judged_in=study.history.index)], compact.CODEC
     )
     blobs = [backend.objects.open(each.vector).manifest.blob for each in pair]
     share = blobs[1].size / blobs[0].size if blobs[0] and blobs[1] else 1
@@ -122,13 +124,25 @@ def _tried(
 
 
 def _samples(study: SeriesScorer, versions: Sequence[Version], source: Source, most: int) -> dict[str, Sample]:
-    dated, samples = rows_by_date(study.kind.reader(source, labels_of(study))), {}
+    """Each period's rows that no vector was trained on. Too few are added to from the other periods."""
+    # Where the rows are not on record, those that our own split would have trained on are passed over.
+    unrecorded = [v.span for v in study.vectors if v.origin.data_hash and not v.origin.fingerprints]
+    dated, samples = {}, {}
+    for date, found in rows_by_date(study.reader(source)).items():
+        doubtful = any(span.contains(date) for span in unrecorded)
+        dated[date] = [row for row in unseen(found, study.seen) if not doubtful or is_held_out(row["text"])]
+    others = sampled(chain.from_iterable(dated.values()), 2 * LEAST_ROWS)
     for version in versions:
         own = (rows for date, rows in dated.items() if date == ANY_TIME or version.span.contains(date))
-        if len(rows := sampled(chain.from_iterable(own), most)) >= LEAST_ROWS:
+        if 0 < len(rows := sampled(chain.from_iterable(own), most)) < LEAST_ROWS:
+            rows = sampled([*rows, *others])
+        if len(rows) >= LEAST_ROWS:
             samples[version.period] = Sample(rows)
     if not samples:
-        raise InputError(f"{source.data.origin} has {LEAST_ROWS} rows for none of {some(v.period for v in versions)}.")
+        raise InputError(
+            f"{source.data.origin} has {LEAST_ROWS} rows for none of {some(v.period for v in versions)}, beside those "
+            "that the vectors were trained on."
+        )
     if thin := [version.period for version in versions if version.period not in samples]:
         warn(f"Left as they are, with under {LEAST_ROWS} rows to be measured on: {some(thin, 12)}.")
     return samples

@@ -1,130 +1,144 @@
-"""Put a task's finetunes in a registry, and decide which go live. Repeating it changes nothing."""
+"""Put a task's finetunes in a registry, with their scores and a record of their rows. Repeating it changes nothing."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
 
 from tqdm import tqdm
 
 from pipelines.data.samples import Sample, Splits
-from pipelines.project.params import Task
+from pipelines.gate import Gate
 from pipelines.scoring.matrix import Matrix
-from pipelines.scoring.profile import profile_of
+from pipelines.scoring.profile import profile_of, reference_of
 from pipelines.scoring.scorer import Scorer
-from pipelines.scoring.series import alone
+from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
-from pipelines.tracking import live, replay
+from pipelines.tracking import replay
 from pipelines.training.trainer import Finetune, Trainer
 from registry.backend import Backend
 from registry.errors import warn
-from registry.files import cache_folder, read_json
+from registry.history import History
 from registry.operations.register import Arrival
-from registry.tables.cells import same_label
+from registry.planning.choices import Choices
+from registry.rows.fingerprints import Fingerprints
 from registry.values.index import Index
 from registry.values.lineage import Lineage
+from registry.values.period import Period
 from registry.values.timeline import Timeline
-from registry.values.version import Series, Version, now
-from registry.weights.ingest.draft import Drafts
+from registry.values.version import Version, now
 
-_PROFILED = 1000
-Last = Callable[[Version, Index], str | None]
-"""Gives the vector that this pipeline last registered for a version's period."""
+_MOST_HELD_OUT = 1000
 
 
-def train_and_publish(backend: Backend, task: Task, base: Path, splits: Path) -> list[Version]:
-    """Train what the registry does not have yet, score each new vector on its own period, and register them."""
-    drafts, spec = Drafts(backend.objects), task.spec(read_json(splits / "labels.json")["labels"])
-    trainer = Trainer(task, spec, base, splits, cache_folder(), drafts, watcher=partial(live, backend, task))
-    own = backend.index().series.get(Series(domain=task.domain, task=task.name, base=trainer.base.manifest.id), [])
-    variants = [v for v in backend.index().versions if v.variant and (v.domain, v.task) == (task.domain, task.name)]
-    trainer.registered = [
-        v for v in (*own, *variants) if not (v.retired and backend.location.origin.problems([v.vector]))
-    ]
-    current = Timeline.of(version for version in own if version.current)
-    # Rows of a new period alone may lack a label that the series has, or spell one in another way.
-    if not task.labels and any(version.period not in task.periods for version in current):
-        known = drafts.open(current.newest.vector).manifest.task
-        if known and set(map(same_label, spec.labels)) <= set(map(same_label, known.labels)):
-            trainer.spec = task.spec(known.labels)
-    done = trainer.all(known=current)
-    versions = publish(backend, trainer, done, cache_folder() / "scores", None, _last_registered)
-    for finetune in done.values():
-        if finetune.run:
-            trainer.discard(finetune.run)
-    return versions
+@dataclass
+class Publisher:
+    """Measures a trainer's finetunes, asks the gate about them, and registers them."""
 
+    backend: Backend
+    trainer: Trainer
+    gate: Gate
+    scorer: Scorer
+    matrix: Matrix | None = None
+    """A project's scores. Without it, each vector is scored on its own period."""
+    last: Callable[[Version], str | None] = lambda _: None
+    """Gives the vector that the caller last registered for a version's period."""
+    raw: Mapping[str, Sample] = field(default_factory=dict)
+    """For a period of which few rows have labels, a fair sample of all its texts."""
 
-def publish(
-    backend: Backend, trainer: Trainer, done: Mapping[str, Finetune], cache: Path, matrix: Matrix | None, last: Last,
-    hold: str | None = None,
-) -> list[Version]:  # fmt: skip
-    """Log the runs, and register the vectors with their scores: those of `matrix`, or else on their own periods.
-
-    A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands. With a reason
-    to `hold`, new ones are only staged.
-    """
-    tracker, before, arrivals = backend.tracker(), backend.index(), []
-    trainer.drafts.behind = backend.objects
-    vectors = Timeline.of(done[period].versions[0] for period in trainer.task.periods)
-    scorer, splits = Scorer(trainer.drafts, cache), Splits(trainer.splits)
-    study = Study(vectors, Timeline(), trainer.spec, scorer, trainer.task, splits, ())
-    for finetune in tqdm(done.values(), "Registering", leave=False):
-        run = finetune.run and replay(tracker, trainer.task, finetune.run)
-        for version in finetune.versions:
-            if run:
-                version = _measured(study, version, matrix, before.find(version)).but(
-                    created=now(), run=run.info.run_id
+    def publish(self, finetunes: Sequence[Finetune]) -> list[Version]:
+        """A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands."""
+        tracker, before, arrivals = self.backend.tracker(), self.backend.index(), []
+        index, self.trainer.drafts.behind = before, self.backend.objects
+        for finetune in tqdm(finetunes, "Registering", leave=False, disable=len(finetunes) < 2):
+            run = finetune.run and replay(tracker, self.trainer.task, finetune.run)
+            for version in finetune.versions:
+                known, study = before.find(version), self._study(version, index)
+                version, records = self._measured(study, version, known, index, fresh=bool(run))
+                if run:
+                    version = version.but(created=now(), run=run.info.run_id)
+                    tracker.log(
+                        run, {}, {f"{study.metric.name}/{p}": score for p, score in version.origin.scores.items()}
+                    )
+                goes_live = None
+                if not known or self.last(version) not in (None, version.vector):
+                    objection = self.gate.objection(study, version, _held_out(study, version), index)
+                    version, goes_live = version.noting(Lineage(registered=now(), staged=objection)), not objection
+                    index = index.with_versions([version.but(current=goes_live)])
+                draft = self.trainer.drafts.held.get(version.vector)
+                arrivals.append(Arrival(version, draft, goes_live, version.origin, before, records))
+        registered = self.backend.register(arrivals)
+        for version, arrival in zip(registered, arrivals, strict=True):
+            if version.run and arrival.draft and not version.retired:
+                tracker.link(version)
+            if arrival.live is not None and not version.current:
+                warn(
+                    f"{version.task} {version.period} is staged, not promoted. {why_staged(version)} "
+                    f'To use it all the same, run `tvec promote "{version.task}, {version.period}@{version.number}"`.'
                 )
-                tracker.log(run, {}, {f"{study.metric.name}/{p}": score for p, score in version.origin.scores.items()})
-            goes_live = None
-            if not before.find(version) or last(version, before) not in (None, version.vector):
-                objection = hold or _objection(backend, study, version)
-                version, goes_live = version.noting(Lineage(registered=now(), staged=objection)), not objection
-            arrivals.append(Arrival(version, trainer.drafts.held.get(version.vector), goes_live, version.origin))
-    registered = backend.register(arrivals)
-    for version, arrival in zip(registered, arrivals, strict=True):
-        if version.run and arrival.draft and not version.retired:
-            tracker.link(version)
-        if arrival.live is False and not version.current:
-            warn(
-                f"{version.task} {version.period} is staged, not promoted. {version.origin.staged} "
-                f'To use it all the same, run `tvec promote "{version.task}, {version.period}@{version.number}"`.'
-            )
-    return registered
+        return registered
+
+    def _study(self, version: Version, index: Index) -> Study:
+        """Its history has no record yet of the version's own rows, which its held-out ones are not among."""
+        trainer, history = self.trainer, self.backend.history(index)
+        splits = Splits(trainer.splits, seen=history.seen([version.but(lineage={"parent": version.parent})]))
+        return Study(
+            Timeline([version]), Timeline(), trainer.spec, self.scorer, trainer.task, splits, (),
+            changes=trainer.changes, history=history,
+        )  # fmt: skip
+
+    def _measured(
+        self, study: Study, version: Version, known: Version | None, index: Index, fresh: bool
+    ) -> tuple[Version, list[bytes]]:
+        """A version with its scores and its flags, and the records that it names."""
+        records, held_out = dict[str, bytes](), _held_out(study, version)
+        if fresh or not (known and known.origin.fingerprints):
+            records["fingerprints"] = self._fingerprints(version, study.history).to_bytes()
+        if held_out and not version.variant and not (known and known.origin.reference):
+            models = dict.fromkeys([tuple(alone(version)), tuple(_next_model(study, version, index))])
+            records["reference"] = reference_of(
+                study, list(models), held_out, self.raw.get(version.period, Sample([]))
+            ).to_bytes()
+            if not (version.origin.profile or (known and known.origin.profile)):
+                version = version.noting(Lineage(profile=profile_of(study, alone(version), held_out)))
+        named = {name: hashlib.sha256(data).hexdigest() for name, data in records.items()}
+        version = version.noting(Lineage.model_validate(named | {"metric": study.metric.name}))
+        if known and not self.matrix:
+            return version, list(records.values())
+        return version.noting(self._scores(study, version)), list(records.values())
+
+    def _scores(self, study: Study, version: Version) -> Lineage:
+        """Late and corrected rows are no fair sample of their period, so an amended vector has no score of its own."""
+        if version.variant or version.origin.amended or not study.splits.has(version.period, "test"):
+            return Lineage(scores={})
+        matrix = self.matrix or study.matrix([(version, version.span)])
+        cells = {tested.name: cell for (own, tested), cell in matrix.cells.items() if own == version.span}
+        own, flags = cells[version.period], matrix.flags(version.span)
+        fields = {"scores": {name: cell.score for name, cell in cells.items()}} | ({"flags": flags} if flags else {})
+        sample = {"test_rows": len(study.sample(version.period, "test").rows), "interval": (own.low, own.high)}
+        return Lineage.model_validate(fields | (sample if own.low <= own.high else {}))
+
+    def _fingerprints(self, version: Version, history: History) -> Fingerprints:
+        own = Splits(self.trainer.splits).fingerprints(
+            self.trainer.task.periods if version.variant else [version.period]
+        )
+        amended = (v for v in history.index.slots.get(version.slot, ()) if v.vector == version.parent)
+        earlier = next(map(history.fingerprints, amended), None) if version.origin.amended else None
+        return own.over(earlier) if earlier else own
 
 
-def _last_registered(version: Version, index: Index) -> str | None:
-    trained = (other for other in index.slots.get(version.slot, ()) if other.origin.registered)
-    last = max(trained, key=lambda other: str(other.origin.registered), default=None)
-    return last.vector if last else None
+def why_staged(version: Version) -> str:
+    """The reason that a new version did not go live."""
+    return version.origin.staged or "Another command changed its period, or the one before, while it was trained."
 
 
-def _measured(study: Study, version: Version, matrix: Matrix | None, known: Version | None) -> Version:
-    """A version with its scores, its flags and its profile."""
-    if version.variant:
-        return version.noting(Lineage(metric=study.metric.name, scores={}))
-    if not (version.origin.profile or (known and known.origin.profile)):
-        held_out = [
-            study.sample(version.period, s) for s in ("validation", "test") if study.splits.has(version.period, s)
-        ]
-        held_out = [sample if len(sample.rows) <= _PROFILED else Sample(sample.rows[:_PROFILED]) for sample in held_out]
-        version = version.noting(Lineage(profile=profile_of(study, alone(version), held_out)))
-    matrix = matrix or study.matrix([(version, version.span)])
-    scores = {tested.name: cell.score for (own, tested), cell in matrix.cells.items() if own == version.span}
-    version = version.noting(Lineage(metric=matrix.metric, scores=scores))
-    return version.noting(Lineage(flags=flags)) if (flags := matrix.flags(version.span)) else version
+def _held_out(study: Study, version: Version) -> list[Sample]:
+    parts = (study.splits.rows(version.period, split)[:_MOST_HELD_OUT] for split in ("validation", "test"))
+    return [Sample(rows) for rows in parts if rows]
 
 
-def _objection(backend: Backend, study: Study, version: Version) -> str | None:
-    """Why the task's `promote` setting keeps a new vector from going live."""
-    assert study.task
-    if study.task.promote == "never":
-        return "The task's `promote` is `never`."
-    if study.task.promote == "always" or version.variant:
-        return None
-    if version.flags or study.task.promote == "baseline":
-        return next(iter(version.flags), None)
-    serving = backend.serving(version)
-    found = study.score(alone(version), study.sample(version.period, "test"), serving.terms if serving else None)
-    backend.tracker().log_gate(version, serving, found)
-    return None if found.wins else " ".join(found.notes())
+def _next_model(study: Study, version: Version, index: Index) -> Terms:
+    """What will be served for the dates after a version's, once it is the newest."""
+    earlier = [v for v in index.current(version.series) if v.span.end <= version.span.start]
+    terms = Choices(Period.parse(version.span.end + timedelta(1)), Timeline.of([*earlier, version])).default().terms
+    return terms if study.can_build(terms) else alone(version)

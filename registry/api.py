@@ -17,7 +17,6 @@ from registry.operations.gc import Collected, collect
 from registry.operations.recover import recover
 from registry.operations.verify import Problem, verify
 from registry.planning import selection
-from registry.planning.choices import plan_of
 from registry.planning.query import Query
 from registry.resolved import Resolved
 from registry.store.s3 import Bucket
@@ -89,9 +88,8 @@ class Registry:
             if method not in (None, "exact") or as_of or coefficients:
                 raise InputError("A version is loaded as it is. Leave out the method, coefficients and as_of.")
             index = self._location.read().index
-            return self._backend.resolved(plan_of(selection.one_version(index, asked, version)), index).to(
-                device, dtype
-            )
+            plan = self._backend.planner(index).plan_of(selection.one_version(index, asked, version))
+            return self._backend.resolved(plan, index).to(device, dtype)
         found = self._backend.resolve(asked)
         for message in found.plan.warnings:
             warn(message)
@@ -233,7 +231,8 @@ class Registry:
         chosen = self._select(before, query, version, which, newest=True)
         if if_better_on is not None:
             self._location.check_writable()
-            candidate, serving = self._backend.resolved(plan_of(chosen), before), self._backend.serving(chosen)
+            candidate = self._backend.resolved(self._backend.planner(before).plan_of(chosen), before)
+            serving = self._backend.serving(chosen, before)
             rival = self._backend.resolved(serving, before) if serving else None
             found = candidate.score(if_better_on, against=rival, columns=columns, labels=labels, encoding=encoding)
             self._backend.tracker().log_gate(chosen, serving, found)

@@ -17,10 +17,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from registry.api import Registry
+from registry.api import Registry, backend_of
 from registry.catalog.mlflow_tags import RUNS_URI, VECTOR_URI
 from registry.files import read_json
-from registry.planning.choices import plan_of
 from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 
@@ -51,7 +50,7 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
             found = next((v for v in registry.history() if v.vector == self.vector), None)
             if found is None:
                 raise MlflowException(f"{registry} has no vector {self.vector}.")
-            registry.build(plan_of(found)).save(target / "model")
+            registry.build(backend_of(registry).planner().plan_of(found)).save(target / "model")
         return str(target / artifact_path) if artifact_path else str(target)
 
     def list_artifacts(self, path: str | None = None) -> list[Any]:

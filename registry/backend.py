@@ -9,15 +9,16 @@ from registry.catalog.diagnostics import plans_in
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
 from registry.errors import RegistryError, WeightsError
+from registry.history import History
 from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
 from registry.tracker import Tracker
-from registry.values.evidence import Evidence
 from registry.values.index import EvidenceRef, Index
 from registry.values.names import LM
 from registry.values.plan import Plan
+from registry.values.relabelling import SeriesRecord, parse_record
 from registry.values.version import Series, Version
 from registry.weights.reader import ObjectReader
 
@@ -59,15 +60,14 @@ class Backend:
 
     def resolved(self, plan: Plan, index: Index | None = None) -> Resolved:
         """The model of a plan, which knows the versions behind its terms as far as the index has them."""
+        return Resolved(plan, self.objects, lambda: self.history(index))
 
-        def versions() -> list[Version]:
-            terms = {(term.task, term.period, term.vector) for term in plan.terms}
-            return [v for v in (index or self.index()).versions if (v.task, v.period, v.vector) in terms]
+    def history(self, index: Index | None = None) -> History:
+        """What the versions remember of their rows."""
+        return History(index or self.index(), lambda: self.location.store)
 
-        return Resolved(plan, self.objects, versions)
-
-    def record(self, findings: Iterable[Evidence]) -> None:
-        """Store evidence, for `resolve` to follow."""
+    def record(self, findings: Iterable[SeriesRecord]) -> None:
+        """Store evidence or changes of labels, for `resolve` to follow."""
         with self.location.editing() as (index, commit):
             store = self.location.origin
             references = [EvidenceRef(series=e.series, id=store.put_small_blob(e.to_bytes())) for e in findings]
@@ -85,9 +85,9 @@ class Backend:
 
         return register(self.location, arrivals, codec)
 
-    def serving(self, version: Version) -> Plan | None:
-        """The plan that a version's period resolves to now. None if its series has no current version."""
-        index, series = self.index(), version.series
+    def serving(self, version: Version, index: Index | None = None) -> Plan | None:
+        """The plan that a version's period resolves to. None if its series has no current version."""
+        index, series = index or self.index(), version.series
         query = Query(series.task, version.span, series.domain, series.base, series.variant)
         return self.planner(index).plan(query) if index.current(series) else None
 
@@ -104,6 +104,7 @@ class Backend:
         total = math.fsum(term.weight for term in plan.terms if term.task == plan.task)
         key = (
             math.isclose(total, 1),
+            plan.labels.model_dump_json() if plan.labels else None,
             *((term.vector, term.task == plan.task, bool(term.weight)) for term in plan.terms),
         )
         if key not in self._obstacles:
@@ -129,11 +130,11 @@ class Backend:
         return plans_in(snapshot, queries, self.planner), snapshot.index
 
 
-def evidence_in(store: Callable[[], Store], index: Index, series: Series) -> list[Evidence]:
+def evidence_in(store: Callable[[], Store], index: Index, series: Series) -> list[SeriesRecord]:
     """All the evidence that an index names for a series."""
     return [_read_evidence(store(), reference.id) for reference in index.evidence if reference.series == series]
 
 
 @lru_cache(maxsize=1024)
-def _read_evidence(store: Store, evidence_id: str) -> Evidence:
-    return Evidence.parse(store.small_blob(evidence_id), f"The evidence {evidence_id}")
+def _read_evidence(store: Store, evidence_id: str) -> SeriesRecord:
+    return parse_record(store.small_blob(evidence_id), evidence_id)

@@ -1,5 +1,6 @@
 """One error root with a few causes. A message names the object, the value and the remedy."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -10,6 +11,10 @@ class RegistryError(Exception):
 
 class InputError(RegistryError, ValueError):
     """An argument, a setting or a data file cannot be understood."""
+
+
+class NoRowsError(InputError):
+    """A table is empty."""
 
 
 class ResolveError(RegistryError, LookupError):
@@ -43,6 +48,11 @@ class RegistryWarning(UserWarning):
 def warn(message: str) -> None:
     """Give a `RegistryWarning`."""
     warnings.warn(message, RegistryWarning, stacklevel=3)
+
+
+def say(message: object) -> None:
+    """Print something that is neither the result nor a doubt."""
+    print(message, file=sys.stderr)
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

@@ -7,15 +7,19 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any, overload
 
 from registry.card import model_card
 from registry.errors import InputError, RegistryError, WeightsError, warn
 from registry.files import StrPath, new_folder
-from registry.tables.cells import label_words
+from registry.history import History
+from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
+from registry.rows.inherited import inherited_source
+from registry.rows.settings import Data
 from registry.tables.memory import Table
+from registry.tasks import task_of
 from registry.tasks.model import TaskModel, Texts
-from registry.values.documents import digest
+from registry.tasks.score import Score, score_of
 from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
 from registry.values.version import Version
@@ -25,9 +29,6 @@ from registry.weights.merge.export_adapter import write_adapter
 from registry.weights.merge.layout import Merge, Part
 from registry.weights.reader import Objects
 from registry.weights.tensor import Array
-
-if TYPE_CHECKING:
-    from registry.tasks.score import Score
 
 EXPORT_MARKER = ".tvec-export"
 
@@ -39,12 +40,12 @@ class Resolved:
         self,
         plan: Plan,
         objects: Objects,
-        versions: Callable[[], Sequence[Version]] = tuple,
+        history: Callable[[], History] = History,
         device: object = None,
         dtype: object = None,
     ) -> None:
         self.plan, self._device, self._dtype = plan, device, float_type(dtype)
-        self._objects, self._find_versions = objects, versions
+        self._objects, self._history = objects, history
 
     def __repr__(self) -> str:
         return f"<Resolved {self.plan.task}, {self.plan.period}: {self.plan.method}, {self.plan.formula}>"
@@ -53,7 +54,7 @@ class Resolved:
         """The same model on a device, such as "cpu" or "cuda:1", or with its weights in another type, such as
         "float32".
         """
-        return Resolved(self.plan, self._objects, self._find_versions, device or self._device, dtype or self._dtype)
+        return Resolved(self.plan, self._objects, self._history, device or self._device, dtype or self._dtype)
 
     @cached_property
     def model(self) -> Any:
@@ -75,11 +76,26 @@ class Resolved:
     @property
     def task(self) -> TaskSpec | None:
         """The kind, prompt and labels that `predict` uses."""
-        return self._merge.lead.manifest.task
+        return self._merge.task
 
-    def predict(self, texts: Texts) -> list[str]:
-        """A label, summary or continuation for each text, as the task was trained."""
-        return self._loaded().predict(texts)
+    @overload
+    def predict(self, texts: Texts, *, min_accuracy: None = None) -> list[str]: ...
+
+    @overload
+    def predict(self, texts: Texts, *, min_accuracy: float) -> Answers: ...
+
+    def predict(self, texts: Texts, *, min_accuracy: float | None = None) -> list[str] | Answers:
+        """A label, summary or continuation for each text, as the task was trained.
+
+        With `min_accuracy`, such as 0.95, a classifier gives None where it is not sure enough for that share of its
+        answers to be right. The result's `answered` is the share of texts that got one.
+        """
+        if min_accuracy is None:
+            return self._loaded().predict(texts)
+        least, model = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy), self._loaded()
+        answers = Answers.of(model.spec, model.logits(texts), least)
+        print(f"Answered {answers.answered:.0%} of {len(answers)} texts.", file=sys.stderr)
+        return answers
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """A classifier's `{label: probability}` for each text."""
@@ -93,34 +109,31 @@ class Resolved:
         columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
-    ) -> "Score":
+    ) -> Score:
         """Measure it on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
-        `columns` names the column of `text`, `label` or `summary`. `labels` maps the data's labels to the model's,
-        where training did not record that. Rows with any other label are dropped, with a warning.
+        `columns` names the column of `text`, `label` or `summary`. A row whose label the model lacks is an error. But
+        if `labels` maps the data's labels to the model's, or training listed them, other rows are dropped with a
+        warning. Two models are compared only on rows that neither was trained on.
         """
-        from registry.rows.sampling import all_rows, sampled
-        from registry.rows.sources import Source
-        from registry.tasks.labelled import Labelled
-        from registry.tasks.score import score_of
-
         compared = [self, *filter(None, [against])]
         own, *others = models = [found._loaded() for found in compared]
         if len({model.kind for model in models}) > 1:
             raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
-        mapped = {raw: word for found in compared for v in found._versions for raw, word in v.label_map.items()}
-        words = label_words([label for model in models for label in model.spec.labels], mapped | dict(labels or {}))
-        source = Source.of(rows, {"columns": columns or {}, "encoding": encoding})
-        sample = sampled(all_rows(own.kind.reader(source, words)))
+        versions = [version for found in compared for version in found._versions]
+        reading = {"columns": columns or {}} | ({} if encoding == Data().encoding else {"encoding": encoding})
+        source = inherited_source(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
+        known = [label for model in models for label in model.spec.labels]
+        sample = rows_to_score(own.kind, source, self.plan.labels, known, versions, labels or {})
+        sample = fair_rows(sample, [(found._history(), found._versions) for found in compared])
 
         def base() -> Array:
             nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
             plan = self.plan.model_copy(update={"terms": nothing})
-            return Resolved(plan, self._objects, tuple, self._device, self._dtype)._loaded().measure(sample)["counts"]
+            return Resolved(plan, self._objects, History, self._device, self._dtype)._loaded().measure(sample)["counts"]
 
-        names = own.kind.columns(own.spec.labels, sample) if isinstance(own.kind, Labelled) else []
         rival = others[0].measure(sample)["counts"] if others else None
-        return score_of(own.kind, own.measure(sample)["counts"], digest(sample), names, base, rival)
+        return score_of(own.kind, own.measure(sample)["counts"], sample, own.spec.labels, base, rival)
 
     def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES, dtype: object = None) -> Path:
         """Write an ordinary Hugging Face folder, with a model card."""
@@ -179,10 +192,7 @@ class Resolved:
 
     @cached_property
     def _versions(self) -> list[Version]:
-        """Those behind the terms of the plan's own task, the largest term first."""
-        weights = {term.vector: term.weight for term in self.plan.terms}
-        own = (v for v in self._find_versions() if (v.domain, v.task) == (self.plan.domain, self.plan.task))
-        return sorted(own, key=lambda version: -weights[version.vector])
+        return self._history().versions(self.plan)
 
     @contextmanager
     def _exporting(self, folder: StrPath) -> Iterator[Path]:
@@ -222,9 +232,14 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
             )
         only = None if term.only is None else frozenset(term.only)
         parts.append(Part(model, term.weight, term.task == plan.task, only, label))
-    return Merge(parts, dtype)
+    return Merge(parts, dtype, plan.labels)
 
 
 def laid_out(found: Resolved) -> Merge:
     """The merge behind a model."""
     return found._merge
+
+
+def task_in(merge: Merge) -> TaskSpec:
+    """The task of a sum, without loading it."""
+    return task_of(export.config_of(merge), merge.task)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from pipelines.cli import adding, measuring, projects, serving, stages, studies
+from pipelines.cli import adding, measuring, projects, serving, stages, studies, upkeep
 from registry.cli import evidence, models, sharing, shell, versions
 
 _EXTRAS = {
@@ -14,6 +14,7 @@ _EXTRAS = {
     **dict.fromkeys(("datasets", "dvc", "python_calamine", "rouge_score", "ruamel", "umap"), "pipeline"),
 }
 _COMMANDS: list[Callable[..., None]] = [
+    *(upkeep.train, upkeep.update, upkeep.labels),
     *(models.resolve, models.build, models.export, adding.add),
     *(
         versions.list_versions,

@@ -1,26 +1,43 @@
 """Commands that measure a series on data: has it gone stale, and what does the arithmetic buy?"""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import pipelines
 from pipelines.cli.options import SOURCE, DateColumn, DateFormat, reading
-from registry.cli.shell import Base, Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, Where, emit, opened
+from registry.cli.shell import (
+    Base,
+    Domain,
+    Encoding,
+    Json,
+    LabelColumn,
+    SummaryColumn,
+    TextColumn,
+    Where,
+    check_new,
+    emit,
+    opened,
+)
+from registry.errors import InputError, say
 
 Task = Annotated[str, Argument(help="The task.")]
 Budget = Annotated[int, Option(help="Evaluations for each search.", min=1)]
 Rows = Annotated[int, Option(help="The most rows to use of each split.", min=1)]
 STALE = 3
 """The exit code of `check`, apart from those of mistakes."""
+MaxDrop = Annotated[
+    float | None, Option(help=f"Exit with {STALE} past this many points of accuracy, or percent of perplexity.")
+]
 
 
 def check(
     task: Task,
     data: Annotated[str, Option(help=f"Recent text, which needs no labels. {SOURCE}")],
-    max_drop: Annotated[
-        float | None, Option(help=f"Exit with {STALE} past this many points of accuracy, or percent of perplexity.")
-    ] = None,
+    max_drop: MaxDrop = None,
+    to_label: Annotated[int, Option(help="Write this many rows that are worth labelling to --out.", min=0)] = 0,
+    out: Annotated[Path | None, Option(help="A new .csv, .tsv, .jsonl or .parquet file.")] = None,
     reference: Annotated[str | None, Option(help="For imported vectors: labelled rows from their own time.")] = None,
     by: Annotated[str | None, Option(help="year, quarter, month or day. Default: as the vectors are.")] = None,
     rows: Annotated[int, Option(help="The most rows to use of each period.", min=20)] = 1000,
@@ -29,11 +46,19 @@ def check(
     domain: Domain = None, base: Base = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Estimate from raw text whether the model has gone stale, and say what to do."""
+    from registry.tables.write import write_table
+
+    if bool(to_label) != bool(out):
+        raise InputError("--to-label and --out go together: how many rows, and where to write them.")
+    check_new(out)
     found = pipelines.check(
-        task, data, reference=reference, max_drop=max_drop, by=by, max_rows=rows,
+        task, data, reference=reference, max_drop=max_drop, by=by, max_rows=rows, to_label=to_label,
         data=reading(date_format, encoding, date=date, text=text, label=label),
         domain=domain, base=base, registry=opened(registry),
     )  # fmt: skip
+    if out:
+        write_table(out, found.to_label)
+        say(f"Wrote {len(found.to_label)} rows to label to {out}.")
     emit(as_json, found.to_dict(), found)
     if max_drop is not None and found.stale:
         raise Exit(STALE)

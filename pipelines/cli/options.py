@@ -24,4 +24,5 @@ def data_at(source: str, date_format: str | None, encoding: str, **columns: str 
 
 def reading(date_format: str | None, encoding: str, **columns: str | list[str] | None) -> dict[str, Any]:
     """A command's options, as the keys of `data` in `params.yaml`."""
-    return {"columns": named(**columns), "date_format": date_format, "encoding": encoding}
+    given = {"columns": named(**columns), "date_format": date_format, "encoding": encoding != "utf-8-sig" and encoding}
+    return {name: value for name, value in given.items() if value}

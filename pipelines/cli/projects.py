@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from pipelines.cli.adding import Kind, Preset, Size
 from pipelines.cli.options import SOURCE, By, DateColumn, DateFormat, data_at
-from registry.cli.shell import Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, emit, say
-from registry.errors import InputError
+from registry.cli.shell import Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, emit
+from registry.errors import InputError, say
 
 Cap = Annotated[int | None, Option(help="The most rows that each period keeps of this split.", min=1)]
 
@@ -80,7 +80,10 @@ def split(
     max_validation: Cap = None,
     max_test: Cap = None,
     balance: Annotated[bool, Option("--balance", help="Within a cap, take the labels in turn.")] = False,
-    repeats: Annotated[Literal["drop", "keep"], Option(help="Of a repeated text, the later copies.")] = "drop",
+    repeats: Annotated[
+        Literal["drop", "keep", "correct"],
+        Option(help="The later copies of a text: with `correct`, only their label counts."),
+    ] = "drop",
     as_json: Json = False,
 ) -> None:
     """Split dated text by period, and into train, validation and test."""

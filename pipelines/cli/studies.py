@@ -10,9 +10,8 @@ from registry.cli.shell import (
     Where,
     emit,
     opened,
-    say,
 )
-from registry.errors import InputError
+from registry.errors import InputError, say
 from registry.values.display import table
 
 SCORES = "A table with train_period, eval_period, one metric and optionally cosine."

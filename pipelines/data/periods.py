@@ -27,12 +27,12 @@ def period_of(by: str, day: date, first_year: int = 0) -> Period:
     return Period.parse(names[length])
 
 
-def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
+def periods_by(by: str, dates: Sequence[Period], first_year: int = 0) -> list[Period]:
     """The periods of one length from the first date to the last, empty ones too."""
     first, last = min(dates).start, max(dates).start
-    periods = [period_of(by, first, first.year)]
+    periods = [period_of(by, first, first_year or first.year)]
     while periods[-1].end <= last:
-        periods.append(period_of(by, periods[-1].end, first.year))
+        periods.append(period_of(by, periods[-1].end, first_year or first.year))
         if len(periods) > MAX_PERIODS:
             raise InputError(f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones.")
     return periods

@@ -7,9 +7,16 @@ from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from registry.errors import InputError
+from registry.history import unseen
+from registry.rows.file_names import SPLITS
+from registry.rows.fingerprints import ROW, Fingerprints, answer_code
+from registry.rows.sampling import text_hash
 from registry.tasks.base import Row
 from registry.values.documents import digest
+from registry.weights.tensor import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +35,14 @@ class Sample:
 
 
 class Splits:
-    """A folder of splits by period, of which each is read once and up to a cap."""
+    """A folder of splits by period, of which each is read once and up to a cap.
 
-    def __init__(self, folder: Path, most: Mapping[str, int | None] | None = None) -> None:
-        self.folder, self.most = folder, most or {}
+    Texts whose hashes are among the `seen` ones are kept out of the validation and test splits.
+    """
+
+    def __init__(self, folder: Path, most: Mapping[str, int | None] | None = None, seen: Array | None = None) -> None:
+        self.folder, self.most, self.seen = folder, most or {}, seen
+        self.left_out = 0
         self._samples = cache(lambda period, split: Sample(self._read(period, split)))
 
     def has(self, period: str, split: str) -> bool:
@@ -45,11 +56,26 @@ class Splits:
             raise InputError(f"{period} has no {split} rows in {self.folder}. {remedy}.")
         return self._samples(period, split)
 
+    def rows(self, period: str, *splits: str) -> list[Row]:
+        """The rows of some of a period's splits, if it has any."""
+        return [row for split in splits for row in self._samples(period, split).rows]
+
+    def fingerprints(self, periods: Sequence[str]) -> Fingerprints:
+        """Those of all the rows of some periods."""
+        rows = [(row, split == "train") for split in SPLITS for period in periods for row in self._read(period, split)]
+        found = [
+            (text_hash(r["text"]), answer_code(r.get("label") or r.get("summary", "")), trained) for r, trained in rows
+        ]
+        return Fingerprints.of(np.array(found, ROW), [row["label"] for row, _ in rows if "label" in row])
+
     def _read(self, period: str, split: str) -> list[Row]:
         if not (path := self.folder / period / f"{split}.jsonl").is_file():
             return []
         with path.open("rb") as file:
-            return [json.loads(line) for line in islice(file, self.most.get(split))]
+            rows = [json.loads(line) for line in islice(file, self.most.get(split))]
+        fresh = rows if self.seen is None or split == "train" else unseen(rows, self.seen)
+        self.left_out += len(rows) - len(fresh)
+        return fresh
 
 
 class HalvedSplits(Splits):

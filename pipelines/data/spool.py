@@ -12,15 +12,21 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from registry.rows.file_names import SPLITS
+from registry.rows.fingerprints import answer_code
 from registry.rows.reader import DatedBatch, Reader
-from registry.tables.cells import same_label
+from registry.values.labels import same_label
 from registry.values.period import Period
 from registry.weights.tensor import Array
 
 MAX_LABELS = 1000
 UNASSIGNED = len(SPLITS)
 _ROW = np.dtype(
-    [("text", "u8"), ("offset", "u8"), *((n, "u4") for n in ("size", "rest", "date", "label")), ("split", "u1")]
+    [
+        ("text", "u8"),
+        ("offset", "u8"),
+        *((n, "u4") for n in ("size", "rest", "date", "label", "summary")),
+        ("split", "u1"),
+    ]
 )
 _PASS_BYTES = 4 << 20
 
@@ -42,8 +48,7 @@ class Spool:
                 bar.update(len(batch.dates))
         file.flush()
         self.rows: Array = np.frombuffer(packed, _ROW)
-        """For each: hashes of its `text` and of all the `rest`, its `date`, `label` and given `split`, and its place.
-        """
+        """For each: hashes of its `text`, `label`, `summary` and all the `rest`; its `date`, `split` and place."""
         self.dates: Sequence[Period] = reader.dates.periods()
         self._respelled = self._unite_labels()
 
@@ -71,8 +76,9 @@ class Spool:
         rows["offset"] = self._file.tell() + np.cumsum(rows["size"], dtype=np.uint64) - rows["size"]
         rows["split"] = SPLITS.index(batch.split) if batch.split else UNASSIGNED
         answers = fields.get("label") or [""] * len(rows)
-        codes = {answer: _code(answer) for answer in set(answers)}
+        codes = {answer: answer_code(answer) for answer in set(answers)}
         rows["label"] = [codes[answer] for answer in answers]
+        rows["summary"] = list(map(answer_code, fields["summary"])) if "summary" in fields else answer_code("")
         if "label" in fields and len(self._labels) <= MAX_LABELS:
             self.answers |= {code: answer for answer, code in codes.items() if answer}
             cleaner = self._reader.cleaner
@@ -90,7 +96,7 @@ class Spool:
         for label, _, _ in sorted(self.spelled, key=lambda key: (self.dates[key[2]], key[0])):
             alike[same_label(label)][label] = None
         for first, other in ((next(iter(labels)), other) for labels in alike.values() for other in list(labels)[1:]):
-            self.rows["label"][self.rows["label"] == _code(other)] = _code(first)
+            self.rows["label"][self.rows["label"] == answer_code(other)] = answer_code(first)
             self.spelled = Counter({key: count for key, count in self.spelled.items() if key[0] != other})
             respelled.append((f'"label": "{other}"'.encode(), f'"label": "{first}"'.encode()))
         return respelled
@@ -100,7 +106,3 @@ def _singly_spaced(texts: list[str]) -> list[str]:
     """Texts that differ only in their spacing are one text. The only space that can be printed is the plain one."""
     joined = "".join(texts)
     return texts if joined.isprintable() and "  " not in joined else [" ".join(text.split()) for text in texts]
-
-
-def _code(label: str) -> int:
-    return xxh3_64_intdigest(label.encode()) >> 32

@@ -54,7 +54,7 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
     for scope in scopes:
         cases = list(tqdm(cases_of(study, scope, trainer, budget), f"Backtesting ({scope})", leave=False))
         if not cases:
-            if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.parent:
+            if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.link:
                 warn(
                     "Gaps are not backtested: each later vector descends from the hidden one, and "
                     "cannot be trained again."
@@ -76,7 +76,7 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
 def incumbent(study: Study, scope: Scope) -> Option:
     """What stays unless another option is confirmed. Only vectors that build on each other are merged on trust."""
     halves = [term(version, 0.5) for version in study.vectors[-2:]]
-    if not study.vectors.newest.parent or not study.can_build(halves):
+    if not study.vectors.newest.link or not study.can_build(halves):
         return NEAREST
     return INTERPOLATE if scope == "gap" else RECENT
 

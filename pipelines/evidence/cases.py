@@ -88,11 +88,11 @@ def has_seen(version: Version, period: Period, others: Sequence[Version]) -> boo
     """Whether a vector, or one that it descends from, was trained on any of a period."""
     by_id = {vector: other for other in others for vector in other.ids}
     while not (version.span.start < period.end and period.start < version.span.end):
-        if not version.parent:
+        if not version.link:
             return False
-        if version.parent not in by_id:
+        if version.link not in by_id:
             return period.start < version.span.start  # An unknown ancestor may have seen anything earlier.
-        version = by_id.pop(version.parent)
+        version = by_id.pop(version.link)
     return True
 
 
@@ -121,7 +121,7 @@ def retrained(case: Case, trainer: Trainer) -> Version | None:
     earlier = [v for v in case.study.vectors if v.span.end <= case.hidden.span.start]
     if not all(version.period in trainer.task.periods for version in earlier):
         return None
-    if len(earlier) == 1 and not earlier[0].parent:
+    if len(earlier) == 1 and not earlier[0].link:
         return earlier[0]
     job = trainer.job(f"all before {case.hidden.period}", [version.period for version in earlier])
     return trainer.read(trainer.train(job)).versions[0]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import nnls
 
 from pipelines.data.samples import Sample
 from pipelines.project.recipes import RECIPES
@@ -87,6 +86,8 @@ class WeightFitter:
 
     def _geometry(self, texts: Sample, budget: int) -> Array:
         """The sum of the others, with no negative weight, that is closest to the period's own `lm` vector."""
+        from scipy.optimize import nnls
+
         assert self.own
         products = geometry.total(
             self.language.gram([*self.language.vectors, self.own]).values(), len(self.vectors) + 1

@@ -1,6 +1,7 @@
 """A registered series as a study, on a user's data."""
 
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 from pipelines.data.samples import HalvedSplits, Splits
@@ -8,6 +9,7 @@ from pipelines.data.split import split
 from pipelines.project.bases import ORIGIN, settled
 from pipelines.project.layout import Project
 from pipelines.project.params import Task
+from pipelines.project.record import recorded_keys, settling_version
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer
 from pipelines.scoring.study import Study
@@ -16,9 +18,9 @@ from registry.backend import Backend
 from registry.errors import InputError, some, warn
 from registry.files import cache_folder, write_json
 from registry.planning.query import Query
+from registry.rows.file_names import SPLITS
 from registry.rows.settings import MaxRows
 from registry.rows.sources import Source
-from registry.tables.cells import label_words
 from registry.tasks.model import spec_of
 from registry.values.version import Series
 from registry.weights.ingest.checkpoint import config_of
@@ -28,15 +30,15 @@ from registry.weights.merge.export import write_base
 
 def registered(backend: Backend, query: Query, project: Project | None = None) -> SeriesScorer:
     """The series that a query means, with the settings that training recorded, or else that a project has for it."""
-    choices = backend.planner().choices(query)
-    entry = project and entry_of(project, choices.vectors[0].series)
-    task = project.task(entry) if project and entry else None  # Vectors of the first release record no settings.
-    if recorded := choices.vectors.newest.origin.settings:
-        task = Task.model_validate(recorded | {"periods": [version.period for version in choices.vectors]})
+    planner = backend.planner()
+    vectors, lm = (choices := planner.choices(query)).vectors, choices.lm
+    entry, spec = project and entry_of(project, vectors[0].series), spec_of(backend.objects.open(vectors.newest.vector))
+    task = project.task(entry) if project and entry else None  # Vectors of the first release record fewer settings.
+    if (settling := settling_version(vectors)).origin.settings:
+        task = Task.model_validate(recorded_keys(settling, spec) | {"periods": [version.period for version in vectors]})
     scorer = Scorer(Drafts(backend.objects), project.scores if project and entry else cache_folder() / "scores")
-    return SeriesScorer(
-        choices.vectors, choices.lm, spec_of(backend.objects.open(choices.vectors.newest.vector)), scorer, task
-    )
+    changes, history = planner.labels(vectors[0].series), backend.history(planner.index)
+    return SeriesScorer(vectors, lm, spec, scorer, task, changes=changes, history=history)
 
 
 def entry_of(project: Project, series: Series) -> str | None:
@@ -54,7 +56,11 @@ def with_splits(study: SeriesScorer, splits: Splits) -> Study:
     periods = [v.span for v in study.vectors if splits.has(v.period, "test") and splits.has(v.period, "validation")]
     if without := [v.period for v in study.vectors if v.span not in periods]:
         warn(f"There is no data for {some(without)}, so these are not hidden.")
-    return Study(study.vectors, study.lm, study.spec, study.scorer, study.task, splits, periods)
+    if splits.left_out:
+        warn(f"Left out {splits.left_out} validation and test rows, which a vector was trained on.")
+    return Study(
+        **{field.name: getattr(study, field.name) for field in fields(SeriesScorer)}, splits=splits, periods=periods
+    )
 
 
 def with_data(study: SeriesScorer, source: Source, folder: Path, most: int) -> Study:
@@ -70,10 +76,11 @@ def with_data(study: SeriesScorer, source: Source, folder: Path, most: int) -> S
         max_rows=MaxRows(train=caps.train, **held_out), balance=bool(study.task and study.task.data.balance)
     )
     capped = capped.but(repeats=study.task.data.repeats) if study.task else capped
-    reader = study.kind.reader(capped, labels_of(study))
+    reader = study.reader(capped)
     summary = split(reader, [version.span for version in study.vectors], folder, thin=False)
     return with_splits(
-        study, Splits(folder) if trained_here or summary.given_splits else HalvedSplits(folder, held_out)
+        study,
+        Splits(folder, seen=study.seen) if trained_here or summary.given_splits else HalvedSplits(folder, held_out),
     )
 
 
@@ -87,9 +94,11 @@ def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:
     write_json(folder / ORIGIN, study.task.base.model_dump())
     trainable = tuple(version.period for version in study.vectors if study.splits.has(version.period, "train"))
     task = settled(study.task, config_of(str(folder))).model_copy(update={"periods": trainable})
-    return Trainer(task, study.spec, folder, study.splits.folder, scratch, drafts)
-
-
-def labels_of(study: SeriesScorer) -> dict[str, str]:
-    """The word for each label that the data may have."""
-    return label_words(study.spec.labels, study.task.label_map if study.task else {})
+    found = [
+        x
+        for period in trainable
+        for row in study.splits.rows(period, *SPLITS)
+        for x in study.kind.cleaner.labels_in(row.get("label", ""))
+    ]
+    spec = study.spec.model_copy(update={"labels": tuple(study.changes.present([*study.spec.labels, *found]))})
+    return Trainer(task, spec, folder, study.splits.folder, scratch, drafts, changes=study.changes)

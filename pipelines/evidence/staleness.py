@@ -1,189 +1,189 @@
-"""Estimate from raw text whether a model has gone stale.
-
-A classifier's estimated accuracy is its accuracy on its own period, plus the change in its mean calibrated confidence.
-"""
+"""Estimate from raw text whether the served model has gone stale."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from pipelines.data.periods import length_of, period_of
+from pipelines.data.periods import period_of
 from pipelines.data.samples import Sample
-from pipelines.evidence.inputs import labels_of
+from pipelines.evidence.check_result import NOTABLE_DROP, Check, CheckedPeriod
+from pipelines.evidence.estimates import estimated_accuracy, is_fair_sample, prediction_powered
 from pipelines.evidence.results import CHOSEN, OWN, BacktestDetails
-from pipelines.scoring.profile import profile_of, text_distance
-from pipelines.scoring.series import SeriesScorer, alone
-from registry.backend import Backend
+from pipelines.evidence.to_label import rows_with, worth_labelling
+from pipelines.scoring.profile import answers_of, profile_of, text_distance, word_key, words_in
+from pipelines.scoring.series import SeriesScorer
 from registry.errors import InputError, some, warn
+from registry.history import unseen
+from registry.planning.planner import Planner
 from registry.planning.query import Query
+from registry.rows.fingerprints import is_held_out
 from registry.rows.reader import Reader
 from registry.rows.sampling import all_rows, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import Result
+from registry.tasks.labelled import Labelled, correct, tally
+from registry.tasks.reference import confidence
 from registry.values.evidence import Evidence
 from registry.values.lineage import Profile
 from registry.values.period import Period
+from registry.values.plan import Plan
+from registry.weights.tensor import Array
 
-LEAST_ROWS = 20
-NOTABLE_DROP = 3.0
-"""In points of accuracy, or percent of perplexity. The advice changes here, unless a limit is given."""
+LEAST_ROWS, _LEAST_LABELLED = 20, 10
 NOTABLE_MOVE = 0.2
-_BLIND_SPOT = (
-    "This reads no labels, so it cannot see a change in what they mean. Score some labelled rows now and then."
-)
 
 
-@dataclass(frozen=True)
-class CheckedPeriod:
-    """How one period's text compares with the model's own."""
+@dataclass
+class Checker:
+    """Compares new text with what training recorded, or with the rows of `reference`."""
 
-    period: str
-    rows: int
-    model: str
-    """The period of the vector that was checked, or the formula of the plan."""
-    text_moved: float
-    """The distance between the mean texts.
+    planner: Planner
+    query: Query
+    study: SeriesScorer
+    max_drop: float | None = None
+    most: int = 1000
+    reference: Source | None = None
 
-    It is 0 for the same text, and 1 if they lie as far apart as single texts do.
-    """
-    labels_moved: float | None
-    """The share of answers, in percent, that would have to change to restore the labels' shares."""
-    shares: dict[str, float]
-    reference: float | None
-    """The model's score on its own period."""
-    estimate: Estimate | None
-    drop: float | None
-    """Points of accuracy lost, or percent of perplexity gained."""
-    advice: str
-
-
-@dataclass(frozen=True, repr=False)
-class Check(Result):
-    """For each period of some raw text: how far it has moved, the estimated score, and what to do."""
-
-    task: str
-    metric: str | None
-    """`accuracy`, which is estimated; `perplexity`, which is measured; or None, for summaries."""
-    periods: Sequence[CheckedPeriod]
-    max_drop: float | None
-    labels_bought: str | None
-    """What a period's own labels gained in the backtest, if there is one."""
-
-    @property
-    def stale(self) -> bool:
-        """Whether any period's drop is over `max_drop`, or over 3 if none was given."""
-        limit = NOTABLE_DROP if self.max_drop is None else self.max_drop
-        return any(reading.drop is not None and reading.drop > limit for reading in self.periods)
-
-    def to_dict(self) -> dict[str, Any]:
-        periods = [asdict(r) | {"estimate": r.estimate and r.estimate._asdict()} for r in self.periods]
-        return asdict(self) | {"periods": periods, "stale": self.stale}
-
-    def records(self) -> list[dict[str, Any]]:
-        return [
-            {name: value for name, value in asdict(reading).items() if name != "shares"}
-            | dict(zip(("estimate", "low", "high"), reading.estimate or [None] * 3, strict=True))
-            for reading in self.periods
-        ]
-
-    def shown(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "period": r.period,
-                "rows": r.rows,
-                "model": r.model,
-                "text moved": f"{r.text_moved:.2f}",
-                "labels moved": None if r.labels_moved is None else f"{r.labels_moved:.0f}%",
-                f"{self.metric or 'score'} then": None if r.reference is None else decimals(r.reference),
-                "estimated now": r.estimate,
-                "what to do": r.advice,
-            }
-            for r in self.periods
-        ]
-
-    def notes(self) -> list[str]:
-        return list(filter(None, [self.labels_bought, _BLIND_SPOT if self.metric == "accuracy" else None]))
-
-
-def check(
-    backend: Backend, query: Query, study: SeriesScorer, source: Source, reference: Source | None, by: str | None,
-    max_drop: float | None, most: int,
-) -> Check:  # fmt: skip
-    """Compare each period of the text with what training recorded, or with the rows of `reference`."""
-    metric = study.kind.checked_by
-    if max_drop is not None and not (metric and max_drop >= 0):
-        raise InputError(
-            "--max-drop takes 0 or more, for a classifier or a language model. A summary's score cannot be estimated."
-        )
-    planner, readings = backend.planner(), []
-    known = reference and _reference_rows(study, reference, most)
-    for period, rows in tqdm(
-        _by_period(source, by or length_of(study.vectors.newest.span), most).items(), "Checking", leave=False
-    ):
-        plan = planner.plan(replace(query, period=period))
-        if known:
-            terms, model = plan.terms, plan.formula.removeprefix("base + ")
-            before, then = profile_of(study, terms, [Sample(known)]), None
-        else:
-            # What training recorded is of one vector, so the plan's largest stands for it.
-            largest = max((term for term in plan.terms if term.task == plan.task), key=lambda term: term.weight)
-            version = next(version for version in study.vectors if version.period == largest.period)
-            if not version.origin.profile:
-                raise InputError(
-                    f"The vector for {version.period} has no record of its own period's text. Give some rows of that "
-                    f"time{', with their labels,' * (metric == 'accuracy')} with --reference."
-                )
-            terms, model = tuple(alone(version)), version.period
-            before, then = version.origin.profile, version.score
-        after = profile_of(study, terms, [Sample(rows)], before.temperature)
-        estimate = drop = None
-        if metric == "accuracy":
-            then, estimate = before.accuracy, estimated_accuracy(before, after)
-            drop = (then or 0) - estimate.value
-        elif metric == "perplexity":
-            then = study.scores([(terms, Sample(known))])[0] if known else then
-            estimate = Estimate.of(study.draws([(terms, Sample(rows))])[0])
-            drop = 100 * (estimate.value / then - 1) if then else None
-        moved = text_distance(before, after)
-        shift = (
-            sum(abs(after.shares[name] - share) for name, share in before.shares.items()) / 2 if before.shares else None
-        )
-        advice = _advice(period, drop, moved, NOTABLE_DROP if max_drop is None else max_drop, metric)
-        readings.append(
-            CheckedPeriod(
-                period.name,
-                len(rows),
-                model,
-                moved,
-                shift,
-                after.shares,
-                then if metric else None,
-                estimate,
-                drop,
-                advice,
+    def check(self, texts: Mapping[Period, Sequence[Row]]) -> Check:
+        """Each period's rows, of which some may have labels."""
+        metric, series = self.study.kind.checked_by, self.study.vectors[0].series
+        if self.max_drop is not None and not (metric and self.max_drop >= 0):
+            raise InputError(
+                "--max-drop takes 0 or more, for a classifier or a language model. "
+                "A summary's score cannot be estimated."
             )
+        known = self.reference and Sample(_reference_rows(self.study, self.reference, self.most))
+        readings = [self._reading(p, rows, known) for p, rows in tqdm(texts.items(), "Checking", leave=False, delay=1)]
+        evidence = [*self.planner.evidence(series), *self.planner.evidence(series, lapsed=True)]
+        return Check(series.task, metric, readings, self.max_drop, labels_bought(evidence))
+
+    def to_label(self, source: Source, texts: Mapping[Period, Sequence[Row]], count: int) -> list[dict[str, object]]:
+        """The source's rows whose labels would teach most."""
+        study, raw, sure = self.study, list[str](), list[float]()
+        if not isinstance(study.kind, Labelled):
+            raise InputError("Only a classifier has rows to label. Leave out --to-label.")
+        for period, rows in texts.items():
+            if fresh := sampled(
+                unseen([row for row in rows if "label" not in row], study.seen), max(self.most, 4 * count)
+            ):
+                raw += [row["text"] for row in fresh]
+                sure += confidence(study.kind, study.logits(self._plan(period).terms, Sample(fresh))).tolist()
+        order = np.random.default_rng(0).permutation(len(raw))
+        return rows_with(source, worth_labelling([raw[number] for number in order], np.array(sure)[order], count))
+
+    def _plan(self, period: Period) -> Plan:
+        return self.planner.plan(replace(self.query, period=period))
+
+    def _reading(self, period: Period, rows: Sequence[Row], known: Sample | None) -> CheckedPeriod:
+        study, plan, metric = self.study, self._plan(period), self.study.kind.checked_by
+        fresh = unseen(rows, study.seen)
+        sample = Sample(sampled(fresh if len(fresh) >= LEAST_ROWS else rows, self.most)).texts()
+        before, then = self._before(plan, known)
+        after = profile_of(study, plan.terms, [sample], before.temperature)
+        estimate, drop, labelled = None, None, 0
+        if metric == "accuracy":
+            estimate, labelled = self._accuracy(plan, before, after, sample, [row for row in fresh if "label" in row])
+            then, drop = before.accuracy, (before.accuracy or 0) - estimate.value
+        elif metric == "perplexity":
+            estimate = Estimate.of(study.draws([(plan.terms, sample)])[0])
+            drop = 100 * (estimate.value / then - 1) if then else None
+        moved, shares = text_distance(before, after), {x: before.shares.get(x, 0) for x in after.shares}
+        return CheckedPeriod(
+            period=period.name,
+            rows=len(sample.rows),
+            model=plan.terms[0].period if len(plan.terms) == 1 else plan.formula.removeprefix("base + "),
+            text_moved=moved,
+            labels_moved=sum(abs(after.shares[x] - share) for x, share in shares.items()) / 2 if shares else None,
+            shares=after.shares,
+            reference=then if metric else None,
+            estimate=estimate,
+            drop=drop,
+            advice=_advice(period, drop, moved, NOTABLE_DROP if self.max_drop is None else self.max_drop, metric),
+            labelled=labelled,
+            moved_labels=_moved(shares, before.rows, after.shares, after.rows, 3),
+            moved_words=self._moved_words(plan, sample, known),
         )
-    evidence = [*planner.evidence(study.vectors[0].series), *planner.evidence(study.vectors[0].series, lapsed=True)]
-    return Check(study.vectors[0].task, metric, readings, max_drop, labels_bought(evidence))
+
+    def _before(self, plan: Plan, known: Sample | None) -> tuple[Profile, float | None]:
+        """The model on text of its own time, and a language model's perplexity there."""
+        study, kind = self.study, self.study.kind
+        if known:
+            then = study.scores([(plan.terms, known)])[0] if kind.checked_by == "perplexity" else None
+            return profile_of(study, plan.terms, [known]), then
+        versions = study.history.versions(plan)
+        past = [v for v in study.history.index.ancestry(versions[:1]) if v.origin.profile]
+        version = next((v for v in past if not v.origin.amended), past[0] if past else None)
+        if not (version and (profile := version.origin.profile)):
+            raise InputError(
+                f"The vector for {versions[0].period} has no record of its own period's text. Give some rows of that "
+                f"time{', with their labels,' * (kind.checked_by == 'accuracy')} with --reference."
+            )
+        labels = study.labels(plan.terms)
+        if not (isinstance(kind, Labelled) and (held_out := study.history.held_out(plan, labels))):
+            return profile, version.score
+        fields = answers_of(kind, labels, held_out.logits, held_out.truth)
+        if len(held_out.unlabelled):  # The rows that got labels may have been picked for being hard.
+            fair = answers_of(kind, labels, held_out.unlabelled, None, fields["temperature"])
+            fields = fair | {
+                "accuracy": min(max(fields["accuracy"] + fair["confidence"] - fields["confidence"], 0), 100)
+            }
+        return profile.model_copy(update=fields), None
+
+    def _accuracy(
+        self, plan: Plan, before: Profile, after: Profile, raw: Sample, rows: Sequence[Row]
+    ) -> tuple[Estimate, int]:
+        """The estimate, and the number of labelled rows that went into it."""
+        study, kind, blind = self.study, self.study.kind, estimated_accuracy(before, after)
+        assert isinstance(kind, Labelled)
+        if len(rows := sampled(rows, self.most)) < _LEAST_LABELLED:
+            return blind, 0
+        own, texts = study.logits(plan.terms, Sample(rows).texts()), {row["text"] for row in rows}
+        others = study.logits(plan.terms, raw)[[row["text"] not in texts for row in raw.rows]]
+        right = correct(tally(kind.truth(study.labels(plan.terms), rows), kind.chosen(own))).astype(float)
+        sure = confidence(kind, np.concatenate([own, others]) / before.temperature)
+        for places in (np.arange(len(rows)), np.flatnonzero([is_held_out(row["text"]) for row in rows])):
+            pool: Array = np.concatenate([sure[places], sure[len(rows) :]])
+            if len(places) >= _LEAST_LABELLED and is_fair_sample(pool, np.arange(len(places))):
+                found = prediction_powered(pool, np.arange(len(places)), right[places])
+                if blind.low <= found.value <= blind.high and blind.high - blind.low < found.high - found.low:
+                    found = found._replace(low=max(found.low, blind.low), high=min(found.high, blind.high))
+                return found, len(places)
+        warn("The labelled rows are easier or harder than the others, so the estimate does without them.")
+        return blind, 0
+
+    def _moved_words(self, plan: Plan, sample: Sample, known: Sample | None) -> dict[str, float]:
+        """Only a word of the new text can be named, since the registry knows the old ones by their hashes."""
+        history = self.study.history
+        now = Counter(word for row in sample.rows for word in words_in(row["text"]))
+        if known:
+            old = Counter(word_key(word) for row in known.rows for word in words_in(row["text"]))
+            counts, texts = dict(old), len(known.rows)
+        else:
+            references = filter(None, map(history.reference, history.index.ancestry(history.versions(plan)[:1])))
+            if not (reference := next((each for each in references if each.texts >= LEAST_ROWS), None)):
+                return {}
+            counts, texts = reference.words, reference.texts
+        before = {word: 100 * counts.get(word_key(word), 1) / texts for word in now}
+        return _moved(before, texts, {word: 100 * n / len(sample.rows) for word, n in now.items()}, len(sample.rows), 4)
 
 
-def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
-    """The range is the sampling error of both samples, widened by what confidence may misjudge.
+def _moved(
+    before: Mapping[str, float], earlier: int, after: Mapping[str, float], later: int, errors: float
+) -> dict[str, float]:
+    """The ten percentages that changed most, of those that did by so many standard errors."""
 
-    It allows for half of the change, and for twice the fall: a model can stay sure of answers that have become wrong.
-    """
-    assert before.accuracy is not None
-    change, right = after.confidence - before.confidence, min(max(before.accuracy, 5), 95)
-    noise = 1.96 * math.sqrt(right * (100 - right) * (1 / before.rows + 1 / after.rows))
-    changes = (change, min(change / 2, 2 * change) - noise, change + abs(change) / 2 + noise)
-    return Estimate(*(min(max(before.accuracy + each, 0), 100) for each in changes))
+    def surprise(name: str) -> float:
+        mean = (before[name] * earlier + after[name] * later) / (earlier + later)
+        return abs(after[name] - before[name]) / math.sqrt((mean * (100 - mean) + 1) * (1 / earlier + 1 / later))
+
+    clear = sorted((name for name in after if surprise(name) > errors), key=surprise, reverse=True)
+    return {name: after[name] - before[name] for name in clear[:10]}
 
 
 def labels_bought(evidence: Sequence[Evidence]) -> str | None:
@@ -206,25 +206,26 @@ def _advice(period: Period, drop: float | None, moved: float, limit: float, metr
     return "Nothing."
 
 
-def _by_period(source: Source, by: str, most: int) -> dict[Period, list[Row]]:
-    """Up to `most` distinct texts of each period, at random. Rows of a table without dates are today's."""
-    dated, found = rows_by_date(Reader(source), Period.parse(date.today())), defaultdict[Period, list[Row]](list)
+def texts_by_period(study: SeriesScorer, source: Source, by: str) -> dict[Period, list[Row]]:
+    """The distinct texts of each period, with the labels that they have. Rows of a table without dates are today's."""
+    reader = study.reader(source, optional=True) if study.spec.labels else Reader(source)
+    dated, found = rows_by_date(reader, Period.parse(date.today())), defaultdict[Period, list[Row]](list)
     for day, rows in dated.items():
-        period = period_of(by, day.start, next(iter(dated)).start.year)
+        period = period_of(by, day.start, study.vectors[0].span.start.year)
         found[period if period.contains(day) else day] += rows
-    grouped = {period: sampled(rows, max(most, LEAST_ROWS)) for period, rows in found.items()}
+    grouped = {period: sampled(sorted(rows, key=lambda row: "label" in row)) for period, rows in found.items()}
     if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
         if len(thin) == len(grouped):
             raise InputError(
-                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, or choose "
-                f"longer periods with --by."
+                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, "
+                f"or choose longer periods with --by."
             )
         warn(f"Left out, with under {LEAST_ROWS} texts: {some(thin, 12)}.")
-    return {p: grouped[p][:most] for p in sorted(grouped) if p not in thin}
+    return {period: grouped[period] for period in sorted(grouped) if period not in thin}
 
 
 def _reference_rows(study: SeriesScorer, source: Source, most: int) -> list[Row]:
-    rows = sampled(all_rows(study.kind.reader(source, labels_of(study)) if study.spec.labels else Reader(source)), most)
+    rows = sampled(all_rows(study.reader(source) if study.spec.labels else Reader(source)), most)
     if len(rows) < LEAST_ROWS:
         raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_ROWS}.")
     return list(rows)

@@ -9,17 +9,18 @@ import numpy as np
 from pipelines.data.samples import Sample
 from pipelines.evidence.backtest import measured
 from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
-from pipelines.evidence.inputs import labels_of
 from pipelines.evidence.results import BacktestDetails, Tuning, TuningDetails
 from pipelines.scoring.search import SCALES, SHIFTS, best, search
 from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.tracking import record_evidence
 from registry.backend import Backend
 from registry.errors import InputError, warn
+from registry.history import unseen
 from registry.planning import rules
 from registry.planning.choices import Choices
 from registry.planning.query import Query
 from registry.rows.sampling import rows_by_date, sampled
+from registry.rows.settings import Columns
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
@@ -88,13 +89,16 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
 def _rows_of(study: SeriesScorer, period: Period, source: Source, most: int) -> Sequence[Row]:
     """A sample of a period's rows. If any has its answer, only those that do."""
     answer = study.kind.answer
-    named = answer is not None and getattr(source.data.columns, answer) != answer
-    found = rows_by_date(study.kind.reader(source, labels_of(study), optional=not named), period)
+    usual = study.task.data.columns if study.task else Columns()
+    named = answer is not None and getattr(source.data.columns, answer) not in (answer, getattr(usual, answer))
+    found = rows_by_date(study.reader(source, optional=not named and bool(answer)), period)
     rows = [row for date, rows in found.items() if period.contains(date) for row in rows]
     usable = [row for row in rows if answer in row] or rows
     if dropped := sum(map(len, found.values())) - len(usable):
         warn(f"Dropped {dropped} rows with a date outside {period}, or no {answer or 'text'}.")
-    return sampled(usable, most)
+    if len(fresh := unseen(usable, study.seen)) < len(usable):
+        warn(f"Left out {len(usable) - len(fresh)} rows, which a vector was trained on.")
+    return sampled(fresh, most)
 
 
 def _by_labels(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Fit:

@@ -60,7 +60,8 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
     if not is_encoder(config):
         return task
     defaults = {"lora": {"dropout": 0}, "batch_size": 16, "accumulation": 1, "dropout": False, "balance": True}
-    defaults |= _pace(int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora")
+    width, lora = int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora"
+    defaults |= (_first_pace if task.training.edition == 1 else _pace)(width, lora)
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
     return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
 
@@ -77,6 +78,13 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
 
 
 def _pace(width: int, lora: bool) -> dict[str, Any]:
+    """What the second edition changes. The rates are those that suit MiniLM, shrunk for a wider encoder."""
+    rate = min(1, 384 / width)
+    rates = {"learning_rate": rate * (2e-3 if lora else 1.5e-4), "head_learning_rate": rate * 5e-3}
+    return {"epochs": 2, "balance": 0.8, "lora": {"rank": 16, "dropout": 0}, **rates}
+
+
+def _first_pace(width: int, lora: bool) -> dict[str, Any]:
     """Epochs and learning rates. Under the fast head that suits MiniLM, a wider encoder gives every text one answer."""
     if width <= 384:
         return {"epochs": 2, "learning_rate": 3e-3 if lora else 1e-4, "head_learning_rate": 1e-2}

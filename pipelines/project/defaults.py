@@ -12,6 +12,8 @@ from registry.values.names import DEFAULT_DOMAIN, LM, key
 from registry.values.period import Period
 
 MAX_ROWS = {"train": 2000, "validation": 200, "test": 400}
+ENCODER_MAX_ROWS = {"train": None, "validation": 1000, "test": 1000}
+"""An encoder is quick enough to train on every row."""
 
 
 def chosen_kind(keys: Mapping[str, Any], source: Source | None) -> Kind:
@@ -32,8 +34,8 @@ def default_keys(task_kind: Kind, encoder: bool) -> dict[str, Any]:
         "input_tokens": 128,
         "target_tokens": 64,
         "promote": "baseline",
-        "data": {"max_rows": dict(MAX_ROWS)},
-        "training": {"start": "previous", "method": "lora", **steps},
+        "data": {"max_rows": dict(MAX_ROWS if not encoder else ENCODER_MAX_ROWS), "repeats": "correct"},
+        "training": {"start": "previous", "method": "lora", "edition": 2, **steps},
         **task_kind.defaults,
     }
 

@@ -97,7 +97,9 @@ def _task_stages(project: Project, entry: str, typed: dict[str, Any]) -> dict[st
         stages[f"train-{entry}"] = _stage(f"train {entry}", everything, [{vectors.as_posix(): {"persist": True}}])
     else:
         own_split = splits / "${item}/train.jsonl"
-        stages[f"train-{entry}"] = for_each("periods", "train", [*training, own_split], vectors / "${item}")
+        # From the second edition, a head has only its own period's labels.
+        deps = [*training[: 2 if task.training.edition > 1 else 3], own_split]
+        stages[f"train-{entry}"] = for_each("periods", "train", deps, vectors / "${item}")
         if "variants" in typed:
             stages[f"variant-{entry}"] = for_each("variants", "train", everything, vectors / "${item}")
     scores = [results / "scores.csv", results / "metrics.json"]

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from registry.errors import InputError, some
+from registry.rows.inherited import READING
 from registry.rows.settings import Data, Section, explained
 from registry.tasks import kind, kind_name
 from registry.tasks.labelled import Labelled
@@ -104,8 +105,10 @@ class Training(Section):
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 300
     start: Literal["base", "previous"] = "base"
     head_learning_rate: PositiveFloat | None = None
-    balance: bool | None = None
+    balance: bool | Annotated[float, Field(ge=0, le=1)] | None = None
     replay: Annotated[float, Field(ge=0, le=10)] | None = None
+    edition: Literal[1, 2] = Field(default=1, exclude_if=lambda value: value == 1)
+    """Which recipe fills in what is left out. A series keeps the one that it began with."""
     gradient_checkpointing: bool = Field(default=False, exclude_if=lambda value: not value)
     processes: PositiveInt = Field(default=1, exclude_if=lambda value: value == 1)
     shard: bool = Field(default=False, exclude_if=lambda value: not value)
@@ -212,11 +215,11 @@ class Task(Section, TaskSpec):
         return TaskSpec.model_validate(self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
 
     def recorded(self) -> dict[str, Any]:
-        """What a version's lineage keeps, so that a backtest can train as the version was trained."""
-        fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation"}
-        return self.model_dump(
-            mode="json", include={**dict.fromkeys(fields, True), "data": {"max_rows", "balance", "repeats"}}
-        )
+        """What a version's lineage keeps, so that later calls and backtests train as the version was trained."""
+        fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation", "promote", "label_case"}
+        fields |= {"prompt", "input_tokens", "target_tokens"}
+        data = {"max_rows", "balance", "repeats", *READING}
+        return self.model_dump(mode="json", include={**dict.fromkeys(fields, True), "data": data})
 
 
 class _Shared(Section):

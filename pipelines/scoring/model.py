@@ -6,6 +6,7 @@ from registry.resolved import Resolved, laid_out
 from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
+from registry.weights.merge.heads import output_tensors
 from registry.weights.reader import Objects
 
 
@@ -19,10 +20,11 @@ class LiveModel:
 
     def become(self, plan: Plan, objects: Objects, spec: TaskSpec | None = None) -> TaskModel:
         """Switch to a plan. It loads anew only if it cannot hold the plan, as for more tokens."""
-        found = Resolved(plan, objects, tuple, self._device, self._dtype)
+        found = Resolved(plan, objects, device=self._device, dtype=self._dtype)
         merge = laid_out(found)
-        layout = {name: (tensor.dtype, tensor.shape) for name, tensor in merge.tensors.items()}
-        architecture = (layout, merge.lead.manifest.settings)
+        outputs = output_tensors(merge.lead.manifest)  # A head is resized in place.
+        layout = {name: (t.dtype, t.shape[name in outputs :]) for name, t in merge.tensors.items()}
+        architecture = (layout, merge.lead.manifest.settings | {"id2label": None})
         if self._model[0] != architecture:
             self._model = (None, None)
             self._model = (architecture, found.model.requires_grad_(False))

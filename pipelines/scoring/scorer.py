@@ -15,7 +15,7 @@ from pipelines.project.recipes import RECIPES
 from pipelines.scoring.model import LiveModel
 from registry.files import new_file
 from registry.tasks.labelled import Labelled
-from registry.tasks.model import TaskModel, inferring
+from registry.tasks.model import TaskModel
 from registry.values.documents import digest
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
@@ -36,12 +36,14 @@ class Trial(NamedTuple):
     def model_key(self) -> str:
         """Equal for plans that give the same weights."""
         terms = [(t.vector, t.weight, t.only, t.task == self.plan.task) for t in self.plan.terms if t.weight]
-        return digest([self.plan.base, sorted(map(digest, terms))])
+        labels = [self.plan.labels.model_dump()] if self.plan.labels else []
+        return digest([self.plan.base, sorted(map(digest, terms)), *labels])
 
     @property
     def key(self) -> str:
         """Equal for trials that give the same counts."""
-        return digest([self.model_key, self.spec.model_dump(), self.sample.id, self.precision, RECIPES["score"]])
+        task = self.spec.model_dump(exclude={"labels"})  # The vectors have their own, whatever the series gains later.
+        return digest([self.model_key, task, self.sample.id, self.precision, RECIPES["score"]])
 
 
 class Scorer:
@@ -64,8 +66,8 @@ class Scorer:
         if not (self._path(trial).exists() and "logits" in load_file(self._path(trial))):
             model, rows = self.model(trial.plan, trial.precision, trial.spec), trial.sample.rows
             assert isinstance(model.kind, Labelled)
-            with inferring(), _autocast(trial.precision):
-                logits = model.kind.logits(model, [row["text"] for row in rows])
+            with _autocast(trial.precision):
+                logits = model.logits([row["text"] for row in rows])
             self._keep(
                 trial,
                 model.kind.measured(model.spec.labels, rows, logits) if "label" in rows[0] else {"logits": logits},

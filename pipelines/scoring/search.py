@@ -6,7 +6,6 @@ Ranks, because a few settings ruin the model, and their scores would drown the s
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import norm, rankdata
 
 from registry.weights.tensor import Array
 
@@ -36,6 +35,8 @@ def best(tried: dict[int, float]) -> int:
 
 
 def _expected_improvement(points: Array, seen: list[int], gains: list[float]) -> Array:
+    from scipy.stats import norm, rankdata
+
     targets = norm.ppf((rankdata(gains) - 0.5) / len(gains))
     reach = np.sqrt(5) * np.linalg.norm(points[:, None] - points[seen], axis=-1) / _LENGTH_SCALE
     kernel = (1 + reach + reach**2 / 3) * np.exp(-reach)  # Matérn 5/2

@@ -1,21 +1,30 @@
 """A series, and the means to score any sum of its vectors on any rows."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from pipelines.data.samples import Sample
 from pipelines.project.params import Evaluation, Precision, Task
 from pipelines.scoring.scorer import Scorer, Trial
 from registry.errors import WeightsError
+from registry.history import History
 from registry.planning.rules import term
-from registry.resolved import merge_of
+from registry.resolved import merge_of, task_in
+from registry.rows.inherited import inherited_source
+from registry.rows.reader import Reader
+from registry.rows.sources import Source
+from registry.tables.memory import Table
 from registry.tasks import kind
 from registry.tasks.base import Kind, Metric
 from registry.tasks.bootstrap import Draws, resampled, score
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.tasks.score import Score, score_of
+from registry.values.labels import LabelMap
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan, Term
 from registry.values.timeline import Timeline
@@ -37,6 +46,9 @@ class SeriesScorer:
     scorer: Scorer
     task: Task | None
     """How it was trained. That of imported vectors is not known."""
+    changes: LabelMap = field(default_factory=LabelMap, kw_only=True)
+    """What has become of its labels."""
+    history: History = field(default_factory=History, kw_only=True)
 
     @property
     def kind(self) -> Kind:
@@ -66,7 +78,26 @@ class SeriesScorer:
         """A plan of this series with these terms."""
         first = self.vectors[0]
         names = first.model_dump(include={"domain", "task", "period", "base"})
-        return Plan(**names, method="fitted", terms=tuple(terms))
+        return Plan(**names, method="fitted", terms=tuple(terms)).relabelled(self.changes)
+
+    def labels(self, terms: Terms) -> tuple[str, ...]:
+        """Those that these terms' model answers with."""
+        return task_in(merge_of(self.plan(terms), self.scorer.objects, fetch=False)).labels if self.spec.labels else ()
+
+    def source(self, table: Table, data: Mapping[str, Any] | None) -> Source:
+        """A user's table, which is read as the series' earlier ones were."""
+        recorded = self.task.data.model_dump() if self.task else {}
+        return inherited_source(table, data, recorded)._replace(changes=self.changes)
+
+    def reader(self, source: Source, optional: bool = False) -> Reader:
+        """A reader of rows with their answers. With `optional`, a row without one is kept."""
+        listed = self.task.label_map if self.task else {}
+        return self.kind.reader(source, listed and {word: word for word in listed.values()} | listed, optional)
+
+    @cached_property
+    def seen(self) -> Array:
+        """The hashes of the texts that any of its vectors, or of their ancestors, was trained on."""
+        return self.history.seen(self.vectors)
 
     def model(self, terms: Terms) -> TaskModel:
         """The loaded model, switched to these terms."""
@@ -88,6 +119,13 @@ class SeriesScorer:
         """For each model and sample, the counts of each row."""
         return self.scorer.counts([Trial(self.plan(terms), self.spec, rows, self.precision) for terms, rows in pairs])
 
+    def pooled(self, terms: Terms, samples: Sequence[Sample]) -> Array:
+        """One model's counts for several samples together, each of which is run only once."""
+        if not isinstance(self.kind, Labelled):
+            return np.concatenate(self.counts((terms, sample) for sample in samples))
+        logits = np.concatenate([self.logits(terms, sample) for sample in samples])
+        return self.kind.measured(self.labels(terms), [row for s in samples for row in s.rows], logits)["counts"]
+
     def scores(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[float]:
         """The score of each model on its sample."""
         return [float(score(self.kind, counts.sum(0))) for counts in self.counts(pairs)]
@@ -104,9 +142,13 @@ class SeriesScorer:
         """All that `Resolved.score` gives, from the cache."""
         own, *other = self.counts((each, sample) for each in (terms, against) if each)
         nothing = [term.model_copy(update={"weight": 0.0}) for term in terms]
-        labels = self.kind.columns(self.spec.labels, sample.rows) if isinstance(self.kind, Labelled) else []
         return score_of(
-            self.kind, own, sample.id, labels, lambda: self.counts([(nothing, sample)])[0], next(iter(other), None)
+            self.kind,
+            own,
+            sample.rows,
+            self.labels(terms),
+            lambda: self.counts([(nothing, sample)])[0],
+            next(iter(other), None),
         )
 
     def gram(self, versions: Sequence[Version]) -> dict[str, Array]:

@@ -9,8 +9,9 @@ from typing import Any
 from pipelines.scoring.model import LiveModel
 from registry.backend import Backend
 from registry.planning.query import Query
+from registry.resolved import merge_of, task_in
 from registry.tasks.labelled import Labelled
-from registry.tasks.model import TaskModel, inferring, spec_of
+from registry.tasks.model import TaskModel, inferring
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
 
@@ -33,8 +34,8 @@ class Predictor:
 
     def labels(self, plans: Iterable[Plan]) -> list[str]:
         """Every label that these plans' models can give. Other kinds of task have none."""
-        leads = {next(term.vector for term in plan.terms if term.task == plan.task) for plan in plans}
-        return list(dict.fromkeys(x for lead in sorted(leads) for x in spec_of(self.backend.objects.open(lead)).labels))
+        distinct = {tuple(term.vector for term in plan.terms): plan for plan in plans}.values()
+        return list(dict.fromkeys(x for plan in distinct for x in task_in(merge_of(plan, self.backend.objects)).labels))
 
     def answer(self, texts: Sequence[str], plans: Sequence[Plan], probabilities: bool = False) -> list[dict[str, Any]]:
         """Each text's `prediction` by its plan, and if they are asked for, a classifier's `probabilities`."""

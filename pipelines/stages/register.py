@@ -5,14 +5,17 @@ import os
 from pathlib import Path
 
 from pipelines.evidence.results import BacktestOutput
+from pipelines.gate import Gate
 from pipelines.project.layout import Project
-from pipelines.publishing import publish
+from pipelines.publishing import Publisher
 from pipelines.scoring.matrix import Matrix
+from pipelines.scoring.scorer import Scorer
 from pipelines.tracking import record_evidence
 from pipelines.training.trainer import Trainer
 from registry.api import backend_of
 from registry.backend import Backend
 from registry.files import file_digest, read_json, write_file
+from registry.values.period import Period
 from registry.values.version import Version, Versions, now
 from registry.weights.ingest.draft import Drafts
 
@@ -24,11 +27,11 @@ def register(project: Project) -> None:
     hold = "It is the result of `dvc exp run`." if os.environ.get("DVC_EXP_BASELINE_REV") else None
     for entry, task in project.params.tasks.items():
         trainer = Trainer.of(project, entry, drafts)
-        done = {name: trainer.read(project.vectors(entry) / name) for name in (*task.periods, *task.variants)}
-        matrix = Matrix.of_project(project, entry)
-        versions = publish(
-            backend, trainer, done, project.scores, matrix, lambda version, _: last.get(_slot(version)), hold
-        )
+        names = (*sorted(task.periods, key=Period.parse), *task.variants)
+        gate = Gate(backend, task.promote, insists=task.promote == "always", hold=hold, before=backend.index())
+        matrix, scorer = Matrix.of_project(project, entry), Scorer(drafts, project.scores)
+        publisher = Publisher(backend, trainer, gate, scorer, matrix, lambda version: last.get(_slot(version)))
+        versions = publisher.publish([trainer.read(project.vectors(entry) / name) for name in names])
         registered += versions
         if not hold:
             last.update({_slot(version): version.vector for version in versions})

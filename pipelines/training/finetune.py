@@ -7,10 +7,11 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from safetensors import safe_open
 from tqdm import tqdm
 
@@ -27,7 +28,11 @@ from registry.values.period import Period
 from registry.weights.tensor import Tensor
 
 DIVERGED = 1.25
-"""A run has diverged if its loss on its own first examples ends this many times as high as the base's."""
+"""A run has diverged if its loss on its own first examples ends this many times as high as both the base's
+and that of its start.
+"""
+_WARM_UP, _BATCHES_SORTED_TOGETHER = 0.05, 8
+_ROWS_FOR_A_HEAD, _ROWS_FOR_NEW_LABELS = 2000, 400
 
 
 class Step(NamedTuple):
@@ -55,9 +60,7 @@ def finetune(
     learner, state, result = Learner(base, job.training, job.spec), work / STATE, work / "result"
     steps = _schedule(job, learner, Splits(splits))
     probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
-    untrained = learner.loss(probe)
-    if parent:
-        learner.start_from(parent)
+    untrained = max(learner.loss(probe), _start(job, learner, Splits(splits), parent, probe))
     run = Run(
         id=uuid.uuid4().hex,
         key=job.key,
@@ -70,6 +73,7 @@ def finetune(
         examples=sum(len(step.examples) for step in steps),
         checkpoints={s.completes: s.completes if job.name == "online" else "." for s in steps if s.completes},
         parent=job.parent,
+        standing=job.standing,
     )
     if state.exists():
         learner.load_state(state)
@@ -90,7 +94,8 @@ def finetune(
     ) as bar:
         for number, step in list(enumerate(steps))[len(run.losses) :]:
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
-            loss = learner.step(step.examples, job.training.learning_rate * decay)
+            warmth = min((number + 1) / (_WARM_UP * len(steps)), 1) if job.training.edition > 1 else 1
+            loss = learner.step(step.examples, job.training.learning_rate * job.pace * decay * warmth)
             if not math.isfinite(loss):
                 raise refuse(f"its loss is {loss} at step {number + 1}")
             if step.completes:
@@ -111,6 +116,27 @@ def finetune(
             write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
 
 
+def _start(
+    job: Job, learner: Learner, splits: Splits, parent: Mapping[str, Tensor] | None, probe: list[Example]
+) -> float:
+    """Put the model where the job starts, and return its loss there."""
+    if parent:
+        learner.start_from(parent)
+    rows, kind = [row for period in job.data for row in splits.rows(period, "train")], learner.model.kind
+    if isinstance(kind, Labelled) and learner.output:
+        truth = kind.truth(job.spec.labels, rows)
+        if (new := learner.new_labels.numpy()).any():
+            most = _ROWS_FOR_NEW_LABELS if parent else _ROWS_FOR_A_HEAD
+            among_its_first = (truth & (truth.cumsum(0) <= 20)) @ new
+            learner.fit_head([row for number, row in enumerate(rows) if number < most or among_its_first[number]])
+        if job.amends:
+            # Late or corrected rows are no fair sample of their period's labels, so their shares must teach nothing.
+            usual = np.array([job.standing["label_rows"].get(label, 0) + 1 for label in job.spec.labels])
+            usual = usual / usual.sum()
+            learner.offset_logits(np.log((truth.sum(0) + 10 * usual) / (truth.sum() + 10) / usual).tolist())
+    return learner.loss(probe)
+
+
 def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
     training, shuffler = job.training, random.Random(job.training.seed)
@@ -122,18 +148,28 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     if job.name == "online":
         rows = sorted((row for rows in periods for row in rows), key=_month)
         phases = {month.name: [list(group)] for month, group in groupby(rows, _month)}
-    steps = []
+    steps: list[Step] = []
     for period, groups in phases.items():
         examples = [e for rows in groups for e in task.examples(learner.model, rows)[: training.max_examples]]
         if not examples:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
         if training.balance and isinstance(task, Labelled):
-            examples = task.balanced(examples)
+            examples = task.balanced(examples, training.balance)
         for _ in range(training.epochs):
             shuffler.shuffle(examples)
-            steps += [Step(examples[start : start + size]) for start in range(0, len(examples), size)]
+            steps += map(Step, _batches(examples, size, shuffler if training.edition > 1 else None))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
+
+
+def _batches(examples: list[Example], size: int, shuffler: random.Random | None) -> list[list[Example]]:
+    """With a shuffler, each holds texts of like length, which need less padding."""
+    pool = size * _BATCHES_SORTED_TOGETHER
+    if shuffler:
+        pools = (sorted(examples[at : at + pool], key=lambda e: e.length) for at in range(0, len(examples), pool))
+        examples = list(chain(*pools))
+    found = [examples[start : start + size] for start in range(0, len(examples), size)]
+    return shuffler.sample(found, len(found)) if shuffler else found
 
 
 def _replayed(folder: Path, periods: Sequence[str], count: int) -> list[Row]:

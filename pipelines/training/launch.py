@@ -7,14 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 
 from pipelines.training.finetune import finetune
 from pipelines.training.jobs import Job, Run
 from registry.errors import InputError, RegistryError, WeightsError
 from registry.files import read_json, write_json
+from registry.values.labels import same_label
+from registry.weights.merge.heads import output_tensors, relabelled
 from registry.weights.reader import StoredModel
-from registry.weights.tensor import Tensor
+from registry.weights.tensor import InMemory, Tensor
 from registry.weights.tensorfile import read_tensors, write_tensors
 
 _PARENT = "parent.safetensors"
@@ -27,7 +30,7 @@ def run(
     """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
     count, gpus = job.training.processes, torch.cuda.device_count()
     if count == 1:
-        return finetune(job, base, splits, work, git_commit, watch, start_of(parent) if parent else None)
+        return finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
     if 0 < gpus < count:
         raise InputError(f"training.processes is {count}, and this process sees {gpus} GPUs. Ask for one for each.")
     work.mkdir(parents=True, exist_ok=True)
@@ -35,14 +38,20 @@ def run(
         folder, paths = Path(name).resolve(), [str(path.resolve()) for path in (base, splits, work)]
         write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
         if parent:
-            write_tensors(folder / _PARENT, start_of(parent))
+            write_tensors(folder / _PARENT, start_of(parent, job))
         _torchrun(folder, count)
     return None
 
 
-def start_of(parent: StoredModel) -> dict[str, Tensor]:
-    """The trained tensors of a vector, which a finetune can go on from."""
-    return {name: parent.tensor(name) for name in parent.manifest.stored if not name.endswith("/start")}
+def start_of(parent: StoredModel, job: Job) -> dict[str, Tensor]:
+    """The trained tensors of a vector, with its head's rows under the job's labels. A label that it lacks gets NaN."""
+    tensors: dict[str, Tensor] = {n: parent.tensor(n) for n in parent.manifest.stored if not n.endswith("/start")}
+    for name in tensors.keys() & output_tensors(parent.manifest):
+        values = tensors[name].whole().astype(np.float32)
+        rows = relabelled(values, parent.manifest.head_labels, job.changes, constant=values.ndim == 1)
+        wanted = [rows.get(same_label(label), values[0] * np.nan) for label in job.spec.labels]
+        tensors[name] = InMemory(np.array(wanted, np.float32))
+    return tensors
 
 
 def _torchrun(folder: Path, count: int) -> None:

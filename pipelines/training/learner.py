@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Training
 from pipelines.training.devices import Devices, gathered, placed_like
+from pipelines.training.head import fitted_rows
 from pipelines.training.models import (
     cast_frozen_layers,
     in_memory,
@@ -21,7 +23,8 @@ from pipelines.training.models import (
 from pipelines.training.precision import uses_bf16
 from registry.errors import InputError
 from registry.files import new_file, read_json
-from registry.tasks.base import Example
+from registry.tasks.base import Example, Row
+from registry.tasks.labelled import Labelled
 from registry.tasks.loading import load_tokenizer
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner, batches
@@ -48,7 +51,7 @@ class Learner:
         # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
         torch.manual_seed(training.seed)
         if is_encoder(config):
-            model, head = load_classifier(base, self.device, dtype, spec, bool(training.head_learning_rate))
+            model, head = load_classifier(base, self.device, dtype, spec, training)
             tokenizer.model_max_length = min(
                 spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
             )
@@ -71,11 +74,17 @@ class Learner:
         self.runner = Runner(model, tokenizer, self.forward)
         self.model = TaskModel(self.runner, spec)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.output = model.get_submodule(head[-1]) if head else None
+        """The layer that gives a new head's logits."""
+        self.new_labels = torch.full((len(spec.labels),), bool(head) and training.edition > 1)
+        """Those whose rows are still to be fitted."""
         output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
+        self._output_parameters = [p for name, p in self.parameters.items() if name in output]
+        still = {n for n in self.parameters if training.edition > 1 and _stored_name(n).rpartition(".")[0] in head[:-1]}
         boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
         groups = [
-            {"params": [p for name, p in self.parameters.items() if name not in output], "boost": 1},
-            {"params": [p for name, p in self.parameters.items() if name in output], "boost": boost},
+            {"params": [p for name, p in self.parameters.items() if name not in output | still], "boost": 1},
+            {"params": self._output_parameters, "boost": boost},
         ]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
         if self.devices.number:
@@ -90,11 +99,40 @@ class Learner:
         values = in_memory(self.runner.model, values) if self.training.method == "full" else values
         if any(name not in trained or trained[name].shape != value.shape for name, value in values.items()):
             raise InputError(
-                "The vector to start from was trained with another method, rank or set of labels. "
+                "The vector to start from was trained with another method or rank. "
                 "Train all the periods together, or set `training.start` to `base`."
             )
+        self.new_labels.fill_(False)
         for name, value in values.items():
-            trained[name].copy_(placed_like(trained[name], value))
+            if value.isnan().any():
+                self.new_labels = value.reshape(len(value), -1)[:, 0].isnan()
+            trained[name].copy_(placed_like(trained[name], value.nan_to_num(0)))
+
+    @torch.no_grad()
+    def fit_head(self, rows: Sequence[Row]) -> None:
+        """Fit the rows of the new labels to what the encoder makes of these texts now."""
+        kind, features = self.model.kind, list[torch.Tensor]()
+        assert isinstance(kind, Labelled) and self.output
+        examples = kind.examples(self.model, rows)
+        examples = kind.balanced(examples, self.training.balance) if self.training.balance else examples
+        groups = batches([example.length for example in examples], self.training.tokens_per_pass)
+        self.runner.model.eval()
+        noting = self.output.register_forward_pre_hook(lambda _, given: features.append(given[0].float().cpu()))
+        with noting, self.devices.accelerator.autocast():
+            for group in groups:
+                self.runner.head([examples[number].source for number in group])
+        order, truth = list(chain(*groups)), torch.tensor(kind.truth(self.model.spec.labels, rows)).float()
+        weight, *bias = map(gathered, self._output_parameters)
+        head = torch.column_stack([weight, *(bias or [torch.zeros(len(weight))])])
+        head = fitted_rows(kind, head, self.new_labels, torch.cat(features), truth[order], [examples[n] for n in order])
+        for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):
+            parameter.copy_(placed_like(parameter, value.contiguous()))
+
+    def offset_logits(self, offsets: Sequence[float]) -> None:
+        """Add these to a head's logits in training, so that it does not learn what they explain."""
+        added = torch.tensor(offsets, device=self.device)
+        if self.output:
+            self.output.register_forward_hook(lambda _, __, logits: logits + added)
 
     def step(self, examples: Sequence[Example], learning_rate: float) -> float:
         """One update on the mean loss of the target tokens, however many processes share the examples.
@@ -112,11 +150,11 @@ class Learner:
                     loss = (weights * self.model.kind.losses(self.model, batch)).sum() / tokens
                 accelerator.backward(loss * devices.count)  # Gradients are averaged over the processes.
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0)
+        torch.nn.utils.clip_grad_norm_([p for group in self.optimizer.param_groups for p in group["params"]], 1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["boost"]
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.runner.model.zero_grad()
         return devices.total(total)
 
     @torch.no_grad()

@@ -27,9 +27,9 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def load_classifier(
-    base: Path, device: torch.device, dtype: torch.dtype, spec: TaskSpec, zeroed: bool
+    base: Path, device: torch.device, dtype: torch.dtype, spec: TaskSpec, training: Training
 ) -> tuple[Any, list[str]]:
-    """An encoder with a new head, and the names of its new modules. The last gives the logits, and may be `zeroed`."""
+    """An encoder with a new head, and the names of its new modules. The last gives the logits."""
     from transformers import AutoModelForSequenceClassification
 
     model, loading = _load(
@@ -44,9 +44,17 @@ def load_classifier(
     )
     model.config.architectures = [type(model).__name__]
     output = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)][-1]
-    for parameter in model.get_submodule(output).parameters() if zeroed else ():
+    new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
+    for parameter in model.get_submodule(output).parameters() if training.head_learning_rate else ():
         torch.nn.init.zeros_(parameter)
-    return model, [*sorted({key.rpartition(".")[0] for key in loading["missing_keys"]} - {output}), output]
+    # A pooler, or a head's inner layer, was never trained or trained for something else. It passes its input on.
+    for name, module in model.named_modules() if training.edition > 1 else ():
+        square = isinstance(module, torch.nn.Linear) and module.in_features == module.out_features
+        if square and name != output and (name in new or name.endswith("pooler.dense")):
+            new.add(name)
+            for parameter in module.parameters():
+                torch.nn.init.eye_(parameter) if parameter.dim() == 2 else torch.nn.init.zeros_(parameter)
+    return model, [*sorted(new - {output}), output]
 
 
 def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
@@ -54,7 +62,9 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
-    usual = None if model.config.model_type in USUAL_TARGETS else "all-linear"
+    usual: list[str] | str | None = None if model.config.model_type in USUAL_TARGETS else "all-linear"
+    if head and training.edition > 1:
+        usual = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear) and name not in head]
     config = LoraConfig(
         task_type="SEQ_CLS" if head else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         r=training.lora.rank,

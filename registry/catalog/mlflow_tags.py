@@ -13,6 +13,7 @@ from registry.catalog.records import ModelRecord, VersionRecord
 from registry.errors import InputError, StoreError
 from registry.values.evidence import Evidence
 from registry.values.period import Period
+from registry.values.relabelling import SeriesRecord
 from registry.values.version import Version
 
 VECTOR_URI, RUNS_URI = "tvec://vectors/", "tvec://runs/"
@@ -121,9 +122,9 @@ def model_tags(versions: Iterable[Version]) -> dict[str, str]:
     return {"domain": listed[0].domain, "task": listed[0].task, "period": periods[-_LONGEST_TAG:] or "none"}
 
 
-def evidence_tag(evidence: Evidence, compact: bool) -> tuple[str, str]:
+def evidence_tag(evidence: SeriesRecord, compact: bool) -> tuple[str, str]:
     """Some evidence as a tag of its series' model."""
-    summary = "Withdrawn." if evidence.withdraws else evidence.summary[:1000]
+    summary = "Withdrawn." if isinstance(evidence, Evidence) and evidence.withdraws else evidence.summary[:1000]
     if compact:
         return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
     return f"evidence.{evidence.id}", summary

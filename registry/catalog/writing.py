@@ -9,8 +9,8 @@ from registry.catalog import mlflow_tags
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.store.objects import Store
-from registry.values.evidence import Evidence
 from registry.values.index import Index
+from registry.values.relabelling import parse_record
 from registry.values.version import Version
 
 
@@ -56,7 +56,7 @@ class ModelWriter:
             self._update(version, record, compact)
         tags = mlflow_tags.model_tags(versions) | {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT if compact else "1"}
         for reference in set(wanted.evidence) - set(state.listed.evidence):
-            evidence = Evidence.parse(self.store.small_blob(reference.id), f"The evidence {reference.id}")
+            evidence = parse_record(self.store.small_blob(reference.id), reference.id)
             tags.update([mlflow_tags.evidence_tag(evidence, compact)])
         # MLflow does not date a change of a version's tags. The first release learns of one from this tag.
         tags |= {} if compact else {"revision": os.urandom(4).hex()}

@@ -1,5 +1,6 @@
 """Commands that score a model, and look at what was measured."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -15,6 +16,7 @@ from registry.cli.shell import (
     TextColumn,
     Variant,
     Where,
+    check_new,
     emit,
     named,
     opened,
@@ -28,10 +30,14 @@ def score(
         str | None, Option(help="`current`, for what that period resolves to now; or another query.")
     ] = None,
     method: Annotated[str | None, Option(help="As for `tvec resolve`.")] = None,
+    errors: Annotated[Path | None, Option(help="Write a classifier's wrong rows to this new table.")] = None,
     text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None, encoding: Encoding = "utf-8-sig",
     domain: Domain = None, base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Measure a model on your rows, beside its baseline or another model."""
+    from registry.tables.write import write_table
+
+    check_new(errors)
     where = opened(registry)
     found, rival = where.resolve(query, method=method, domain=domain, base=base, variant=variant), None
     if against == "current":
@@ -40,6 +46,8 @@ def score(
     elif against:
         rival = where.resolve(against, domain=domain, base=base, variant=variant)
     result = found.score(data, against=rival, columns=named(text=text, label=label, summary=summary), encoding=encoding)
+    if errors:
+        write_table(errors, result.wrong_rows)
     emit(as_json, result.to_dict() | {"plan": found.plan.to_dict()}, f"{found.plan.formula}\n{result}")
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from registry.cli.shell import Base, Domain, Dtype, Json, Period, Query, Task, Variant, Where, emit, opened, say, which
-from registry.errors import InputError
+from registry.cli.shell import Base, Domain, Dtype, Json, Period, Query, Task, Variant, Where, emit, opened, which
+from registry.errors import InputError, say
 
 if TYPE_CHECKING:
     from registry.resolved import Resolved

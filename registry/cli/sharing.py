@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from registry.cli.shell import Base, Domain, Json, Query, Variant, Where, emit, megabytes, opened, say
+from registry.cli.shell import Base, Domain, Json, Query, Variant, Where, emit, megabytes, opened
 from registry.cli.versions import print_versions
-from registry.errors import InputError
+from registry.errors import InputError, say
 
 Url = Annotated[str, Argument(help="s3://bucket/prefix")]
 Ours = Annotated[bool, Option("--ours", help="Where both changed a period, the local choice wins.")]

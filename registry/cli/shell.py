@@ -8,11 +8,12 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from registry.errors import RegistryError, RegistryWarning
+from registry.errors import InputError, RegistryError, RegistryWarning, say
 
 if TYPE_CHECKING:
     from registry.api import Registry, Which
@@ -63,14 +64,15 @@ def named(**columns: str | list[str] | None) -> dict[str, Any]:
     return {role: name[0] if len(name) == 1 else name for role, name in columns.items() if name}
 
 
+def check_new(path: Path | None) -> None:
+    """Refuse to write over a file, to which a person may have added."""
+    if path and path.exists():
+        raise InputError(f"{path} exists. Name a new file.")
+
+
 def emit(as_json: bool, result: Any, text: object) -> None:
     """Print a command's result."""
     print(json.dumps(result, indent=2, allow_nan=False) if as_json else text)
-
-
-def say(message: object) -> None:
-    """Print something that is not the result."""
-    print(message, file=sys.stderr)
 
 
 def megabytes(size: int) -> str:

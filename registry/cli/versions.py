@@ -23,9 +23,9 @@ from registry.cli.shell import (
     megabytes,
     named,
     opened,
-    say,
     which,
 )
+from registry.errors import say
 from registry.values.display import table
 
 if TYPE_CHECKING:

@@ -20,6 +20,7 @@ from registry.planning.selection import one_version, split_version
 from registry.tasks import KINDS, kind, kind_name
 from registry.values.documents import first_problem
 from registry.values.index import Index
+from registry.values.labels import same_label
 from registry.values.lineage import Lineage
 from registry.values.manifest import TaskSpec
 from registry.values.names import LM, slug
@@ -180,7 +181,8 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
         spec = TaskSpec.model_validate(fields | {"labels": labels})
     except ValidationError as error:
         raise InputError(f"The task's settings are not valid: {first_problem(error)}") from None
-    if not same_task(spec, inherited) and (
+    unrelated = inherited and inherited.labels and not {*map(same_label, labels)} & {*map(same_label, inherited.labels)}
+    if (unrelated or not same_task(spec, inherited)) and (
         others := [v.period for v in kept if v.current and v.period != version.period]
     ):
         warn(

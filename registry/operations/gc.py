@@ -62,6 +62,7 @@ def _garbage(
             freed |= {blob_key(blob.sha256) for blob in store.manifest(object_id).blobs}
     needed = {blob_key(blob.sha256) for manifest in staying for blob in manifest.blobs}
     needed |= {blob_key(reference.id) for index in indexes for reference in index.evidence}
+    needed |= {blob_key(blob) for index in indexes for blob in index.row_records}
     unclaimed = [key for key in listing.keys() - needed if re.fullmatch(r"blobs/[0-9a-f]{64}", key)]
     return [
         *sorted(key for key in unclaimed if key in freed or _is_leftover(store, key, listing[key])),
@@ -73,5 +74,5 @@ def _garbage(
 def _is_leftover(store: Store, key: str, entry: Entry) -> bool:
     """Evidence belongs to no object, and the catalog that names it may have no ledger yet."""
     return time.time() - entry.modified > STALE_SECONDS and not (store.read(key, 20) or b"").startswith(
-        b'{"coefficients":'
+        (b'{"coefficients":', b'{"blends":')
     )

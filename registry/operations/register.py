@@ -1,6 +1,6 @@
 """The one way into a registry: store the vectors, then name them all at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import NamedTuple
@@ -22,18 +22,30 @@ class Arrival(NamedTuple):
     """Whether it becomes current. None says that it is no news: a choice that a person made of it stands."""
     notes: Lineage = Lineage()
     """What its lineage gains, even if the registry has it already."""
-    instead_of: Version | None = None
-    """If given, it goes live only while that version is still current."""
+    judged_in: Index | None = None
+    """If given, it goes live only while its period and its parent stand as they did in that index."""
+    records: Sequence[bytes] = ()
+    """The blobs that its lineage names."""
 
     def settled(self, index: Index) -> Version | None:
         """Its record in this index. None leaves the index alone."""
         known = (index.find(self.version) or self.version).noting(self.notes)
         known = known.but(run=self.version.run or known.run)
         if self.live is not None:
-            serving = self.instead_of is None or (index.find(self.instead_of) or self.instead_of).current
-            return known.but(current=known.current or (self.live and serving), retired=False)
+            undisturbed = self.judged_in is None or self._footing(index) == self._footing(self.judged_in)
+            return known.but(
+                current=known.current or (self.live and undisturbed), retired=known.retired and not undisturbed
+            )
         vacant = not any(other.current for other in index.slots.get(known.slot, ()))
         return None if known.retired else known.but(current=known.current or (vacant and not known.origin.staged))
+
+    def _footing(self, index: Index) -> set[str]:
+        own = self.version
+        return {
+            v.vector if v.period == own.period else v.period
+            for v in index.current(own.series)
+            if v.period == own.period or own.parent in v.ids
+        }
 
 
 def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw") -> list[Version]:
@@ -49,6 +61,8 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
             if not (settled := arrival.settled(index)):
                 continue
             changes.append(settled)
+            for record in arrival.records:
+                location.origin.put_small_blob(record)
             if (draft := arrival.draft) and isinstance(draft.base, Draft) and version.base not in bases:
                 draft.base.write(location.origin)
                 bases.add(version.base)

@@ -12,7 +12,7 @@ from registry.catalog.location import Location
 from registry.catalog.pushed import INDEX_KEY, not_pushed, parse_index
 from registry.errors import DamagedError, StoreError, warn
 from registry.operations.reconcile import Side, reconcile
-from registry.operations.verify import damaged_evidence
+from registry.operations.verify import damaged_records
 from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
@@ -73,8 +73,7 @@ def pull(location: Location, remote: Bucket, winner: Side | None, select: Callab
         offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
         missing = list(store.problems(offered.objects))
         size = _copy(remote, store, missing, lambda blob: not store.blob_problem(blob))
-        for evidence_id in damaged_evidence(store, theirs):
-            store.put_small_blob(remote.small_blob(evidence_id))
+        _copy_records(remote, store, damaged_records(store, theirs), theirs)
         commit(merged)
         _remember(location, remote, seen.with_versions(theirs.versions))
     return Transfer(len(missing), size, len(merged.changes_since(ours).versions))
@@ -88,6 +87,17 @@ def _copy(source: Store, target: Store, object_ids: Iterable[str], has: Callable
         size = copy_blobs(source, target, [blob for blob in blobs if not has(blob)], label)
         list(pool.map(target.put_manifest, manifests))
     return size
+
+
+def _copy_records(source: Store, target: Store, blobs: Iterable[str], index: Index) -> None:
+    """A version resolves without the record of its rows, so the loss of one stops no exchange."""
+    for blob in blobs:
+        try:
+            target.put_small_blob(source.small_blob(blob))
+        except DamagedError as error:
+            if blob not in index.row_records:
+                raise
+            warn(str(error))
 
 
 def _absent(store: Store, remote: Store, object_ids: Iterable[str], sizes: dict[str, int]) -> list[str]:
@@ -120,9 +130,8 @@ def _upload(store: Store, remote: Bucket, wanted: Index, repair: bool) -> tuple[
     sizes = {key: entry.size for key, entry in remote.listing().items()}
     missing = list(remote.problems(wanted.objects)) if repair else _absent(store, remote, wanted.objects, sizes)
     size = _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
-    for reference in wanted.evidence:
-        if repair or blob_key(reference.id) not in sizes:
-            remote.put_small_blob(store.small_blob(reference.id))
+    records = (*(reference.id for reference in wanted.evidence), *wanted.row_records)
+    _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes), wanted)
     return len(missing), size
 
 

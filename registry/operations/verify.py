@@ -8,14 +8,14 @@ from registry.store.objects import Store
 from registry.values.index import Index
 
 
-def damaged_evidence(store: Store, index: Index) -> dict[str, str]:
-    """The evidence that cannot be read, each with what is wrong."""
+def damaged_records(store: Store, index: Index) -> dict[str, str]:
+    """The evidence and the records of rows that cannot be read, each with what is wrong."""
     problems = {}
-    for reference in index.evidence:
+    for blob in (*(reference.id for reference in index.evidence), *index.row_records):
         try:
-            store.small_blob(reference.id)
+            store.small_blob(blob)
         except DamagedError as error:
-            problems[reference.id] = str(error)
+            problems[blob] = str(error)
     return problems
 
 
@@ -31,11 +31,15 @@ def verify(location: Location) -> list[Problem]:
     """Hash all that the kept versions need."""
     snapshot = location.read()
     index, store = snapshot.index, location.origin
-    damaged = store.problems(index.objects) | damaged_evidence(store, index)
+    damaged = store.problems(index.objects) | damaged_records(store, index)
     return [Problem(None, [], message) for message in dict.fromkeys(t.message for t in snapshot.troubles)] + [
         Problem(
             object_id,
-            [f"{v.name} {v.period}" for v in index.versions if not v.retired and object_id in (v.vector, v.base)],
+            [
+                f"{v.name} {v.period}"
+                for v in index.versions
+                if not v.retired and object_id in (v.vector, v.base, *v.origin.blobs)
+            ],
             problem,
         )
         for object_id, problem in damaged.items()

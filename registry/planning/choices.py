@@ -37,7 +37,7 @@ class Choices:
     def default(self, coefficients: Sequence[float] | None = None) -> Answer:
         """The answer of the first rule that applies. Past the end of a chain, that is `recent`."""
         last = self.vectors.before(self.period)
-        beyond = "recent" if last and last.parent and not coefficients else "analogy"
+        beyond = "recent" if last and last.link and not coefficients else "analogy"
         order = ("exact", "soup", "interpolate", beyond, "nearest")
         return next(answer for method in order if (answer := self.by(method, coefficients)))
 

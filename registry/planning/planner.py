@@ -5,7 +5,7 @@ from datetime import date
 from functools import cache
 
 from registry.errors import InputError, ResolveError, some
-from registry.planning.choices import Choices
+from registry.planning.choices import Choices, plan_of
 from registry.planning.query import Query
 from registry.planning.rules import Answer
 from registry.values.evidence import Evidence
@@ -13,6 +13,7 @@ from registry.values.index import Index
 from registry.values.names import LM
 from registry.values.period import Period
 from registry.values.plan import COEFFICIENTS, Plan
+from registry.values.relabelling import SeriesRecord, label_map_of
 from registry.values.timeline import Timeline
 from registry.values.version import Series, Version
 
@@ -33,21 +34,24 @@ class Planner:
     def __init__(
         self,
         index: Index,
-        evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: (),
+        evidence_of: Callable[[Series], Sequence[SeriesRecord]] = lambda _: (),
         obstacle_to: Callable[[Plan], str | None] = lambda _: None,
     ) -> None:
-        self.index, self._evidence_of, self._obstacle_to = index, evidence_of, obstacle_to
+        self.index, self._evidence_of, self._obstacle_to = index, cache(evidence_of), obstacle_to
         self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
+        self.labels = cache(lambda series: label_map_of(self._evidence_of(series)))
+        """What has become of a series' labels."""
 
     def plan(self, query: Query, explained: Collection[str] = ()) -> Plan:
         """The plan for a query. What may surprise is in its `warnings`, unless it is a vacant period `explained`."""
         choices = self.choices(query)
-        plan = self._plan(query, choices)
+        labels = self.labels(choices.vectors[0].series)
+        plan = self._plan(query, choices).relabelled(labels)
         if plan.method not in ("exact", "nearest") and (obstacle := self._obstacle_to(plan)):
             if query.method or query.coefficients or not (closest := choices.by("nearest")):
                 raise ResolveError(f"The method {plan.method!r} cannot give {choices.period}. {obstacle}")
             warning = f"The closest vector is used, since the method {plan.method} cannot apply. {obstacle}"
-            plan = choices.plan(closest._replace(warnings=(warning, *closest.warnings)))
+            plan = choices.plan(closest._replace(warnings=(warning, *closest.warnings))).relabelled(labels)
         if plan.method == "exact" and plan.terms[0].period == plan.period:
             return plan
         vacant = [
@@ -57,6 +61,10 @@ class Planner:
             return plan
         return plan.model_copy(update={"warnings": (self._no_current(hidden[0]), *plan.warnings)})
 
+    def plan_of(self, version: Version) -> Plan:
+        """The plan that is one version, current or not, with its labels as they are called now."""
+        return plan_of(version).relabelled(self.labels(version.series))
+
     def choices(self, query: Query) -> Choices:
         """The vectors that a query may use. Without a period, it is for today."""
         if query.task is None:
@@ -65,8 +73,10 @@ class Planner:
             raise ResolveError("The registry is empty. Fill it with `tvec add`, `tvec pull` or `dvc repro`.")
 
         def visible(series: Series) -> Timeline:
-            current = self.index.current(series)
-            return Timeline(v for v in current if v.span.end <= query.as_of.end) if query.as_of else current
+            if not (as_of := query.as_of):
+                return self.index.current(series)
+            ended = (v for v in self.index.current(series) if v.span.end <= as_of.end)
+            return Timeline(v for v in ended if all(a.span.end <= as_of.end for a in self.index.ancestry([v])))
 
         matching = query.matching(self.index.series)
         if not (candidates := {series: vectors for series in matching if (vectors := visible(series))}):
@@ -117,7 +127,7 @@ class Planner:
 
     def _read_evidence(self, series: Series) -> list[tuple[Evidence, list[str]]]:
         """What was not withdrawn, each with the periods whose measured vectors were since replaced or retired."""
-        recorded = self._evidence_of(series)
+        recorded = [record for record in self._evidence_of(series) if isinstance(record, Evidence)]
         withdrawn = {evidence.withdraws for evidence in recorded}
         standing = [evidence for evidence in recorded if not evidence.withdraws and evidence.id not in withdrawn]
         standing.sort(key=lambda e: (e.scope == "period", e.created, e.id), reverse=True)

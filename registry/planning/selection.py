@@ -9,6 +9,7 @@ from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.values.evidence import Evidence
 from registry.values.index import Index
+from registry.values.relabelling import SeriesRecord
 from registry.values.timeline import Timeline
 from registry.values.version import Series, Version
 
@@ -62,7 +63,9 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
     raise ResolveError(f"{problem}. Name one of: {listing}.")
 
 
-def needed_for(query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[Evidence]]) -> Index:
+def needed_for(
+    query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[SeriesRecord]]
+) -> Index:
     """The part of a remote index with which a query resolves as it does there. Without a period, its whole series."""
     if query.period is None and not query.latest:
         slots = {version.slot for version in versions_of(theirs, query)}

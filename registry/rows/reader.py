@@ -45,7 +45,9 @@ class Reader:
     ) -> None:
         self.source, self.data, self.dates = source, source.data, DateColumn(source.data.date_format)
         columns = self.data.columns.model_dump()
-        self.cleaner = cleaner(columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern)
+        self.cleaner = cleaner(
+            columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern, source.changes
+        )
         self.dropped = self.cleaner.dropped
 
     def rows(self, period: Period | None = None) -> Iterator[Dated]:

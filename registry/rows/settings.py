@@ -59,7 +59,7 @@ class Data(Section):
     label_pattern: re.Pattern[str] | None = None
     max_rows: MaxRows = MaxRows()
     balance: bool = False
-    repeats: Literal["drop", "keep"] = Field(default="drop", exclude_if=lambda value: value == "drop")
+    repeats: Literal["drop", "keep", "correct"] = Field(default="drop", exclude_if=lambda value: value == "drop")
 
     @property
     def origin(self) -> str:

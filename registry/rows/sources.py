@@ -14,6 +14,7 @@ from registry.rows.settings import Data, valid
 from registry.tables.cells import Batch, batched
 from registry.tables.memory import Table, batches_of, is_path
 from registry.tables.read import read_batches
+from registry.values.labels import LabelMap
 from registry.values.period import Period
 
 
@@ -32,6 +33,8 @@ class Source(NamedTuple):
     data: Data
     root: Path = Path()
     table: Table = None
+    changes: LabelMap = LabelMap()
+    """What has become of the labels that its rows may use."""
 
     @staticmethod
     def of(table: Table, settings: Data | Mapping[str, Any] | None = None) -> "Source":

@@ -12,7 +12,7 @@ from registry.store.cache import make_room
 from registry.store.folder import FolderStore
 from registry.store.objects import blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
-from registry.values.documents import Document, digest
+from registry.values.documents import RECORD_LIMIT, digest
 from registry.values.manifest import Blob, Manifest
 
 
@@ -41,7 +41,7 @@ class CachedBucket(Bucket):
         self.manifests.delete(manifest_key(manifest.id))
         super().put_manifest(manifest)
 
-    def small_blob(self, sha256: str, limit: int = Document.limit) -> bytes:
+    def small_blob(self, sha256: str, limit: int = RECORD_LIMIT) -> bytes:
         with suppress(DamagedError):
             return self.cache.small_blob(sha256, limit)
         data = self.origin.small_blob(sha256, limit)

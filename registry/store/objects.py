@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from registry.errors import DamagedError
 from registry.files import file_digest, scratch_file
-from registry.values.documents import Document
+from registry.values.documents import RECORD_LIMIT
 from registry.values.manifest import Blob, Manifest
 
 Progress: TypeAlias = Callable[[int], object]
@@ -123,7 +123,7 @@ class Store(ABC):
         """Store a manifest, once its blobs are there."""
         self.write(manifest_key(manifest.id), manifest.sealed())
 
-    def small_blob(self, sha256: str, limit: int = Document.limit) -> bytes:
+    def small_blob(self, sha256: str, limit: int = RECORD_LIMIT) -> bytes:
         """A blob's bytes, verified."""
         data = self.read(blob_key(sha256), limit)
         if data is None or hashlib.sha256(data).hexdigest() != sha256:

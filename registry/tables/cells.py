@@ -100,18 +100,6 @@ def no_columns(origin: object, wanted: Sequence[str], found: Iterable[object]) -
     )
 
 
-@lru_cache(maxsize=4096)
-def label_key(label: str) -> str:
-    """A label, regardless of case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", label).lower().split())
-
-
-@lru_cache(maxsize=4096)
-def same_label(label: str) -> str:
-    """Equal for all spellings of one label. pandas writes the label 1 as 1.0 once a column has a gap."""
-    return re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
-
-
 def tidy(text: str) -> str:
     """A text with one kind of line end, and in one Unicode form."""
     if "\r" in text:
@@ -120,9 +108,3 @@ def tidy(text: str) -> str:
         return text
     # Half an emoji, as left where JSON was cut by length, cannot be encoded.
     return unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\xa0", " ")))
-
-
-def label_words(labels: Sequence[str], mapped: Mapping[str, str]) -> dict[str, str]:
-    """The word for each label that data may have: a model's own labels, and those that are mapped to them."""
-    keys = set(map(same_label, labels))
-    return {raw: word for raw, word in mapped.items() if same_label(word) in keys} | {label: label for label in labels}

@@ -10,8 +10,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from registry.errors import InputError, some, warn
-from registry.tables.cells import Batch, cell_text, label_key, no_columns, same_label, tidy
+from registry.errors import InputError, NoRowsError, some, warn
+from registry.tables.cells import Batch, cell_text, no_columns, tidy
+from registry.values.labels import LabelMap, label_key, same_label
 
 Faults: TypeAlias = dict[int, tuple[str, object]]
 """Why the row at each place is dropped, and the value at fault."""
@@ -81,6 +82,8 @@ class Cleaner:
     labels: Mapping[str, str] = field(default_factory=dict)
     """The word for each label of the data. If there are any, rows with another label are dropped."""
     label_pattern: re.Pattern[str] | None = None
+    changes: LabelMap = field(default_factory=LabelMap)
+    """Labels are read by their present names, and retired ones are dropped."""
     dropped: Dropped = field(default_factory=Dropped)
     seen: int = 0
 
@@ -120,7 +123,7 @@ class Cleaner:
         """Refuse data of which every row was dropped."""
         if self.seen == self.dropped.counts.total():
             reasons = some(map(self.dropped.describe, self.dropped.counts)) or "no rows"
-            raise InputError(f"{origin} has no usable row: it has {reasons}.")
+            raise (InputError if self.seen else NoRowsError)(f"{origin} has no usable row: it has {reasons}.")
 
     @staticmethod
     def labels_in(answer: str) -> list[str]:
@@ -138,8 +141,11 @@ class Cleaner:
         return [text]
 
     def word(self, spelling: str) -> str:
-        """A label as the task has it. It is empty if the task lists its labels, and this is none of them."""
-        return self._listed.get(same_label(spelling), "") if self.labels else label_key(spelling)
+        """A label as the task has it. It is empty if that is retired, or none of those that the task lists."""
+        word = self._listed.get(same_label(spelling), "") if self.labels else label_key(spelling)
+        if not (word and self.changes):
+            return word
+        return "" if self.changes.is_retired(word) else label_key(self.changes.name(word))
 
     def answer(self, text: str) -> str:
         """A row's `label`, from the text of its cell. It is empty if that cannot be used."""
@@ -147,7 +153,8 @@ class Cleaner:
 
     @cached_property
     def _listed(self) -> dict[str, str]:
-        return {same_label(raw): word for raw, word in self.labels.items()}
+        present = {same_label(self.changes.name(word)): word for word in self.labels.values()}
+        return present | {same_label(raw): word for raw, word in self.labels.items()}
 
     def _field(self, role: str, cells: list[Any], faults: Faults) -> list[str]:
         values = self.label_texts(cells) if role == "label" else _plain_texts(cells, text_in)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from registry.errors import InputError
+from registry.errors import InputError, NoRowsError
 from registry.tables.cells import Batch, Record
 from registry.tables.delimited import read_delimited
 from registry.tables.json_rows import read_json_rows
@@ -48,5 +48,5 @@ def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8-sig") -
 
 def _is_json(path: Path, encoding: str) -> bool:
     if not (opening := next(filter(str.strip, lines_of(path, encoding, DOCUMENT_LIMIT)), None)):
-        raise InputError(f"{path} is empty.")
+        raise NoRowsError(f"{path} is empty.")
     return unpacked_name(path).endswith((".json", ".jsonl")) or bool(re.match(r"\s*(\{|\[\s*(\{|$))", opening))

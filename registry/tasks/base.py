@@ -13,6 +13,7 @@ from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     import torch
+    from numpy.random import Generator
 
     from registry.tasks.model import TaskModel
 
@@ -110,3 +111,7 @@ class Kind(ABC):
     @abstractmethod
     def score(self, totals: Array) -> Array:
         """The metric, from summed counts along the last axis."""
+
+    def corrected(self, draws: Array, counts: Array, random: "Generator") -> Array:
+        """A score's bootstrap, mended where that is known to mislead."""
+        return draws

@@ -50,7 +50,7 @@ def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
     random, rows, values = np.random.default_rng(int(sample_id[:16], 16)), len(counts), counts.astype(np.float64)
     times = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
     blocks = (np.array(list(islice(times, _BLOCK)), np.float64) @ values for _ in range(RESAMPLES // _BLOCK))
-    return score(task, np.vstack([values.sum(0), *blocks]))
+    return task.corrected(score(task, np.vstack([values.sum(0), *blocks])), counts, random)
 
 
 def score(task: Kind, totals: Array) -> Array:

@@ -16,6 +16,8 @@ from registry.tasks.labelled import Labelled
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
+    import torch
+
     from registry.tasks.model import TaskModel
 
 
@@ -33,10 +35,21 @@ class Classification(Labelled):
         answers = [[number] for number in range(len(labels))] if model.runner.has_classifier else _as_tokens(model)
         return list(map(Example, sources, (answers[n] for n in self.training_truth(labels, rows).argmax(1))))
 
-    def balanced(self, examples: list[Example]) -> list[Example]:
-        """Every label counts alike, as it does in macro F1."""
+    def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:
+        """With True, every label counts alike. With a number, a row's weight is `(rows + 5) ** -strength`.
+
+        The five keep a long tail of labels with a row or two from taking over the loss.
+        """
         counts = Counter(tuple(example.target) for example in examples)
-        return [e._replace(weight=len(examples) / len(counts) / counts[tuple(e.target)]) for e in examples]
+        if strength is True:
+            return [e._replace(weight=len(examples) / len(counts) / counts[tuple(e.target)]) for e in examples]
+        weights = np.array([counts[tuple(example.target)] + 5.0 for example in examples]) ** -strength
+        return [e._replace(weight=w) for e, w in zip(examples, (weights / weights.mean()).tolist(), strict=True)]
+
+    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, logits.new_tensor([e.target[0] for e in examples]).long(), reduction="none")
 
     def logits(self, model: "TaskModel", texts: Sequence[str], prune: bool = False) -> Array:
         """Without a head, these are the labels' log-likelihoods. With `prune`, only the largest is sure to be right."""

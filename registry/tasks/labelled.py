@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from registry.errors import InputError, some
-from registry.tables.cells import same_label
 from registry.tasks.base import Example, Kind, Metric, Row
+from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
+    import torch
+
     from registry.tasks.model import TaskModel
 
 
@@ -55,8 +57,17 @@ class Labelled(Kind):
         """The labels that one would give every text, knowing only these rows' true ones."""
 
     @abstractmethod
-    def balanced(self, examples: list[Example]) -> list[Example]:
-        """The examples, weighted so that rare labels count for more."""
+    def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:
+        """The examples, weighted so that rare labels count for more. True is the greatest strength."""
+
+    @abstractmethod
+    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
+        """Each example's loss, from a head's logits."""
+
+    def losses(self, model: "TaskModel", examples: Sequence[Example]) -> "torch.Tensor":
+        if not model.runner.has_classifier:
+            return super().losses(model, examples)
+        return self.head_losses(model.runner.head([example.source for example in examples]).float(), examples)
 
     def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
         return self.answers(model.spec.labels, self.chosen(self.logits(model, texts)))
@@ -100,6 +111,18 @@ class Labelled(Kind):
         """In percent, over the labels that are true or predicted at least once."""
         right, said, true = np.split(totals, 3, axis=-1)
         return np.asarray(100 * (2 * right / np.maximum(said + true, 1)).sum(-1) / (said + true > 0).sum(-1))
+
+    def corrected(self, draws: Array, counts: Array, random: np.random.Generator) -> Array:
+        """With few rows for each label, a sample's macro F1 falls short of the truth, and a resample's of the sample's.
+
+        So the draws are centred on the score, then raised by an uncertain part of that bias. Labels with a single row
+        add to it, since no resample shows what they hide. `make bench ONLY=coverage` checks the constants.
+        """
+        true = parts_of(counts)[2].sum(0)
+        labels, own, others = int(np.count_nonzero(true)) or 1, draws[0], draws[1:]
+        bias = own - others.mean() + 17 * np.count_nonzero(true == 1) / labels
+        spread = (others - others.mean()) * (1 + min(labels / len(counts), 0.1))
+        return np.append(own, (own + spread + bias * random.normal(0.8, 0.5, len(others))).clip(0, 100))
 
     def baseline_counts(self, counts: Array) -> Array:
         """The tally of the baseline on the rows of another tally."""

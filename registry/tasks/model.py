@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from registry.errors import InputError, some
 from registry.tables.cells import column_key
 from registry.tasks import kind, task_of
+from registry.tasks.labelled import Labelled
 from registry.values.documents import parse_json
 from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
@@ -55,6 +56,12 @@ class TaskModel(NamedTuple):
         with inferring():
             rows = self.kind.probabilities_for(self, texts_in(texts)).tolist()
         return [dict(zip(self.spec.labels, row, strict=True)) for row in rows]
+
+    def logits(self, texts: Texts) -> Array:
+        """A classifier's logits, with a row for each text."""
+        assert isinstance(self.kind, Labelled)
+        with inferring():
+            return self.kind.logits(self, texts_in(texts))
 
     def measure(self, rows: Sequence["Row"]) -> dict[str, Array]:
         """The `counts` of each row, and a head's `logits`."""

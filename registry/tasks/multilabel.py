@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.tables.cells import same_label
 from registry.tables.fields import Cleaner, items_in, text_in
 from registry.tasks.base import Example, Row
 from registry.tasks.labelled import Labelled
+from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
@@ -82,17 +82,16 @@ class MultiLabel(Labelled):
         targets = self.training_truth(model.spec.labels, rows).astype(int).tolist()
         return list(map(Example, model.sources([row["text"] for row in rows]), targets))
 
-    def balanced(self, examples: list[Example]) -> list[Example]:
+    def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:
         """A label's presence counts by the root of its odds against, so that a rare one can reach one half."""
         targets = np.array([example.target for example in examples])
         present = targets.sum(0)
         counts = np.sqrt((len(targets) - present) / np.maximum(present, 1)).round().clip(1).astype(int)
         return [e._replace(target=row) for e, row in zip(examples, (targets * counts).tolist(), strict=True)]
 
-    def losses(self, model: "TaskModel", examples: Sequence[Example]) -> "torch.Tensor":
+    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
-        logits = model.runner.head([example.source for example in examples]).float()
         counts = logits.new_tensor([example.target for example in examples])
         return binary_cross_entropy_with_logits(logits, counts.clip(max=1), counts.clip(min=1), reduction="none").sum(1)
 

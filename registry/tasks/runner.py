@@ -81,8 +81,6 @@ class Runner:
     def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
         """The log-likelihood of each target, in one pass. Gradients flow if they are enabled."""
         targets, scored = self.padded([example.target for example in examples])
-        if self.has_classifier:
-            return summed(self.head([example.source for example in examples]), targets, scored)
         if self.seq2seq:
             ids, mask = self.padded([example.source for example in examples])
             shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])

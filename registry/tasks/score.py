@@ -1,14 +1,20 @@
 """A model's score on some rows, with what is needed to judge it: an interval, a baseline, and each class."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from registry.tasks.base import Kind
+import numpy as np
+
+from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals, resampled, score
 from registry.tasks.labelled import Labelled, correct, distinct_answers, parts_of
 from registry.values.display import Result
+from registry.values.documents import digest
 from registry.weights.tensor import Array
+
+LEAST_TO_COMPARE = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,14 +40,26 @@ class Score(Result):
 
     micro_f1: float | None = None
     baseline_name: str = "base model"
+    confusions: list[dict[str, Any]] = field(default_factory=list)
+    """The commonest mistakes: the true `label`, the `prediction`, and how many `rows` had both."""
+    wrong_rows: list[dict[str, str]] = field(default_factory=list)
+    """They hold your texts, so they are left out of `to_dict`, and never logged."""
+
+    @property
+    def errors(self) -> Any:
+        """A classifier's wrong rows, as a DataFrame with `text`, `label` and `prediction`."""
+        import pandas
+
+        return pandas.DataFrame(self.wrong_rows, columns=["text", "label", "prediction"])
 
     @property
     def wins(self) -> bool:
         """Whether it beats its baseline, and beyond noise the model that it was compared with."""
-        return not self.flags and (self.gain is None or self.gain.low > 0)
+        return not self.flags and (self.gain is None or (self.gain.low > 0 and self.rows >= LEAST_TO_COMPARE))
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"gain": self.gain and self.gain._asdict(), "wins": self.wins}
+        fields = {name: value for name, value in asdict(self).items() if name != "wrong_rows"}
+        return fields | {"gain": self.gain and self.gain._asdict(), "wins": self.wins}
 
     def records(self) -> list[dict[str, Any]]:
         return [{"label": label, **figures} for label, figures in self.classes.items()]
@@ -52,17 +70,32 @@ class Score(Result):
             f"the {self.baseline_name} scores {decimals(self.baseline)}."
         ]
         if self.gain is not None and self.against is not None:
-            lines.append(f"Against {decimals(self.against)}, it is {self.gain.verdict}: a gain of {self.gain}.")
+            verdict = (
+                f"it is {self.gain.verdict}" if self.rows >= LEAST_TO_COMPARE else "there are too few rows to tell"
+            )
+            lines.append(f"Against {decimals(self.against)}, {verdict}: a gain of {self.gain}.")
+        if self.confusions:
+            mistakes = (
+                f"{c['label'] or 'none'} taken for {c['prediction'] or 'none'} ({c['rows']})"
+                for c in self.confusions[:5]
+            )
+            lines.append(f"The commonest confusions: {'; '.join(mistakes)}.")
         return [*lines, *(f"Flagged: {flag}" for flag in self.flags)]
 
 
 def score_of(
-    task: Kind, counts: Array, sample_id: str, labels: Sequence[str], base: Callable[[], Array], other: Array | None
+    task: Kind,
+    counts: Array,
+    rows: Sequence[Row],
+    labels: Sequence[str],
+    base: Callable[[], Array],
+    other: Array | None,
 ) -> Score:
     """From the counts of a model, and of any other model, on the same rows.
 
-    `labels` name a tally's columns. A kind without labels has the counts of the `base` model as its baseline.
+    `labels` are the model's. A kind without labels has the counts of the `base` model as its baseline.
     """
+    sample_id = digest(rows)
     draws, sign = resampled(task, counts, sample_id), task.metric.sign
     found, rival = Estimate.of(draws), None if other is None else resampled(task, other, sample_id)
     floor = float(score(task, (task.baseline_counts(counts) if isinstance(task, Labelled) else base()).sum(0)))
@@ -75,11 +108,14 @@ def score_of(
         flags=flags_of(sign * found.value, sign * floor, distinct_answers(counts) if labels else None),
         against=None if rival is None else float(rival[0]),
         gain=None if rival is None else Estimate.of(sign * (draws - rival)),
-        **(_by_label(task, counts, labels) if isinstance(task, Labelled) else {}),
+        **(_by_label(task, counts, rows, task.columns(labels, rows)) if isinstance(task, Labelled) else {}),
     )
 
 
-def _by_label(task: Labelled, counts: Array, labels: Sequence[str]) -> dict[str, Any]:
+def _by_label(task: Labelled, counts: Array, rows: Sequence[Row], labels: Sequence[str]) -> dict[str, Any]:
+    wrong = np.flatnonzero(~correct(counts)).tolist()
+    answers = (task.answers(labels, marks[wrong]) for marks in parts_of(counts)[:0:-1])
+    mistakes = list(zip(*answers, strict=True))
     right, said, true = parts_of(counts.sum(0).astype(float))
     columns = {
         "precision": right / said.clip(1),
@@ -87,6 +123,10 @@ def _by_label(task: Labelled, counts: Array, labels: Sequence[str]) -> dict[str,
         "f1": 2 * right / (said + true).clip(1),
     }
     return {
+        "confusions": [{"label": a, "prediction": b, "rows": n} for (a, b), n in Counter(mistakes).most_common(10)],
+        "wrong_rows": [
+            {"text": rows[n]["text"], "label": a, "prediction": b} for n, (a, b) in zip(wrong, mistakes, strict=True)
+        ],
         "baseline_name": task.baseline_name,
         "accuracy": float(100 * correct(counts).mean()),
         "micro_f1": float(200 * right.sum() / max((said + true).sum(), 1)),

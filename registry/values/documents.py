@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from registry.errors import DamagedError, InputError
 
 MIB = 1 << 20
+RECORD_LIMIT = 256 * MIB
+"""For the documents that grow with a period's rows."""
 
 
 class Value(BaseModel):
@@ -21,6 +23,8 @@ class Document(Value):
     """A value that is stored as JSON, with its format's number."""
 
     limit: ClassVar[int] = 16 * MIB
+    newest_format: ClassVar[int] = 1
+    """A document that an earlier release would misread has a higher number, so that it asks for an upgrade."""
     format: Literal[1] = 1
 
     @classmethod
@@ -51,9 +55,11 @@ class Document(Value):
     @classmethod
     def _too_new(cls, fields: dict[str, Any], origin: object) -> str | None:
         version = fields.get("format")
-        if type(version) is not int or version <= 1:
+        if type(version) is not int or version <= cls.newest_format:
             return None
-        return f"{origin} has format {version}, and this release reads format 1. Upgrade time-vectors."
+        return (
+            f"{origin} has format {version}, and this release reads format {cls.newest_format}. Upgrade time-vectors."
+        )
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any], origin: object) -> Self:

@@ -57,6 +57,28 @@ class Index(Document):
         kept = [version for version in self.versions if not version.retired]
         return list(dict.fromkeys([*(v.base for v in kept), *(v.vector for v in kept)]))
 
+    @cached_property
+    def row_records(self) -> list[str]:
+        """The blobs that describe the versions' rows. Those of a retired version still speak for its descendants."""
+        return list(dict.fromkeys(blob for version in self.versions for blob in version.origin.blobs))
+
+    def ancestry(self, versions: Iterable[Version]) -> list[Version]:
+        """These versions and all that they were finetuned from, as far as this index has them."""
+        waiting, found = list(versions), dict[str, Version]()
+        while waiting:
+            if (version := waiting.pop()).vector not in found:
+                found[version.vector] = version
+                waiting += self._by_id.get((version.series, version.parent), ())
+        return list(found.values())
+
+    @cached_property
+    def _by_id(self) -> dict[tuple[Series, str | None], list[Version]]:
+        found = defaultdict[tuple[Series, str | None], list[Version]](list)
+        for version in self.versions:
+            for vector in version.ids:
+                found[version.series, vector].append(version)
+        return found
+
     def current(self, series: Series) -> Timeline:
         """The current version of each of a series' periods."""
         if series not in self._timelines:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from registry.values.documents import MIB, Document, Value
+from registry.values.labels import LabelMap
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import PeriodName
 
@@ -45,6 +46,8 @@ class Plan(Document):
     """The recipe for a model: a base and weighted vectors, with the reason for that choice."""
 
     limit: ClassVar[int] = 4 * MIB
+    newest_format: ClassVar[int] = 2
+    format: Literal[1, 2] = 1  # type: ignore[assignment]
 
     domain: Key
     task: Key
@@ -55,7 +58,13 @@ class Plan(Document):
     terms: Annotated[tuple[Term, ...], Field(min_length=1, max_length=MAX_TERMS)]
     reason: str = ""
     evidence: Citation | None = None
+    labels: LabelMap = Field(default=LabelMap(), exclude_if=lambda labels: not labels)
+    """What had become of the series' labels when the plan was made."""
     warnings: tuple[str, ...] = Field(default=(), exclude=True)
+
+    def relabelled(self, labels: LabelMap) -> "Plan":
+        """The same sum, answering with these names."""
+        return self.model_copy(update={"labels": labels, "format": 2}) if labels else self
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values, which `Registry.build` takes."""

@@ -85,6 +85,15 @@ class Version(Value):
         return self.origin.parent
 
     @property
+    def link(self) -> str | None:
+        """The id of the earlier period's vector that it descends from."""
+        return self.origin.follows if self.origin.amended else self.parent
+
+    def leads_to(self, later: "Version") -> bool:
+        """Whether it is the link of a chain just before a later one."""
+        return later.link in self.ids or later.link in self.origin.stands_for
+
+    @property
     def score(self) -> float | None:
         """On the test split of its own period."""
         return self.origin.scores.get(self.period)
@@ -144,6 +153,15 @@ class Versions(Result, list[Version]):
             | {"vector": v.vector[:12], "added": v.created[:10], "score": v.score}
             for v in self
         ]
+
+    def shown(self) -> list[dict[str, Any]]:
+        rows = super().shown()
+        for version, row in zip(self, rows, strict=True):
+            if interval := version.origin.interval:
+                row["score"] = (
+                    f"{row['score']} ({interval[0]:.1f} to {interval[1]:.1f}) on {version.origin.test_rows} rows"
+                )
+        return rows
 
     def notes(self) -> list[str]:
         return [f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags]

@@ -1,27 +1,34 @@
 """Whether two vectors describe the same model, so that a sum of them has a meaning."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.errors import some
+from registry.values.labels import LabelMap, same_label
 from registry.values.manifest import Manifest, TaskSpec
+from registry.weights.merge.heads import labels_of, output_tensors
 
 # A manifest's settings are part of its id, so what was learnt to be harmless since is passed over here.
 _HARMLESS = re.compile(
     r"aux_loss|_loss_(coef|weight)|z_loss|jitter|label_smoothing|pretraining_tp|^unsloth|^num_labels$|_implementation"
     r"|^use_flash|^do_sample$|^temperature$|^top_[kp]$|^sentence_transformers$|^label2id$"
 )
+_UNCHANGED = LabelMap()
 _SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new"}
 
 
-def disagreement(first: Manifest, second: Manifest) -> str | None:
+def disagreement(first: Manifest, second: Manifest, changes: LabelMap = _UNCHANGED) -> str | None:
     """Why two vectors of one task cannot be mixed, if they cannot."""
     if lone := {*first.weights, *first.ties} ^ {*second.weights, *second.ties}:
         return f"only one has the tensor {some(sorted(lone), 3)}. Their heads differ."
-    if sorted(labels := first.head_labels) != sorted(second.head_labels) and _name_labels(first, second):
-        return f"their labels differ: {some(labels, 12)}; and {some(second.head_labels, 12)}."
-    if reshaped := [n for n, w in first.weights.items() if w.shape != second.weights.get(n, w).shape]:
+    one, other = (changes.present(labels_of(manifest)) for manifest in (first, second))
+    if not _match_by_name(one, other):
+        return f"their labels differ: {some(one, 12)}; and {some(other, 12)}."
+    outputs = output_tensors(first)
+    if reshaped := [
+        n for n, w in first.weights.items() if w.shape != second.weights.get(n, w).shape and n not in outputs
+    ]:
         return f"their labels or vocabularies differ, in {some(reshaped, 3)}."
     if first.vocabulary and second.vocabulary and first.vocabulary != second.vocabulary:
         return "their tokenizers' vocabularies differ."
@@ -36,8 +43,8 @@ def disagreement(first: Manifest, second: Manifest) -> str | None:
 
 
 def same_task(first: TaskSpec | None, second: TaskSpec | None) -> bool:
-    """Whether two tasks are one, whatever the order of their labels."""
-    one, other = (task and task.model_dump() | {"labels": sorted(task.labels)} for task in (first, second))
+    """Whether two tasks are one, whatever their labels."""
+    one, other = (task and task.model_dump(exclude={"labels"}) for task in (first, second))
     return one == other
 
 
@@ -60,9 +67,11 @@ def _differences(first: Mapping[str, Any], second: Mapping[str, Any], path: str)
             yield path + key, one, other
 
 
-def _name_labels(*manifests: Manifest) -> bool:
-    """A model without a head has two placeholders for labels, which another release may not write."""
-    return all(manifest.head_labels for manifest in manifests)
+def _match_by_name(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Heads need a label in common. Numbered ones say nothing of what they mean, so there all must be the same."""
+    one, other = (set(map(same_label, labels)) for labels in (first, second))
+    numbered = all(re.fullmatch(r"label_\d+", label) for label in one | other)
+    return one == other or not (one and other) or (bool(one & other) and not numbered)
 
 
 def _modules(manifest: Manifest) -> set[tuple[str, str]]:

@@ -17,6 +17,7 @@ from registry.weights.architecture import Architecture, architecture_of, setting
 from registry.weights.layouts import module_folder
 from registry.weights.merge.agreement import differing_settings
 from registry.weights.merge.export import config_of
+from registry.weights.merge.heads import output_tensors
 from registry.weights.merge.layout import Merge
 from registry.weights.merge.sums import Sum
 from registry.weights.tensor import NUMPY, Array
@@ -70,8 +71,12 @@ def switch(model: Any, merge: Merge) -> None:
     memory = _memories.setdefault(model, _Memory())
     state: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
     wanted = _wanted(model, state, merge, memory)
-    _check_fit(state, wanted)
+    outputs = output_tensors(merge.lead.manifest)
+    _check_fit(state, wanted, outputs)
     _adopt_configs(model, merge, memory)
+    for name in (name for name in outputs if state[name].shape != wanted[name].shape):
+        state[name] = _replace(model, name, state[name], wanted[name].shape)
+        model.get_submodule(name.rpartition(".")[0]).out_features = model.num_labels = wanted[name].shape[0]  # type: ignore[assignment]
     # Writes through `.data`, as in PEFT's merge, leave no other trace.
     if memory.sample is None or not torch.equal(memory.sample, _sample(state)):
         memory.recipes.clear()
@@ -83,7 +88,7 @@ def switch(model: Any, merge: Merge) -> None:
         if id(target) in written:
             if written[id(target)].recipe == total.recipe:
                 continue
-            target = state[name] = _untie(model, name, target)
+            target = state[name] = _replace(model, name, target, target.shape)
         written[id(target)] = total
         if memory.recipes.get(name) != (total.recipe, _stamp(target)):
             _write(target, total, memory)
@@ -157,12 +162,13 @@ def _summed_on(device: torch.device, total: Sum) -> torch.Tensor:
     return (change + pivot).to(getattr(torch, NUMPY[total.dtype].name))
 
 
-def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum | _Converted]) -> None:
+def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum | _Converted], outputs: list[str]) -> None:
+    """A head may have any number of labels."""
     problem = None
     if lone := state.keys() ^ wanted.keys():
         problem = f"only one of them has the tensor {some(sorted(lone), 3)}"
     for name, tensor in state.items() if not problem else ():
-        if tensor.shape != wanted[name].shape:
+        if tensor.shape[name in outputs :] != wanted[name].shape[name in outputs :]:
             problem = f"{name!r} has the shape {tuple(tensor.shape)}, not {wanted[name].shape}"
         elif tensor.is_meta or tensor.is_inference():
             problem = f"{name!r} is offloaded, or was made in inference mode"
@@ -181,7 +187,7 @@ def _adopt_configs(model: Any, merge: Merge, memory: _Memory) -> None:
         manifest.settings,
         manifest.files.get("generation_config.json"),
         manifest.files.get("config.json"),
-        manifest.task,
+        merge.labels,
     )
     if memory.configs == configs or not hasattr(model, "config"):
         return
@@ -198,8 +204,9 @@ def _adopt_configs(model: Any, merge: Merge, memory: _Memory) -> None:
     memory.configs = configs
 
 
-def _untie(model: torch.nn.Module, name: str, shared: torch.Tensor) -> torch.Tensor:
-    own = torch.nn.Parameter(torch.empty_like(shared), requires_grad=shared.requires_grad)
+def _replace(model: torch.nn.Module, name: str, old: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Give a tensor new memory, which is tied to no other."""
+    own = torch.nn.Parameter(old.new_empty(shape), requires_grad=old.requires_grad)
     owner, _, leaf = name.rpartition(".")
     setattr(model.get_submodule(owner), leaf, own)
     getattr(model, "all_tied_weights_keys", {}).pop(name, None)

@@ -9,6 +9,7 @@ from typing import Any
 from registry.files import check_ours, new_file, write_all
 from registry.values.documents import parse_json
 from registry.weights.layouts import module_folder
+from registry.weights.merge.heads import output_tensors
 from registry.weights.merge.layout import Merge
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import NUMPY, Tensor
@@ -46,8 +47,10 @@ def config_of(merge: Merge) -> dict[str, Any]:
     config = parse_json(merge.lead.model.file("config.json"), "The vector's config")
     for field in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
         config[field] = NUMPY[merge.dtype].name
-    if "SequenceClassification" in str(config.get("architectures")) and (labels := manifest.head_labels):
+    has_head = output_tensors(manifest) or "SequenceClassification" in str(config.get("architectures"))
+    if has_head and (labels := merge.labels or manifest.head_labels):
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+        config |= dict.fromkeys({"num_labels", "_num_labels"} & config.keys(), len(labels))
     return config
 
 

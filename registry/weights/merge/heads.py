@@ -1,11 +1,17 @@
-"""Classification heads that have the same labels in another order."""
+"""Classification heads, whose rows are matched by the names of their labels."""
 
+import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 
 from registry.values.documents import digest
-from registry.values.manifest import Manifest
-from registry.weights.reader import Verified
+from registry.values.labels import Blend, LabelMap, same_label
+from registry.values.manifest import Manifest, Stored
+from registry.weights.reader import StoredModel, Verified
 from registry.weights.tensor import Array
 
 _OUTPUT = re.compile(
@@ -20,15 +26,85 @@ def output_tensors(manifest: Manifest) -> list[str]:
     return [name for name in found if ".dense." not in name]
 
 
-class Reordered(Verified):
-    """A tensor with its rows in another order."""
+def labels_of(manifest: Manifest) -> tuple[str, ...]:
+    """What a vector can answer: its head's labels, or those that it writes as words."""
+    return manifest.head_labels if output_tensors(manifest) or not manifest.task else manifest.task.labels
 
-    def __init__(self, inner: Verified, order: Sequence[int]) -> None:
-        self.dtype, self.shape, self._whole, self._order = inner.dtype, inner.shape, inner, list(order)
-        self.stored = inner.stored.model_copy(update={"sha256": digest([inner.stored.sha256, self._order])})
+
+def relabelled(rows: Array, labels: Sequence[str], changes: LabelMap, constant: bool) -> dict[str, Array]:
+    """A head's rows, or its logits, by each label's `same_label` as it is now.
+
+    With `constant`, they are biases or logits, to which a merged label's shift is added.
+    """
+    members: dict[str, list[int]] = {}
+    for number, label in enumerate(labels):
+        if not changes.is_retired(label):
+            members.setdefault(changes.name(label), []).append(number)
+    found = {same_label(name): rows[numbers[0]] for name, numbers in members.items()}
+    for name, numbers in ((name, numbers) for name, numbers in members.items() if len(numbers) > 1):
+        keys, blend = [same_label(labels[number]) for number in numbers], changes.blends.get(name)
+        if not blend or blend.weights.keys() != set(keys):
+            blend = even_blend(keys)
+        weights, others = np.array([blend.weights[key] for key in keys]), np.delete(rows, numbers, 0)
+        rest = others.mean(0) if len(others) else 0
+        found[same_label(name)] = weights @ (rows[numbers] - rest) + rest + constant * blend.shift
+    return found
+
+
+def even_blend(labels: Sequence[str]) -> Blend:
+    """The blend that is exact where the labels' logits are equal."""
+    return Blend(weights=dict.fromkeys(labels, 1 / len(labels)), shift=float(np.log(len(labels))))
+
+
+class HeadTerm(NamedTuple):
+    """One vector's output tensor, with its weight in a sum."""
+
+    weight: float
+    tensor: Verified
+    model: StoredModel
+
+
+class MixedHead(Verified):
+    """The weighted mean of some heads. Each label's row is mixed among the heads that have that label.
+
+    A softmax ignores what is added to all of a head's rows. So that a row which few heads have stays comparable with
+    the rest, it is measured from the mean of the rows that all of them have.
+    """
+
+    def __init__(self, terms: Sequence[HeadTerm], labels: Sequence[str], changes: LabelMap) -> None:
+        self._terms, self._labels, self._changes = terms, labels, changes
+        self.dtype, self.shape = "F32", (len(labels), *terms[0].tensor.shape[1:])
+        recipe = [(t.weight, t.tensor.stored.sha256, t.model.manifest.head_labels) for t in terms]
+        self.stored = Stored(
+            dtype="F32", shape=self.shape, sha256=digest([recipe, labels, changes.model_dump()]), check=0
+        )
 
     def chunk(self, index: int, slot: str = "read") -> Array:
-        return self._whole.whole()[self._order].reshape(-1)[self.extent(index)]
+        return self._values[self.extent(index)]
 
     def check_hash(self) -> None:
-        self._whole.check_hash()
+        for term in self._terms:
+            term.tensor.check_hash()
+
+    @cached_property
+    def _values(self) -> Array:
+        heads = [
+            relabelled(
+                t.tensor.whole().astype(float), t.model.manifest.head_labels, self._changes, len(self.shape) == 1
+            )
+            for t in self._terms
+        ]
+        shared = sorted(set.intersection(*map(set, heads))) if _is_softmax(self._terms[0].model) else []
+        levels = [np.mean([head[key] for key in shared], 0) if shared else 0 for head in heads]
+        weights = np.array([term.weight for term in self._terms])
+        level, rows = np.average(levels, 0, weights), []
+        for key in map(same_label, self._labels):
+            having = [number for number, head in enumerate(heads) if key in head]
+            shares = weights if len(having) == len(heads) else np.abs(weights[having])
+            rows.append(np.average([heads[n][key] - levels[n] for n in having], 0, shares) + level)
+        return np.array(rows, np.float32).reshape(-1)
+
+
+def _is_softmax(model: StoredModel) -> bool:
+    config = json.loads(model.file("config.json")) if "config.json" in model.manifest.files else {}
+    return config.get("problem_type") in (None, "single_label_classification")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from registry.errors import WeightsError, some
-from registry.values.manifest import DType, Manifest
+from registry.values.labels import LabelMap
+from registry.values.manifest import DType, Manifest, TaskSpec
 from registry.weights.merge.agreement import disagreement
-from registry.weights.merge.heads import Reordered, output_tensors
+from registry.weights.merge.heads import HeadTerm, MixedHead, labels_of, output_tensors
 from registry.weights.merge.sums import Sum, Update
 from registry.weights.reader import StoredModel, Verified
 from registry.weights.tensor import FLOATS, InMemory, Tensor, widest
@@ -45,8 +46,8 @@ class Part:
 class Merge:
     """A weighted sum of vectors, with the sum for each tensor laid out but not yet computed."""
 
-    def __init__(self, parts: Sequence[Part], dtype: DType | None = None) -> None:
-        self._asked = dtype
+    def __init__(self, parts: Sequence[Part], dtype: DType | None = None, changes: LabelMap | None = None) -> None:
+        self._asked, self._relabel = dtype, changes or LabelMap()
         leads = [part for part in parts if part.leads]
         if not leads:
             raise WeightsError("No term of the plan belongs to the plan's task.")
@@ -54,10 +55,13 @@ class Merge:
         self.parts = [part for part in parts if part.weight]
         self.lead = min(self._leads, key=lambda part: (len(part.manifest.ties), not part.manifest.vocabulary))
         for part in self._leads:
-            if problem := disagreement(self.lead.manifest, part.manifest):
+            if problem := disagreement(self.lead.manifest, part.manifest, self._relabel):
                 raise WeightsError(f"{self.lead.label} and {part.label} cannot be mixed: {problem}")
-        self._orders = {part.manifest.id: order for part in self._leads if (order := self._label_order(part))}
-        self._outputs = output_tensors(self.lead.manifest) if self._orders else []
+        own = [labels_of(part.manifest) for part in (self.lead, *self._leads)]
+        plain = len(set(own)) == 1 and not self._relabel
+        self.labels = own[0] if plain else tuple(self._relabel.present(label for labels in own for label in labels))
+        """What the sum can answer: every label of any term, as it is called now."""
+        self._outputs = self._to_match_by_name() if set(own) - {self.labels, ()} else []
         for part in self.parts:
             if unknown := [name for name in part.only or () if name not in part.manifest.weights]:
                 raise WeightsError(f"{part.label} has no tensor {some(sorted(unknown))}.")
@@ -76,6 +80,13 @@ class Merge:
         for tensor in self.tensors.values():
             sizes[tensor.dtype] += tensor.count * (tensor.dtype in FLOATS)
         return sizes.most_common(1)[0][0]
+
+    @property
+    def task(self) -> TaskSpec | None:
+        """The task that its vectors record, with the sum's labels."""
+        task = self.lead.manifest.task
+        changed = task and task.labels and self.labels != labels_of(self.lead.manifest)
+        return task.model_copy(update={"labels": self.labels}) if task and changed else task
 
     @property
     def leads(self) -> list[Part]:
@@ -110,10 +121,15 @@ class Merge:
     def _start(self, name: str) -> Verified | None:
         """Where the heads of all the terms started, if they started alike. It stands in for the base."""
         starts = [part.model.start(name) for part in self._leads]
+        if name in self._outputs:
+            terms = [HeadTerm(1, start, part.model) for start, part in zip(starts, self._leads, strict=True) if start]
+            return MixedHead(terms, self.labels, self._relabel) if len(terms) == len(starts) else None
         return starts[0] if len({start and start.stored for start in starts}) == 1 else None
 
     def _changes(self, name: str) -> tuple[list[tuple[float, Verified]], list[Update]]:
         """The terms of one tensor. Equal terms are combined first, so that opposite ones cancel exactly."""
+        if name in self._outputs:
+            return self._mixed_head(name), []
         wanted = self.lead.manifest.weights[self.lead.manifest.ties.get(name, name)]
         dense: dict[object, tuple[float, Verified]] = {}
         updates: dict[object, Update] = {}
@@ -129,8 +145,6 @@ class Merge:
                 )
             if own in part.manifest.stored:
                 tensor = part.model.tensor(own)
-                if name in self._outputs and part.manifest.id in self._orders:
-                    tensor = Reordered(tensor, self._orders[part.manifest.id])
                 if part.manifest.vocabulary != self.lead.manifest.vocabulary and self._is_resized(name, tensor):
                     raise WeightsError(
                         f"The added rows of {name!r} stand for other tokens in {part.label} than in "
@@ -143,20 +157,29 @@ class Merge:
                 updates[part.manifest.id] = Update(so_far + part.weight * weight.lora.scale, part.model, own)
         return [term for term in dense.values() if term[0]], [update for update in updates.values() if update.weight]
 
-    def _label_order(self, part: Part) -> list[int] | None:
-        """Where each of the leading head's labels is in another head, if that has another order."""
-        wanted, own = self.lead.manifest.head_labels, part.manifest.head_labels
-        if wanted == own or sorted(wanted) != sorted(own):
-            return None
-        outputs = output_tensors(part.manifest)
-        if not outputs and own == (part.manifest.task.labels if part.manifest.task else None):
-            return None  # There is no head: the labels are words that the model writes.
-        if not outputs or any(n not in part.manifest.stored or part.manifest.weights[n].lora for n in outputs):
+    def _to_match_by_name(self) -> list[str]:
+        """The output tensors of terms whose labels differ from the sum's. A model that writes its labels has none."""
+        outputs = output_tensors(self.lead.manifest)
+        for manifest, label in ((part.manifest, part.label) for part in self._leads):
+            has_head = outputs or not (manifest.task and manifest.task.labels)
+            if has_head and (not outputs or any(n not in manifest.stored or manifest.weights[n].lora for n in outputs)):
+                raise WeightsError(
+                    f"The labels of {label} are not those of the sum, and its head cannot be matched by name."
+                )
+        if len(self.labels) < 2:
+            raise WeightsError(f"Fewer than two labels of {self.lead.label} are left. Restore some with `tvec labels`.")
+        return outputs
+
+    def _mixed_head(self, name: str) -> list[tuple[float, Verified]]:
+        having = [p for p in self._leads if p.weight and (p.only is None or name in p.only)]
+        if not having:
+            return []
+        if not (total := math.fsum(part.weight for part in having)) or len(having) < len(self._leads):
             raise WeightsError(
-                f"{self.lead.label} and {part.label} cannot be mixed: their labels are in different orders, and the "
-                "head is not one that can be reordered."
+                f"The heads' labels differ, so every term needs a share of {name!r}, and their sum may not be 0."
             )
-        return [own.index(label) for label in wanted]
+        terms = [HeadTerm(part.weight, part.model.tensor(name), part.model) for part in having]
+        return [(total, MixedHead(terms, self.labels, self._relabel))]
 
     def _is_resized(self, name: str, tensor: Tensor) -> bool:
         base = self._base(name)
@@ -174,12 +197,8 @@ class Merge:
             raise WeightsError(f"The tensor {name!r} holds integers that differ among the terms, so it has no sum.")
         if whole:
             return Sum(name, dtype, dense[0][1], dense[1:], updates)
-        if name in self._outputs:
-            raise WeightsError(
-                f"The heads have their labels in different orders, so {name!r} needs weights that sum to 1."
-            )
-        base = self._start(name) or self._base(name)
-        if base is None or base.shape != described[0].shape:
+        base = self._start(name) or (None if name in self._outputs else self._base(name))
+        if base is None or (base.shape != described[0].shape and name not in self._outputs):
             raise WeightsError(
                 f"The base has no tensor {name!r} of this shape (a new head, or added tokens), so its weights must "
                 f"sum to 1; they sum to {total:.6g}."

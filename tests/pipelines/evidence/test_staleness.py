@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pipelines
-from pipelines.evidence.staleness import estimated_accuracy
+from pipelines.evidence.estimates import estimated_accuracy
 from registry import RegistryError
 from registry.values.lineage import Profile
 from tests import tiny

@@ -1,0 +1,59 @@
+"""When two spellings are one label, and what a series' labels are called now."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+
+from registry.values.documents import Value
+
+
+@lru_cache(maxsize=4096)
+def label_key(label: str) -> str:
+    """A label, regardless of case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", label).lower().split())
+
+
+@lru_cache(maxsize=4096)
+def same_label(label: str) -> str:
+    """Equal for all spellings of one label. pandas writes the label 1 as 1.0 once a column has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
+
+
+class Blend(Value):
+    """How the logits of merged labels become one: a weight for each, and a constant.
+
+    What the weights lack of 1 goes to the mean of the other labels' logits.
+    """
+
+    weights: dict[str, float]
+    shift: float
+
+
+class LabelMap(Value):
+    """What has become of a series' labels. It applies alike to vectors and to rows, whichever name they use."""
+
+    names: dict[str, str] = {}
+    """The present name for each former one, by `same_label`. Two with one name are merged."""
+    retired: tuple[str, ...] = ()
+    blends: dict[str, Blend] = {}
+    """For each merged label, by its present name."""
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.retired)
+
+    def name(self, label: str) -> str:
+        """What a label is called now."""
+        return self.names.get(same_label(label), label)
+
+    def is_retired(self, label: str) -> bool:
+        """Whether no model gives it any more."""
+        return same_label(self.name(label)) in self.retired
+
+    def present(self, labels: Iterable[str]) -> list[str]:
+        """Those that are not retired, each once and by its present name. Of two spellings, the first counts."""
+        found: dict[str, str] = {}
+        for label in labels:
+            if not self.is_retired(label):
+                found.setdefault(same_label(self.name(label)), self.name(label))
+        return list(found.values())
