@@ -34,7 +34,7 @@ bench: .venv/dev
 	"$(BIN)/python" -m benchmarks $(ONLY)
 
 .venv/demo: EXTRAS = pipeline,cve
-.venv/dev: EXTRAS = pipeline,cve,ray,dev
+.venv/dev: EXTRAS = pipeline,cve,onnx,ray,dev
 .venv/demo .venv/dev: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"

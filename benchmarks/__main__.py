@@ -5,7 +5,19 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import analysis, decision, large, learning, merging, peers, quality, ray_tasks, serving
+from benchmarks import (
+    analysis,
+    coverage,
+    decision,
+    large,
+    learning,
+    living,
+    merging,
+    peers,
+    quality,
+    ray_tasks,
+    serving,
+)
 from benchmarks.harness import HOME
 from registry.weights.architecture import quietly
 
@@ -16,6 +28,7 @@ JOBS = {
         *(learning.sizes, learning.training, learning.scoring, learning.busy),
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
+        *(coverage.coverage, living.living),
     )
 }
 

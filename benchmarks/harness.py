@@ -6,13 +6,16 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock, Timeout
 
+from registry.files import read_json, write_json
 from registry.weights.ingest.checkpoint import load_files, load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
 from registry.weights.tensorfile import write_tensors
@@ -129,3 +132,24 @@ def mergekit(program: str) -> Path:
         subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
         subprocess.run([programs / "pip", "install", "-q", "torch==2.13.0", "mergekit==0.1.5"], check=True)
     return programs / program
+
+
+def shared(folder: Path, runs: Mapping[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Each run's result, from its file if it has one. One that another process holds is waited for last."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for patience in (0, -1):
+        for name, run in runs.items():
+            with suppress(Timeout), FileLock(folder / f"{name}.lock", patience):
+                if not (folder / f"{name}.json").exists():
+                    write_json(folder / f"{name}.json", run())
+    return {name: read_json(folder / f"{name}.json") for name in runs}
+
+
+def cve_rows() -> list[dict[str, str]]:
+    """Every advisory that names one weakness, each text once, at random."""
+    from registry.rows.sampling import sampled
+    from registry.rows.settings import Data
+    from registry.rows.sources import Source, parts
+
+    rows = (row for part in parts(Source(Data(builtin="cve")), []) for batch in part.batches for row in batch.rows)
+    return sampled(row | {"date": row["date"][:10]} for row in rows if row["label"].startswith("CWE-"))

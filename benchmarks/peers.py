@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import mergekit
-from benchmarks.quality import SCOPES, SEEDS, shared, spread, study_for, trainer_for
+from benchmarks.harness import mergekit, shared
+from benchmarks.quality import FOLDER, SCOPES, SEEDS, spread, study_for, trainer_for
 from pipelines.evidence.cases import INTERPOLATE, RECENT, Case, cases_of
 from pipelines.scoring.series import Terms, alone
 from pipelines.training.trainer import Trainer
@@ -33,7 +33,7 @@ for out, recipe in json.load(sys.stdin).items():
 def peers(work: Path) -> Iterator[str]:
     """Macro F1 on hidden periods, for one seed. A peer gets its best density, by that period's validation labels."""
     runs = {f"peers-{seed}": partial(_measure, seed, work / str(seed)) for seed in SEEDS[_SERIES][:1]}
-    seeds = list(shared(runs).values())
+    seeds = list(shared(FOLDER, runs).values())
     rows = [
         [method, *(spread([np.mean(seed[scope][method]) for seed in seeds]) for scope in SCOPES)]
         for method in seeds[0]["gap"]

@@ -7,16 +7,15 @@ processes may share the work. The arXiv series needs `TVEC_BENCH_ARXIV`, the pat
 import os
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from benchmarks.harness import HOME
+from benchmarks.harness import HOME, shared
 from pipelines.data.samples import Splits
 from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
@@ -30,7 +29,7 @@ from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
-from registry.files import read_json, write_json
+from registry.files import read_json
 from registry.planning import planner, rules
 from registry.planning.query import Query
 from registry.rows.sources import Source
@@ -88,7 +87,7 @@ def quality(work: Path) -> Iterator[str]:
     names = [name for name, fields in SERIES.items() if fields["data"].get("path", True)]
     yield from (f"{name} is skipped: set TVEC_BENCH_ARXIV" for name in SERIES.keys() - names)
     runs = sorted(((name, seed) for name in names for seed in SEEDS[name]), key=lambda run: run[1])
-    results = shared({f"{name}-{seed}": partial(_measure, name, seed) for name, seed in runs})
+    results = shared(FOLDER, {f"{name}-{seed}": partial(_measure, name, seed) for name, seed in runs})
     for name in names:
         seeds = [results[f"{name}-{seed}"] for seed in SEEDS[name]]
         rows = [
@@ -99,17 +98,6 @@ def quality(work: Path) -> Iterator[str]:
         yield f"chosen: {dict(Counter(method for s in seeds for method in s['chosen']))}"
         if pairs := [pair for s in seeds for pair in s["staleness"]]:
             yield _staleness_line(np.array(pairs))
-
-
-def shared(runs: Mapping[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """Each run's result, from its file if it has one. One that another process holds is waited for last."""
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for patience in (0, -1):
-        for name, run in runs.items():
-            with suppress(Timeout), FileLock(FOLDER / f"{name}.lock", patience):
-                if not (FOLDER / f"{name}.json").exists():
-                    write_json(FOLDER / f"{name}.json", run())
-    return {name: read_json(FOLDER / f"{name}.json") for name in runs}
 
 
 def spread(values: list[Any]) -> str | None:

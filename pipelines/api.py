@@ -24,7 +24,7 @@ from pipelines.upkeep import labels
 from pipelines.upkeep import train as training
 from pipelines.upkeep import update as updating
 from pipelines.upkeep.series import turn_at
-from pipelines.upkeep.summary import Update
+from pipelines.upkeep.summary import UpdateReport
 from registry.api import Registry, backend_of
 from registry.errors import InputError
 from registry.files import StrPath
@@ -87,7 +87,7 @@ def update(
     domain: str | None = None,
     base: str | None = None,
     registry: Where = None,
-) -> Update:
+) -> UpdateReport:
     """Take in the whole table or only its new rows, with or without labels, and keep the task's model up to date.
 
     New periods, late rows and corrections are trained, and go live unless they are worse than the served model. Rows

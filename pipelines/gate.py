@@ -53,14 +53,14 @@ class Gate:
         if not (self.careful or (version.flags and self.rule != "always")):
             return None
         serving = self.backend.serving(version, index)
-        if not (serving and (samples := _fair(study, version, serving, held_out))):
+        if not (serving and (samples := _fair(study, serving, held_out))):
             return next(iter(version.flags), None)
         return self._worse(study, version, serving, samples)
 
     def _not_better(
         self, study: SeriesScorer, version: Version, test: Sequence[Sample], serving: Plan | None
     ) -> str | None:
-        if not (samples := _fair(study, version, serving, test)):
+        if not (samples := _fair(study, serving, test)):
             return "It has no test row that neither model was trained on: too few rows to tell."
         found = study.score(alone(version), samples[0], serving.terms if serving else None)
         self.backend.tracker().log_gate(version, serving, found)
@@ -122,9 +122,9 @@ def _far_fewer_rows(version: Version, index: Index) -> str | None:
     )
 
 
-def _fair(study: SeriesScorer, version: Version, serving: Plan | None, samples: Sequence[Sample]) -> list[Sample]:
-    """The samples without what either model was trained on."""
-    seen = study.history.seen([version, *(study.history.versions(serving) if serving else ())])
+def _fair(study: SeriesScorer, serving: Plan | None, samples: Sequence[Sample]) -> list[Sample]:
+    """The samples without what the served model was trained on."""
+    seen = study.history.seen(study.history.versions(serving) if serving else ())
     return [Sample(rows) for sample in samples if (rows := unseen(sample.rows, seen))]
 
 

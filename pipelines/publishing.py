@@ -53,7 +53,7 @@ class Publisher:
         for finetune in tqdm(finetunes, "Registering", leave=False, disable=len(finetunes) < 2):
             run = finetune.run and replay(tracker, self.trainer.task, finetune.run)
             for version in finetune.versions:
-                known, study = before.find(version), self._study(version, index)
+                known, study = before.find(version), self._study(version, before)
                 version, records = self._measured(study, version, known, index, fresh=bool(run))
                 if run:
                     version = version.but(created=now(), run=run.info.run_id)

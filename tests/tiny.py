@@ -191,3 +191,17 @@ FAST = {"learning_rate": 0.01, "head_learning_rate": 0.02, "epochs": 3, "precisi
 def labelled(years, rows=240, seed=0):
     """The corpus for a classifier, with labels that are not in lower case."""
     return [{"date": r["date"], "text": r["text"], "label": r["label"].title()} for r in corpus(years, rows, seed)]
+
+
+def topics(year, labels=("tax", "farm", "army"), rows=240, seed=0):
+    """Rows for any of several labels, each of which has two words of its own."""
+    generator, names = random.Random(f"{year} {seed}"), ["tax", "farm", "army", "school", "sea"]
+    return [
+        {
+            "date": f"{year}-06-01",
+            "text": " ".join(generator.sample(cues * 2, 3) + generator.sample(WORDS[20:], 5)),
+            "label": label,
+        }
+        for label in (labels[number % len(labels)] for number in range(rows))
+        for cues in [WORDS[8 + 2 * names.index(label) :][:2]]
+    ]

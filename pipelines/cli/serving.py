@@ -25,10 +25,13 @@ if TYPE_CHECKING:
     from pipelines.serving.predicting import Predictor
 
 Task = Annotated[str, Argument(help="The task.")]
+MinAccuracy = Annotated[float | None, Option(help="As in 0.95: give no answer where a classifier is not sure enough.")]
 
 
 def serve(
     task: Task, host: Host = "127.0.0.1", port: Port = 5001, domain: Domain = None, base: Base = None,
+    min_accuracy: MinAccuracy = None,
+    max_waiting: Annotated[int, Option(help="Refuse requests while this many rows are waiting.", min=1)] = 2000,
     variant: Variant = None, device: Device = None, dtype: Dtype = None, registry: Where = None,
 ) -> None:  # fmt: skip
     """Answer /invocations, as MLflow's scoring server does.
@@ -37,7 +40,7 @@ def serve(
     """
     from pipelines.serving.server import serve
 
-    serve(_predictor(registry, task, domain, base, variant, device, dtype), host, port)
+    serve(_predictor(registry, task, domain, base, variant, device, dtype), host, port, min_accuracy, max_waiting)
 
 
 def predict(
@@ -45,6 +48,7 @@ def predict(
     file: Annotated[Path, Argument(help="A table of texts. Those without a date are today's.")],
     out: Annotated[Path, Option(help="The same rows with `prediction` and `method`: .csv, .tsv, .jsonl or .parquet.")],
     probabilities: Annotated[bool, Option("--probabilities", help="Add a column for each label.")] = False,
+    min_accuracy: MinAccuracy = None,
     date: DateColumn = None, text: TextColumn = None, date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
     device: Device = None, dtype: Dtype = None,
     domain: Domain = None, base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
@@ -53,11 +57,11 @@ def predict(
     from pipelines.serving.batch import predict_file
 
     data = data_at(str(file), date_format, encoding, date=date, text=text).data
-    methods = predict_file(
-        _predictor(registry, task, domain, base, variant, device, dtype), file, out, data, probabilities
-    )
-    summary = ", ".join(f"{count} {method}" for method, count in methods.items())
-    emit(as_json, {"out": str(out), "rows": methods.total(), "methods": methods}, f"Wrote {out}: {summary}.")
+    predictor = _predictor(registry, task, domain, base, variant, device, dtype)
+    methods, answered = predict_file(predictor, file, out, data, probabilities, min_accuracy)
+    summary, share = ", ".join(f"{count} {method}" for method, count in methods.items()), answered / methods.total()
+    fields = {"out": str(out), "rows": methods.total(), "methods": methods, "answered": share}
+    emit(as_json, fields, f"Wrote {out}: {summary}." + f" {share:.0%} of the rows got an answer." * bool(min_accuracy))
 
 
 def _predictor(

@@ -81,7 +81,7 @@ def _pace(width: int, lora: bool) -> dict[str, Any]:
     """What the second edition changes. The rates are those that suit MiniLM, shrunk for a wider encoder."""
     rate = min(1, 384 / width)
     rates = {"learning_rate": rate * (2e-3 if lora else 1.5e-4), "head_learning_rate": rate * 5e-3}
-    return {"epochs": 2, "balance": 0.8, "lora": {"rank": 16, "dropout": 0}, **rates}
+    return {"epochs": "auto", "balance": 0.8, "lora": {"rank": 16, "dropout": 0}, **rates}
 
 
 def _first_pace(width: int, lora: bool) -> dict[str, Any]:

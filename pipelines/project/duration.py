@@ -37,7 +37,9 @@ def training_seconds(task: Task, config: dict[str, Any], summary: Summary, rows:
     else:
         written = tokens("summary", task.target_tokens)
         read = tokens("text", task.input_tokens) + written
-    examples = task.training.epochs * sum(summary.counts[period]["train"] for period in task.periods)
+    examples = sum(
+        task.training.epochs_for(n) * n for n in (summary.counts[period]["train"] for period in task.periods)
+    )
     operations = (4 if task.training.method == "lora" else 6) * examples * (read * body + written * table)
     return float(_OVERHEAD * operations / _operations_a_second())
 

@@ -92,7 +92,7 @@ class Training(Section):
 
     method: Literal["lora", "full"] = "lora"
     lora: Lora = Lora()
-    epochs: PositiveInt = 1
+    epochs: PositiveInt | Literal["auto"] = 1
     batch_size: PositiveInt = 2
     accumulation: PositiveInt = 8
     learning_rate: PositiveFloat = 8e-4
@@ -118,6 +118,10 @@ class Training(Section):
         if self.shard and (self.method != "full" or self.processes == 1):
             raise ValueError("`shard` divides a full finetune among processes. Set `method: full` and `processes`")
         return self
+
+    def epochs_for(self, rows: int) -> int:
+        """How many passes a period of that size gets."""
+        return self.epochs if self.epochs != "auto" else 1 if rows >= 3000 else 2 if rows >= 250 else 4
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide one finetune's result, given the vector that it starts from."""

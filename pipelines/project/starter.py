@@ -14,6 +14,7 @@ from pipelines.data.split import Summary
 from pipelines.project.bases import is_encoder, settled
 from pipelines.project.defaults import chosen_kind, default_keys, task_with
 from pipelines.project.duration import training_seconds
+from pipelines.project.first_look import looked_at
 from pipelines.project.params import Task, overlaid
 from pipelines.project.splitting import split_task
 from registry.errors import WeightsError, some, warn
@@ -67,8 +68,16 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
     task = settled(task, config) if config else task
     if source:
         with TemporaryDirectory() as name:
-            summary = split_task(task, source.but(max_rows=task.data.max_rows), Path(name) / "splits", task.name, by)
+            summary = split_task(
+                task,
+                source.but(max_rows=task.data.max_rows, repeats=task.data.repeats),
+                Path(name) / "splits",
+                task.name,
+                by,
+            )
             task = task.model_copy(update={"periods": tuple(summary.counts)})
+            task = looked_at(task, summary, Path(name) / "splits", "input_tokens" not in keys) if config else task
+            keys["input_tokens"] = task.input_tokens
             rows = Splits(Path(name) / "splits", {"train": 200}).sample(task.periods[-1], "train").rows
         findings = DataSummary(task, summary, training_seconds(task, config, summary, rows) if config else None)
         where = source.data.model_dump(mode="json", exclude_defaults=True)

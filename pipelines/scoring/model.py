@@ -17,9 +17,13 @@ class LiveModel:
         self._device, self._dtype = device, dtype
         self._model: tuple[object, Any] = (None, None)
         self._tokenizer: tuple[object, Any] = (None, None)
+        self._last: tuple[Plan, TaskSpec | None, TaskModel] | None = None
 
     def become(self, plan: Plan, objects: Objects, spec: TaskSpec | None = None) -> TaskModel:
         """Switch to a plan. It loads anew only if it cannot hold the plan, as for more tokens."""
+        if self._last and self.holds(plan) and self._last[1] == spec:
+            return self._last[2]
+        self._last = None
         found = Resolved(plan, objects, device=self._device, dtype=self._dtype)
         merge = laid_out(found)
         outputs = output_tensors(merge.lead.manifest)  # A head is resized in place.
@@ -31,4 +35,10 @@ class LiveModel:
         files = {name: file.meaning for name, file in merge.lead.manifest.files.items() if name != "config.json"}
         if self._tokenizer[0] != files:
             self._tokenizer = (files, found.tokenizer)
-        return TaskModel.of(found.apply(self._model[1]), self._tokenizer[1], found.task or spec)
+        self._last = (plan, spec, TaskModel.of(found.apply(self._model[1]), self._tokenizer[1], found.task or spec))
+        return self._last[2]
+
+    def holds(self, plan: Plan) -> bool:
+        """Whether it is that plan's model now."""
+        own = self._last[0] if self._last else None
+        return own is not None and (own.terms, own.task, own.labels) == (plan.terms, plan.task, plan.labels)

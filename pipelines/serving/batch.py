@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pipelines.serving.predicting import Predictor
+from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.questions import Questions
 from registry.errors import InputError, some, warn
 from registry.files import check_ours
@@ -21,8 +21,15 @@ _ADDED = ("prediction", "method")
 _BATCH_ROWS, _BATCH_CHARACTERS = 8192, 16 * MIB
 
 
-def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probabilities: bool = False) -> Counter[str]:
-    """Write the rows with their predictions, and return how many each method answered."""
+def predict_file(
+    predictor: Predictor,
+    file: Path,
+    out: Path,
+    data: Data,
+    probabilities: bool = False,
+    min_accuracy: float | None = None,
+) -> tuple[Counter[str], int]:
+    """Write the rows with their predictions. Returns how many fell to each method, and how many were answered."""
     writer, questions, rows = TableWriter(out), Questions(data, str(file), "line"), 0
     if out.exists() and file.exists() and out.samefile(file):
         raise InputError(f"{out} is the input. Name another file with --out.")
@@ -34,6 +41,7 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
         raise InputError(f"{file} has no rows.")
     dates = questions.dates.periods()
     plan_for = predictor.plans(dates)
+    predictor.is_sure(Prediction(""), plan_for[dates[0]], min_accuracy)  # It refuses a model that cannot abstain.
     labels = predictor.labels(plan_for.values()) if probabilities else []
     if probabilities and not labels:
         raise InputError("Only a classifier has probabilities. Leave out --probabilities.")
@@ -41,15 +49,21 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
     if taken := [name for name in writer.columns if column_key(name) in set(map(column_key, added))]:
         raise InputError(f"{file} already has a column {taken[0]!r}, which would be lost. Rename it.")
     writer.expect([added])
-    methods, lines = Counter[str](), dict[str, list[int]]()
+    methods, lines, answered = Counter[str](), dict[str, list[int]](), 0
     with writer.open() as write, tqdm(desc="Predicting", total=rows, unit=" rows", delay=1) as bar:
         for batch in _batches(file, data, questions.texts):
             asked = list(map(questions.read, batch))
             plans = [plan_for[dates[question.date]] for question in asked]
-            answers, written = predictor.answer([question.text for question in asked], plans, probabilities), []
+            answers, written = (
+                predictor.answer([question.text for question in asked], plans, probabilities or bool(min_accuracy)),
+                [],
+            )
             for record, question, plan, answer in zip(batch, asked, plans, answers, strict=True):
-                shares = {f"probability_{label}": share for label, share in answer.get("probabilities", {}).items()}
-                written.append(record.cells | {"prediction": answer["prediction"], "method": plan.method} | shares)
+                shares = {f"probability_{label}": (answer.probabilities or {}).get(label, 0.0) for label in labels}
+                answered += (sure := predictor.is_sure(answer, plan, min_accuracy))
+                written.append(
+                    record.cells | {"prediction": answer.answer if sure else None, "method": plan.method} | shares
+                )
                 methods[plan.method] += 1
                 for message in (*question.warnings, *plan.warnings):
                     if len(lines.setdefault(message, [])) <= 5:
@@ -60,7 +74,7 @@ def predict_file(predictor: Predictor, file: Path, out: Path, data: Data, probab
     by_plans = {message for plan in plan_for.values() for message in plan.warnings}
     for message in sorted(lines, key=by_plans.__contains__)[:5]:
         warn(f"{message} Lines: {some(lines[message][:5])}{' and more' * (len(lines[message]) > 5)}.")
-    return methods
+    return methods, answered
 
 
 def _batches(file: Path, data: Data, texts: list[str]) -> Iterator[list[Record]]:

@@ -31,7 +31,7 @@ DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as both the base's
 and that of its start.
 """
-_WARM_UP, _BATCHES_SORTED_TOGETHER = 0.05, 8
+_WARM_UP, _BATCHES_SORTED_TOGETHER = 0.05, 16
 _ROWS_FOR_A_HEAD, _ROWS_FOR_NEW_LABELS = 2000, 400
 
 
@@ -155,7 +155,7 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
         if training.balance and isinstance(task, Labelled):
             examples = task.balanced(examples, training.balance)
-        for _ in range(training.epochs):
+        for _ in range(training.epochs_for(len(examples))):
             shuffler.shuffle(examples)
             steps += map(Step, _batches(examples, size, shuffler if training.edition > 1 else None))
         steps[-1] = steps[-1]._replace(completes=period)

@@ -29,7 +29,7 @@ def fitted_rows(
     # An untrained encoder can give all texts nearly the same features, and a head that told them apart would be huge.
     spread = (features - centre).norm(dim=1).mean().maximum(centre.norm() / 4)
     scaled = torch.nn.functional.pad((features - centre) / spread, (0, 1), value=3)
-    start, weights = inputs @ head.T, torch.tensor([example.weight for example in examples])
+    start, weights = inputs @ head.T, torch.tensor([example.weight for example in examples]).float()
     change = torch.zeros_like(head[new], requires_grad=True)
     optimizer = torch.optim.LBFGS([change], max_iter=60, line_search_fn="strong_wolfe")
 

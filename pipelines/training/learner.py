@@ -12,6 +12,7 @@ from pipelines.project.bases import is_encoder
 from pipelines.project.params import Training
 from pipelines.training.devices import Devices, gathered, placed_like
 from pipelines.training.head import fitted_rows
+from pipelines.training.lora import merge_on_the_fly
 from pipelines.training.models import (
     cast_frozen_layers,
     in_memory,
@@ -70,6 +71,8 @@ class Learner:
             parameter.data = parameter.data.float()
         if training.gradient_checkpointing:
             with_checkpointing(model, training.dropout)
+        elif head and not (uses_bf16(training.precision) or (training.dropout and training.lora.dropout)):
+            merge_on_the_fly(model)
         self.forward = self.devices.prepare(model)
         self.runner = Runner(model, tokenizer, self.forward)
         self.model = TaskModel(self.runner, spec)

@@ -125,7 +125,7 @@ class Trainer:
             name=name,
             period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
             spec=self.spec.model_copy(update={"labels": labels}),
-            training=self.task.training,
+            training=self.task.training.model_copy(update={"epochs": self.task.training.epochs_for(max(total, usual))}),
             base=self._origin,
             data={period.name: file_digest(self.splits / period.name / "train.jsonl") for period in data},
             parent=start.vector if start else None,

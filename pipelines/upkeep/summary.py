@@ -33,7 +33,7 @@ class UpdatedPeriod:
 
 
 @dataclass(frozen=True, repr=False)
-class Update(Result):
+class UpdateReport(Result):
     """What `update` found in some rows, and what it did about them."""
 
     task: str

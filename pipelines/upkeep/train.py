@@ -10,6 +10,7 @@ from pipelines.data.samples import Splits
 from pipelines.gate import Gate, rejected
 from pipelines.project.bases import fetch_base, is_encoder, settled
 from pipelines.project.defaults import chosen_kind, default_keys, task_with
+from pipelines.project.first_look import looked_at
 from pipelines.project.params import Base, Task
 from pipelines.project.record import overrides, settling_version
 from pipelines.project.splitting import split_task
@@ -56,6 +57,8 @@ def train(
     summary = split_task(
         task, source, upkeep.splits, task.name, by or grid, first_year, upkeep.labels() if recorded else ()
     )
+    if not recorded:
+        upkeep.task = looked_at(task, summary, upkeep.splits, "input_tokens" not in keys)
     periods = sorted(task.periods or summary.counts, key=Period.parse)
     trainer = upkeep.trainer(periods, read_json(upkeep.splits / "labels.json")["labels"])
     gate = Gate(backend, rule, insists, before=backend.index())

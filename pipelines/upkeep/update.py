@@ -24,7 +24,7 @@ from pipelines.upkeep.labels import absences
 from pipelines.upkeep.rows import RowKeys
 from pipelines.upkeep.series import Upkeep, versions_of
 from pipelines.upkeep.steps import PeriodStep, StepPlanner
-from pipelines.upkeep.summary import Update, UpdatedPeriod
+from pipelines.upkeep.summary import UpdatedPeriod, UpdateReport
 from pipelines.upkeep.train import trained
 from registry.backend import Backend
 from registry.errors import InputError, NoRowsError, ResolveError
@@ -44,7 +44,7 @@ _CHECKED_ROWS, _CHECKED_PERIODS, _RAW_ROWS = 1000, 3, 300
 def update(
     backend: Backend, query: Query, rows: Table, data: Mapping[str, Any] | None, dry_run: bool, max_drop: float | None,
     folder: Path,
-) -> Update:  # fmt: skip
+) -> UpdateReport:  # fmt: skip
     """Each step is registered before the next begins, so a call that is killed loses only the one under way."""
     if not (versions := versions_of(backend, query)):
         known = suggestion(str(query.task), {version.task for version in backend.index().versions})
@@ -62,12 +62,12 @@ def update(
             reader = task_kind.reader(source, task.label_map, optional=True)
             partition = Partition(reader, length_of(known_version.span), file, known_version.span.start.year)
         except NoRowsError:
-            return Update(task.name, dry_run=dry_run)
+            return UpdateReport(task.name, dry_run=dry_run)
         keys = RowKeys(task_kind, upkeep.changes)
         planner = StepPlanner(partition, backend.history(), known_version.series, keys, task_kind.answer)
         steps = planner.steps(task.chained)
         unlabelled = sum(map(len, partition.places.values())) - sum(map(len, planner.labelled.values()))
-        report = Update(task.name, [_planned(step) for step in steps], unlabelled, dry_run=dry_run)
+        report = UpdateReport(task.name, [_planned(step) for step in steps], unlabelled, dry_run=dry_run)
         if unlabelled and not planner.labelled:
             column = getattr(source.data.columns, str(task_kind.answer))
             report = replace(report, remarks=[f"No row has a {task_kind.answer} in the column {column!r}."])

@@ -1,7 +1,7 @@
 """Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from registry.errors import InputError
 from registry.tasks.base import Example
 
 TOKENS_PER_PASS = 2048
+_READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 _CHARACTERS_PER_TOKEN = 32
 """More than any real token has. Text beyond that is cut before it is tokenised."""
 
@@ -199,8 +200,16 @@ class Runner:
     def head(self, sources: Sequence[list[int]]) -> torch.Tensor:
         """The logits of a classification head, in one pass."""
         ids, mask = self.padded(sources)
-        logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask).logits
+        with self._only_the_first_token():
+            logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask).logits
         return logits
+
+    def _only_the_first_token(self) -> AbstractContextManager[object]:
+        """These heads read one token, so after the last attention the others need not be computed."""
+        if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.is_gradient_checkpointing:
+            return nullcontext()
+        rest: torch.nn.Module = self.model.base_model.encoder.layer[-1].attention.output
+        return rest.register_forward_pre_hook(lambda _, given: tuple(part[:, :1] for part in given))
 
     def _check_generative(self) -> None:
         if not self.model.can_generate():

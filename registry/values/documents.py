@@ -68,6 +68,11 @@ class Document(Value):
         try:
             return cls.model_validate({"format": None, **fields})
         except ValidationError as error:
+            if fields.get("format") == cls.newest_format > 1 and error.errors()[0]["type"] == "extra_forbidden":
+                raise InputError(
+                    f"{origin} has format {cls.newest_format}, with parts that this release lacks. "
+                    f"Upgrade time-vectors."
+                ) from None
             raise InputError(f"{origin} is not a valid {cls.__name__.lower()}: {first_problem(error)}") from None
 
 

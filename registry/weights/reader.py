@@ -4,10 +4,12 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
+from cachetools import LRUCache
 
 from registry.errors import DamagedError, WeightsError
 from registry.store.objects import Store
@@ -85,6 +87,27 @@ class _Unopened(Tensor):
         return self._opener().chunk(index, slot)
 
 
+class _Kept(Verified):
+    """A tensor that stays in memory once it was read and verified, for as long as there is room."""
+
+    def __init__(self, inner: Verified, memory: "LRUCache[str, Array]", lock: threading.Lock) -> None:
+        self.dtype, self.shape, self.stored = inner.dtype, inner.shape, inner.stored
+        self._tensor, self._memory, self._lock = inner, memory, lock
+
+    def chunk(self, index: int, slot: str = "read") -> Array:
+        with self._lock:
+            values = self._memory.get(self.stored.sha256)
+        if values is None:
+            with ThreadPoolExecutor(1) as pool:  # This thread's buffers are in use.
+                values = pool.submit(self._tensor.whole).result().reshape(-1)
+            with self._lock:
+                self._memory[self.stored.sha256] = values
+        return values[self.extent(index)]
+
+    def check_hash(self) -> None:
+        self._tensor.check_hash()
+
+
 class StoredModel(ABC):
     """A base, or a vector with its base."""
 
@@ -142,9 +165,11 @@ class StoredModel(ABC):
 
 
 class _InStore(StoredModel):
-    def __init__(self, store: Store, manifest: Manifest, base: StoredModel | None) -> None:
+    def __init__(
+        self, store: Store, manifest: Manifest, base: StoredModel | None, keep: Callable[[Verified], Verified]
+    ) -> None:
         super().__init__(manifest, base)
-        self.store = store
+        self.store, self._keep = store, keep
 
     def file(self, name: str) -> bytes:
         file = self.manifest.files[name]
@@ -175,7 +200,7 @@ class _InStore(StoredModel):
 
         if not (stored := self.manifest.stored.get(name)):
             raise complaint("is missing")
-        return Verified(_Unopened(opened), stored, complaint)
+        return self._keep(Verified(_Unopened(opened), stored, complaint))
 
 
 class Objects(Protocol):
@@ -189,10 +214,11 @@ class Objects(Protocol):
 
 
 class ObjectReader:
-    """The objects of a store. It keeps recently used ones open."""
+    """The objects of a store. It keeps recently used ones open, and up to `kept_bytes` of their tensors in memory."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, kept_bytes: int = 0) -> None:
+        self.store, self._lock = store, threading.Lock()
+        self._memory = LRUCache[str, Array](kept_bytes, getsizeof=lambda values: values.nbytes)
         self._recent = lru_cache(maxsize=128)(self._open)
 
     def open(self, object_id: str) -> StoredModel:
@@ -208,4 +234,7 @@ class ObjectReader:
 
     def _open(self, object_id: str, stamp: object) -> StoredModel:
         manifest = self.store.manifest(object_id)
-        return _InStore(self.store, manifest, self.open(manifest.base) if manifest.base else None)
+        return _InStore(self.store, manifest, self.open(manifest.base) if manifest.base else None, self._keep)
+
+    def _keep(self, tensor: Verified) -> Verified:
+        return _Kept(tensor, self._memory, self._lock) if 0 < tensor.nbytes <= self._memory.maxsize else tensor

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,11 +65,7 @@ class HeadTerm(NamedTuple):
 
 
 class MixedHead(Verified):
-    """The weighted mean of some heads. Each label's row is mixed among the heads that have that label.
-
-    A softmax ignores what is added to all of a head's rows. So that a row which few heads have stays comparable with
-    the rest, it is measured from the mean of the rows that all of them have.
-    """
+    """The weighted mean of some heads, with a row for each of these labels."""
 
     def __init__(self, terms: Sequence[HeadTerm], labels: Sequence[str], changes: LabelMap) -> None:
         self._terms, self._labels, self._changes = terms, labels, changes
@@ -94,17 +90,34 @@ class MixedHead(Verified):
             )
             for t in self._terms
         ]
-        shared = sorted(set.intersection(*map(set, heads))) if _is_softmax(self._terms[0].model) else []
-        levels = [np.mean([head[key] for key in shared], 0) if shared else 0 for head in heads]
-        weights = np.array([term.weight for term in self._terms])
-        level, rows = np.average(levels, 0, weights), []
-        for key in map(same_label, self._labels):
-            having = [number for number, head in enumerate(heads) if key in head]
-            shares = weights if len(having) == len(heads) else np.abs(weights[having])
-            rows.append(np.average([heads[n][key] - levels[n] for n in having], 0, shares) + level)
-        return np.array(rows, np.float32).reshape(-1)
+        weights = np.array([term.weight for term in self._terms]).reshape(-1, *[1] * (len(self.shape) - 1))
+        return mixed(heads, weights, self._labels, is_softmax(self._terms[0].model)).astype(np.float32).reshape(-1)
 
 
-def _is_softmax(model: StoredModel) -> bool:
+def mixed(heads: Sequence[Mapping[str, Array]], weights: Array, labels: Sequence[str], softmax: bool) -> Array:
+    """Each label's row, or its logits, mixed among the heads that have that label.
+
+    A softmax ignores what is added to all of a head's rows. So that a row which few heads have stays comparable with
+    the rest, it is measured from the mean of the rows that all of them have.
+    """
+
+    def mean(values: Sequence[Array], shares: Array) -> Array:
+        return np.asarray((np.array(values) * shares).sum(0) / shares.sum(0))
+
+    shared, nothing = (
+        sorted(set.intersection(*map(set, heads))) * softmax,
+        0 * next(x for h in heads for x in h.values()),
+    )
+    levels = [np.mean([head[key] for key in shared], 0) if shared else nothing for head in heads]
+    rows = []
+    for key in map(same_label, labels):
+        having = [number for number, head in enumerate(heads) if key in head]
+        shares = weights if len(having) == len(heads) else np.abs(weights[having])
+        rows.append(mean([heads[number][key] - levels[number] for number in having], shares))
+    return np.asarray(rows + mean(levels, weights))
+
+
+def is_softmax(model: StoredModel) -> bool:
+    """Whether a head gives one label for each text."""
     config = json.loads(model.file("config.json")) if "config.json" in model.manifest.files else {}
     return config.get("problem_type") in (None, "single_label_classification")

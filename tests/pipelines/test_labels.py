@@ -1,0 +1,228 @@
+"""Labels that come and go, and answers that an owner can act on."""
+
+import csv
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import pipelines
+from benchmarks.coverage import simulated
+from pipelines.evidence.estimates import prediction_powered
+from pipelines.project.dvcfile import to_yaml
+from pipelines.project.params import read_yaml
+from registry import Registry, RegistryError
+from tests import projects, tiny
+
+FOUR = ("tax", "farm", "army", "school")
+FRESH = tiny.topics(2030, FOUR, 120, seed=9)
+TEXTS = [row["text"] for row in FRESH]
+pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used", "ignore:Dropped")
+
+
+@pytest.fixture(scope="module")
+def _grown(encoder, new_registry, tmp_path_factory):
+    registry = new_registry(tmp_path_factory.mktemp("grown") / "mlruns")
+    pipelines.train(
+        tiny.topics(2020) + tiny.topics(2021), task="desk", base=encoder, training=tiny.FAST, registry=registry
+    )
+    pipelines.update("desk", tiny.topics(2022, FOUR, 600), registry=registry)
+    return registry._location.address
+
+
+@pytest.fixture
+def grown(_grown):
+    """Three years, of which the last has a new label."""
+    return Registry(shutil.copytree(_grown, "mlruns"))
+
+
+def recalls(found, rows=FRESH):
+    return {label: figures["recall"] for label, figures in found.score(rows).classes.items() if figures["rows"]}
+
+
+def test_a_new_label_trains_no_earlier_period_and_the_future_keeps_it(grown):
+    pipelines.train(tiny.topics(2020) + tiny.topics(2021) + tiny.topics(2022, FOUR, 600), task="desk")
+    assert len(grown.history()) == 3
+    assert (found := grown.resolve("desk, 2023")).plan.method == "recent"
+    assert min(recalls(found).values()) > 90
+
+
+def test_a_row_is_mixed_among_the_heads_that_know_its_label(grown):
+    found = grown.resolve("desk, 2023")
+    heads = [grown.resolve("desk", term.period).model for term in found.plan.terms]
+    rows = [dict(zip(m.config.id2label.values(), m.classifier.weight, strict=True)) for m in (found.model, *heads)]
+    for label in FOUR[:3]:
+        wanted = sum(term.weight * own[label] for term, own in zip(found.plan.terms, rows[1:], strict=True))
+        torch.testing.assert_close(rows[0][label], wanted)
+    torch.testing.assert_close(*(own["school"] - sum(own[label] for label in FOUR[:3]) / 3 for own in rows[:2]))
+
+
+def test_after_any_change_the_export_the_adapter_a_switched_model_and_predict_agree(grown, tvec, encoder):
+    saved, loaded = grown.resolve("desk, 2023").plan.to_dict(), grown.resolve("desk, 2020").model
+    before = grown.build(saved).predict_proba(TEXTS)
+    changes = ["--rename", "army=Defence", "--rename", "farm=tax", "--json"]
+    assert {r["label"]: r["formerly"] for r in tvec("labels", "desk", *changes).json["labels"]} == {
+        "tax": "farm",
+        "Defence": "army",
+        "school": "",
+    }
+    found = grown.resolve("desk, 2023")
+    assert min((recall := recalls(found)).values()) > 90
+    assert recall.keys() == {"tax", "Defence", "school"}
+    config = transformers.AutoConfig.from_pretrained(found.save_adapter("adapter") / "model_config.json")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, config=config)
+    for model in (
+        str(found.save("model")),
+        peft.PeftModel.from_pretrained(base, "adapter").eval(),
+        found.apply(loaded),
+    ):
+        theirs = transformers.pipeline("text-classification", model, tokenizer=found.tokenizer, device="cpu")
+        wanted = [
+            pytest.approx({a["label"]: a["score"] for a in row}, abs=1e-5) for row in theirs(TEXTS[:8], top_k=None)
+        ]
+        assert found.predict_proba(TEXTS[:8]) == wanted
+    assert tvec("predict", "desk", tiny.write_jsonl(Path("in.jsonl"), FRESH), "--out", "out.csv").code == 0
+    assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == found.predict(
+        TEXTS
+    )
+    assert (grown.build(saved).predict_proba(TEXTS), len(grown.history())) == (before, 3)
+
+
+def test_rows_may_use_either_name_and_nothing_is_trained_again(grown):
+    pipelines.relabel("desk", rename={"army": "war"})
+    renamed = [row | {"label": "war"} if row["label"] == "army" else row for row in tiny.topics(2021)]
+    assert pipelines.update("desk", tiny.topics(2020) + renamed).periods == []
+    assert [v.number for v in pipelines.train(tiny.topics(2020) + renamed, task="desk")] == [1, 2]
+    assert pipelines.update("desk", tiny.topics(2023, FOUR)).promoted == ["2023"]
+    assert min(recalls(found := grown.resolve("desk, 2024")).values()) > 90
+    assert found.task.labels == ("farm", "school", "tax", "war")
+
+
+def test_a_rename_that_nobody_declared_is_learnt(grown):
+    def renamed(rows):
+        return [row | {"label": "war"} if row["label"] == "army" else row for row in rows]
+
+    pipelines.update("desk", renamed(tiny.topics(2023, FOUR)))
+    assert min(recalls(grown.resolve("desk, 2024"), renamed(FRESH)).values()) > 90
+
+
+def test_a_retired_label_is_never_given_and_its_rows_count_as_errors(grown):
+    pipelines.relabel("desk", retire="farm")
+    score = grown.resolve("desk, 2021@2").score(FRESH)
+    assert (score.rows, score.accuracy <= 50, score.confusions[0]["label"] in ("farm", "school")) == (120, True, True)
+    assert len(score.errors) == round(120 - 1.2 * score.accuracy)
+    assert "farm" not in set(score.errors["prediction"])
+    assert TEXTS[1] not in str(score.to_dict())
+    pipelines.relabel("desk", restore="farm")
+    assert recalls(grown.resolve("desk, 2023"))["farm"] > 90
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rename": {"armi": "war"}}, "Did you mean 'army'"),
+        ({"rename": {"army": "tax", "tax": "army"}}, "both a new name and an old one"),
+        ({"retire": FOUR[1:]}, "fewer than two labels"),
+        ({"rename": {"army": " "}}, "is empty"),
+    ],
+)
+def test_a_change_that_would_mislead_is_refused(changes, message, grown):
+    with pytest.raises(RegistryError, match=message):
+        pipelines.relabel("desk", **changes)
+    assert not grown.resolve("desk, 2022").plan.labels
+
+
+def test_a_project_trains_only_the_period_that_brings_a_label(encoder, tvec, warm_stages):
+    rows = tiny.topics(2020)
+    assert (
+        tvec(
+            "init", "new", "--data", tiny.write_jsonl(Path("rows.jsonl"), rows), "--task", "desk", "--base", encoder
+        ).code
+        == 0
+    )
+    projects.dvc("new", "repro")
+    tiny.write_jsonl(Path("rows.jsonl"), rows + tiny.topics(2021, FOUR))
+    fields = read_yaml(Path("new/params.yaml"))
+    fields["tasks"]["desk"]["periods"] = ["2020", "2021"]
+    Path("new/params.yaml").write_text(to_yaml(fields))
+    assert "Training 2020" not in projects.dvc("new", "repro")
+    assert [len(Registry("new/mlruns").resolve("desk", year).task.labels) for year in (2020, 2021, 2022)] == [3, 4, 4]
+
+
+def hard(rows, seed):
+    """A third of the texts lose their cues."""
+    dice = random.Random(seed)
+    return [row | {"text": row["text"].split(" ", 3)[3]} if dice.random() < 1 / 3 else row for row in rows]
+
+
+@pytest.fixture
+def unsure(reg, encoder):
+    pipelines.train(hard(tiny.topics(2020, rows=1500), 0), task="desk", base=encoder, training=tiny.FAST)
+    return reg
+
+
+def test_it_abstains_to_reach_the_accuracy_that_was_asked_for(unsure, tvec):
+    rows, found = hard(tiny.topics(2020, rows=900, seed=1), 1), unsure.resolve("desk, 2020")
+    answers = found.predict(rows, min_accuracy=0.95)
+    right = [answer == row["label"] for answer, row in zip(answers, rows, strict=True) if answer]
+    assert found.score(rows).accuracy < 85
+    assert (np.mean(right) > 0.94, answers.answered) == (True, pytest.approx(2 / 3, abs=0.08))
+    done = tvec(
+        "predict",
+        "desk",
+        tiny.write_jsonl(Path("in.jsonl"), rows),
+        "--out",
+        "out.csv",
+        "--min-accuracy",
+        0.95,
+        "--json",
+    )
+    assert done.json["answered"] == pytest.approx(answers.answered)
+    assert [row["prediction"] or None for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == answers
+
+
+def test_the_rows_to_label_bias_no_later_estimate(unsure, tvec):
+    rows = hard(tiny.topics(2021, rows=1500, seed=2), 2)
+    truth, raw = (
+        {row["text"]: row["label"] for row in rows},
+        [{"id": n, "date": r["date"], "text": r["text"]} for n, r in enumerate(rows)],
+    )
+    assert (
+        tvec(
+            "check", "desk", "--data", tiny.write_jsonl(Path("raw.jsonl"), raw), "--to-label", 300, "--out", "next.csv"
+        ).code
+        == 0
+    )
+    picked = [row | {"label": truth[row["text"]]} for row in csv.DictReader(Path("next.csv").read_text().splitlines())]
+    assert (len(picked), raw[int(picked[0]["id"])]["text"]) == (300, picked[0]["text"])
+    assert sum(len(row["text"].split()) == 5 for row in picked) > 230
+    (reading,) = pipelines.check("desk", raw + picked).periods
+    assert reading.labelled == 60
+    assert reading.estimate.low < unsure.resolve("desk, 2020").score(rows).accuracy < reading.estimate.high
+
+
+def test_check_names_what_moved_in_the_served_model(grown):
+    rows = [{"date": "2023", "text": f"{row['text']} blockade"} for row in tiny.topics(2023, ("army",) * 3 + FOUR)]
+    (reading,) = pipelines.check("desk", rows).periods
+    assert reading.model == grown.resolve("desk, 2023").plan.formula.removeprefix("base + ")
+    assert (next(iter(reading.moved_labels)), next(iter(reading.moved_words))) == ("army", "blockade")
+
+
+def test_prediction_powered_intervals_hold_and_are_narrower_than_the_labels_alone():
+    dice, held, widths = np.random.default_rng(0), [], []
+    for _ in range(400):
+        sure = dice.beta(0.8, 0.3, 2000)
+        found = prediction_powered(sure, np.arange(150), (dice.random(150) < 0.9 * sure[:150]).astype(float))
+        held.append(found.low <= 90 * 0.8 / 1.1 <= found.high), widths.append(found.high - found.low)
+    assert np.mean(held) > 0.93
+    assert np.mean(widths) < 0.9 * 392 * np.sqrt(0.65 * 0.35 / 150)
+
+
+def test_the_interval_of_macro_f1_holds_with_many_labels():
+    ours, _, plain, _ = simulated(77, 400, 0.5, runs=80)
+    assert plain < 75 < 90 <= ours
