@@ -13,6 +13,7 @@ from benchmarks import (
     learning,
     living,
     merging,
+    natural,
     peers,
     quality,
     ray_tasks,
@@ -28,7 +29,7 @@ JOBS = {
         *(learning.sizes, learning.training, learning.scoring, learning.busy),
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
-        *(coverage.coverage, living.living),
+        *(coverage.coverage, living.living, natural.natural),
     )
 }
 

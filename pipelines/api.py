@@ -1,11 +1,11 @@
 """The whole loop from Python. Nothing here needs DVC, git or a project folder, or reads the working directory."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipelines.compacting import Compaction, compact_series
@@ -23,7 +23,7 @@ from pipelines.tracking import record_evidence
 from pipelines.upkeep import labels
 from pipelines.upkeep import train as training
 from pipelines.upkeep import update as updating
-from pipelines.upkeep.series import turn_at
+from pipelines.upkeep.series import scratch_of, turn_at
 from pipelines.upkeep.summary import UpdateReport
 from registry.api import Registry, backend_of
 from registry.errors import InputError
@@ -145,9 +145,9 @@ def backtest(
     settings = valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
     series = registered(backend, Query.of(task=task, domain=domain, base=base), folder)
     backend.location.check_writable()
-    with TemporaryDirectory() as name:
+    with turn_at(backend, task, "backtest") as name:
         if rows is not None:
-            study = with_data(series, series.source(rows, data), Path(name), settings.rows)
+            study = with_data(series, series.source(rows, data), name, settings.rows)
         elif folder and (entry := entry_of(folder, series.vectors[0].series)):
             study = with_splits(
                 series, Splits(folder.splits(entry), dict.fromkeys(("validation", "test"), max_rows), series.seen)
@@ -156,8 +156,10 @@ def backtest(
             if folder and (folder.root / "params.yaml").exists():
                 folder.task(task)  # It says what is wrong with the project.
             raise InputError(f"There is no project here with the task {task}. Give its dated text with --data.")
-        trainer = partial(trainer_of, study, Path(name) / "base", study.scorer.cache.parent)
+        # Finetunes are kept until the backtest is done, so that one which is interrupted can go on.
+        trainer = partial(trainer_of, study, name / "base", scratch := scratch_of(backend, task, "backtest"))
         found = backtesting.backtest(study, trainer, settings.budget, settings.retrain)
+        shutil.rmtree(scratch, ignore_errors=True)
     record_evidence(backend, found)
     return Backtest.of(found)
 

@@ -45,6 +45,8 @@ class Publisher:
     """Gives the vector that the caller last registered for a version's period."""
     raw: Mapping[str, Sample] = field(default_factory=dict)
     """For a period of which few rows have labels, a fair sample of all its texts."""
+    compared: str | None = None
+    """The period that is set beside linear baselines, outside a project. By default it is the last."""
 
     def publish(self, finetunes: Sequence[Finetune]) -> list[Version]:
         """A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands."""
@@ -114,7 +116,12 @@ class Publisher:
         matrix = self.matrix or study.matrix([(version, version.span)])
         cells = {tested.name: cell for (own, tested), cell in matrix.cells.items() if own == version.span}
         own, flags = cells[version.period], matrix.flags(version.span)
-        fields = {"scores": {name: cell.score for name, cell in cells.items()}} | ({"flags": flags} if flags else {})
+        fields: dict[str, object] = {"scores": {name: cell.score for name, cell in cells.items()}} | (
+            {"flags": flags} if flags else {}
+        )
+        periods = sorted(self.trainer.task.periods, key=Period.parse)
+        if not self.matrix and version.period == (self.compared or periods[-1]):
+            fields["baselines"] = study.baseline_scores(periods[: periods.index(version.period) + 1], version.period)
         sample = {"test_rows": len(study.sample(version.period, "test").rows), "interval": (own.low, own.high)}
         return Lineage.model_validate(fields | (sample if own.low <= own.high else {}))
 

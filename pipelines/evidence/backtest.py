@@ -4,6 +4,8 @@ Options are chosen on validation splits and confirmed on test splits. In the tab
 is chosen on cases that know nothing of it: neither its labels, nor a vector that descends from it.
 """
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import cast
@@ -11,6 +13,7 @@ from typing import cast
 import numpy as np
 from tqdm import tqdm
 
+from pipelines.data.samples import Sample
 from pipelines.evidence.cases import (
     FITTED,
     INTERPOLATE,
@@ -26,16 +29,19 @@ from pipelines.evidence.cases import (
 from pipelines.evidence.decision import confirmed
 from pipelines.evidence.fit_weights import APPROACHES
 from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
+from pipelines.scoring.baselines import FROZEN, TFIDF, Baselines, closest
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from registry.errors import InputError, warn
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Draws, Estimate, decimals, resampled
 from registry.tasks.labelled import Labelled, tally
+from registry.values.display import beside_baselines
 from registry.values.evidence import Evidence, Measured, Scope
 from registry.values.plan import Method
 from registry.values.version import Version, now
 
+_NEIGHBOURS = 36
 _ADVICE = {
     "nearest": "Use the closest vector",
     "interpolate": "Interpolate between the vectors on each side",
@@ -52,7 +58,7 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
         raise InputError("These vectors were imported, so there are no settings to retrain with. Leave out `retrain`.")
     scopes: tuple[Scope, ...] = ("gap", "future")
     for scope in scopes:
-        cases = list(tqdm(cases_of(study, scope, trainer, budget), f"Backtesting ({scope})", leave=False))
+        cases = list(cases_of(study, scope, trainer, budget))
         if not cases:
             if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.link:
                 warn(
@@ -126,7 +132,8 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
         interval=(gain.low, gain.high),
         summary=f"{_verdict(cases, options, option)} That is from a backtest of "
         f"{'gaps' if scope == 'gap' else 'the future'}, "
-        f"on {examples} test rows of {len(cases)} hidden {'period' if len(cases) == 1 else 'periods'}.",
+        f"on {examples} test rows of {len(cases)} hidden "
+        f"{'period' if len(cases) == 1 else 'periods'}.{_beside_linear(details)}",
         created=now(),
         details=details.model_dump(mode="json"),
     )
@@ -156,11 +163,17 @@ def _mean_gain(cases: Sequence[Case], option: Option) -> Estimate:
 
 
 def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
-    return [other for other in cases if other.knows_nothing_of(case.hidden.span)]
+    """In a long series, the closest of them."""
+    place = bisect_left(cases, case.hidden.span, key=lambda other: other.hidden.span)
+    nearby = cases[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]
+    return [other for other in nearby if other.knows_nothing_of(case.hidden.span)]
 
 
 def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> BacktestDetails:
     plain, fitted, standing = options_in(cases, PLAIN), options_in(cases, FITTED), incumbent(cases[0].study, scope)
+
+    for case in tqdm(cases, "Validating", leave=False, delay=1):
+        case.validation_gains([*plain, *fitted])
 
     def with_text(among: Sequence[Case]) -> Option:
         return decided(among, fitted, decided(among, plain, standing))
@@ -174,8 +187,10 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Backte
     picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
     if fitted:
         picks["chosen, with raw text"] = [with_text(_blind_to(case, cases)) for case in cases]
-    table = [_baseline(cases, kind)] if isinstance(kind := cases[0].study.kind, Labelled) else []
-    for name, options in picks.items():
+    table = (
+        [_baseline(cases, kind), *_linear(cases, scope)] if isinstance(kind := cases[0].study.kind, Labelled) else []
+    )
+    for name, options in tqdm(picks.items(), "Comparing", leave=False, delay=1):
         table.append(_row(name, cases, [case.terms(option) for case, option in zip(cases, options, strict=True)]))
     if found := trainer():
         again = [retrained(case, found) for case in cases]
@@ -205,6 +220,37 @@ def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
         always = np.tile(kind.baseline(truth[: len(known.rows)]), (len(test.rows), 1))
         draws.append(resampled(kind, tally(truth[len(known.rows) :], always), test.id))
     return _row(kind.baseline_name, cases, [()] * len(cases), draws)
+
+
+def _linear(cases: Sequence[Case], scope: Scope) -> list[MethodRow]:
+    """They are trained on the closest periods: for the future only earlier ones, and for a gap on both sides."""
+    study, draws = cases[0].study, defaultdict[str, list[Draws]](list)
+    baselines = Baselines(study)
+    rows = cache(lambda period: Sample(study.splits.rows(period, "train") or study.splits.rows(period, "validation")))
+    for case in tqdm(cases, "Fitting baselines", leave=False, delay=1):
+        hidden, test = case.hidden.span, study.sample(case.hidden.period, "test")
+        spans = [
+            v.span
+            for v in study.vectors
+            if v.span.end <= hidden.start or (scope == "gap" and v.span.start >= hidden.end)
+        ]
+        train = closest(rows(span.name) for span in sorted(spans, key=lambda span: abs(span.start - hidden.start)))
+        for name, counts in baselines.counts(train, test).items():
+            draws[name].append(resampled(study.kind, counts, test.id))
+    unpriced = {"examples": None, "seconds": None}
+    return [
+        _row(name, cases, [()] * len(cases), own).model_copy(update=unpriced)
+        for name, own in draws.items()
+        if len(own) == len(cases)
+    ]
+
+
+def _beside_linear(details: BacktestDetails) -> str:
+    scores, ours = (
+        {row.method: row.score for row in details.table if row.method in (TFIDF, FROZEN)},
+        details.row(CHOSEN),
+    )
+    return f" {beside_baselines(ours.score, scores)}" if scores and ours else ""
 
 
 def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> MethodRow:

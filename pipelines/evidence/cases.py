@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from pipelines.data.samples import Sample
 from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
@@ -56,12 +59,17 @@ class Case:
     choices: Choices
     plans: dict[Option, Terms]
     validation: Sample
+    ancestry: "Ancestry"
     _draws: dict[tuple[object, ...], Draws] = field(default_factory=dict)
+    _validated: dict[Option, float] = field(default_factory=dict)
+    _gains: dict[Option, Draws] = field(default_factory=dict)
 
     def validation_gains(self, options: Sequence[Option]) -> list[float]:
         """Each option's gain over `nearest`, on the rows that are for choosing."""
-        stale, *scores = self.study.scores((self.terms(option), self.validation) for option in (NEAREST, *options))
-        return [self.study.metric.sign * (score - stale) for score in scores]
+        if missing := [option for option in dict.fromkeys((NEAREST, *options)) if option not in self._validated]:
+            scores = self.study.scores((self.terms(option), self.validation) for option in missing)
+            self._validated.update(zip(missing, self.study.metric.sign * np.array(scores), strict=True))
+        return [self._validated[option] - self._validated[NEAREST] for option in options]
 
     def test(self, terms: Terms) -> Draws:
         """A model's score on the hidden period's test split."""
@@ -71,7 +79,11 @@ class Case:
 
     def gain(self, option: Option) -> Draws:
         """An option's gain over `nearest`, on the test split."""
-        return np.asarray(self.study.metric.sign * (self.test(self.terms(option)) - self.test(self.terms(NEAREST))))
+        if option not in self._gains:
+            self._gains[option] = self.study.metric.sign * (
+                self.test(self.terms(option)) - self.test(self.terms(NEAREST))
+            )
+        return self._gains[option]
 
     def terms(self, option: Option) -> Terms:
         """An option's terms. Where it cannot apply, those of `nearest`."""
@@ -79,41 +91,62 @@ class Case:
 
     def knows_nothing_of(self, period: Period) -> bool:
         """Whether neither its rows nor any of its task's vectors have seen that period."""
+        return not any(start < period.end and period.start < end for start, end in self._seen)
+
+    @cached_property
+    def _seen(self) -> list[tuple[date, date]]:
         used = {term.vector for terms in self.plans.values() for term in terms}
         vectors = [self.hidden, *(version for version in self.choices.vectors if version.vector in used)]
-        return not any(has_seen(version, period, self.study.vectors) for version in vectors)
+        return _joined([span for version in vectors for span in self.ancestry.spans(version)])
 
 
-def has_seen(version: Version, period: Period, others: Sequence[Version]) -> bool:
-    """Whether a vector, or one that it descends from, was trained on any of a period."""
-    by_id = {vector: other for other in others for vector in other.ids}
-    while not (version.span.start < period.end and period.start < version.span.end):
-        if not version.link:
-            return False
-        if version.link not in by_id:
-            return period.start < version.span.start  # An unknown ancestor may have seen anything earlier.
-        version = by_id.pop(version.link)
-    return True
+class Ancestry:
+    """Which dates each of some vectors has been trained on, itself or through those that it descends from."""
+
+    def __init__(self, vectors: Timeline) -> None:
+        self._by_id: dict[str, list[tuple[date, date]]] = {}
+        for version in vectors:
+            self._by_id |= dict.fromkeys(version.ids, self.spans(version))
+
+    def spans(self, version: Version) -> list[tuple[date, date]]:
+        """An unknown ancestor may have seen anything earlier."""
+        inherited = self._by_id.get(version.link, [(date.min, version.span.start)]) if version.link else []
+        return _joined([*inherited, (version.span.start, version.span.end)])
+
+    def has_seen(self, version: Version, period: Period) -> bool:
+        """Whether any of a period is among them."""
+        spans = self._by_id.get(version.vector) or self.spans(version)
+        return any(start < period.end and period.start < end for start, end in spans)
+
+
+def _joined(spans: list[tuple[date, date]]) -> list[tuple[date, date]]:
+    found: list[tuple[date, date]] = []
+    for start, end in sorted(spans):
+        found.append((found[-1][0], max(found.pop()[1], end)) if found and start <= found[-1][1] else (start, end))
+    return found
 
 
 def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int | None) -> Iterator[Case]:
     """Every period that can be hidden as a gap, or as the future. Without a budget, no weights are fitted to text."""
     # A hidden period keeps its lm vector only if the registry has one for a real period of this scope.
     lm_is_ahead = any(Choices(version.span, study.vectors).scope == scope for version in study.lm)
-    for hidden in (version for version in study.vectors if version.span in study.periods):
+    # A series of the second edition can be given one by `update`, from raw text.
+    lm_is_ahead |= scope == "future" and bool(study.task and study.task.training.edition > 1)
+    ancestry, lm_ancestry, periods = Ancestry(study.vectors), Ancestry(study.lm), set(study.periods)
+    for hidden in tqdm([v for v in study.vectors if v.span in periods], f"Backtesting ({scope})", leave=False):
         period = hidden.span
-        vectors = [v for v in study.vectors if not has_seen(v, period, study.vectors)]
+        vectors = [v for v in study.vectors if not ancestry.has_seen(v, period)]
         earlier = [v for v in vectors if v.span.end <= period.start]
         if not earlier:
             continue
         lm = [v for v in study.lm if scope == "gap" or v.span.start < period.end]
         choices = Choices(
             period,
-            Timeline.of([*vectors, *_bridge(study, period, earlier, trainer)] if scope == "gap" else earlier),
-            Timeline.of(v for v in lm if lm_is_ahead or not has_seen(v, period, study.lm)),
+            Timeline.of([*vectors, *_bridge(study, period, earlier, trainer, ancestry)] if scope == "gap" else earlier),
+            Timeline.of(v for v in lm if lm_is_ahead or not lm_ancestry.has_seen(v, period)),
         )
         if choices.scope == scope:
-            yield _case(study, hidden, choices, budget)
+            yield _case(study, hidden, choices, budget, ancestry)
 
 
 def retrained(case: Case, trainer: Trainer) -> Version | None:
@@ -127,10 +160,12 @@ def retrained(case: Case, trainer: Trainer) -> Version | None:
     return trainer.read(trainer.train(job)).versions[0]
 
 
-def _bridge(study: Study, period: Period, earlier: Sequence[Version], trainer: GetTrainer) -> list[Version]:
+def _bridge(
+    study: Study, period: Period, earlier: Sequence[Version], trainer: GetTrainer, ancestry: Ancestry
+) -> list[Version]:
     """The next vector of a chain, trained again so that it skips the hidden period."""
     following = next((version for version in study.vectors if version.span.start >= period.end), None)
-    if not following or not has_seen(following, period, study.vectors):
+    if not following or not ancestry.has_seen(following, period):
         return []
     if not (found := trainer()) or following.period not in found.task.periods:
         return []
@@ -138,7 +173,7 @@ def _bridge(study: Study, period: Period, earlier: Sequence[Version], trainer: G
     return found.read(found.train(job)).versions
 
 
-def _case(study: Study, hidden: Version, choices: Choices, budget: int | None) -> Case:
+def _case(study: Study, hidden: Version, choices: Choices, budget: int | None, ancestry: Ancestry) -> Case:
     options = [option for option in PLAIN if option.name != "recent" or choices.scope == "future"]
     plans: dict[Option, Terms] = {o: answer.terms for o in options if (answer := choices.by(o.name, o.coefficients))}
     validation = study.sample(hidden.period, "validation")
@@ -150,4 +185,4 @@ def _case(study: Study, hidden: Version, choices: Choices, budget: int | None) -
             texts, validation = Sample(validation.rows[1::2]), Sample(validation.rows[::2])
         for name in fitter.approaches if texts.rows else ():
             plans[Option(name)] = fitter.terms(fitter.weights(name, texts.texts(), budget))
-    return Case(study, hidden, choices, {o: t for o, t in plans.items() if study.can_build(t)}, validation)
+    return Case(study, hidden, choices, {o: t for o, t in plans.items() if study.can_build(t)}, validation, ancestry)

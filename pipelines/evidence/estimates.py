@@ -21,13 +21,13 @@ def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
     return Estimate(*(min(max(before.accuracy + each, 0), 100) for each in changes))
 
 
-def prediction_powered(sure: Array, labelled: Array, right: Array) -> Estimate:
-    """The mean confidence on all rows, corrected by how it errs on the `labelled` ones, a random few of them.
+def prediction_powered(sure: Array, own: Array, right: Array) -> Estimate:
+    """The mean confidence on all rows, corrected by a random few: their `own`, and whether they were `right`.
 
     This is prediction-powered inference (Angelopoulos and others, 2023). Confidence counts by the slope at which it
     predicts being right, so where it predicts nothing the labels stand alone.
     """
-    own, count = sure[labelled], len(right)
+    count = len(right)
     slope = float(np.clip(np.cov(own, right)[0, 1] / (own.var(ddof=1) + 1e-9), 0, 1.5))
     value = float(np.clip(right.mean() + slope * (sure.mean() - own.mean()), 0, 1))
     # Two right and two wrong rows are assumed beyond those seen, or a flawless few would leave no doubt.
@@ -37,11 +37,6 @@ def prediction_powered(sure: Array, labelled: Array, right: Array) -> Estimate:
     return Estimate(100 * value, 100 * max(min(centre - reach, value), 0), 100 * min(max(centre + reach, value), 1))
 
 
-def is_fair_sample(sure: Array, labelled: Array) -> bool:
-    """Whether the labelled rows are about as hard as the others, which rows that were picked as doubtful are not."""
-    others = np.delete(sure, labelled)
-    if len(others) < 2:
-        return True
-    return bool(
-        abs(sure[labelled].mean() - others.mean()) <= 3.5 * sure.std() * math.sqrt(1 / len(labelled) + 1 / len(others))
-    )
+def is_fair_sample(sure: Array, own: Array) -> bool:
+    """Whether some rows are about as hard as all of them, which rows that were picked as doubtful are not."""
+    return bool(abs(own.mean() - sure.mean()) <= 3.5 * sure.std() * math.sqrt(1 / len(own) + 1 / len(sure)) + 1e-6)

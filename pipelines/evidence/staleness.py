@@ -33,7 +33,6 @@ from registry.values.evidence import Evidence
 from registry.values.lineage import Profile
 from registry.values.period import Period
 from registry.values.plan import Plan
-from registry.weights.tensor import Array
 
 LEAST_ROWS, _LEAST_LABELLED = 20, 10
 NOTABLE_MOVE = 0.2
@@ -143,14 +142,13 @@ class Checker:
         assert isinstance(kind, Labelled)
         if len(rows := sampled(rows, self.most)) < _LEAST_LABELLED:
             return blind, 0
-        own, texts = study.logits(plan.terms, Sample(rows).texts()), {row["text"] for row in rows}
-        others = study.logits(plan.terms, raw)[[row["text"] not in texts for row in raw.rows]]
+        everything, own = (study.logits(plan.terms, sample) for sample in (raw, Sample(rows).texts()))
         right = correct(tally(kind.truth(study.labels(plan.terms), rows), kind.chosen(own))).astype(float)
-        sure = confidence(kind, np.concatenate([own, others]) / before.temperature)
+        everything, own = (confidence(kind, logits / before.temperature) for logits in (everything, own))
+        # Of the rows that `--to-label` wrote, only the held-out ones are random.
         for places in (np.arange(len(rows)), np.flatnonzero([is_held_out(row["text"]) for row in rows])):
-            pool: Array = np.concatenate([sure[places], sure[len(rows) :]])
-            if len(places) >= _LEAST_LABELLED and is_fair_sample(pool, np.arange(len(places))):
-                found = prediction_powered(pool, np.arange(len(places)), right[places])
+            if len(places) >= _LEAST_LABELLED and is_fair_sample(everything, own[places]):
+                found = prediction_powered(everything, own[places], right[places])
                 if blind.low <= found.value <= blind.high and blind.high - blind.low < found.high - found.low:
                     found = found._replace(low=max(found.low, blind.low), high=min(found.high, blind.high))
                 return found, len(places)

@@ -36,7 +36,7 @@ def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
         raise InputError(f"base.model: {kind} needs an encoder, such as {task_kind.default_base}, and {name} is none.")
     if _named_as_generator(config):
         return
-    if encoder and not task_kind.problem_type:
+    if encoder and not task_kind.for_encoders:
         raise InputError(
             f"base.model: {name} is an encoder, which can classify but not do {kind}. "
             "Give the task a base that generates text, such as google-t5/t5-small."
@@ -45,7 +45,11 @@ def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
         return
     from transformers.models.auto import modeling_auto
 
-    heads = ["SEQUENCE_CLASSIFICATION"] if encoder else ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
+    heads = (
+        ["SEQUENCE_CLASSIFICATION" if task_kind.problem_type else "MASKED_LM"]
+        if encoder
+        else ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
+    )
     if not any(config.get("model_type") in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads):
         raise InputError(
             f"base.model: {name}, of the type {config.get('model_type')!r}, is no text model that "
@@ -59,9 +63,17 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
     check_can_do(tasks.kind(task.kind), config, task.base.model)
     if not is_encoder(config):
         return task
-    defaults = {"lora": {"dropout": 0}, "batch_size": 16, "accumulation": 1, "dropout": False, "balance": True}
+    defaults: dict[str, Any] = {
+        "lora": {"dropout": 0},
+        "batch_size": 16,
+        "accumulation": 1,
+        "dropout": False,
+        "balance": True,
+    }
     width, lora = int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora"
     defaults |= (_first_pace if task.training.edition == 1 else _pace)(width, lora)
+    if not tasks.kind(task.kind).problem_type:
+        defaults |= {"balance": None, "learning_rate": defaults["learning_rate"] / 2}
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
     return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
 

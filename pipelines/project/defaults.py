@@ -13,7 +13,7 @@ from registry.values.period import Period
 
 MAX_ROWS = {"train": 2000, "validation": 200, "test": 400}
 ENCODER_MAX_ROWS = {"train": None, "validation": 1000, "test": 1000}
-"""An encoder is quick enough to train on every row."""
+"""An encoder that classifies is quick enough to train on every row."""
 
 
 def chosen_kind(keys: Mapping[str, Any], source: Source | None) -> Kind:
@@ -25,7 +25,12 @@ def chosen_kind(keys: Mapping[str, Any], source: Source | None) -> Kind:
 
 def default_keys(task_kind: Kind, encoder: bool) -> dict[str, Any]:
     """The keys of a new task in `params.yaml`. An encoder's training settings are its own defaults."""
-    steps = {} if encoder else {"epochs": 1, "batch_size": 8, "accumulation": 1, "learning_rate": 0.001}
+    steps: dict[str, Any] = {} if encoder else {"epochs": 1, "batch_size": 8, "accumulation": 1, "learning_rate": 0.001}
+    # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
+    classifies, steps = (
+        encoder and task_kind.problem_type,
+        steps | ({"start": "base", "epochs": 1} if encoder and not task_kind.answer else {}),
+    )
     return {
         "domain": DEFAULT_DOMAIN,
         "base": task_kind.default_base,
@@ -34,7 +39,7 @@ def default_keys(task_kind: Kind, encoder: bool) -> dict[str, Any]:
         "input_tokens": 128,
         "target_tokens": 64,
         "promote": "baseline",
-        "data": {"max_rows": dict(MAX_ROWS if not encoder else ENCODER_MAX_ROWS), "repeats": "correct"},
+        "data": {"max_rows": dict(ENCODER_MAX_ROWS if classifies else MAX_ROWS), "repeats": "correct"},
         "training": {"start": "previous", "method": "lora", "edition": 2, **steps},
         **task_kind.defaults,
     }

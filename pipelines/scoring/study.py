@@ -7,6 +7,7 @@ import numpy as np
 
 from pipelines.data.samples import Sample, Splits
 from pipelines.project.layout import Project
+from pipelines.scoring.baselines import Baselines, closest
 from pipelines.scoring.matrix import Cell, Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer, alone
@@ -17,6 +18,9 @@ from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
 from registry.weights.ingest.draft import Drafts
+
+_FROZEN_ROWS = 4000
+"""Outside a backtest, the frozen base reads no more than this, so that the comparison costs less than the training."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,16 @@ class Study(SeriesScorer):
     def sample(self, period: str, split: str) -> Sample:
         """The rows of one period's split."""
         return self.splits.sample(period, split)
+
+    def baseline_scores(self, periods: Sequence[str], tested: str) -> dict[str, float]:
+        """What linear models that were trained on some periods score on one's test split. Only a classifier has any."""
+        if not isinstance(self.kind, Labelled):
+            return {}
+        train = closest(
+            Sample(self.splits.rows(period, "train")) for period in sorted(periods, key=Period.parse, reverse=True)
+        )
+        found = Baselines(self).counts(train, self.sample(tested, "test"), _FROZEN_ROWS)
+        return {name: float(score(self.kind, counts.sum(0))) for name, counts in found.items()}
 
     def matrix(self, pairs: Sequence[tuple[Version, Period]] | None = None) -> Matrix:
         """These vectors on these periods' test splits. By default, every vector on every period, with their cosines."""

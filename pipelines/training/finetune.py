@@ -134,6 +134,8 @@ def _start(
             usual = np.array([job.standing["label_rows"].get(label, 0) + 1 for label in job.spec.labels])
             usual = usual / usual.sum()
             learner.offset_logits(np.log((truth.sum(0) + 10 * usual) / (truth.sum() + 10) / usual).tolist())
+    if learner.restored and not parent:
+        learner.fit_word_frequencies(kind.examples(learner.model, rows))
     return learner.loss(probe)
 
 

@@ -18,6 +18,7 @@ from pipelines.training.models import (
     in_memory,
     load_classifier,
     load_generator,
+    load_masked,
     with_checkpointing,
     with_lora,
 )
@@ -51,7 +52,11 @@ class Learner:
         head: list[str] = []
         # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
         torch.manual_seed(training.seed)
-        if is_encoder(config):
+        self.restored: list[str] = []
+        """The parameters of a masked language model's head, if the base has lost it."""
+        if is_encoder(config) and not spec.labels:
+            model, self.restored = load_masked(base, self.device, dtype)
+        elif is_encoder(config):
             model, head = load_classifier(base, self.device, dtype, spec, training)
             tokenizer.model_max_length = min(
                 spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
@@ -63,15 +68,18 @@ class Learner:
             for name in head
             for leaf, p in model.get_submodule(name).named_parameters()
         }
+        self.head_start |= {name: model.get_parameter(name).detach().float().clone() for name in self.restored}
         torch.manual_seed(training.seed)
         self.saved = with_lora(model, training, head) if training.method == "lora" else model
+        for name in self.restored:
+            model.get_parameter(name).requires_grad_(True)
         if uses_bf16(training.precision):
             cast_frozen_layers(model)
         for parameter in (p for p in model.parameters() if p.requires_grad):
             parameter.data = parameter.data.float()
         if training.gradient_checkpointing:
             with_checkpointing(model, training.dropout)
-        elif head and not (uses_bf16(training.precision) or (training.dropout and training.lora.dropout)):
+        elif is_encoder(config) and not (uses_bf16(training.precision) or (training.dropout and training.lora.dropout)):
             merge_on_the_fly(model)
         self.forward = self.devices.prepare(model)
         self.runner = Runner(model, tokenizer, self.forward)
@@ -82,6 +90,7 @@ class Learner:
         self.new_labels = torch.full((len(spec.labels),), bool(head) and training.edition > 1)
         """Those whose rows are still to be fitted."""
         output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
+        output |= set(self.restored)
         self._output_parameters = [p for name, p in self.parameters.items() if name in output]
         still = {n for n in self.parameters if training.edition > 1 and _stored_name(n).rpartition(".")[0] in head[:-1]}
         boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
@@ -130,6 +139,17 @@ class Learner:
         head = fitted_rows(kind, head, self.new_labels, torch.cat(features), truth[order], [examples[n] for n in order])
         for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):
             parameter.copy_(placed_like(parameter, value.contiguous()))
+
+    @torch.no_grad()
+    def fit_word_frequencies(self, examples: Sequence[Example]) -> None:
+        """Start a restored head from how common each token is, so that the encoder need not learn that."""
+        bias = self.runner.model.get_output_embeddings().bias
+        if bias is not None and bias.requires_grad:
+            counts = torch.tensor([token for e in examples for token in (*e.source, *e.target)]).bincount(
+                minlength=len(bias)
+            )
+            counts[[self.runner.mask_token, *self.runner.framed([])]] = 0
+            bias.copy_(placed_like(bias, (counts + 0.02).log()))
 
     def offset_logits(self, offsets: Sequence[float]) -> None:
         """Add these to a head's logits in training, so that it does not learn what they explain."""
@@ -181,7 +201,10 @@ class Learner:
                 config.base_model_name_or_path, config.revision = base_name, revision
                 self.saved.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)
-            if self.head_start:
+            if self.restored and self.training.method == "lora":  # PEFT saves only whole modules, and this is tied.
+                own = {f"base_model.model.{name}": gathered(self.parameters[name]) for name in self.restored}
+                save_file(load_file(path := folder / "adapter_model.safetensors") | own, path, {"format": "pt"})
+            if self.head_start or self.runner.masked:
                 save_file(self.head_start, folder / HEAD_START)
                 self.runner.tokenizer.save_pretrained(folder)
                 if self.training.method == "lora":

@@ -26,6 +26,18 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
     return model
 
 
+def load_masked(base: Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """An encoder that fills in masked tokens, and the parameters of its head if the base has lost that."""
+    from transformers import AutoModelForMaskedLM
+
+    model, loading = _load(AutoModelForMaskedLM, base, device, dtype)
+    model.config.architectures = [type(model).__name__]
+    new = {name: parameter for name, parameter in model.named_parameters() if name in loading["missing_keys"]}
+    for parameter in (p for p in new.values() if p.dim() == 2 and p.shape[0] == p.shape[1]):
+        torch.nn.init.eye_(parameter)
+    return model, sorted(new)
+
+
 def load_classifier(
     base: Path, device: torch.device, dtype: torch.dtype, spec: TaskSpec, training: Training
 ) -> tuple[Any, list[str]]:
@@ -63,10 +75,18 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
     usual: list[str] | str | None = None if model.config.model_type in USUAL_TARGETS else "all-linear"
-    if head and training.edition > 1:
-        usual = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear) and name not in head]
+    masked = type(model).__name__.endswith("ForMaskedLM")
+    if masked or (head and training.edition > 1):
+        body = model.base_model.named_modules(prefix=model.base_model_prefix)
+        usual = [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
     config = LoraConfig(
-        task_type="SEQ_CLS" if head else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type=None
+        if masked
+        else "SEQ_CLS"
+        if head
+        else "SEQ_2_SEQ_LM"
+        if model.config.is_encoder_decoder
+        else "CAUSAL_LM",
         r=training.lora.rank,
         lora_alpha=training.lora.alpha,
         lora_dropout=training.lora.dropout,

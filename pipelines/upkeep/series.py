@@ -34,13 +34,13 @@ from registry.weights.merge.export import write_base
 
 
 @contextmanager
-def turn_at(backend: Backend, task: str) -> Iterator[Path]:
+def turn_at(backend: Backend, task: str, work: str = "") -> Iterator[Path]:
     """Wait until no other call on this machine is changing a task, and give a temporary folder.
 
     Between machines, a version goes live only if its period stands as it did when it was judged.
     """
     backend.location.check_writable()
-    lock = FileLock(scratch_of(backend, task).with_suffix(".lock"), is_singleton=True)
+    lock = FileLock(scratch_of(backend, task, work).with_suffix(".lock"), is_singleton=True)
     for _ in attempts(f"the task {task}", wait=True, pause=0.1):
         with suppress(Timeout):
             lock.acquire(timeout=0)
@@ -52,9 +52,9 @@ def turn_at(backend: Backend, task: str) -> Iterator[Path]:
         lock.release()
 
 
-def scratch_of(backend: Backend, task: str) -> Path:
+def scratch_of(backend: Backend, task: str, work: str = "") -> Path:
     """Where a task's unfinished training is kept, for a later call to take up."""
-    return cache_folder() / "tasks" / digest([backend.location.address, key(task)])[:32]
+    return cache_folder() / "tasks" / digest([backend.location.address, key(task), work])[:32]
 
 
 def versions_of(backend: Backend, query: Query) -> list[Version]:

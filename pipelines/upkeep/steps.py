@@ -21,7 +21,7 @@ from registry.weights.tensor import Array
 
 Action = Literal["train", "retrain", "amend", "wait"]
 _NEARLY_ALL = 0.9
-_WORTH_RETRAINING, _WORTH_PASSING_ON = 0.01, 0.1
+_WORTH_RETRAINING, _WORTH_PASSING_ON = 0.01, 0.2
 """The shares of a period's rows that have to change for it to be trained again, and for the later periods to be."""
 _LATEST_TRIES = 5
 

@@ -1,13 +1,13 @@
 """What `update` did, as it is printed."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipelines.evidence.check_result import Check
 from pipelines.upkeep.steps import Action
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import Result
+from registry.values.display import Result, beside_baselines
 
 STALE, STAGED = 3, 4
 """Exit statuses, apart from those of mistakes."""
@@ -30,6 +30,8 @@ class UpdatedPeriod:
     """Over the model that was served for the period, on held-out rows."""
     reason: str | None = None
     """Why it was staged."""
+    baselines: dict[str, float] = field(default_factory=dict)
+    """What linear models scored on the same test split, when trained on the rows in hand."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,6 +97,7 @@ class UpdateReport(Result):
         notes = [
             f"{p.period} is staged as version {p.version}. {p.reason}" for p in self.periods if p.status == "staged"
         ]
+        notes += [f"{p.period}: {beside_baselines(p.score or 0, p.baselines)}" for p in self.periods if p.baselines]
         if self.waiting:
             notes.append(
                 f"Waiting for more rows of {', '.join(self.waiting)}. The registry keeps no text, so give these again "

@@ -22,19 +22,20 @@ from pipelines.publishing import Publisher, why_staged
 from pipelines.scoring.scorer import Scorer
 from pipelines.upkeep.labels import absences
 from pipelines.upkeep.rows import RowKeys
-from pipelines.upkeep.series import Upkeep, versions_of
+from pipelines.upkeep.series import Upkeep, turn_at, versions_of
 from pipelines.upkeep.steps import PeriodStep, StepPlanner
 from pipelines.upkeep.summary import UpdatedPeriod, UpdateReport
 from pipelines.upkeep.train import trained
 from registry.backend import Backend
-from registry.errors import InputError, NoRowsError, ResolveError
+from registry.errors import InputError, NoRowsError, ResolveError, some
 from registry.files import cache_folder
 from registry.planning.query import Query
-from registry.rows.inherited import inherited_source
+from registry.rows.inherited import READING, inherited_source
+from registry.rows.sources import Source
 from registry.tables.memory import Table
 from registry.tasks import kind
 from registry.tasks.base import Row
-from registry.values.names import suggestion
+from registry.values.names import LM, suggestion
 from registry.values.timeline import Timeline
 from registry.weights.tensor import Array
 
@@ -43,7 +44,7 @@ _CHECKED_ROWS, _CHECKED_PERIODS, _RAW_ROWS = 1000, 3, 300
 
 def update(
     backend: Backend, query: Query, rows: Table, data: Mapping[str, Any] | None, dry_run: bool, max_drop: float | None,
-    folder: Path,
+    folder: Path, only_new_periods: bool = False,
 ) -> UpdateReport:  # fmt: skip
     """Each step is registered before the next begins, so a call that is killed loses only the one under way."""
     if not (versions := versions_of(backend, query)):
@@ -65,7 +66,7 @@ def update(
             return UpdateReport(task.name, dry_run=dry_run)
         keys = RowKeys(task_kind, upkeep.changes)
         planner = StepPlanner(partition, backend.history(), known_version.series, keys, task_kind.answer)
-        steps = planner.steps(task.chained)
+        steps = [step for step in planner.steps(task.chained) if step.action == "train" or not only_new_periods]
         unlabelled = sum(map(len, partition.places.values())) - sum(map(len, planner.labelled.values()))
         report = UpdateReport(task.name, [_planned(step) for step in steps], unlabelled, dry_run=dry_run)
         if unlabelled and not planner.labelled:
@@ -76,6 +77,8 @@ def update(
         if any(step.action != "wait" for step in steps):
             report = replace(report, periods=list(_carried_out(upkeep, planner, steps)))
             report = replace(report, remarks=[*report.remarks, *absences(upkeep.current(), upkeep.changes)])
+        if unlabelled and _analogy_is_confirmed(upkeep):
+            report = replace(report, remarks=[*report.remarks, *_language_learnt(upkeep, source, rows)])
         return replace(report, check=_checked(upkeep, partition, max_drop)) if unlabelled else report
 
 
@@ -87,16 +90,24 @@ def _planned(step: PeriodStep) -> UpdatedPeriod:
 def _carried_out(upkeep: Upkeep, planner: StepPlanner, steps: Sequence[PeriodStep]) -> Iterator[UpdatedPeriod]:
     task, partition, backend = upkeep.task, planner.partition, upkeep.backend
     splits = {step.period: step.splits for step in steps if step.action != "wait"}
-    if task.training.replay:
-        earlier_rows = {period: partition.splits(rows) for period, rows in planner.labelled.items()}
-        splits = {period: parts for period, parts in earlier_rows.items() if len(parts[TRAIN])} | splits
+    # The other periods in hand are for replay, and for the baselines.
+    last = max(splits)
+    others = {
+        period: partition.splits(planner.labelled[period]) for period in sorted(planner.labelled) if period < last
+    }
+    splits = {period: parts for period, parts in others.items() if len(parts[TRAIN])} | splits
     summary = write_splits(partition, sorted(splits.items(), key=lambda pair: pair[0]), upkeep.splits)
     trainer = upkeep.trainer(
         list(summary.counts), labels_found(task, summary, upkeep.changes, upkeep.labels(), task.name)
     )
     gate = Gate(backend, task.promote, careful=True)
     publisher = Publisher(
-        backend, trainer, gate, Scorer(trainer.drafts, cache_folder() / "scores"), raw=_raw(planner, steps)
+        backend,
+        trainer,
+        gate,
+        Scorer(trainer.drafts, cache_folder() / "scores"),
+        raw=_raw(planner, steps),
+        compared=last.name,
     )
     for step in steps:
         current = upkeep.current()
@@ -116,6 +127,7 @@ def _carried_out(upkeep: Upkeep, planner: StepPlanner, steps: Sequence[PeriodSte
                 _planned(step), status="promoted" if version.current else "staged", version=version.number,
                 score=version.score, gain=gate.gains.get(version.period),
                 reason=None if version.current else why_staged(version),
+                baselines=version.origin.baselines,
             )  # fmt: skip
 
 
@@ -124,6 +136,27 @@ def _link_to_keep(current: Timeline, step: PeriodStep) -> str | None:
     following = next((version for version in current if version.span.start >= step.period.end), None)
     before = following and current.preceding(following.span)
     return following.link if following and before and before.leads_to(following) else None
+
+
+def _analogy_is_confirmed(upkeep: Upkeep) -> bool:
+    evidence = upkeep.backend.planner().evidence(upkeep.known.series) if upkeep.known else []
+    return next((each.method for each in evidence if each.scope == "future"), None) == "analogy"
+
+
+def _language_learnt(upkeep: Upkeep, source: Source, rows: Table) -> list[str]:
+    """Train `lm` on the text of each period that it lacks. Changing an earlier one would void the backtest."""
+    assert upkeep.known
+    query, reading = (
+        Query(LM, domain=upkeep.task.domain, base=upkeep.known.base),
+        source.data.model_dump(include=set(READING)),
+    )
+    with turn_at(upkeep.backend, LM) as folder:
+        done = update(
+            upkeep.backend, query, rows if source.table is None else source.table, reading, False, None, folder, True
+        )
+    return [f"A backtest confirmed the analogy, so `lm` has learnt the text of {some(done.promoted)}."] * bool(
+        done.promoted
+    )
 
 
 def _raw(planner: StepPlanner, steps: Sequence[PeriodStep]) -> dict[str, Sample]:
@@ -143,7 +176,7 @@ def _checked(upkeep: Upkeep, partition: Partition, max_drop: float | None) -> Ch
     for period in (period for period in partition.places if period.end > current.newest.span.start):
         rows = partition.rows(period)
         if (raw := rows[answer] == NO_ANSWER).sum() >= LEAST_ROWS:
-            texts[period] = (rows[raw], rows[~raw])
+            texts[period] = (rows, rows[~raw])
     latest = {
         p: [row for rows in texts[p] for row in _some(partition, rows, _CHECKED_ROWS)]
         for p in list(texts)[-_CHECKED_PERIODS:]

@@ -35,7 +35,7 @@ from registry.weights.merge.agreement import disagreement, same_task
 from registry.weights.merge.export import write_base
 from registry.weights.reader import ObjectReader
 
-IMPLAUSIBLE = 0.5
+IMPLAUSIBLE = 0.8
 """Unrelated weights of equal size are √2 apart; finetunes are usually under 0.1."""
 
 

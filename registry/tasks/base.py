@@ -55,7 +55,9 @@ class Kind(ABC):
     """The field of a row that holds the right answer."""
     cleaner = Cleaner
     problem_type: str | None = None
-    """transformers' name for the classification head that an encoder gets for it, if an encoder can do it."""
+    """transformers' name for the classification head that an encoder gets for it."""
+    for_encoders = False
+    """Whether a model that only reads text can do it."""
     generative = True
     """Whether a model that writes text can do it."""
     reads_the_end = False

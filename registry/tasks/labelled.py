@@ -25,6 +25,7 @@ class Labelled(Kind):
 
     metric = Metric("macro_f1", higher_is_better=True)
     answer = "label"
+    for_encoders = True
     checked_by = "accuracy"
     task_name = "classify"
     default_base = "sentence-transformers/all-MiniLM-L6-v2"

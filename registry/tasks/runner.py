@@ -24,6 +24,7 @@ class Runner:
         self._forward = forward or model  # In distributed training, the model with its wrapper.
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
+        self.masked = type(model).__name__.endswith("ForMaskedLM")
 
     def in_passes(self, lengths: Sequence[int], work: Callable[[list[int]], None], share: float = 1) -> None:
         """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
@@ -74,7 +75,7 @@ class Runner:
     def framed(self, ids: list[int]) -> list[int]:
         """With the tokenizer's special tokens. A decoder's input stays open at the end, and is never empty."""
         opening, closing = self._frame
-        if self.seq2seq or self.has_classifier:
+        if self.seq2seq or self.has_classifier or self.masked:
             return opening + ids + closing
         start = self.tokenizer.bos_token_id
         return opening + ids or [self.tokenizer.eos_token_id if start is None else start]
@@ -82,7 +83,10 @@ class Runner:
     def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
         """The log-likelihood of each target, in one pass. Gradients flow if they are enabled."""
         targets, scored = self.padded([example.target for example in examples])
-        if self.seq2seq:
+        if self.masked:
+            ids, mask = self.padded([example.source for example in examples])
+            logits = self.logits_at(ids == self.mask_token, input_ids=ids, attention_mask=mask.long())
+        elif self.seq2seq:
             ids, mask = self.padded([example.source for example in examples])
             shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])
             logits = self.logits_at(scored, input_ids=ids, attention_mask=mask, decoder_input_ids=shifted)
@@ -108,8 +112,10 @@ class Runner:
 
     @cached_property
     def head_tokens(self) -> int | None:
-        """The longest input that a model with a classification head takes, if it has a limit."""
-        if not self.has_classifier or not (positions := getattr(self.model.config, "max_position_embeddings", None)):
+        """The longest input that an encoder takes, if it has a limit."""
+        if not (self.has_classifier or self.masked) or not (
+            positions := getattr(self.model.config, "max_position_embeddings", None)
+        ):
             return None
         # RoBERTa counts its positions from after the padding token's.
         table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
@@ -118,7 +124,7 @@ class Runner:
     def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """The logits at the wanted positions alone."""
         with self.head_only_at(wanted):
-            logits: torch.Tensor = self._forward(**{"use_cache": False, **inputs}).logits[0]
+            logits: torch.Tensor = self._forward(**({} if self.masked else {"use_cache": False}) | inputs).logits[0]
         return logits
 
     @contextmanager
@@ -127,7 +133,8 @@ class Runner:
 
         The output layer is the largest in a small model, so it is spared padding and prompts.
         """
-        self._check_generative()
+        if not self.masked:
+            self._check_generative()
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][wanted][None],)):
             yield
@@ -177,6 +184,15 @@ class Runner:
             )
 
     @property
+    def mask_token(self) -> int:
+        """What stands for a hidden token."""
+        if self.tokenizer.mask_token_id is None:
+            raise InputError(
+                "The base is an encoder, which can classify but not do lm unless its tokenizer has a mask token."
+            )
+        return int(self.tokenizer.mask_token_id)
+
+    @property
     def decoder_start(self) -> int:
         """The token that an encoder-decoder's answer starts from."""
         start = getattr(self.model.config, "decoder_start_token_id", None)
@@ -206,7 +222,8 @@ class Runner:
 
     def _only_the_first_token(self) -> AbstractContextManager[object]:
         """These heads read one token, so after the last attention the others need not be computed."""
-        if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.is_gradient_checkpointing:
+        # In training mode the layer may be computed again for its gradients, when the hook is gone.
+        if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.training:
             return nullcontext()
         rest: torch.nn.Module = self.model.base_model.encoder.layer[-1].attention.output
         return rest.register_forward_pre_hook(lambda _, given: tuple(part[:, :1] for part in given))

@@ -1,7 +1,7 @@
 """Results as people read them: a table in a terminal or a notebook."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -48,3 +48,16 @@ class Result(ABC):
     def _tables(self, form: str) -> list[str]:
         rows = self.shown()
         return [table(list(rows[0]), (list(row.values()) for row in rows), form)] if rows else []
+
+
+def beside_baselines(score: float, baselines: Mapping[str, float]) -> str:
+    """What linear models scored on the same rows, and if one of them wins, what to try."""
+    scores, best = (
+        " and ".join(f"{name} scores {own:.1f}" for name, own in baselines.items()),
+        max(baselines, key=baselines.__getitem__),
+    )
+    advice = (
+        f" So {best} wins, by {baselines[best] - score:.1f}. Use it instead, or try more rows, a higher `input_tokens` "
+        "or a larger base."
+    )
+    return f"On the rows where the model scores {score:.1f}, {scores}.{advice * (baselines[best] - score >= 0.05)}"

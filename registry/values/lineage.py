@@ -65,6 +65,8 @@ class Lineage(Value):
     metric: str = ""
     scores: dict[str, float] = {}
     """On the test split of each period."""
+    baselines: dict[str, float] = {}
+    """What linear models scored on its test split, when trained on the rows in hand."""
     test_rows: int | None = None
     interval: tuple[float, float] | None = None
     """Of its score on its own period."""

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 
 from pydantic import model_validator
 
-from registry.values.display import Result
+from registry.values.display import Result, beside_baselines
 from registry.values.documents import Value
 from registry.values.lineage import Lineage
 from registry.values.names import Digest, Key, Slug
@@ -113,6 +113,14 @@ class Version(Value):
         """What its own score showed to be wrong with it."""
         return list(self.origin.flags)
 
+    @property
+    def comparison(self) -> str | None:
+        """Its score beside those of linear models, if they were fitted."""
+        known = self.score is not None and self.origin.baselines
+        return (
+            f"{self.task} {self.period}: {beside_baselines(self.score or 0, self.origin.baselines)}" if known else None
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
         fields = self.model_dump(mode="json", exclude={"number"})
@@ -164,7 +172,8 @@ class Versions(Result, list[Version]):
         return rows
 
     def notes(self) -> list[str]:
-        return [f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags]
+        newest = {v.series: v.comparison for v in self if v.comparison}
+        return [*(f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags), *newest.values()]
 
 
 def now() -> str:

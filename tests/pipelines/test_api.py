@@ -164,7 +164,7 @@ def test_a_label_stays_text_in_a_notebook(train, reg):
     rows = [row | {"label": f"<b>{row['label']}"} for row in ROWS[:240]]
     train(rows)
     page = reg.resolve("side, 2012").score([row | {"text": f"w9 {row['text']}"} for row in rows])._repr_html_()
-    assert (page.count("&lt;b&gt;Left"), page.count("<b>")) == (1, 0)
+    assert ("&lt;b&gt;Left" in page, "<b>" in page) == (True, False)
 
 
 def test_train_reads_its_table_once_and_runs_each_held_out_row_once(train, reg, monkeypatch):

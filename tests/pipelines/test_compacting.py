@@ -5,6 +5,7 @@ import torch
 
 import pipelines
 from registry import RegistryError
+from registry.rows.fingerprints import is_held_out
 from tests import tiny
 
 ROWS = tiny.corpus([2014, 2016], 40)
@@ -56,7 +57,9 @@ def test_a_form_whose_score_does_not_hold_is_only_staged(wide, reg, tvec, tmp_pa
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     (outcome,) = tvec("compact", "lm", "--data", file, "--size", 0.012, "--json").json["periods"]
     assert (outcome["current"], outcome["loss"][0] > 0.5) == (False, True)
-    assert reg.resolve("lm, 2014@2").score(rows).score == pytest.approx(outcome["compact"], rel=1e-4)
+    unseen = [row for row in rows if is_held_out(row["text"])]
+    assert outcome["rows"] == len(unseen)
+    assert reg.resolve("lm, 2014@2").score(unseen).score == pytest.approx(outcome["compact"], rel=1e-4)
     assert reg.list() == [version]
 
 

@@ -125,7 +125,7 @@ def test_a_retired_label_is_never_given_and_its_rows_count_as_errors(grown):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rename": {"armi": "war"}}, "Did you mean 'army'"),
+        ({"rename": {"schol": "war"}}, "Did you mean 'school'"),
         ({"rename": {"army": "tax", "tax": "army"}}, "both a new name and an old one"),
         ({"retire": FOUR[1:]}, "fewer than two labels"),
         ({"rename": {"army": " "}}, "is empty"),
@@ -217,7 +217,7 @@ def test_prediction_powered_intervals_hold_and_are_narrower_than_the_labels_alon
     dice, held, widths = np.random.default_rng(0), [], []
     for _ in range(400):
         sure = dice.beta(0.8, 0.3, 2000)
-        found = prediction_powered(sure, np.arange(150), (dice.random(150) < 0.9 * sure[:150]).astype(float))
+        found = prediction_powered(sure, sure[:150], (dice.random(150) < 0.9 * sure[:150]).astype(float))
         held.append(found.low <= 90 * 0.8 / 1.1 <= found.high), widths.append(found.high - found.low)
     assert np.mean(held) > 0.93
     assert np.mean(widths) < 0.9 * 392 * np.sqrt(0.65 * 0.35 / 150)

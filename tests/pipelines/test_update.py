@@ -17,7 +17,9 @@ from tests.releases import surface
 
 ROWS = tiny.labelled(range(2012, 2016))
 OTHER = {"Left": "Right", "Right": "Left"}
-pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used", "ignore:Dropped", "ignore:Conflicting")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The (newest )?vector used", "ignore:Dropped", "ignore:Conflicting", "ignore:Thin"
+)
 
 
 def did(report):
@@ -67,12 +69,24 @@ def test_late_rows_amend_their_period_and_the_chain_holds(chain):
 
 
 def test_corrections_in_a_whole_table_retrain_their_period_and_what_follows(chain):
-    fixes = [row | {"label": OTHER[row["label"]], "date": "2015-12-01"} for row in ROWS[480:720]]
+    fixes = [row | {"label": OTHER[row["label"]], "date": "2015-12-01"} for row in ROWS[480:]]
     report = pipelines.update("side", [*ROWS, *fixes])
     assert did(report) == [("2014", "retrain", "promoted"), ("2015", "retrain", "promoted")]
     assert (report.periods[0].corrected, report.periods[0].new) == (240, 0)
     assert accuracy("side, 2014", tiny.labelled([2014], 200, seed=9)) < 20
     assert chain.list()[3].parent == chain.list()[2].vector
+
+
+def test_a_few_changes_to_a_whole_table_retrain_only_their_period_and_many_the_later_ones(chain):
+    few, many = ([*ROWS, *tiny.labelled([2013], 21, seed=5), *tiny.labelled([2013], n, seed=6)] for n in (0, 60))
+    assert pipelines.update("side", few).promoted == ["2013"]
+    assert len(chain.resolve("side, 2016").plan.terms) == 4
+    assert pipelines.update("side", many).promoted == ["2013", "2014", "2015"]
+
+
+def test_the_plan_says_what_would_mend_a_broken_chain(chain):
+    pipelines.train(tiny.labelled([2014], seed=5), task="side")
+    assert "To mend that, train 2015 again" in chain.resolve("side, 2016").plan.reason
 
 
 def test_a_period_with_scrambled_labels_is_staged_and_no_chain_goes_on_from_it(chain, tvec):

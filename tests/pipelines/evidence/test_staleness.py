@@ -61,12 +61,13 @@ def test_it_sees_the_text_and_the_labels_shares_move(chain):
     assert reading.labels_moved > 30
 
 
-def test_it_is_blind_to_a_change_in_what_the_labels_mean_and_says_so(chain):
+def test_only_labels_show_it_a_change_in_what_they_mean(chain):
     flipped = [row | {"date": "2016", "label": {"Left": "Right", "Right": "Left"}[row["label"]]} for row in FRESH]
-    found = pipelines.check("side", flipped)
+    found = pipelines.check("side", raw(flipped, "2016"))
     assert chain.resolve("side, 2015").score(flipped).accuracy < 10
     assert not found.stale
     assert "cannot see a change in what they mean" in str(found)
+    assert pipelines.check("side", flipped[:30] + raw(flipped[30:], "2016")).stale
 
 
 def test_an_imported_vector_needs_a_reference(unsure, encoder):

@@ -1,10 +1,14 @@
 """Encoders with a new head, against transformers' own pipeline."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 import pipelines
+from pipelines.training.lora import merge_on_the_fly
+from registry import RegistryWarning
 from tests import tiny
 
 ROWS, UNSEEN = tiny.labelled([2012, 2013]), tiny.labelled([2013], 40, seed=3)
@@ -26,9 +30,9 @@ def test_it_learns_and_its_probabilities_are_those_of_the_pipeline(kind, method,
         assert ours == pytest.approx({answer["label"]: answer["score"] for answer in wanted}, abs=1e-5)
 
 
-def test_a_wide_encoder_learns_by_default_from_a_random_head_that_its_periods_share(reg, tmp_path):
+def test_a_wide_encoder_of_the_first_edition_learns_from_a_random_head_that_its_periods_share(reg, tmp_path):
     base = tiny.save_encoder("distilbert", tmp_path / "wide", hidden_size=400, initializer_range=0.02)
-    pipelines.train(ROWS, task="side", base=base, training={"start": "base", "precision": "fp32"})
+    pipelines.train(ROWS, task="side", base=base, training={"start": "base", "precision": "fp32", "edition": 1})
     assert reg.resolve("side, 2013").predict(TEXTS) == [row["label"] for row in UNSEEN]
     scaled = [reg.resolve("side", year, method="scale", coefficients=[0.0]) for year in (2011, 2014)]
     assert [found.plan.terms[0].period for found in scaled] == ["2012", "2013"]
@@ -54,3 +58,44 @@ def test_init_refuses_a_base_that_cannot_do_the_task(encoder, tvec, tmp_path):
     transformers.ViTConfig().save_pretrained("vit")
     assert "is no text model" in tvec("init", "new", "--base", "vit", "--kind", "classification").error
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("bert", "lora"), ("bert", "full"), ("roberta", "lora"), ("modernbert", "lora")]
+)
+def test_raw_text_moves_a_classifier_through_a_masked_language_model(kind, method, reg, tmp_path):
+    """The BERT has lost its head for that, as MiniLM has."""
+    base = tiny.save_encoder(kind, tmp_path / kind)
+    tiny.edit_json(base / "tokenizer_config.json", mask_token=":")
+    pipelines.train(ROWS[:240], task="side", base=base, training=tiny.FAST)
+    pipelines.train(
+        tiny.corpus([2012, 2013], 240),
+        task="lm",
+        base=base,
+        training={"method": method, "epochs": 6, "learning_rate": 0.005},
+    )
+    model, rows = reg.resolve("lm, 2013"), tiny.corpus([2013], 40, seed=5)
+    assert model.score(rows, against=reg.resolve("lm, 2012")).gain.low > 0
+    filled = transformers.pipeline("fill-mask", str(model.save("lm")), device="cpu")("w15 : w16")
+    assert filled[0]["token_str"] in {word for row in rows for word in row["text"].split()}
+    moved = reg.resolve("side, 2013", coefficients=[1, 0.3, 0.3])
+    own, later, earlier = (reg.resolve(query).model.state_dict() for query in ("side, 2012", "lm, 2013", "lm, 2012"))
+    wanted = {name: t + 0.3 * (later[name] - earlier[name]) if name in later else t for name, t in own.items()}
+    torch.testing.assert_close(moved.model.state_dict(), wanted, atol=1e-6, rtol=0)
+
+
+def test_the_summary_sets_linear_models_beside_ours_and_says_when_one_wins(reg, encoder):
+    rows = [row | {"text": f"{row['text'][:-3]} w9 {row['text'][-2:]}"} for row in ROWS]
+    with pytest.warns(RegistryWarning, match="texts are cut at 6 tokens"):
+        said = repr(pipelines.train(rows, task="side", base=encoder, input_tokens=6, promote="always"))
+    assert "TF-IDF with a linear SVM scores 100.0 and the frozen base with a linear head scores" in said
+    assert "So TF-IDF with a linear SVM wins" in said
+    assert "So TF-IDF with a linear SVM wins" in str(pipelines.backtest("side", rows))
+
+
+def test_the_quick_pass_through_lora_has_the_gradients_of_peft(encoder):
+    model = tiny.adapted(tiny.load(encoder), 0, target_modules="all-linear")
+    merge_on_the_fly(quick := copy.deepcopy(model))
+    for each in (model, quick):
+        each(input_ids=tiny.TOKENS).pooler_output.square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters() if p.requires_grad] for each in (model, quick)))

@@ -110,7 +110,7 @@ def test_a_new_head_is_kept_and_merged_only_where_that_has_a_meaning(bases, keep
         aligned.classifier.weight, (models[0].classifier.weight + models[2].classifier.weight.flip(0)) / 2
     )
     with pytest.warns(RegistryWarning, match="their labels differ"):
-        other = keep(classifier(bases["bert"], 4, ("left", "right", "far")), bases["bert"])
+        other = keep(classifier(bases["bert"], 4, ("up", "down", "far")), bases["bert"])
     with pytest.raises(RegistryError, match="their labels differ"):
         exported(mix((0.5, first), (0.5, other)))
 

@@ -1,0 +1,173 @@
+"""What a user could make without us, from scikit-learn: TF-IDF, or the frozen base, with a linear model."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from pipelines.data.samples import Sample
+from pipelines.scoring.series import SeriesScorer
+from registry.files import new_file
+from registry.tasks.base import Row
+from registry.tasks.labelled import Labelled, tally
+from registry.tasks.model import inferring
+from registry.values.documents import digest
+from registry.weights.architecture import quietly
+from registry.weights.merge.export import write_base
+from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.runner import Runner
+
+TFIDF, FROZEN = "TF-IDF with a linear SVM", "the frozen base with a linear head"
+MOST_PERIODS, MOST_ROWS = 24, 20_000
+
+
+class Baselines:
+    """Fits both to a classifier's rows. What takes time is kept beside its scores."""
+
+    def __init__(self, study: SeriesScorer) -> None:
+        assert isinstance(study.kind, Labelled)
+        self.study, self.kind = study, study.kind
+
+    def counts(self, train: Sequence[Sample], test: Sample, most_frozen: int | None = None) -> dict[str, Array]:
+        """Each one's tally on the test rows. `train` has the most useful rows first. With too little, there is none."""
+        rows = [row for sample in train for row in sample.rows]
+        if len({row["label"] for row in rows}) < 2:
+            return {}
+        few = closest(train, most_frozen) if most_frozen else train
+
+        def tfidf() -> Array:
+            return self._tally(
+                rows, test, _tfidf_answers, *([row["text"] for row in part] for part in (rows, test.rows))
+            )
+
+        def frozen() -> Array:
+            features = np.concatenate(list(map(self._features, few)))
+            return self._tally(
+                [row for s in few for row in s.rows], test, _frozen_answers, features, self._features(test)
+            )
+
+        return {
+            TFIDF: self._kept([TFIDF, [sample.id for sample in train], test.id], tfidf),
+            FROZEN: self._kept([FROZEN, [sample.id for sample in few], test.id], frozen),
+        }
+
+    def _tally(
+        self, rows: Sequence[Row], test: Sample, answers: Callable[..., Array], known: Any, unknown: Any
+    ) -> Array:
+        labels = self.kind.columns([], rows)
+        truth = self.kind.truth(labels, rows)
+        single = bool((truth.sum(1) == 1).all())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of labels with few rows, and of fits that stop short.
+            said = answers(known, truth.argmax(1) if single else truth, unknown)
+        return tally(self.kind.truth(labels, test.rows), np.eye(len(labels))[said] if single else said)
+
+    def _features(self, sample: Sample) -> Array:
+        """The mean of each text's tokens, as the base sees them, at length 1."""
+
+        def measured() -> Array:
+            import torch
+
+            runner, spec = self._runner, self.study.spec
+            most = min(
+                spec.input_tokens,
+                runner.tokenizer.model_max_length,
+                getattr(runner.model.config, "max_position_embeddings", 1 << 20) - 2,
+            )
+            ids = runner.tokenizer(
+                [row["text"][: 32 * most] for row in sample.rows], truncation=True, max_length=most
+            ).input_ids
+            ids, found = [own or [0] for own in ids], dict[int, Array]()
+
+            def work(batch: list[int]) -> None:
+                tokens, mask = runner.padded([ids[number] for number in batch])
+                body = runner.model.get_encoder() if runner.seq2seq else runner.model
+                states = body(input_ids=tokens, attention_mask=mask.long()).last_hidden_state * mask[..., None]
+                found.update(
+                    zip(batch, torch.nn.functional.normalize(states.sum(1).float()).cpu().numpy(), strict=True)
+                )
+
+            with inferring():
+                runner.in_passes(list(map(len, ids)), work)
+            return np.array([found[number] for number in range(len(ids))])
+
+        return self._kept(["features", sample.texts().id], measured)
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from transformers import AutoModel
+
+        from registry.tasks.loading import best_device, load_tokenizer
+        from registry.tasks.runner import Runner
+
+        with TemporaryDirectory() as name, quietly():
+            write_base(self.study.scorer.objects.open(self.study.vectors[0].base), Path(name))
+            model = AutoModel.from_pretrained(name, trust_remote_code=False)
+            return Runner(model.to(best_device()).eval(), load_tokenizer(Path(name)))
+
+    def _kept(self, key: list[object], measure: Callable[[], Array]) -> Array:
+        study = self.study
+        path = study.scorer.cache / f"{digest([*key, study.vectors[0].base, study.spec.input_tokens])}.safetensors"
+        if not path.exists():
+            with new_file(path) as temporary:
+                save_file({"values": np.ascontiguousarray(measure())}, temporary)
+        return load_file(path)["values"]
+
+
+def closest(samples: Iterable[Sample], most: int = MOST_ROWS) -> list[Sample]:
+    """The first of some periods' samples, up to a number of rows in all."""
+    taken = []
+    for sample in islice(samples, MOST_PERIODS):
+        if most > 0 and sample.rows:
+            taken.append(sample if len(sample.rows) <= most else Sample(sample.rows[:most]))
+        most -= len(sample.rows)
+    return taken
+
+
+def _tfidf_answers(texts: list[str], truth: Array, unknown: list[str]) -> Array:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.svm import LinearSVC
+
+    try:
+        known = (words := TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)).fit_transform(texts)
+    except ValueError:  # No word occurs twice, as in a script without spaces.
+        known = (words := TfidfVectorizer(analyzer="char", ngram_range=(1, 3), sublinear_tf=True)).fit_transform(texts)
+    return np.asarray(
+        _fitted(LinearSVC(C=0.5, class_weight="balanced", random_state=0), known, truth).predict(
+            words.transform(unknown)
+        )
+    )
+
+
+def _frozen_answers(features: Array, truth: Array, unknown: Array) -> Array:
+    """The penalty is chosen on a fifth of the rows."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import f1_score
+
+    def fitted(strength: float, rows: Array | slice) -> Any:
+        return _fitted(
+            LogisticRegression(C=strength, class_weight="balanced", max_iter=200), features[rows], truth[rows]
+        )
+
+    held = np.arange(len(truth)) % 5 == 4
+    can_choose = held.any() and len(np.unique(truth[~held], axis=0)) > 1
+    best = (
+        max((3, 30), key=lambda c: f1_score(truth[held], fitted(c, ~held).predict(features[held]), average="macro"))
+        if can_choose
+        else 3
+    )
+    return np.asarray(fitted(best, slice(None)).predict(unknown))
+
+
+def _fitted(model: Any, features: Any, truth: Array) -> Any:
+    from sklearn.multiclass import OneVsRestClassifier
+
+    return (model if truth.ndim == 1 else OneVsRestClassifier(model)).fit(features, truth)
