@@ -1,8 +1,11 @@
 """One error root with a few causes. A message names the object, the value and the remedy."""
 
+import errno
+import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RegistryError(Exception):
@@ -31,6 +34,10 @@ class StoreError(RegistryError):
 
 class DamagedError(StoreError):
     """Stored bytes are missing or are not the ones that were written."""
+
+
+class RefusedError(StoreError):
+    """A catalog does not take a value, however often it is sent."""
 
 
 class ConflictError(RegistryError):
@@ -65,3 +72,22 @@ def some(items: Iterable[object], most: int = 5) -> str:
 def gist(error: BaseException) -> str:
     """The first line of another library's error."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+@contextmanager
+def explaining_a_full_disk() -> Iterator[None]:
+    """Each library has its own error for that. Those of Rust and of MLflow keep only the system's words for it."""
+    try:
+        yield
+    except Exception as error:
+        words = [
+            *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
+            "database or disk is full",
+            "disk I/O error",
+        ]
+        if isinstance(error, RegistryError) or not any(own in str(error) for own in words):
+            raise
+        raise StoreError(
+            f"The disk is full, or cannot be written: {gist(error)} Free some space where the registry, TVEC_CACHE and "
+            "TMPDIR are, and repeat the command."
+        ) from None

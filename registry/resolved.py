@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, overload
@@ -14,11 +15,12 @@ from registry.errors import InputError, RegistryError, WeightsError, warn
 from registry.files import StrPath, new_folder
 from registry.history import History
 from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
+from registry.onnx_export import write_onnx
 from registry.rows.inherited import inherited_source
 from registry.rows.settings import Data
 from registry.tables.memory import Table
 from registry.tasks import task_of
-from registry.tasks.model import TaskModel, Texts
+from registry.tasks.model import TaskModel, Texts, texts_in
 from registry.tasks.score import Score, score_of
 from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
@@ -31,6 +33,7 @@ from registry.weights.reader import Objects
 from registry.weights.tensor import Array
 
 EXPORT_MARKER = ".tvec-export"
+_LESS_MEMORY = "Ask for the dtype bfloat16, or in a project `evaluation.precision: auto`; or for another device."
 
 
 class Resolved:
@@ -59,10 +62,7 @@ class Resolved:
     @cached_property
     def model(self) -> Any:
         """A transformers model in evaluation mode: on the GPU if there is one, unless a device was named."""
-        from registry.tasks.loading import device_named
-        from registry.weights.merge.load import load
-
-        return load(self._checked, device_named(self._device))
+        return self._load()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -91,15 +91,15 @@ class Resolved:
         answers to be right. The result's `answered` is the share of texts that got one.
         """
         if min_accuracy is None:
-            return self._loaded().predict(texts)
+            return self._loaded().predict(self._texts(texts))
         least, model = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy), self._loaded()
-        answers = Answers.of(model.spec, model.logits(texts), least)
+        answers = Answers.of(model.spec, model.logits(self._texts(texts)), least)
         print(f"Answered {answers.answered:.0%} of {len(answers)} texts.", file=sys.stderr)
         return answers
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """A classifier's `{label: probability}` for each text."""
-        return self._loaded().predict_proba(texts)
+        return self._loaded().predict_proba(self._texts(texts))
 
     def score(
         self,
@@ -151,6 +151,14 @@ class Resolved:
             warn(f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm).")
         return Path(folder)
 
+    def save_onnx(self, folder: StrPath, *, int8: bool = False) -> Path:
+        """Write an encoder for onnxruntime, with a card that shows how to run it. It is checked against torch first."""
+        if not (find_spec("onnx") and find_spec("onnxruntime")):
+            raise InputError("This needs onnx and onnxruntime. Install time-vectors with its `onnx` extra.")
+        with self._exporting(folder) as temporary:
+            write_onnx(self.to("cpu", "float32")._loaded(), temporary, int8)
+        return Path(folder)
+
     def save_delta(self, file: StrPath) -> Path:
         """Write `θ − θ_base` for each tensor that changes, as one safetensors file."""
         export.write_delta(self._merge, Path(file).expanduser(), json.dumps(self.plan.to_dict()))
@@ -158,18 +166,31 @@ class Resolved:
 
     def apply(self, model: Any) -> Any:
         """Turn a loaded model of this architecture into this model, in place, and return it."""
+        from registry.tasks.loading import explaining_memory
         from registry.weights.merge.apply import switch
 
-        switch(model, self._merge if self._dtype else self._as_wide_as(model))
+        with explaining_memory(_LESS_MEMORY):
+            switch(model, self._merge if self._dtype else self._as_wide_as(model))
         return model
 
     def _loaded(self) -> TaskModel:
-        from registry.tasks.loading import device_named
+        if "model" not in vars(self):
+            self.model = self._load(meanwhile=lambda: self.tokenizer)
+        return TaskModel.of(self.model, self.tokenizer, self.task)
+
+    def _texts(self, given: Texts) -> list[str]:
+        """A table may have the columns that the series was trained from."""
+        if isinstance(given, str) or (isinstance(given, list) and all(isinstance(text, str) for text in given)):
+            return texts_in(given)
+        data: dict[str, Any] = next((version.origin.settings.get("data", {}) for version in self._known_versions()), {})
+        return texts_in(given, data.get("columns", {}).get("text", "text"))
+
+    def _load(self, meanwhile: Callable[[], object] = lambda: None) -> Any:
+        from registry.tasks.loading import device_named, explaining_memory
         from registry.weights.merge.load import load
 
-        if "model" not in vars(self):
-            self.model = load(self._checked, device_named(self._device), meanwhile=lambda: self.tokenizer)
-        return TaskModel.of(self.model, self.tokenizer, self.task)
+        with explaining_memory(_LESS_MEMORY):
+            return load(self._checked, device_named(self._device), meanwhile)
 
     @cached_property
     def _merge(self) -> Merge:
@@ -199,7 +220,7 @@ class Resolved:
         with new_folder(Path(folder).expanduser(), EXPORT_MARKER) as temporary:
             yield temporary
             (temporary / "plan.json").write_text(json.dumps(self.plan.to_dict(), indent=2) + "\n")
-            if self.task:
+            if self.task and not (temporary / "task.json").exists():
                 (temporary / "task.json").write_text(self.task.model_dump_json(indent=2) + "\n")
             (temporary / "README.md").write_text(model_card(temporary, self.plan, self.task, self._known_versions()))
 

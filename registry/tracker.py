@@ -1,7 +1,8 @@
 """Runs in a registry's MLflow."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from registry.tasks.score import Score
 
 NOTE = "mlflow.note.content"
+_REPORT_LINK = "\n\n[The report]"
 
 
 class Tracker:
@@ -34,7 +36,9 @@ class Tracker:
             experiment_id = self._experiment(experiment)
             found = self.client.search_runs([experiment_id], f"tags.record = '{record}'", ViewType.ALL, max_results=1)
             if not found:
-                return self.client.create_run(experiment_id, started, {**tags, "record": record}, name)
+                return self.client.create_run(
+                    experiment_id, started, {n: text[:5000] for n, text in tags.items()} | {"record": record}, name
+                )
             if found[0].info.lifecycle_stage != "active":
                 self.client.restore_run(found[0].info.run_id)
             return found[0]
@@ -65,13 +69,17 @@ class Tracker:
             )
 
     def log_losses(self, run_id: str, losses: Sequence[float], when: int, start: int | None = None) -> None:
-        """Log the loss curve from step `start`, by default from where it ends in MLflow."""
+        """Log the loss curve from step `start`, by default from where it ends in MLflow.
+
+        MLflow compares runs by their last point, so each point is the mean of the ten steps up to it.
+        """
         from mlflow.entities import Metric
 
         with self.catalog.explained():
             if start is None:
                 start = max((point.step for point in self.client.get_metric_history(run_id, "loss")), default=0)
-            self.client.log_batch(run_id, [Metric("loss", x, when, n) for n, x in enumerate(losses[start:], start + 1)])
+            steps = range(start + 1, len(losses) + 1)
+            self.client.log_batch(run_id, [Metric("loss", fmean(losses[max(n - 10, 0) : n]), when, n) for n in steps])
 
     def end(self, run_id: str, status: str = "FINISHED", when: int | None = None) -> None:
         """Mark a run as over."""
@@ -81,7 +89,7 @@ class Tracker:
     def log_result(
         self, experiment: str, record: str, name: str, files: Mapping[str, bytes], metrics: Mapping[str, float],
         tags: Mapping[str, str],
-    ) -> None:  # fmt: skip
+    ) -> Any:  # fmt: skip
         """Log a finished measurement or report as a run of its own."""
         run = self.run(experiment, record, name, tags)
         if run.info.status != "FINISHED":
@@ -89,6 +97,24 @@ class Tracker:
             for file, data in files.items():
                 self.attach(run.info.run_id, file, data)
             self.end(run.info.run_id)
+        return run
+
+    def link_report(self, run: Any, models: Iterable[str]) -> None:
+        """End these models' descriptions with a link to a report's run, in the place of any earlier one."""
+        with self.catalog.explained():
+            for name in models:
+                text = (self.client.get_registered_model(name).description or "").partition(_REPORT_LINK)[0]
+                self.client.update_registered_model(name, f"{text}{_REPORT_LINK}({_page_of(run)})")
+
+    def report_pages(self) -> dict[str, str]:
+        """The page of each domain's newest report."""
+        with self.catalog.explained():
+            experiments = self.client.search_experiments(filter_string="name LIKE '%.reports'")
+            runs = {
+                e.name.removesuffix(".reports"): self.client.search_runs([e.experiment_id], max_results=1)
+                for e in experiments
+            }
+        return {domain: _page_of(found[0]) for domain, found in runs.items() if found}
 
     def log_gate(self, candidate: Version, current: Plan | None, found: "Score") -> None:
         """Log the comparison of a version with the model that it would replace."""
@@ -119,3 +145,7 @@ class Tracker:
             )
             self.client.set_experiment_tag(found.experiment_id, NOTE, text)
         return str(found.experiment_id)
+
+
+def _page_of(run: Any) -> str:
+    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts"

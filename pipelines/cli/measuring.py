@@ -39,7 +39,7 @@ def check(
     to_label: Annotated[int, Option(help="Write this many rows that are worth labelling to --out.", min=0)] = 0,
     out: Annotated[Path | None, Option(help="A new .csv, .tsv, .jsonl or .parquet file.")] = None,
     reference: Annotated[str | None, Option(help="For imported vectors: labelled rows from their own time.")] = None,
-    by: Annotated[str | None, Option(help="year, quarter, month or day. Default: as the vectors are.")] = None,
+    by: Annotated[str | None, Option(help="year, quarter, month, week or day. Default: as the vectors are.")] = None,
     rows: Annotated[int, Option(help="The most rows to use of each period.", min=20)] = 1000,
     date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None,
     date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from registry.rows.sources import Source
 
 SOURCE = "A table, a folder or a pattern ('data/{period}.csv') with a file for each period, or hf:DATASET."
-By = Annotated[str, Option(help="year, quarter, month, day, or a number of years as in 3y.")]
+By = Annotated[str, Option(help="year, quarter, month, week, day, or a number of years as in 3y.")]
 DateColumn = Annotated[str | None, Option("--date", help="The column of dates.")]
 DateFormat = Annotated[str | None, Option(help="As for strptime, such as %d/%m/%Y.")]
 

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from pipelines.data.periods import period_of, periods_by
+from pipelines.data.periods import anchor_of, period_of, periods_by
 from pipelines.data.spool import UNASSIGNED, Spool
 from registry.errors import warn
 from registry.rows.file_names import SPLITS
@@ -33,6 +33,7 @@ class Partition:
         lengths = [period_of(periods, date(2000, 1, 1))] if isinstance(periods, str) else periods
         self.reader, self.spool = reader, Spool(reader, file, finest=min(period.length for period in lengths))
         rows, dates = self.spool.rows, self.spool.dates
+        dates = dates if min(period.end - period.start for period in lengths).days == 1 else list(map(anchor_of, dates))
         starts, ends = (np.array([getattr(d, side).toordinal() for d in dates], np.int32) for side in ("start", "end"))
         order = _in_order(rows, starts, reader.data.repeats)
         reader.dropped.add("a text that came earlier", count=len(rows) - len(order))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from datetime import date
+from datetime import date, timedelta
 
 from registry.errors import InputError
 from registry.values.period import Period
@@ -20,16 +20,24 @@ def period_of(by: str, day: date, first_year: int = 0) -> Period:
         "year": f"{day.year}",
         "quarter": f"{day.year}-Q{(day.month + 2) // 3}",
         "month": f"{day.year}-{day.month}",
+        "week": Period.week_of(day).name,
         "day": day.isoformat(),
     }
     if length not in names:
-        raise InputError(f"Data cannot be split by {by!r:.40}. Choose year, quarter, month, day, or years as in 3y.")
+        raise InputError(
+            f"Data cannot be split by {by!r:.40}. Choose year, quarter, month, week, day, or years as in 3y."
+        )
     return Period.parse(names[length])
+
+
+def anchor_of(date_or_week: Period) -> Period:
+    """What a row's date is placed by. A week counts as its Thursday, as ISO has it."""
+    return Period.parse(date_or_week.start + timedelta(3)) if date_or_week.is_week else date_or_week
 
 
 def periods_by(by: str, dates: Sequence[Period], first_year: int = 0) -> list[Period]:
     """The periods of one length from the first date to the last, empty ones too."""
-    first, last = min(dates).start, max(dates).start
+    first, last = anchor_of(min(dates)).start, anchor_of(max(dates)).start
     periods = [period_of(by, first, first_year or first.year)]
     while periods[-1].end <= last:
         periods.append(period_of(by, periods[-1].end, first_year or first.year))
@@ -40,5 +48,7 @@ def periods_by(by: str, dates: Sequence[Period], first_year: int = 0) -> list[Pe
 
 def length_of(period: Period) -> str:
     """The length that `period_of` takes for periods like this one."""
+    if period.is_week:
+        return "week"
     months = int(period.length)
     return {12: "year", 3: "quarter", 1: "month", 0: "day"}.get(months, f"{months // 12}y")

@@ -254,9 +254,11 @@ def _beside_linear(details: BacktestDetails) -> str:
 
 
 def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> MethodRow:
-    costs = [[getattr(version.origin, unit) for version in versions] for unit in ("examples", "seconds")]
-    examples, seconds = (None if None in cost else float(np.mean(cost)) for cost in costs)
-    return _row(name, cases, list(map(alone, versions))).model_copy(update={"examples": examples, "seconds": seconds})
+    costs = [[getattr(version.origin, unit) for version in versions] for unit in ("examples", "seconds", "rows")]
+    examples, seconds, rows = (None if None in cost else float(np.mean(cost)) for cost in costs)
+    return _row(name, cases, list(map(alone, versions))).model_copy(
+        update={"examples": examples, "seconds": seconds, "rows": rows}
+    )
 
 
 def _row(name: str, cases: Sequence[Case], plans: Sequence[Terms], draws: Sequence[Draws] = ()) -> MethodRow:

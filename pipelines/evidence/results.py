@@ -36,6 +36,8 @@ class MethodRow(Value):
     examples: float | None = None
     """The training that it takes for each new period, beyond the vectors that exist."""
     seconds: float | None = None
+    rows: float | None = None
+    """Of which each epoch makes an example."""
     periods: dict[str, InPeriod]
 
 
@@ -112,7 +114,8 @@ class Backtest(Result):
                 "method": row.method,
                 e.metric: str(Estimate(row.score, *row.interval)) if row.interval else decimals(row.score),
                 "gain over nearest": str(row.gain),
-                "training for a new period": f"{row.examples:.0f} examples, {row.seconds:.0f} s"
+                "training for a new period": f"{row.rows or row.examples:.0f} "
+                "{'rows' if row.rows else 'examples'}, {row.seconds:.0f} s"
                 if row.examples
                 else "none" * (row.examples == 0) or None,
             }

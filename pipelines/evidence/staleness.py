@@ -9,7 +9,7 @@ from datetime import date
 import numpy as np
 from tqdm import tqdm
 
-from pipelines.data.periods import period_of
+from pipelines.data.periods import anchor_of, period_of
 from pipelines.data.samples import Sample
 from pipelines.evidence.check_result import NOTABLE_DROP, Check, CheckedPeriod
 from pipelines.evidence.estimates import estimated_accuracy, is_fair_sample, prediction_powered
@@ -209,8 +209,8 @@ def texts_by_period(study: SeriesScorer, source: Source, by: str) -> dict[Period
     reader = study.reader(source, optional=True) if study.spec.labels else Reader(source)
     dated, found = rows_by_date(reader, Period.parse(date.today())), defaultdict[Period, list[Row]](list)
     for day, rows in dated.items():
-        period = period_of(by, day.start, study.vectors[0].span.start.year)
-        found[period if period.contains(day) else day] += rows
+        period = period_of(by, anchor_of(day).start, study.vectors[0].span.start.year)
+        found[period if period.contains(anchor_of(day)) else day] += rows
     grouped = {period: sampled(sorted(rows, key=lambda row: "label" in row)) for period, rows in found.items()}
     if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
         if len(thin) == len(grouped):

@@ -20,6 +20,8 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 def is_encoder(config: dict[str, Any]) -> bool:
     """Whether a model only reads text, as BERT does."""
+    if config.get("model_type") in ("xlm", "flaubert"):  # Their class for masked tokens is named as a generator's.
+        return not config.get("causal")
     if config.get("is_encoder_decoder") or config.get("is_decoder") or _named_as_generator(config):
         return False
     if config.get("model_type") in _USUAL_ENCODERS:
@@ -32,6 +34,10 @@ def is_encoder(config: dict[str, Any]) -> bool:
 def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
     """Refuse a base that cannot be trained for this kind of task."""
     encoder, kind = is_encoder(config), task_kind.name
+    if config.get("model_type") == "xlnet" or (encoder and _named_as_generator(config) and not task_kind.problem_type):
+        raise InputError(
+            f"base.model: {name} reads neither as a decoder nor as BERT does, so it cannot do {kind} here."
+        )
     if not (encoder or task_kind.generative):
         raise InputError(f"base.model: {kind} needs an encoder, such as {task_kind.default_base}, and {name} is none.")
     if _named_as_generator(config):

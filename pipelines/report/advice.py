@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from statistics import mean, median
+from statistics import mean
 from typing import NamedTuple
 
 from pipelines.evidence.results import Backtest
@@ -13,11 +13,17 @@ from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.evidence import Evidence
-from registry.values.period import Period
+from registry.values.period import Period, duration
 
 METRICS = {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}
 _BASELINE = "commonest label"
 _MOST_COLUMNS = 12
+_MODELS = {
+    "nearest": "the latest model as it is",
+    "recent": "an average of the latest models",
+    "scale": "the latest model, made stronger or weaker",
+    "analogy": "the latest model, moved by the change in language",
+}
 
 
 class Advice(NamedTuple):
@@ -45,8 +51,10 @@ def standing(matrix: Matrix) -> str:
     return " ".join([*words, "There is no later text here to show whether it has gone stale."])
 
 
-def recommendation(task: str, matrix: Matrix, evidence: Sequence[Evidence]) -> Advice:
-    """`task` is how commands name it."""
+def recommendation(
+    task: str, matrix: Matrix, evidence: Sequence[Evidence], out_of_service: str | None = None
+) -> Advice:
+    """`task` is how commands name it. `out_of_service` says what the registry has made of the latest model."""
     latest, newest = matrix.trained[-1], matrix.tested[-1]
     own, later = (matrix.cells.get((latest, period)) for period in (latest, newest))
     if matrix.flags(latest):
@@ -54,12 +62,21 @@ def recommendation(task: str, matrix: Matrix, evidence: Sequence[Evidence]) -> A
             "Do not use this model. In params.yaml, give it more rows or epochs, or another base, and train again.",
             ["dvc repro"],
         )
+    if out_of_service:
+        sentence = f"The model of {latest} is not served: {out_of_service} See what is, and its other versions."
+        return Advice(sentence, [f"tvec resolve {task}", f"tvec history {task}"])
     if own and later and _is_worse(matrix, own, later):
         words, commands = [f"Train on {newest}: add it to this task's periods in params.yaml."], ["dvc repro"]
     else:
-        words, commands = ["Keep this model, and check new text as it arrives."], [f"tvec check {task} --data FILE"]
+        words = [
+            f"No training is due. A period is {'1 week' if latest.is_week else duration(latest.length)} long: "
+            f"train again when the next one has labels, or sooner if a check of new text says so."
+        ]
+        commands = [f"tvec check {task} --data FILE"]
     if future := next((e for e in Backtest.of(evidence).evidence if e.scope == "future"), None):
-        words.append(f"For dates after {latest}, resolve follows the backtest, which chose the method {future.method}.")
+        words.append(
+            f"For dates after {latest}, the backtest chose {_MODELS[future.method]}, and the last command writes that."
+        )
         commands.append(f"tvec resolve {task} --out model")
     elif len(matrix.trained) > 1:
         words.append("A backtest would show whether merging helps for dates without a model.")
@@ -103,7 +120,7 @@ def decay(matrix: Matrix) -> Finding:
 
 
 def abrupt_break(matrix: Matrix) -> str:
-    """Names a step between two periods that costs over twice what the others do, and more than noise."""
+    """Names each step between two periods that costs more than noise, and says whether those stand out."""
     steps = {}
     for before, after in pairwise(matrix.tested):
         known = [t for t in matrix.trained if t <= before and {(t, before), (t, after)} <= matrix.cells.keys()]
@@ -111,14 +128,18 @@ def abrupt_break(matrix: Matrix) -> str:
             steps[before, after] = mean(_loss(matrix, *pair) for pair in pairs), _is_worse(matrix, *pairs[-1])
     if len(steps) < 2:
         return ""
-    worst = max(steps, key=steps.__getitem__)
-    (loss, real), usual = steps[worst], median(abs(loss) for step, (loss, _) in steps.items() if step != worst)
-    if not real or loss <= 2 * usual:
-        return "No step between two periods stands out as an abrupt break."
-    return (
-        f"There is an abrupt break between {worst[0]} and {worst[1]}: earlier models lose {decimals(loss)} across it, "
-        f"where other steps change a score by {decimals(usual)}."
-    )
+    worst, real = max(steps.values())
+    large = {step: loss for step, (loss, _) in steps.items() if loss >= worst / 2}
+    others = [abs(loss) for step, (loss, _) in steps.items() if step not in large]
+    if not (real or any(steps[step][1] for step in large)) or worst <= 0:
+        return "No step between two periods costs more than noise."
+    rest = f" No other step changes a score by more than {decimals(max(others))}." if others else ""
+    if len(large) == 1:
+        ((before, after),) = large
+        cost = f"earlier models lose {decimals(worst)} across it"
+        return f"There is an abrupt break between {before} and {after}: {cost}.{rest}"
+    named = (f"{decimals(loss)} from {before} to {after}" for (before, after), loss in large.items())
+    return f"Several steps are costly: earlier models lose {some(named, 12)}.{rest}"
 
 
 def backtest_table(evidence: Sequence[Evidence]) -> list[Finding]:

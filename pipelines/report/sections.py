@@ -12,12 +12,15 @@ from pipelines.experiments.findings import Finding
 from pipelines.project.layout import Project
 from pipelines.report import advice
 from pipelines.scoring.matrix import Matrix
+from pipelines.scoring.study import Study
+from pipelines.training.jobs import read_run
 from registry.backend import Backend
 from registry.errors import InputError
 from registry.files import read_at_most
 from registry.rows.file_names import SPLITS
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
+from registry.values.display import beside_baselines
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 
@@ -53,11 +56,31 @@ def of_task(project: Project, entry: str, backend: Backend | None) -> TaskSectio
     stored = [Finding.parse(read_at_most(path, Finding.limit), path) for path in paths]
     return TaskSection(
         entry,
-        advice.standing(matrix),
-        advice.recommendation(named, matrix, evidence),
+        " ".join(filter(None, [advice.standing(matrix), _beside_baselines(project, entry, matrix)])),
+        advice.recommendation(
+            named, matrix, evidence, _out_of_service(project, entry, matrix, backend) if backend else None
+        ),
         findings,
         [misalignment.of_matrix(matrix), *stored],
     )
+
+
+def _beside_baselines(project: Project, entry: str, matrix: Matrix) -> str | None:
+    """On the newest text, with all the rows that the latest model descends from."""
+    if not isinstance(kind(project.task(entry).kind), Labelled):
+        return None
+    latest, newest = matrix.trained[-1], matrix.tested[-1]
+    scores = Study.of(project, entry).baseline_scores(project.task(entry).periods, newest.name)
+    return beside_baselines(matrix.cells[latest, newest].score, scores) if scores else None
+
+
+def _out_of_service(project: Project, entry: str, matrix: Matrix, backend: Backend) -> str | None:
+    task, folder = project.task(entry), project.vectors(entry) / matrix.trained[-1].name
+    versions = [v for v in backend.index().versions if (v.domain, v.task) == (task.domain, task.name)]
+    own = [version for version in versions if version.origin.job == read_run(folder).key]
+    if not own or any(other.current and own[0].vector in other.ids for other in versions):
+        return None
+    return "it was retired." if own[0].retired else own[0].origin.staged or "another version has taken its place."
 
 
 def _recorded(project: Project, entry: str, backend: Backend) -> list[Evidence]:

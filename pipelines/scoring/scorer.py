@@ -51,7 +51,7 @@ class Scorer:
 
     def __init__(self, objects: Drafts, cache: Path) -> None:
         self.objects, self.cache = objects, cache
-        self._live: tuple[Precision, LiveModel] | None = None
+        self._live: tuple[str | None, LiveModel] | None = None
 
     def counts(self, trials: Sequence[Trial]) -> list[Array]:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
@@ -87,8 +87,10 @@ class Scorer:
 
     def model(self, plan: Plan, precision: Precision = "fp32", spec: TaskSpec | None = None) -> TaskModel:
         """The loaded model, switched to a plan. For float32 so are its weights, whatever the base's type."""
-        if not self._live or self._live[0] != precision:
-            self._live = (precision, LiveModel(dtype="float32" if precision == "fp32" else None))
+        half = any(weight.dtype == "F16" for weight in self.objects.open(plan.base).manifest.weights.values())
+        dtype = "float32" if precision == "fp32" or half else None  # Autocast does not take float16 to bf16.
+        if not self._live or self._live[0] != dtype:
+            self._live = (dtype, LiveModel(dtype=dtype))
         return self._live[1].become(plan, self.objects, spec)
 
     def _keep(self, trial: Trial, measured: dict[str, Array]) -> None:

@@ -2,18 +2,24 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import compress
-from typing import NamedTuple
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from pipelines.scoring.model import LiveModel
 from pipelines.serving.mixing import Mixable, VectorSets, mixed_logits
 from registry.backend import Backend
+from registry.errors import InputError, warn
 from registry.judging import least_confidence
+from registry.onnx_export import OnnxModel
 from registry.planning.query import Query
-from registry.resolved import float_type, merge_of, task_in
+from registry.resolved import Resolved, float_type, merge_of, task_in
+from registry.rows.inherited import inherited_source
+from registry.rows.settings import Data
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.tasks.reference import confidence
@@ -25,6 +31,7 @@ from registry.weights.tensor import Array
 
 _WORTH_A_SWITCH, _STREAK = 128, 3
 """Building a plan's weights pays for this many rows at once, or when this many batches in turn have only that plan."""
+_ONNX_MODELS = 8
 KEPT_BYTES = 2 << 30
 """Of vectors and their base, in memory."""
 
@@ -59,6 +66,11 @@ class Predictor:
         """The plan for each date, as the catalog stands now."""
         distinct = sorted(set(dates))
         return dict(zip(distinct, self.backend.plans([replace(self.query, period=d) for d in distinct]), strict=True))
+
+    def reading(self, file: Path, given: Mapping[str, Any]) -> Data:
+        """How a file is read: as `given`, and for the rest as the series' own table was."""
+        vectors = self.backend.planner().choices(self.query).vectors
+        return inherited_source(file, given, vectors.newest.origin.settings.get("data", {})).data
 
     def labels(self, plans: Iterable[Plan]) -> list[str]:
         """Every label that these plans' models can give. Other kinds of task have none."""
@@ -112,6 +124,33 @@ class Predictor:
 
     def _threshold(self, key: "ModelKey", min_accuracy: float) -> float:
         return least_confidence(self.backend.history(), key.plan, self._spec(key.plan), min_accuracy)
+
+
+class OnnxPredictor(Predictor):
+    """The same through onnxruntime. Each model is exported when it is first needed, so this suits a few of them."""
+
+    def __init__(self, backend: Backend, query: Query, int8: bool) -> None:
+        super().__init__(backend, query)
+        self._int8, self._exported = int8, lru_cache(_ONNX_MODELS)(self._export)
+
+    def _mixable(self, key: "ModelKey", rows: int, alone: bool) -> None:
+        return None
+
+    def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
+        model = self._exported(ModelKey.of(plan))
+        return predictions(model.spec, model.logits(texts))
+
+    def _export(self, key: "ModelKey") -> OnnxModel:
+        if self._exported.cache_info().currsize == _ONNX_MODELS:
+            warn(
+                f"These dates need over {_ONNX_MODELS} models, and each export takes seconds. Leave out --runtime onnx."
+            )
+        if not isinstance(kind(self._spec(key.plan).kind), Labelled):
+            raise InputError("Only a classifier runs on ONNX. Leave out --runtime onnx.")
+        with TemporaryDirectory() as folder:
+            return OnnxModel(
+                Resolved(key.plan, self.backend.objects).save_onnx(Path(folder) / "model", int8=self._int8)
+            )
 
 
 @dataclass(frozen=True)

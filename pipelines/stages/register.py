@@ -46,7 +46,11 @@ def log_report(backend: Backend, project: Project, path: Path) -> None:
     """Put a report in MLflow, as a run named after the time."""
     domain, name = project.params.domain, f"report {now()[:19].replace('T', ' ')}"
     tags = {"domain": domain, "mlflow.note.content": "The report is this run's artifact."}
-    backend.tracker().log_result(f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags)
+    tracker, own = backend.tracker(), {(task.domain, task.name) for task in project.params.tasks.values()}
+    run = tracker.log_result(f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags)
+    tracker.link_report(
+        run, {version.name for version in backend.index().versions if (version.domain, version.task) in own}
+    )
 
 
 def _slot(version: Version) -> str:

@@ -1,12 +1,12 @@
 """Where a finetune runs: one device, or one for each of several processes, through accelerate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from pipelines.project.params import Training
 from pipelines.training.precision import uses_bf16
@@ -19,7 +19,7 @@ class Devices:
         self.training = training
         # A model may not use every weight in every pass, as with experts.
         copies = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-        AcceleratorState._reset_state()  # It would keep the precision of this process's last finetune.
+        AcceleratorState._reset_state()  # It would keep the precision of an earlier learner.
         self.accelerator = Accelerator(
             mixed_precision="bf16" if uses_bf16(training.precision) else "no",
             cpu=not torch.cuda.is_available(),
@@ -48,16 +48,21 @@ class Devices:
         """A context for one pass of a step. Copies exchange their gradients only after the last."""
         return nullcontext() if last or self.training.shard else self.accelerator.no_sync(forward)
 
-    def total(self, value: torch.Tensor) -> float:
-        """The sum of a number over all processes."""
-        return float(self.accelerator.reduce(value, "sum"))
+    def totals(self, values: Sequence[torch.Tensor]) -> list[float]:
+        """The sum of each number over all processes."""
+        return list(self.accelerator.reduce(torch.stack(list(values)), "sum").tolist())
+
+    def for_the_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A whole tensor on the CPU, for the process that writes. The others take part, and keep nothing."""
+        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        return torch.empty(0) if self.number else gathered(whole)
 
     def as_the_first_says(self, verdict: bool) -> bool:
         """Processes have their own clocks, and must still act together."""
         return (
             verdict
             if self.count == 1
-            else self.total(torch.tensor(verdict * (not self.number), device=self.device)) > 0
+            else self.totals([torch.tensor(verdict * (not self.number), device=self.device)])[0] > 0
         )
 
     @contextmanager
@@ -65,6 +70,21 @@ class Devices:
         """Gives whether this process is the one that writes. All go on once it has."""
         yield not self.number
         self.accelerator.wait_for_everyone()
+
+
+@contextmanager
+def own_accelerator_state() -> Iterator[None]:
+    """accelerate keeps its settings for the whole process. Those of a caller, such as a notebook, are put back."""
+    shared = [cls._shared_state for cls in (AcceleratorState, PartialState, GradientState)]
+    before = [dict(state) for state in shared]
+    for state in shared:
+        state.clear()
+    try:
+        yield
+    finally:
+        for state, old in zip(shared, before, strict=True):
+            state.clear()
+            state.update(old)
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:

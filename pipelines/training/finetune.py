@@ -12,17 +12,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from safetensors import safe_open
 from tqdm import tqdm
 
 from pipelines.data.periods import period_of
 from pipelines.data.samples import Splits
+from pipelines.training.devices import own_accelerator_state
 from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
+from pipelines.training.rehearsal import rehearse
 from registry.errors import InputError, WeightsError
 from registry.files import write_file
 from registry.tasks.base import Example, Row
 from registry.tasks.labelled import Labelled
+from registry.tasks.loading import explaining_memory
 from registry.values.documents import digest
 from registry.values.period import Period
 from registry.weights.tensor import Tensor
@@ -31,6 +35,10 @@ DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as both the base's
 and that of its start.
 """
+_STEPS_BETWEEN_LOOKS = 16
+"""On a GPU, reading a loss makes the host wait, so losses are read this seldom."""
+_SLACK = 0.3
+"""A few rows move a small loss by this much, and a poor model is for the gate to stop."""
 _WARM_UP, _BATCHES_SORTED_TOGETHER = 0.05, 16
 _ROWS_FOR_A_HEAD, _ROWS_FOR_NEW_LABELS = 2000, 400
 
@@ -43,6 +51,8 @@ class Step(NamedTuple):
     """The period whose checkpoint is saved after this step."""
 
 
+@own_accelerator_state()
+@explaining_memory("Lower `training.tokens_per_pass` and `batch_size`, or set `training.gradient_checkpointing`.")
 def finetune(
     job: Job,
     base: Path,
@@ -59,6 +69,7 @@ def finetune(
     """
     learner, state, result = Learner(base, job.training, job.spec), work / STATE, work / "result"
     steps = _schedule(job, learner, Splits(splits))
+    rehearse(job, learner, base, Splits(splits, {"train": 2}).sample(next(iter(job.data)), "train").rows)
     probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
     untrained = max(learner.loss(probe), _start(job, learner, Splits(splits), parent, probe))
     run = Run(
@@ -85,6 +96,7 @@ def finetune(
         return WeightsError(f"The finetune for {job.name} diverged: {finding}. Lower `training.learning_rate`.")
 
     last_saved = last_step = time.monotonic()
+    unread: list[torch.Tensor] = []
     with tqdm(
         desc=f"Training {job.name}",
         total=len(steps),
@@ -95,22 +107,25 @@ def finetune(
         for number, step in list(enumerate(steps))[len(run.losses) :]:
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
             warmth = min((number + 1) / (_WARM_UP * len(steps)), 1) if job.training.edition > 1 else 1
-            loss = learner.step(step.examples, job.training.learning_rate * job.pace * decay * warmth)
-            if not math.isfinite(loss):
-                raise refuse(f"its loss is {loss} at step {number + 1}")
+            unread.append(learner.step(step.examples, job.training.learning_rate * job.pace * decay * warmth))
+            if learner.device.type != "cpu" and len(unread) < _STEPS_BETWEEN_LOOKS and not step.completes:
+                continue
+            losses, unread = learner.devices.totals(unread), []
+            if bad := [place for place, loss in enumerate(losses) if not math.isfinite(loss)]:
+                raise refuse(f"its loss is {losses[bad[0]]} at step {len(run.losses) + bad[0] + 1}")
             if step.completes:
-                if not (trained := learner.loss(probe)) <= DIVERGED * untrained:
+                if not (trained := learner.loss(probe)) <= DIVERGED * untrained + _SLACK * (job.training.edition > 1):
                     raise refuse(f"its loss rose from {untrained:.3g} to {trained:.3g}")
                 learner.save(result / run.checkpoints[step.completes], job.base["model"], job.base["revision"])
             now = time.monotonic()
-            run = run.model_copy(update={"losses": (*run.losses, loss), "seconds": run.seconds + now - last_step})
+            run = run.model_copy(update={"losses": (*run.losses, *losses), "seconds": run.seconds + now - last_step})
             last_step = now
             if learner.devices.as_the_first_says(now - last_saved >= job.training.checkpoint_seconds):
                 learner.save_state(state, {"run": run.to_bytes().decode()})
                 last_saved = time.monotonic()
             watch(run)
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            bar.update()
+            bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+            bar.update(len(losses))
     with learner.devices.first_writes() as writes:
         if writes:
             write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())

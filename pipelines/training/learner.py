@@ -157,17 +157,18 @@ class Learner:
         if self.output:
             self.output.register_forward_hook(lambda _, __, logits: logits + added)
 
-    def step(self, examples: Sequence[Example], learning_rate: float) -> float:
+    def step(self, examples: Sequence[Example], learning_rate: float) -> torch.Tensor:
         """One update on the mean loss of the target tokens, however many processes share the examples.
 
-        Accumulation exists to save memory, so small batches are joined for as long as they fit in one pass.
+        Returns this process's part of that loss, still on the device. Accumulation exists to save memory, so small
+        batches are joined for as long as they fit in one pass.
         """
         devices, accelerator = self.devices, self.devices.accelerator
         self.runner.model.train(self.training.dropout or self.training.gradient_checkpointing)
         tokens, total = sum(e.weight * len(e.target) for e in examples), torch.zeros((), device=self.device)
         passes = self._own_passes(examples)
         for number, batch in enumerate(passes, 1):
-            weights = torch.tensor([example.weight for example in batch], device=self.device)
+            weights = torch.tensor([example.weight for example in batch]).to(self.device, non_blocking=True)
             with devices.accumulating(self.forward, last=number == len(passes)):
                 with accelerator.autocast():
                     loss = (weights * self.model.kind.losses(self.model, batch)).sum() / tokens
@@ -178,7 +179,7 @@ class Learner:
             group["lr"] = learning_rate * group["boost"]
         self.optimizer.step()
         self.runner.model.zero_grad()
-        return devices.total(total)
+        return total
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
@@ -216,7 +217,7 @@ class Learner:
         tensors = {f"random/{self.device.type}": self.devices.accelerator.gather(own.to(self.device)).cpu()}
         for name, parameter in self.parameters.items():
             state = {"value": parameter, **self.optimizer.state[parameter]}
-            tensors |= {f"{field}/{name}": gathered(value) for field, value in state.items()}
+            tensors |= {f"{field}/{name}": self.devices.for_the_first(value) for field, value in state.items()}
         with self.devices.first_writes() as writes:
             if writes:
                 with new_file(path) as temporary:
@@ -239,7 +240,10 @@ class Learner:
     def _whole_state(self) -> dict[str, torch.Tensor]:
         """Tied tensors stay one."""
         state = self.runner.model.state_dict(keep_vars=True)
-        whole = {key: gathered(tensor) for key, tensor in {id(tensor): tensor for tensor in state.values()}.items()}
+        whole = {
+            key: self.devices.for_the_first(tensor)
+            for key, tensor in {id(tensor): tensor for tensor in state.values()}.items()
+        }
         return {name: whole[id(tensor)] for name, tensor in state.items()}
 
     def _own_passes(self, examples: Sequence[Example]) -> list[list[Example]]:

@@ -1,5 +1,6 @@
 """A base model made ready to train: with a head if it is an encoder, and with LoRA if that is asked for."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ import torch
 
 from pipelines.project.params import Training
 from registry.errors import InputError, gist
+from registry.files import read_json
 from registry.tasks import kind
 from registry.values.manifest import TaskSpec
-from registry.weights.architecture import Architecture, quietly
+from registry.weights.architecture import Architecture, model_class, quietly
 
 
 def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
@@ -20,7 +22,9 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     seq2seq = AutoConfig.from_pretrained(base, trust_remote_code=False).is_encoder_decoder
-    model, loading = _load(AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM, base, device, dtype)
+    usual, config = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM, read_json(base / "config.json")
+    # A model that also sees images has a config in parts, which only its own class takes whole.
+    model, loading = _load(("text_config" in config and model_class(config)) or usual, base, device, dtype)
     if loading["missing_keys"]:
         raise InputError("base.model must be a whole encoder-decoder or decoder-only language model, with its head.")
     return model
@@ -75,6 +79,8 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
     usual: list[str] | str | None = None if model.config.model_type in USUAL_TARGETS else "all-linear"
+    if _has_layers_that_peft_refuses(model):
+        usual = _plain_layers(model) or usual
     masked = type(model).__name__.endswith("ForMaskedLM")
     if masked or (head and training.edition > 1):
         body = model.base_model.named_modules(prefix=model.base_model_prefix)
@@ -99,7 +105,24 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself.
             return get_peft_model(model, config)
     except ValueError as error:
-        raise InputError(f"training.lora.targets does not fit the base: {gist(error)}") from None
+        if training.lora.targets:
+            raise InputError(f"training.lora.targets does not fit the base: {gist(error)}") from None
+        raise InputError(
+            f"LoRA's usual layers do not fit the base: {gist(error)} Set `training.method` to `full`."
+        ) from None
+
+
+def _has_layers_that_peft_refuses(model: Any) -> bool:
+    """Fused experts are no plain layers, and a state-space block reads some weights without calling them."""
+    return any(part.dim() == 3 and "conv" not in name for name, part in model.named_parameters()) or any(
+        "A_log" in name for name, _ in model.named_parameters()
+    )
+
+
+def _plain_layers(model: Any) -> list[str]:
+    """The projections of attention, and those into a state-space block."""
+    linear = [name for name, part in model.named_modules() if type(part) is torch.nn.Linear]
+    return [name for name in linear if re.search(r"(^|\.)([qkv]_proj|qkv_proj|in_proj(_qkvz?)?)$", name)]
 
 
 def cast_frozen_layers(model: torch.nn.Module) -> None:

@@ -1,7 +1,7 @@
 """One call's work on one series: its settings, whose turn it is, and the way from a job to a registered version."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from pipelines.project.record import recorded_keys, settling_version
 from pipelines.tracking import live
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend
-from registry.errors import ResolveError, some
+from registry.errors import ResolveError, explaining_a_full_disk, some
 from registry.files import cache_folder, write_json
 from registry.planning.query import Query
 from registry.store.waiting import attempts
@@ -40,16 +40,13 @@ def turn_at(backend: Backend, task: str, work: str = "") -> Iterator[Path]:
     Between machines, a version goes live only if its period stands as it did when it was judged.
     """
     backend.location.check_writable()
-    lock = FileLock(scratch_of(backend, task, work).with_suffix(".lock"), is_singleton=True)
-    for _ in attempts(f"the task {task}", wait=True, pause=0.1):
-        with suppress(Timeout):
-            lock.acquire(timeout=0)
-            break
-    try:
-        with TemporaryDirectory() as folder:
-            yield Path(folder)
-    finally:
-        lock.release()
+    with explaining_a_full_disk(), ExitStack() as stack:
+        lock = FileLock(scratch_of(backend, task, work).with_suffix(".lock"), is_singleton=True)
+        for _ in attempts(f"the task {task}", wait=True, pause=0.1):
+            with suppress(Timeout):
+                stack.enter_context(lock.acquire(timeout=0))
+                break
+        yield Path(stack.enter_context(TemporaryDirectory()))
 
 
 def scratch_of(backend: Backend, task: str, work: str = "") -> Path:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from registry.tasks import kind, task_of
+from registry.files import read_json
+from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
 from registry.values.manifest import TaskSpec
 
 _OPENING = """\
@@ -40,7 +41,8 @@ _GENERATE = """
 def answer(text):
     source, ends = source_of(text), torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
     ends += [tokenizer.eos_token_id]
-    made = model.generate(input_ids=torch.tensor([source]), max_new_tokens={most}, do_sample=False, eos_token_id=ends)
+    made = model.generate(input_ids=torch.tensor([source]), max_new_tokens={most}, num_beams=1,
+                          do_sample=False, eos_token_id=ends)
     return tokenizer.decode(made[0, {start}:], skip_special_tokens=True).strip()
 
 
@@ -51,6 +53,34 @@ classify = transformers.pipeline("text-classification", model=model, tokenizer=t
 found = classify([{before!r} + text + {after!r} for text in texts], truncation=True, max_length={most}, top_k=None)
 answers = [{answer} for scores in found]
 """
+_ONNX = """\
+import json
+
+import numpy
+import onnxruntime
+from tokenizers import Tokenizer
+
+{opening}encoded = Tokenizer.from_file(folder + "/tokenizer.json").encode_batch([{prompt!r} + text for text in texts])
+inputs = {{"input_ids": [e.ids for e in encoded], "attention_mask": [e.attention_mask for e in encoded]}}
+session = onnxruntime.InferenceSession(folder + "/model.onnx")
+(logits,) = session.run(None, {{name: numpy.array(rows, "int64") for name, rows in inputs.items()}})
+with open(folder + "/task.json") as file:
+    labels = json.load(file)["labels"]
+found = [
+    sorted(({{"label": label, "score": score}} for label, score in zip(labels, row)), key=lambda s: -s["score"])
+    for row in {scores}
+]
+answers = [{answer} for scores in found]
+"""
+_FILL = """
+fill = transformers.pipeline("fill-mask", model=model, tokenizer=tokenizer)
+answers = [fill(f"{text} {tokenizer.mask_token}")[0]["sequence"] for text in texts]
+"""
+_SENTENCE_CLASSES = {
+    "SentenceTransformer": ("sentence-similarity", "encode(texts)"),
+    "SparseEncoder": ("feature-extraction", "encode(texts)"),
+    "CrossEncoder": ("text-ranking", 'predict([("Your query here.", text) for text in texts])'),
+}
 
 
 class Usage(NamedTuple):
@@ -65,16 +95,29 @@ class Usage(NamedTuple):
 
 def snippet(folder: Path, config: Mapping[str, object], adapter: Mapping[str, object], task: TaskSpec | None) -> Usage:
     """Code that leaves an answer for each of `texts` in `answers`, as far as the task is known."""
+    if (folder / "model.onnx").is_file():
+        spec = task_of(config, task)
+        code = _ONNX.format(
+            opening=_OPENING,
+            prompt=spec.prompt.partition("{text}")[0],
+            answer=kind(spec.kind).card_answer,
+            scores=kind(spec.kind).card_scores,
+        )
+        return Usage("onnx", "text-classification", "It needs only `pip install onnxruntime tokenizers`.", code)
     if (folder / "modules.json").is_file():
-        code = "from sentence_transformers import SentenceTransformer\n\n" + _OPENING
-        code += "answers = SentenceTransformer(folder).encode(texts)\n"
-        return Usage("sentence-transformers", "sentence-similarity", None, code)
+        settings = read_json(path) if (path := folder / "config_sentence_transformers.json").is_file() else {}
+        cls = str(settings["model_type"] if settings.get("model_type") in _SENTENCE_CLASSES else "SentenceTransformer")
+        pipeline, call = _SENTENCE_CLASSES[cls]
+        code = f"from sentence_transformers import {cls}\n\n{_OPENING}answers = {cls}(folder).{call}\n"
+        return Usage("sentence-transformers", pipeline, None, code)
     names = config.get("architectures")
     name = names[0].removeprefix("FSDP") if isinstance(names, list) and names else ""
     cls = name if str(name).isidentifier() else "AutoModel"
     library, code = "peft" if adapter else "transformers", _loading(cls, adapter)
     if cls.endswith("ForSequenceClassification"):
         return Usage(library, "text-classification", None, code + _with_head(config, task))
+    if cls.endswith("ForMaskedLM"):
+        return Usage(library, "fill-mask", None, code + _FILL)
     if task is None:
         return Usage(library, None, "It records no task, so how it is prompted is not known.", code)
     seq2seq = bool(config.get("is_encoder_decoder"))
@@ -107,7 +150,8 @@ def _loading(cls: str, adapter: Mapping[str, object]) -> str:
 def _with_head(config: Mapping[str, object], recorded: TaskSpec | None) -> str:
     task = task_of(config, recorded)
     before, _, after = task.prompt.partition("{text}")
-    most = min(n for n in (task.input_tokens, config.get("max_position_embeddings")) if isinstance(n, int))
+    most: object = min(n for n in (task.input_tokens, config.get("max_position_embeddings")) if isinstance(n, int))
+    most = most if task.input_tokens < AS_THE_TOKENIZER_SAYS else f"min({most}, tokenizer.model_max_length)"
     return _PIPELINE.format(before=before, after=after, most=most, answer=kind(task.kind).card_answer)
 
 

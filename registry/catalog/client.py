@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from registry.errors import StoreError, gist
+from registry.errors import RefusedError, StoreError, gist
 
 
 def client_for(uri: str) -> Any:
@@ -48,7 +48,8 @@ def explained(uri: str) -> Iterator[None]:
             ) from None
         if "Max retries exceeded" in str(error) and "Connection" in str(error):
             raise StoreError(f"The MLflow server {shown} cannot be reached. Check the URL and the network.") from None
-        raise StoreError(f"MLflow at {shown} failed: {gist(error).replace(uri, shown)}") from None
+        cause = RefusedError if error.error_code == "INVALID_PARAMETER_VALUE" else StoreError
+        raise cause(f"MLflow at {shown} failed: {gist(error).replace(uri, shown)}") from None
 
 
 def paged(search: Callable[..., Any]) -> Iterator[Any]:

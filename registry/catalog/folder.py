@@ -17,7 +17,7 @@ from registry.catalog.ledger import FOLDER, Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
-from registry.errors import StoreError
+from registry.errors import RefusedError, StoreError, warn
 from registry.files import new_file, read_at_most, write_file
 from registry.store.folder import FolderStore
 from registry.values.documents import Document
@@ -73,7 +73,7 @@ class FolderCatalog(MlflowCatalog):
     def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
         """No other catalog uses this store, so the model was lost, and its ledger stands for it."""
         counted = ledger.model_copy(update={"changes": max(ledger.changes, 1)})
-        return [ModelState(ModelRecord(ledger.name, 0, {}, {}, []), counted)], []
+        return [ModelState(ModelRecord(ledger.name, 0, {}, {}, []), counted, lambda _: None)], []
 
     def write(self, changes: Index) -> None:
         """Record some changes.
@@ -83,11 +83,23 @@ class FolderCatalog(MlflowCatalog):
         vars(self).pop("client", None)  # The folder may have been replaced since the last write.
         self.create()
         if pending := self._pending():
-            super().write(pending)
+            try:
+                self._carry_out(pending)
+            except RefusedError as error:
+                warn(str(error))
         if changes.versions or changes.evidence:
             self.client  # noqa: B018 - a database that MLflow refuses must not gain a journal
             write_file(self.journal, changes.sealed())
-        super().write(changes)
+        self._carry_out(changes)
+
+    def _carry_out(self, changes: Index) -> None:
+        """A change that MLflow will always refuse leaves the journal, where it would block every write."""
+        try:
+            super().write(changes)
+        except RefusedError as error:
+            with suppress(FileNotFoundError):
+                self.journal.replace(self.root / "refused.json")
+            raise RefusedError(f"{error} The change is set aside in {self.root / 'refused.json'}.") from None
         self.journal.unlink(missing_ok=True)
 
     def _pending(self) -> Index | None:

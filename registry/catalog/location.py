@@ -12,7 +12,7 @@ from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.pushed import PushedCatalog, read_only
 from registry.catalog.records import Catalog, Snapshot
 from registry.catalog.server import ServerCatalog
-from registry.errors import InputError, ResolveError
+from registry.errors import InputError, ResolveError, explaining_a_full_disk
 from registry.files import StrPath
 from registry.store.cached import CachedBucket
 from registry.store.folder import FolderStore
@@ -84,7 +84,7 @@ class Location:
     def editing(self) -> Iterator[tuple[Index, Callable[[Index], Index]]]:
         """The index, held still, and a function that replaces it and returns it as the catalog now has it."""
         self.check_writable()
-        with self.store.lock() as still_held:
+        with explaining_a_full_disk(), self.store.lock() as still_held:
             before = self.catalog.read(fresh=True).index
 
             def commit(after: Index) -> Index:

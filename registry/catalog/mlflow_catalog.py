@@ -1,11 +1,12 @@
 """A catalog in MLflow, kept in step with the ledgers in its store. A folder and a server differ in how it is read."""
 
 import os
+import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -17,7 +18,9 @@ from registry.catalog.records import Catalog, ModelRecord, Snapshot, Trouble
 from registry.catalog.writing import ModelWriter
 from registry.errors import DamagedError, RegistryError
 from registry.store.objects import Store
+from registry.values.documents import parse_json
 from registry.values.index import Index
+from registry.values.lineage import Lineage
 from registry.values.version import Version
 
 
@@ -128,7 +131,7 @@ class MlflowCatalog(Catalog):
         for model in self.records(tasks, fresh):
             known = self._states.get(model.name)
             if fresh or not self.server or not known or known.model != model or known.behind:
-                state = ModelState(model, self._ledger(key_of(model), fresh))
+                state = ModelState(model, self._ledger(key_of(model), fresh), partial(self._lineage, fresh))
                 known = self._states[model.name] = known if known and known == state else state
             states.append(known)
         if not tasks or not self.server:
@@ -144,6 +147,13 @@ class MlflowCatalog(Catalog):
     def _ledger(self, key: str, fresh: bool) -> Ledger | None:
         with self._unless_needed(fresh), suppress(DamagedError):
             return read_ledger(self._store(fresh), key)
+        return None
+
+    def _lineage(self, fresh: bool, blob: str) -> dict[str, Any] | None:
+        with self._unless_needed(fresh), suppress(DamagedError, ValueError):
+            if re.fullmatch(r"[0-9a-f]{64}", blob):
+                fields = parse_json(self._store(fresh).small_blob(blob), f"The lineage {blob}")
+                return fields if Lineage.model_validate(fields) else None
         return None
 
     def _store(self, fresh: bool) -> Store:
@@ -173,7 +183,7 @@ class MlflowCatalog(Catalog):
                 created, tags = writer.create(first), {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT}
                 old = state.model.tags if state else {}
                 model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
-                state = ModelState(model, state.ledger if state else None)
+                state = ModelState(model, state.ledger if state else None, partial(self._lineage, True))
             wanted = state.index.with_versions(changes.versions).with_evidence(changes.evidence)
             periods = {version.period for version in (wanted if mend or state.behind else changes).versions}
             periods |= set(mlflow_tags.period_aliases(state.model) if mend or state.behind else ())

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.errors import InputError, StoreError
+from registry.values.documents import digest
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 from registry.values.relabelling import SeriesRecord
@@ -21,7 +22,10 @@ FORMAT_TAG, CHANGES_TAG = "time_vectors_format", "changes"
 NEW_FORMAT = "2"
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
 _NAMING_TAGS = ("domain", "task", "period", "base", "base_id", "vector_id", "variant")
-_LONGEST_TAG = 5000
+_LONGEST_TAG, _SHORT_LINEAGE = 5000, 200
+STORED = "stored"
+"""In a tag's lineage, the blob that holds all of it."""
+_FOR_PLANNING = ("parent", "follows", "amended", "pace", "compact_of")
 
 
 def is_compact(model: ModelRecord) -> bool:
@@ -40,13 +44,30 @@ def changes_of(model: ModelRecord) -> int:
     return int(count) if count.isdecimal() else 0
 
 
+def is_stored_apart(version: Version, compact: bool) -> bool:
+    """Whether its lineage, which grows with the labels and the periods, is kept as a blob and not in a tag."""
+    return STORED not in version.lineage and len(json.dumps(version.lineage)) > (
+        _SHORT_LINEAGE if compact else _LONGEST_TAG
+    )
+
+
 def tags_of(version: Version, compact: bool) -> dict[str, str]:
     """A version as the tags of a model version."""
-    names = {"domain": version.domain, "task": version.task}
+    names, shown = (
+        {"domain": version.domain, "task": version.task},
+        {"score": _score(version), "status": _status(version)},
+    )
+    if is_stored_apart(version, compact):
+        short = {key: version.lineage[key] for key in _FOR_PLANNING if key in version.lineage}
+        version = version.but(lineage=short | {STORED: digest(version.lineage)})
     if compact:
-        score = {"score": text} if (text := _score(version)) else {}
         details = version.model_dump_json(include=_DETAILS)
-        return {"period": version.period, **score, "status": _status(version), **names, "details": details}
+        return {
+            "period": version.period,
+            **{tag: text for tag, text in shown.items() if text},
+            **names,
+            "details": details,
+        }
     return names | {
         "period": version.period,
         "base": version.base_name,
@@ -92,7 +113,7 @@ def was_edited(record: VersionRecord, said: Version | None, known: Version, comp
 
 def stale_tags(record: VersionRecord, compact: bool) -> list[str]:
     """The tags of a model version that are ours, and that it should lack unless `tags_of` gives them."""
-    return [tag for tag in (["score"] if compact else [*_NAMING_TAGS, "run_id"]) if tag in record.tags]
+    return [tag for tag in (["score", "status"] if compact else [*_NAMING_TAGS, "run_id"]) if tag in record.tags]
 
 
 def description_of(version: Version, server: str | None) -> str:
@@ -103,15 +124,18 @@ def description_of(version: Version, server: str | None) -> str:
 
 def is_our_description(text: str, listed: Version, server: str | None) -> bool:
     """Whether a description is empty, or one that was written for this version, and so has no words of the user's."""
-    states = (listed.but(current=c, retired=r) for c, r in ((True, False), (False, False), (False, True)))
-    return text in ("", *(description_of(state, server) for state in states))
+    summary, _, rest = text.partition("\n\n")
+    shape = rf"{listed.period}(, [-\d.]+( \w+)?)?(, (current|kept|retired|flagged)( but flagged)?)?"
+    return not text or (bool(re.fullmatch(shape, summary)) and description_of(listed, server).endswith(f"\n\n{rest}"))
 
 
 def model_description(version: Version, server: str | None) -> str:
     """What a series is, and the Python that loads its model for today."""
     return (
         f"Time vectors for the task {version.task}, on {version.base_name}. The alias named after a period marks its "
-        f"current version: move it to promote or to roll back.\n\n{_snippet(version, 'today', server)}"
+        f"current version: move it to promote or to roll back. Do not press Promote model: it copies a version to "
+        "another model, and changes nothing that is served. To find the models that have a period, search for "
+        f"`tags.period LIKE '%2018%'`.\n\n{_snippet(version, 'today', server)}"
     )
 
 
@@ -151,11 +175,12 @@ def _is_period(alias: str) -> bool:
 
 
 def _score(version: Version) -> str | None:
-    return None if version.score is None else f"{version.score:.1f} {version.origin.metric}".strip()
+    return None if version.score is None else f"{version.score:.1f} {version.origin.metric:.40}".strip()
 
 
 def _status(version: Version) -> str:
-    return version.status + " but flagged" * bool(version.flags)
+    """Whether it is current is left to its alias, which can be moved in MLflow without our knowing."""
+    return "retired" if version.retired else "flagged" * bool(version.flags)
 
 
 def _snippet(version: Version, period: str, server: str | None) -> str:

@@ -1,13 +1,16 @@
 """What a model in MLflow means, given its ledger: its versions, and whatever an edit or a backup has put wrong."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from registry.catalog import mlflow_tags
 from registry.catalog.ledger import Ledger
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
 from registry.errors import some
 from registry.planning.planner import no_current_version
+from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
 from registry.values.version import Version
 
@@ -20,6 +23,8 @@ class ModelState:
 
     model: ModelRecord
     ledger: Ledger | None
+    read_lineage: Callable[[str], dict[str, Any] | None] = field(compare=False)
+    """Gives the lineage in a blob, if that can be had."""
 
     @property
     def behind(self) -> bool:
@@ -83,9 +88,18 @@ class ModelState:
         for record in self.model.versions:
             if record.source.startswith(mlflow_tags.VECTOR_URI):
                 said, registered = mlflow_tags.version_in(record, compact), known.get((record.number, record.source))
+                said = said and self._with_whole_lineage(said, registered)
                 edited = bool(registered and mlflow_tags.was_edited(record, said, registered, compact))
                 parsed.append((record, registered if edited else said, edited))
         return parsed
+
+    def _with_whole_lineage(self, said: Version, registered: Version | None) -> Version:
+        """The ledger usually has the same, which saves a read."""
+        if not isinstance(blob := said.lineage.get(mlflow_tags.STORED), str):
+            return said
+        remembered = registered.lineage if registered else None
+        whole = remembered if remembered and digest(remembered) == blob else self.read_lineage(blob) or remembered
+        return said.but(lineage=whole or said.lineage)
 
     @cached_property
     def _own(self) -> dict[int, Version]:

@@ -9,6 +9,7 @@ from registry.catalog import mlflow_tags
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.store.objects import Store
+from registry.values.documents import canonical
 from registry.values.index import Index
 from registry.values.relabelling import parse_record
 from registry.values.version import Version
@@ -67,6 +68,7 @@ class ModelWriter:
 
     def _add(self, version: Version, compact: bool) -> Version:
         version = version if self._has_run(version.run) else version.but(run=None)
+        self._store_lineage(version, compact)
         created = self.client.create_model_version(
             version.name,
             mlflow_tags.VECTOR_URI + version.vector,
@@ -77,10 +79,15 @@ class ModelWriter:
         )
         return version.but(number=int(created.version))
 
+    def _store_lineage(self, version: Version, compact: bool) -> None:
+        if mlflow_tags.is_stored_apart(version, compact):
+            self.store.put_small_blob(canonical(version.lineage))
+
     def _update(self, version: Version, record: VersionRecord, compact: bool) -> None:
         tags, which = mlflow_tags.tags_of(version, compact), (version.name, str(record.number))
         for tag, value in tags.items():
             if record.tags.get(tag) != value:
+                self._store_lineage(version, compact)
                 self.client.set_model_version_tag(*which, tag, value)
         for tag in set(mlflow_tags.stale_tags(record, compact)) - tags.keys():
             self.client.delete_model_version_tag(*which, tag)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Adapter = Annotated[bool, Option("--adapter", help="Write one PEFT adapter.")]
 Delta = Annotated[bool, Option("--delta", help="Write the summed vector as one safetensors file.")]
+Onnx = Annotated[bool, Option("--onnx", help="Write an encoder for onnxruntime.")]
+Int8 = Annotated[bool, Option("--int8", help="With ONNX: quantise the weights, for speed.")]
 MaxRank = Annotated[int | None, Option(help="Truncate the adapter to this rank, and print the error.")]
 
 
@@ -22,6 +24,8 @@ def resolve(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
+    onnx: Onnx = False,
+    int8: Int8 = False,
     dtype: Dtype = None,
     method: Annotated[
         str | None, Option(help="exact, soup, interpolate, recent, analogy, nearest, scale or fitted.")
@@ -47,7 +51,7 @@ def resolve(
         dtype=dtype,
         **which(task, period, domain, base, variant),
     )
-    _write(found, out, adapter, delta, max_rank)
+    _write(found, out, adapter, delta, max_rank, onnx, int8)
     emit(as_json, found.plan.to_dict(), found.plan)
 
 
@@ -57,13 +61,15 @@ def build(
     adapter: Adapter = False,
     delta: Delta = False,
     max_rank: MaxRank = None,
+    onnx: Onnx = False,
+    int8: Int8 = False,
     dtype: Dtype = None,
     registry: Where = None,
     as_json: Json = False,
 ) -> None:
     """Build a saved plan, whatever was registered since."""
     found = opened(registry).build(plan).to(dtype=dtype)
-    _write(found, out, adapter, delta, max_rank)
+    _write(found, out, adapter, delta, max_rank, onnx, int8)
     emit(as_json, found.plan.to_dict(), found.plan)
 
 
@@ -85,17 +91,25 @@ def export(
     )
 
 
-def _write(found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None) -> None:
-    if adapter and delta:
-        raise InputError("Give --adapter or --delta, not both.")
+def _write(
+    found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None, onnx: bool, int8: bool
+) -> None:
+    if adapter + delta + onnx > 1:
+        raise InputError(
+            "Give --adapter or --delta, not both." if not onnx else "Give --onnx without --adapter and --delta."
+        )
+    if int8 and not onnx:
+        raise InputError("--int8 applies to ONNX. Add --onnx.")
     if max_rank is not None and not adapter:
         raise InputError("--max-rank applies to an adapter. Add --adapter.")
     if out is None:
-        if adapter or delta:
+        if adapter or delta or onnx:
             raise InputError("Say where to write it with --out.")
         return
     if adapter:
         found.save_adapter(out, max_rank=max_rank)
+    elif onnx:
+        found.save_onnx(out, int8=int8)
     elif delta:
         found.save_delta(out)
     else:

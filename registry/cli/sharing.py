@@ -92,6 +92,7 @@ def ui(
 ) -> None:
     """Browse runs and vectors in the MLflow UI."""
     from registry.catalog.folder import FolderCatalog
+    from registry.tracker import Tracker
 
     location = opened(registry)._location
     if not isinstance(location.catalog, FolderCatalog):
@@ -99,7 +100,9 @@ def ui(
     if not location.catalog.database.exists() and location.read().index.versions:
         opened(registry).recover()
     location.read()
-    say(f"The MLflow UI is starting at http://{host}:{port}/#/models")
+    say(f"The MLflow UI is starting.\nModels: http://{host}:{port}/#/models")
+    for domain, page in Tracker(location.catalog).report_pages().items() if location.catalog.database.exists() else ():
+        say(f"The report of {domain}: http://{host}:{port}/{page}")
     command = [
         "mlflow",
         "server",

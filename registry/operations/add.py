@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from registry.catalog.location import Location
 from registry.errors import DamagedError, InputError, WeightsError, some, warn
+from registry.files import read_json
 from registry.operations.register import Arrival, register
 from registry.planning.query import Query, names_base
 from registry.planning.selection import one_version, split_version
-from registry.tasks import KINDS, kind, kind_name
+from registry.tasks import AS_THE_TOKENIZER_SAYS, KINDS, kind, kind_name
 from registry.values.documents import first_problem
 from registry.values.index import Index
 from registry.values.labels import same_label
@@ -84,7 +85,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
                 | ({"base_model": addition.base} if "/" in (addition.base or "") else {}),
             )
             parent = _parent(addition, version, index.with_versions(added)) if addition.parent else None
-            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec))
+            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec, _has_head(folder)))
             _name_base(vector, addition.base)
             if vector.distance > IMPLAUSIBLE:
                 warn(
@@ -154,7 +155,15 @@ def base_name_of(source: str) -> str:
     return slug((path.resolve() if path.name in ("", "..") else path).name)
 
 
-def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -> TaskSpec | None:
+def _has_head(folder: Path) -> bool:
+    if is_adapter(folder):
+        return read_json(folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
+    return (path := folder / "config.json").is_file() and "SequenceClassification" in str(
+        read_json(path).get("architectures")
+    )
+
+
+def _task_spec(location: Location, version: Version, given: Mapping[str, Any], has_head: bool) -> TaskSpec | None:
     """What was given, completed from the series."""
     kept = [v for v in location.catalog.read().index.series.get(version.series, ()) if not v.retired]
     inherited = None
@@ -173,7 +182,7 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any]) -
         return None
     if "kind" not in fields:
         raise InputError(f"A prompt needs a kind of task. Give --kind with one of: {some(KINDS)}.")
-    fields.setdefault("input_tokens", kind(fields["kind"]).imported_tokens)
+    fields.setdefault("input_tokens", AS_THE_TOKENIZER_SAYS if has_head else kind(fields["kind"]).imported_tokens)
     typed = fields.get("labels", ())
     labels = tuple(str(label).strip() for label in (typed.split(",") if isinstance(typed, str) else typed))
     kind(fields["kind"]).check_labels(labels)

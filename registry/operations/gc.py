@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from registry.catalog.ledger import all_ledgers
 from registry.catalog.location import Location
+from registry.catalog.mlflow_tags import STORED
 from registry.catalog.pushed import INDEX_KEY
 from registry.errors import DamagedError
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
+from registry.values.documents import digest
 from registry.values.index import Index
 
 STALE_SECONDS = 24 * 3600
@@ -63,6 +65,8 @@ def _garbage(
     needed = {blob_key(blob.sha256) for manifest in staying for blob in manifest.blobs}
     needed |= {blob_key(reference.id) for index in indexes for reference in index.evidence}
     needed |= {blob_key(blob) for index in indexes for blob in index.row_records}
+    lineages = (version.lineage for index in indexes for version in index.versions)
+    needed |= {blob_key(lineage.get(STORED) or digest(lineage)) for lineage in lineages}
     unclaimed = [key for key in listing.keys() - needed if re.fullmatch(r"blobs/[0-9a-f]{64}", key)]
     return [
         *sorted(key for key in unclaimed if key in freed or _is_leftover(store, key, listing[key])),

@@ -2,7 +2,7 @@
 
 from registry.catalog.ledger import all_ledgers
 from registry.catalog.location import Location
-from registry.errors import some, warn
+from registry.errors import explaining_a_full_disk, some, warn
 from registry.store.objects import manifest_ids
 from registry.values.index import Index
 
@@ -11,7 +11,7 @@ def recover(location: Location) -> Index:
     """Make MLflow say what the store's ledgers do, and return the index."""
     catalog, store = location.mlflow, location.origin
     location.read()
-    with store.lock():
+    with explaining_a_full_disk(), store.lock():
         catalog.recover()
         known = {i for ledger in all_ledgers(store).values() for v in ledger.index.versions for i in (v.base, v.vector)}
         if unknown := sorted(set(manifest_ids(store.listing("manifests/"))) - known):

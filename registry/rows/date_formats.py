@@ -51,7 +51,14 @@ def read_date(text: str) -> DateReading:
     if match := _EITHER_ORDER.fullmatch(text):
         first, _, second, year = match.groups()
         return DateReading(_period(f"{year}-{second}-{first}"), _period(f"{year}-{first}-{second}"))
-    if match := _IN_ORDER.fullmatch(text):
+    if match := re.fullmatch(r"(\d{4}-\d\d-\d\d)/(\d{4}-\d\d-\d\d)", text):  # As pandas prints a week.
+        start, last = map(_period, match.groups())
+        found = (
+            Period.spanning(start.start, last.start)
+            if start and last and (last.start - start.start).days == 6
+            else None
+        )
+    elif match := _IN_ORDER.fullmatch(text):
         found = _period("-".join(filter(None, match.groups())))
     elif match := _UNIX.fullmatch(text):
         found = Period.parse(datetime.fromtimestamp(int(match[1]), UTC))
@@ -65,8 +72,11 @@ def read_date(text: str) -> DateReading:
 def by_format(text: str, date_format: str) -> Period | None:
     """A date in a format of `strptime`."""
     with suppress(ValueError, re.error):
+        if re.search("%[UWV]", date_format) and not re.search("%[djuwaA]", date_format):
+            iso = date_format.replace("%Y", "%G") if "%V" in date_format else date_format
+            return Period.week_of(datetime.strptime(f"{text} 1", f"{iso} %u"))
         day = datetime.strptime(text, date_format)
-        has_day, has_month = re.search("%[dj]", date_format), re.search("%[mbB]", date_format)
+        has_day, has_month = re.search("%[djUWV]", date_format), re.search("%[mbB]", date_format)
         return Period.parse(day if has_day else f"{day.year}-{day.month}" if has_month else day.year)
     return None
 

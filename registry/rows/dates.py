@@ -19,7 +19,7 @@ class DateColumn:
     """
 
     def __init__(self, date_format: str | None = None) -> None:
-        if date_format and not re.search("%[Yy]", date_format):
+        if date_format and not re.search("%[YyG]", date_format):
             raise InputError(f"The date format {date_format!r} has no year. Write it as for strptime: %d/%m/%Y.")
         self._format = date_format
         self._codes: dict[DateReading, int] = {}
@@ -44,6 +44,8 @@ class DateColumn:
         """What a value may mean."""
         while isinstance(value, dict) and value.keys() in ({"$date"}, {"$numberLong"}):  # As MongoDB exports it.
             (value,) = value.values()
+        if hasattr(value, "start_time") and hasattr(value, "end_time"):  # A period of pandas, which may be fiscal.
+            value = Period.spanning(value.start_time.date(), value.end_time.date())
         if isinstance(value, date | Period):
             with suppress(InputError, TypeError, ValueError):
                 return DateReading(found := Period.parse(value), found)

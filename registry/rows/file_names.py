@@ -13,7 +13,7 @@ from registry.values.period import Period
 SPLITS = ("train", "validation", "test")
 _FIELDS = {
     "period": r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:[0-3]\d)?"
-    r"|[12]\d{3}(?:[-_](?:[12]\d{3}|[Qq]\d|\d\d?(?:[-_]\d\d?)?)|[Qq]\d)?",
+    r"|[12]\d{3}(?:[-_](?:[12]\d{3}|[Qq]\d|[Ww]\d\d?|\d\d?(?:[-_]\d\d?)?)|[Qq]\d)?",
     "year": r"[12]\d{3}",
     "month0": r"\d\d?",
     "split": r"train|validation|valid|val|dev|test",

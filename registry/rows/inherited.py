@@ -22,7 +22,8 @@ def inherited_source(table: Table, given: Data | Mapping[str, Any] | None, recor
     """
     plain = Source.of(table, given)
     own, past = plain.data.model_dump(exclude_unset=True), {key: recorded[key] for key in READING if key in recorded}
-    fields = past | own | {"columns": past.get("columns", {}) | own.get("columns", {})}
+    renamed = {role: name for role, name in past.get("columns", {}).items() if name != role}
+    fields = past | own | {"columns": renamed | own.get("columns", {})}
     inherited = plain._replace(data=valid(Data, fields))
     if inherited.data == plain.data:
         return plain

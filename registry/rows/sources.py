@@ -41,6 +41,7 @@ class Source(NamedTuple):
         """From a table in memory, or what users type: a file, a folder, a pattern or `hf:DATASET`."""
         data = valid(Data, settings or {})
         if not is_path(table):
+            table = table.read_all() if hasattr(table, "read_all") else table  # A stream of Arrow is read only once.
             return Source(data, table=list(table) if isinstance(table, Iterator) else table)
         text = str(table)
         where = {"path": text}

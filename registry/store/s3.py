@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ class UnreachableError(StoreError):
 
 _HURRIED_SECONDS, _RESPITE_SECONDS = 3, 30
 _ATTEMPTS_WHEN_THROTTLED = 5
+_honours_conditions: set[str] = set()
 _silent_until: dict[str, float] = {}
 
 
@@ -88,6 +89,27 @@ class Bucket(Store):
 
     def write_if(self, key: str, data: bytes, tag: str | None) -> str | None:
         """Write unless the key has changed since it had this tag. Returns the new tag if it wrote."""
+        if self.address not in _honours_conditions:
+            self._check_conditions()
+        return self._write_if(key, data, tag)
+
+    def _check_conditions(self) -> None:
+        """Some services take a condition and ignore it. A write that must fail shows that, once for each process."""
+        where = {"Bucket": self.name, "Key": self.prefix + "probe"}
+        with self._explained():
+            self.client.put_object(**where, Body=b"")
+            try:
+                self.client.put_object(**where, Body=b"", IfMatch=f'"{"0" * 32}"')
+            except self.client.exceptions.ClientError:
+                _honours_conditions.add(self.address)
+            with suppress(self.client.exceptions.ClientError):
+                self.client.delete_object(**where)
+        if self.address not in _honours_conditions:
+            raise StoreError(
+                f"{self} ignores conditional writes, so two writers at once would lose versions. Use another service."
+            )
+
+    def _write_if(self, key: str, data: bytes, tag: str | None) -> str | None:
         for attempt in range(_ATTEMPTS_WHEN_THROTTLED):
             condition = {"IfMatch": tag if self._quotes_tags else tag.strip('"')} if tag else {"IfNoneMatch": "*"}
             with self._explained():

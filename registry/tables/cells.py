@@ -96,7 +96,8 @@ def no_columns(origin: object, wanted: Sequence[str], found: Iterable[object]) -
     missing = [name for name in wanted if column_key(name) not in map(column_key, names)]
     return InputError(
         f"{origin} has no column {some(map(repr, missing))}. Its columns are: {some(names, 20) or 'none'}. "
-        "Name the right ones with --date, --text, --label and --summary, or in `data.columns` of params.yaml."
+        "Name the right ones with --date, --text, --label and --summary; in Python, as in columns={'text': 'body'}; "
+        "or in `data.columns` of params.yaml."
     )
 
 

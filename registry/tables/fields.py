@@ -103,6 +103,7 @@ class Cleaner:
                 if role in cells or role in self.needs
             }
             if "label" in fields:
+                self._drop_rejected(batch, faults)
                 cells["spelling"], fields["label"] = fields["label"], self._words(fields["label"], faults)
             for place, (reason, value) in sorted(faults.items()):
                 self.drop(reason, origin, batch.lines[place], value)
@@ -165,6 +166,13 @@ class Cleaner:
                 fault = (f"no {role}", None) if value == "" else (f"a {role} that is not plain text", cells[place])
                 faults.setdefault(place, fault)
         return [value or "" for value in values]
+
+    def _drop_rejected(self, batch: Batch, faults: Faults) -> None:
+        """Prodigy exports a label that its annotator turned down beside those that were accepted."""
+        verdicts = batch.column("answer") if "answer" not in self.names(self.columns) else None
+        for place, verdict in enumerate(verdicts or ()):
+            if isinstance(verdict, str) and verdict in ("reject", "ignore"):
+                faults.setdefault(place, ("a label that its annotator did not accept", verdict))
 
     def _words(self, labels: list[str], faults: Faults) -> list[str]:
         distinct = {label: label and self.answer(label) for label in set(labels)}

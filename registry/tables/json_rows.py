@@ -74,6 +74,13 @@ def _rows_in(value: Any, wanted: Sequence[str], path: Path) -> list[dict[str, An
                 value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
             elif value.keys() >= {"columns", "data"} and not arrays:
                 value = [dict(zip(map(str, value["columns"]), cells, strict=True)) for cells in value["data"]]
+            elif (
+                len(value) > 1
+                and ABSENT in found
+                and all(isinstance(row, dict) for row in value.values())
+                and not arrays
+            ):
+                value = list(value.values())  # As `orient="index"` writes it.
             else:
                 value = arrays[0] if ABSENT in found and len(arrays) == 1 else [value]
         wrong = next((number for number, row in enumerate(value, 1) if not isinstance(row, dict)), None)

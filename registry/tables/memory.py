@@ -1,4 +1,4 @@
-"""Tables that a program already holds: a DataFrame, a Hugging Face dataset, or a list of dicts."""
+"""Tables that a program already holds: a DataFrame, an Arrow table, a Hugging Face dataset, or a list of dicts."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from registry.errors import InputError
 from registry.files import StrPath
-from registry.tables.cells import Batch, batched
+from registry.tables.cells import BATCH_ROWS, Batch, batched
 from registry.tables.read import read_batches
 
 Table: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Any
-"""A path, a pandas DataFrame, a `datasets.Dataset` or a list of dicts."""
+"""A path, a pandas or Polars DataFrame, an Arrow table, a `datasets.Dataset` or a list of dicts."""
 IN_MEMORY = "The table"
 """What messages call one that has no name."""
 
@@ -49,6 +49,14 @@ def _rows(table: Any) -> Iterable[Any]:
             cells | {c: None if cells[c] in (None, -1) else names[cells[c]] for c, names in classes.items()}
             for cells in table.with_format(None)
         )
+    table = table.collect() if hasattr(table, "collect") else table  # A lazy frame of Polars.
+    if hasattr(table, "__arrow_c_stream__"):
+        import pyarrow
+
+        from registry.tables.parquet import arrow_rows
+
+        whole = pyarrow.table(table)
+        return (row for batch in whole.to_batches(BATCH_ROWS) for row in arrow_rows(batch, whole.schema))
     if isinstance(table, Mapping) or not isinstance(table, Iterable):
         raise InputError(
             f"A {type(table).__name__} is not a table. Give a path, a DataFrame, one split of a "

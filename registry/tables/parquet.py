@@ -1,7 +1,8 @@
-"""Parquet files."""
+"""Parquet files, and Arrow tables."""
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,30 @@ def read_parquet(path: Path) -> Iterator[Batch]:
         chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
         Allowance(path).spend(sum(chunk.total_uncompressed_size + chunk.num_values for chunk in chunks))
         packed = {c.path_in_schema for c in chunks} - {c.path_in_schema for c in chunks if not c.has_dictionary_page}
-        for whole in pyarrow.parquet.ParquetFile(path, read_dictionary=list(packed)).iter_batches(BATCH_ROWS):
+        file = pyarrow.parquet.ParquetFile(path, read_dictionary=[name for name in packed if ".key_value." not in name])
+        # A nested column cannot be read across two groups, each of which has its own dictionary.
+        for whole in (b for group in range(described.num_row_groups) for b in file.iter_batches(BATCH_ROWS, [group])):
             allowance.spend(size := sum(map(_size, whole.columns)))
             step = max(1, len(whole) * LINE_LIMIT // max(size, 1))
             for part in (whole.slice(first, step) for first in range(0, len(whole), step)):
-                columns = zip(part.schema, part.columns, strict=True)
-                cells = zip(*(_cells(field, column) for field, column in columns), strict=True)
-                rows = [dict(zip(part.schema.names, row, strict=True)) for row in cells]
+                rows = arrow_rows(part, file.schema_arrow)
                 yield Batch(range(start, start := start + len(rows)), rows)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {gist(error)}") from None
+
+
+def arrow_rows(batch: Any, schema: Any) -> list[dict[str, Any]]:
+    """A batch's rows. Labels that Hugging Face stores as numbers get the names that it notes beside them."""
+    columns = {field.name: _cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            if isinstance(feature, dict) and (
+                names := dict(enumerate(feature.get("feature", feature).get("names", ())))
+            ):
+                columns[name] = [
+                    list(map(names.get, c)) if isinstance(c, list) else names.get(c) for c in columns[name]
+                ]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _size(array: Any) -> int:
@@ -41,7 +56,8 @@ def _size(array: Any) -> int:
         )
     if isinstance(array, pyarrow.StructArray):
         return sum(map(_size, array.flatten()))
-    return _size(array.flatten()) if isinstance(array, pyarrow.ListArray) else int(array.nbytes)
+    is_list = isinstance(array, pyarrow.ListArray) and not isinstance(array, pyarrow.MapArray)
+    return _size(array.flatten()) if is_list else int(array.nbytes)
 
 
 def _cells(field: Any, column: Any) -> list[Any]:
@@ -52,7 +68,7 @@ def _cells(field: Any, column: Any) -> list[Any]:
 
         unit = getattr(field.type, "freq", None) or json.loads(notes[b"ARROW:extension:metadata"])["freq"]
         counts = getattr(column, "storage", column).to_pylist()
-        return [None if count is None else str(pandas.Period(ordinal=count, freq=unit)) for count in counts]
+        return [None if count is None else pandas.Period(ordinal=count, freq=unit) for count in counts]
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError):

@@ -6,7 +6,9 @@ from importlib import import_module
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from registry.errors import InputError
+from registry.errors import InputError, some, warn
+from registry.tables.cells import column_key
+from registry.tables.fields import names_of
 from registry.values.manifest import TaskSpec
 from registry.values.names import fold, suggestion
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 KINDS = ("multilabel", "classification", "summarization", "lm")
 """Those that can be trained. Where the user names none, the first that suits the data is taken."""
+AS_THE_TOKENIZER_SAYS = 1 << 20
+"""The `input_tokens` of an imported head, which reads as much of a text as `pipeline()` would."""
 _ALL_KINDS = (*KINDS, "regression")
 
 
@@ -39,7 +43,28 @@ def kind_for(source: "Source") -> "Kind":
 
     batches = list(islice(Reader(source).batches(), 2))
     cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}
-    return next(found for found in map(kind, KINDS) if found.suits(cells))
+    found = next(found for found in map(kind, KINDS) if found.suits(cells))
+    if not found.answer:
+        _doubt_language_modelling(source)
+    return found
+
+
+def _doubt_language_modelling(source: "Source") -> None:
+    """It is what is left when no column of answers is found, which may only have another name."""
+    from registry.rows.sources import parts
+
+    columns = source.data.columns
+    names = list(next(iter(next(parts(source, names_of(columns.text), dated=False)).batches)).names())
+    for role in columns.model_fields_set & {"label", "summary"}:
+        if getattr(columns, role) != role:
+            raise InputError(f"No row has a {role} in {getattr(columns, role)!r}. The columns are: {some(names, 20)}.")
+    read = {column_key(name.partition(".")[0]) for name in (columns.date, *names_of(columns.text))}
+    if others := [name for name in names if column_key(name) not in read]:
+        warn(
+            f"No column `label` or `summary` has answers, so the task is language modelling. "
+            f"If one of {some(others, 12)} "
+            "holds them, name it with --label, or with columns={'label': ...}. If not, choose the kind `lm`."
+        )
 
 
 def task_of(config: Mapping[str, Any], recorded: TaskSpec | None) -> TaskSpec:
@@ -58,4 +83,6 @@ def task_of(config: Mapping[str, Any], recorded: TaskSpec | None) -> TaskSpec:
         labels = recorded.labels
     problem = config.get("problem_type") or ("regression" if len(labels) == 1 else "single_label_classification")
     name = next(name for name in _ALL_KINDS if kind(name).problem_type == problem)
-    return (recorded or TaskSpec(kind=name, input_tokens=512)).model_copy(update={"kind": name, "labels": labels})
+    return (recorded or TaskSpec(kind=name, input_tokens=AS_THE_TOKENIZER_SAYS)).model_copy(
+        update={"kind": name, "labels": labels}
+    )

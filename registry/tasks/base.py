@@ -68,6 +68,8 @@ class Kind(ABC):
     """The Hub's name for it."""
     card_answer = ""
     """Python for a model card, which turns one text's `scores` from `pipeline()` into its answer."""
+    card_scores = "logits"
+    """The same for turning an array of `logits` into those scores."""
     task_name: str
     """What `tvec init` calls a task that was given no name."""
     default_base = "google-t5/t5-small"

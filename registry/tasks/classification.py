@@ -27,6 +27,7 @@ class Classification(Labelled):
     name = "classification"
     problem_type = "single_label_classification"
     baseline_name = "commonest label"
+    card_scores = "numpy.exp(logits - numpy.logaddexp.reduce(logits, 1, keepdims=True))"
     card_answer = 'scores[0]["label"]'
 
     def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:

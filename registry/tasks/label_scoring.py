@@ -11,6 +11,7 @@ from os.path import commonprefix
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 
 from registry.tasks.base import Example
 from registry.tasks.runner import Runner, summed
@@ -89,7 +90,7 @@ class _State:
         inputs: dict[str, Any]
         if self.runner.seq2seq:
             inputs = {
-                "encoder_outputs": (self.output.encoder_last_hidden_state[rows],),
+                "encoder_outputs": BaseModelOutput(self.output.encoder_last_hidden_state[rows]),
                 "decoder_input_ids": fed,
             }
         else:

@@ -57,7 +57,7 @@ class LanguageModelling(Kind):
 
 
 def _prompt(model: "TaskModel") -> list[int]:
-    return model.runner.tokens([model.spec.prompt.partition("{text}")[0].rstrip()])[0]
+    return model.runner.own_tokens([model.spec.prompt.partition("{text}")[0].rstrip()])[0]
 
 
 def _windows(model: "TaskModel", rows: Sequence[Row]) -> list[tuple[int, Example]]:

@@ -1,5 +1,7 @@
 """Load a saved folder with transformers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,3 +51,12 @@ def device_named(name: object) -> torch.device:
     except (RuntimeError, TypeError, AssertionError) as error:
         raise InputError(f"The device {name!r:.40} cannot be used: {gist(error)}") from None
     return device
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    """Turn a device's running out of memory into an error that names the setting which helps."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The device ran out of memory. {remedy} ({gist(error)})") from None

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from registry.errors import InputError, some
 from registry.tables.cells import column_key
-from registry.tasks import kind, task_of
+from registry.tables.fields import Several, names_of, text_in
+from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
 from registry.tasks.labelled import Labelled
 from registry.values.documents import parse_json
 from registry.values.manifest import TaskSpec
@@ -41,10 +42,16 @@ class TaskModel(NamedTuple):
         """Its kind of task."""
         return kind(self.spec.kind)
 
+    @property
+    def most_tokens(self) -> int:
+        """How much of a text it reads."""
+        most = self.spec.input_tokens
+        most = min(most, self.runner.tokenizer.model_max_length) if most == AS_THE_TOKENIZER_SAYS else most
+        return min(most, self.runner.head_tokens or most)
+
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text as the model reads it: prompted, cut and tokenised."""
-        most = self.spec.input_tokens
-        return self.runner.sources(self.spec.prompt, texts, min(most, self.runner.head_tokens or most))
+        return self.runner.sources(self.spec.prompt, texts, self.most_tokens)
 
     def predict(self, texts: Texts) -> list[str]:
         """An answer for each text."""
@@ -84,21 +91,39 @@ def inferring() -> Iterator[None]:
         yield
 
 
-def texts_in(given: Texts) -> list[str]:
-    """The texts of a string, of a list, or of a table with the column `text` or with one column."""
+def texts_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
+    """The texts of a string, of a list, or of a table with these columns, or with `text`, or with only one."""
     source: Any = [given] if isinstance(given, str) else given
-    columns = getattr(source, "column_names", None) or getattr(
+    own = getattr(source, "column_names", None) or getattr(
         source, "columns", source if isinstance(source, Mapping) else None
     )
-    if columns is not None:
-        named = [name for name in columns if column_key(name) == "text"] or list(columns)
-        if len(named) != 1:
+    if own is not None:
+        found = {column_key(name): name for name in own}
+        fitting = (
+            names
+            for names in (names_of(columns), ["text"], [*found] * (len(found) == 1))
+            if names and found.keys() >= set(map(column_key, names))
+        )
+        if not (names := next(fitting, None)):
             raise InputError(
-                f"The table has the columns {some(named, 20)}. Name one of them `text`, or pass that column."
+                f"The table has the columns {some(own, 20)}. Name one of them `text`, or pass that column."
             )
-        source = source[named[0]]
-    texts = [source] if isinstance(source, str) else [t.get("text", t) if isinstance(t, Mapping) else t for t in source]
+        parts = [_listed(source[found[column_key(name)]]) for name in names]
+        source = (
+            parts[0] if len(parts) == 1 else [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
+        )
+    texts = [_text_of(each, names_of(columns)) if isinstance(each, Mapping) else each for each in _listed(source)]
     for number, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"Text {number} is {text!r:.40}, not a string.")
     return texts
+
+
+def _listed(column: Any) -> list[Any]:
+    return [column] if isinstance(column, str) else list(column.to_pylist() if hasattr(column, "to_pylist") else column)
+
+
+def _text_of(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    if len(names) > 1 and all(name in row for name in names):
+        return text_in(Several((name, row[name]) for name in names))
+    return row.get(names[0], row.get("text", row))

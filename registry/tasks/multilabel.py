@@ -73,6 +73,7 @@ class MultiLabel(Labelled):
     problem_type = "multi_label_classification"
     generative = False
     baseline_name = "choice of every label"
+    card_scores = "1 / (1 + numpy.exp(-logits))"
     card_answer = '", ".join(sorted(s["label"] for s in scores if s["score"] > 0.5))'
 
     def suits(self, cells: Mapping[str, Sequence[Any]]) -> bool:

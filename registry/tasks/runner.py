@@ -1,5 +1,6 @@
 """Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -43,11 +44,46 @@ class Runner:
                 _tokens_that_fit[self.model.device] = tokens // 2
             waiting = [number for number in waiting if number not in done]
 
-    def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
-        """Each text's tokens, without special ones, and at most this many."""
-        cut = [text[: most * _CHARACTERS_PER_TOKEN] for text in texts] if most else list(texts)
-        encoded = self.tokenizer(cut, add_special_tokens=False, verbose=False)["input_ids"] if cut else []
-        return [ids[:most] for ids in encoded]
+    def tokens(
+        self, texts: Sequence[str], most: int | None = None, prompt: str = "", from_the_end: bool = False
+    ) -> list[list[int]]:
+        """Each text's tokens after those of a prompt, without special ones, and at most this many.
+
+        A special token in the prompt is one. In a user's text it is only text.
+        """
+        part = slice(-most, None) if most and from_the_end else slice(most)
+        size = most and most * _CHARACTERS_PER_TOKEN
+        cut = [text[-size:] if size and from_the_end else text[:size] for text in texts]
+        encoded = self.own_tokens([prompt + text for text in cut])
+        for number in (n for n, text in enumerate(cut) if self._special and self._special.search(text)):
+            plain = self.tokenizer(cut[number], add_special_tokens=False, split_special_tokens=True, verbose=False)
+            ids = [self.tokenizer.unk_token_id if token in self._ends else token for token in plain.input_ids]
+            encoded[number] = self.own_tokens([prompt])[0] + [token for token in ids if token is not None]
+        if (largest := max(map(max, filter(None, encoded)), default=0)) >= self._vocabulary:
+            raise InputError(
+                f"The tokenizer gives the token {self.tokenizer.convert_ids_to_tokens(largest)!r}, which the model's "
+                f"{self._vocabulary} embeddings lack. Save the model with the tokenizer that it was trained with."
+            )
+        return [ids[part] for ids in encoded]
+
+    def own_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        """The tokens of a task's own words, such as its prompt, which may spell out special ones."""
+        return list(self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]) if texts else []
+
+    @cached_property
+    def _special(self) -> re.Pattern[str] | None:
+        spelled = set(self.tokenizer.all_special_tokens) - {self.tokenizer.unk_token}
+        return re.compile("|".join(map(re.escape, spelled))) if spelled else None
+
+    @cached_property
+    def _ends(self) -> set[int]:
+        """Some vocabularies have these as ordinary words too."""
+        return {self.tokenizer.eos_token_id, self.tokenizer.pad_token_id} - {None}
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        """On a GPU, an id beyond this would leave the device unusable."""
+        return int(getattr(self.model.get_input_embeddings(), "num_embeddings", 1 << 62))
 
     def sources(self, prompt: str, texts: Sequence[str], most: int) -> list[list[int]]:
         """Each text as the model's input.
@@ -57,11 +93,12 @@ class Runner:
         before, marked, after = prompt.partition("{text}")
         if not marked and not self.seq2seq and not self.has_classifier:
             after = "\n"
-        ending = self.tokens([after])[0]
+        ending = self.own_tokens([after])[0]
+        from_the_end = self.has_classifier and not before and self.tokenizer.truncation_side == "left"
         room = most - len(self.framed(ending))
-        if room <= len(self.tokens([before])[0]):
+        if room <= len(self.own_tokens([before])[0]):
             raise InputError(f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text.")
-        return [self.framed(ids + ending) for ids in self.tokens([before + text for text in texts], room)]
+        return [self.framed(ids + ending) for ids in self.tokens(texts, room, before, from_the_end)]
 
     def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
         """Each answer as the tokens to give, up to the end-of-text token."""
@@ -155,7 +192,9 @@ class Runner:
                 attention_mask=mask,
                 max_new_tokens=most,
                 do_sample=False,
-                pad_token_id=self._filler,
+                num_beams=1,
+                num_return_sequences=1,
+                pad_token_id=self.filler,
                 eos_token_id=sorted(ends) or None,
             )
             texts = self.tokenizer.batch_decode(
@@ -171,10 +210,12 @@ class Runner:
         self, rows: Sequence[Sequence[int]], left: bool = False, filler: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids, and where they are real."""
-        width, fill = max(map(len, rows)), [self._filler if filler is None else filler]
+        width, fill = max(map(len, rows)), [self.filler if filler is None else filler]
         ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        return torch.tensor(ids, device=self.model.device), (mask.flip(1) if left else mask).to(self.model.device)
+        found = (torch.tensor(ids), mask.flip(1) if left else mask)
+        ids_there, mask_there = (tensor.to(self.model.device, non_blocking=True) for tensor in found)
+        return ids_there, mask_there
 
     def check_length(self, tokens: int) -> None:
         """Refuse an input that is longer than the model takes."""
@@ -192,14 +233,16 @@ class Runner:
             )
         return int(self.tokenizer.mask_token_id)
 
-    @property
+    @cached_property
     def decoder_start(self) -> int:
-        """The token that an encoder-decoder's answer starts from."""
-        start = getattr(self.model.config, "decoder_start_token_id", None)
-        return int(self._filler if start is None else start)
+        """The token that an encoder-decoder's answer starts from, as `generate` chooses it."""
+        settings, names = (self.model.generation_config, self.model.config), ("decoder_start_token_id", "bos_token_id")
+        options = (getattr(each, name, None) for name in names for each in settings)
+        return next((int(option) for option in options if option is not None), self.filler)
 
     @cached_property
-    def _filler(self) -> int:
+    def filler(self) -> int:
+        """The token that pads a batch."""
         options = (
             getattr(self.model.config, "pad_token_id", None),
             self.tokenizer.pad_token_id,
@@ -216,11 +259,11 @@ class Runner:
     def head(self, sources: Sequence[list[int]]) -> torch.Tensor:
         """The logits of a classification head, in one pass."""
         ids, mask = self.padded(sources)
-        with self._only_the_first_token():
-            logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask).logits
+        with self.only_the_first_token():
+            logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask.long()).logits
         return logits
 
-    def _only_the_first_token(self) -> AbstractContextManager[object]:
+    def only_the_first_token(self) -> AbstractContextManager[object]:
         """These heads read one token, so after the last attention the others need not be computed."""
         # In training mode the layer may be computed again for its gradients, when the hook is gone.
         if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.training:

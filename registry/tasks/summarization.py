@@ -1,5 +1,7 @@
 """Summarisation, scored by ROUGE-L."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,8 @@ from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     from registry.tasks.model import TaskModel
+
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class Summarization(Kind):
@@ -33,13 +37,30 @@ class Summarization(Kind):
         """For each row: its ROUGE-L F-measure, and 1."""
         from rouge_score.rouge_scorer import RougeScorer
 
-        scorer = RougeScorer(["rougeL"], use_stemmer=True)
+        scorer = RougeScorer(["rougeL"], tokenizer=_Words())
         pairs = zip(rows, self.predict(model, [row["text"] for row in rows]), strict=True)
         return {"counts": np.array([(scorer.score(row["summary"], text)["rougeL"].fmeasure, 1) for row, text in pairs])}
 
     def score(self, totals: Array) -> Array:
         """The mean, in percent."""
         return np.asarray(100 * totals[..., 0] / totals[..., 1])
+
+
+class _Words:
+    """The library's own words, stemmed, for a to z. It drops all other letters, which are kept here."""
+
+    def __init__(self) -> None:
+        from rouge_score.tokenizers import DefaultTokenizer
+
+        self._plain = DefaultTokenizer(use_stemmer=True)
+
+    def tokenize(self, text: str) -> list[str]:
+        """In scripts that are written without spaces, each character is a word."""
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        spaced = _UNSPACED.sub(r" \g<0> ", "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded))
+        return [
+            token for word in spaced.split() for token in (self._plain.tokenize(word) if word.isascii() else [word])
+        ]
 
 
 KIND = Summarization()

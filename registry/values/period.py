@@ -1,4 +1,4 @@
-"""Periods: a year, a quarter, a month, a day or a range of years."""
+"""Periods: a year, a quarter, a month, an ISO week, a day or a range of years."""
 
 import calendar
 import re
@@ -25,6 +25,7 @@ _SPELLINGS = [
         _YEAR,
         _YEAR + r" ?(?:-|to|\.\.) ?(?P<last>[12]\d{3})",
         _YEAR + r"[-/_ ]?q(?P<quarter>\d)",
+        _YEAR + r"[-/_ ]?w(?P<week>\d\d?)(?:-(?P<day>[1-7]))?",
         r"q(?P<quarter>\d)[-/_ ]?" + _YEAR,
         _YEAR + r"[-/_.](?P<month>\d\d?)(?:[-/_.](?P<day>\d\d?))?",
         r"(?P<month>\d\d?)[-/.]" + _YEAR,
@@ -65,6 +66,25 @@ class Period:
     def position(self) -> Fraction:
         """The midpoint, counted in months so that whole years give round weights."""
         return _months(self.start) + self.length / 2
+
+    @property
+    def is_week(self) -> bool:
+        """Whether it is one. Where it straddles two longer periods, it belongs to that of its Thursday."""
+        return (self.end - self.start).days == 7
+
+    @staticmethod
+    def week_of(day: date) -> "Period":
+        """The ISO week, from Monday to Sunday, that holds a day."""
+        return _parse("{}-w{}".format(*day.isocalendar()))
+
+    @staticmethod
+    def spanning(first: date, last: date) -> "Period":
+        """The period from one day to another; or if none is just that, such as a fiscal year, the day in its middle."""
+        names = (f"{first.year}", f"{first.year}-q{(first.month + 2) // 3}", f"{first.year}-{first.month}")
+        exact = (
+            p for p in (*map(_parse, names), Period.week_of(first)) if (p.start, p.end) == (first, last + timedelta(1))
+        )
+        return next(exact, Period.parse(first + (last - first) // 2))
 
     def contains(self, other: "Period") -> bool:
         """Whether all of the other lies within it."""
@@ -118,11 +138,15 @@ def _period(
     quarter: int | None = None,
     month: int | None = None,
     day: int | None = None,
+    week: int | None = None,
 ) -> Period:
     def months(first: int, count: int, name: str) -> Period:
         years, after = divmod(first - 1 + count, 12)
         return Period(date(year, first, 1), date(year + years, after + 1, 1), name)
 
+    if week is not None:
+        start = date.fromisocalendar(year, week, day or 1)
+        return Period(start, start + timedelta(1 if day else 7), start.isoformat() if day else f"{year}-W{week:02}")
     if month is not None and day is not None:
         start = date(year, month, day)
         return Period(start, start + timedelta(days=1), start.isoformat())
@@ -140,5 +164,5 @@ def _period(
 def _not_a_period(value: object) -> InputError:
     return InputError(
         f"{value!r:.80} is not a period. Write a year (2015), a quarter (2015-Q1), a month (2015-03), "
-        "a day (2015-03-14) or a range of years (2006-2008)."
+        "a week (2015-W11), a day (2015-03-14) or a range of years (2006-2008)."
     )

@@ -140,7 +140,8 @@ def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chai
         ({"training": {"epoch": 2}}, "Did you mean 'epochs'"),
         ({"kind": "lm"}, "is an encoder, which can classify but not do lm"),
         ({"experiments": ["soups"]}, "is for projects"),
-        ({"by": "week"}, "cannot be split by 'week'"),
+        ({"by": "decade"}, "cannot be split by 'decade'"),
+        ({"text": "body"}, "Write columns={'text': ...}"),
     ],
 )
 def test_a_mistake_is_named_before_any_training(keys, message, train):

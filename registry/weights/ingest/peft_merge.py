@@ -1,6 +1,8 @@
 """Adapters that are not plain LoRA, which PEFT itself merges into the base."""
 
 import copy
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from registry.files import write_all
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import load_tensors
 from registry.weights.ingest.source import Checkpoint
+from registry.weights.tensor import Tensor
 
 
 def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
@@ -28,6 +31,7 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
                 model.resize_token_embeddings(wanted, mean_resizing=False)
             dtype = model.dtype
             adapted = peft.PeftModel.from_pretrained(model.float(), source.folder).eval()
+            unused = _unused(kept := load_tensors(source.folder), adapted)
             # An adapter acts on its own module, but a merged update would reach everything tied to it.
             for module in adapted.modules():
                 if (inner := getattr(module, "base_layer", None)) is not None and hasattr(inner, "weight"):
@@ -41,12 +45,31 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
             )
     except Exception as error:  # Each PEFT method fails in its own way.
         raise WeightsError(f"PEFT cannot merge {source.folder} into the base: {gist(error)}") from None
-    kept = load_tensors(source.folder)
+    if unused:
+        raise WeightsError(
+            f"PEFT finds no place for {some(unused, 3)} of {source.folder}, and would leave them out. Load it with the "
+            "releases that trained it, and add the merged model."
+        )
     if unset := [name for name in loading["missing_keys"] if not any(key.endswith(name) for key in kept)]:
         raise WeightsError(f"Neither {source.folder} nor its base has the tensor {some(sorted(unset), 3)}.")
     if (before - after).norm() > 1e-3 * before.norm():
         raise WeightsError(f"Merging {source.folder} changes its output, so it has no vector. Add a merged model.")
     write_all(target, source.files)
+
+
+def _unused(saved: Mapping[str, Tensor], adapted: Any) -> list[str]:
+    """PEFT renames tensors as it loads them, and only warns of those that it cannot place. So values are looked for."""
+    import torch
+
+    loaded = defaultdict[int, list[torch.Tensor]](list)
+    for tensor in (*adapted.parameters(), *adapted.buffers()):
+        loaded[tensor.numel()].append(tensor.detach().flatten())
+
+    def is_loaded(tensor: Tensor) -> bool:
+        values = torch.from_numpy(tensor.whole().astype("float32")).flatten()
+        return any(torch.equal(values, other.float()) for other in loaded[tensor.count])
+
+    return [name for name, tensor in saved.items() if ".original_module." not in name and not is_loaded(tensor)]
 
 
 def _probe(model: Any) -> Any:

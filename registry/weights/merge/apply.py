@@ -23,8 +23,8 @@ from registry.weights.merge.sums import Sum
 from registry.weights.tensor import NUMPY, Array
 
 _SAMPLES = 16
-_KEPT_ON_CPU = 64 << 20
-"""Bytes of the base. The system's file cache holds the rest almost as well."""
+_KEPT_ON_CPU, _KEPT_ON_A_DEVICE = 64 << 20, 512 << 20
+"""Bytes of the base. The rest is read again at each switch, mostly from the system's file cache."""
 
 
 @dataclass
@@ -135,7 +135,9 @@ def _write(target: torch.Tensor, total: Sum | _Converted, memory: _Memory) -> No
     sha256, pivot = memory.pivots.get(total.name, (None, target))
     if sha256 != total.pivot.stored.sha256 or pivot.device != target.device:
         pivot = to_torch(total.pivot.whole()).to(target.device)
-        if pivot.device.type != "cpu" or sum(kept.nbytes for _, kept in memory.pivots.values()) < _KEPT_ON_CPU:
+        memory.pivots.pop(total.name, None)
+        room = _KEPT_ON_CPU if pivot.device.type == "cpu" else _KEPT_ON_A_DEVICE
+        if pivot.nbytes + sum(kept.nbytes for _, kept in memory.pivots.values()) <= room:
             memory.pivots[total.name] = (total.pivot.stored.sha256, pivot)
     left, right = (torch.from_numpy(factor).to(target.device) for factor in total.factors())
     dtype = getattr(torch, NUMPY[total.dtype].name)

@@ -38,6 +38,7 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
     origins = [part.manifest.adapter for part in (merge.lead, *merge.parts) if part.manifest.adapter]
     saved = sorted({name for origin in origins for name in origin.modules_to_save})
     everything = {**merge.tensors, **{alias: merge.tensors[source] for alias, source in merge.ties.items()}}
+    saved = [module for module in saved if any(is_saved_whole(name, [module]) for name in everything)]
     tensors: dict[str, Tensor] = {_PREFIX + n: t for n, t in everything.items() if is_saved_whole(n, saved)}
     rest = {
         name: total

@@ -15,7 +15,7 @@ from registry.weights.reader import StoredModel, Verified
 from registry.weights.tensor import Array
 
 _OUTPUT = re.compile(
-    r"(?!.*\.(layers?|h|block)\.\d+\.)(.*\.)?(classifier(\.\w+)?|score|out_proj|logits_proj)\.(weight|bias)"
+    r"(?!.*\.(layers?|h|block)\.\d+\.)(.*\.)?(classifier(\.\w+)?|score|out_proj|logits_proj|summary)\.(weight|bias)"
 )
 
 

@@ -78,7 +78,7 @@ def test_diff_matches_torch(add, bases, finetunes, tvec, tmp_path, reg):
 def test_mlflow_holds_the_names_and_an_alias_moved_there_is_obeyed(add, reg, client):
     first, _ = add(0, 2015), add(1, 2015)
     version = client.get_model_version(MODEL, "1")
-    assert {"domain": "default", "task": "news", "period": "2015", "status": "kept"}.items() <= version.tags.items()
+    assert {"domain": "default", "task": "news", "period": "2015"}.items() <= version.tags.items()
     assert version.source == f"tvec://vectors/{first.vector}"
     exec(version.description.split("```")[1].removeprefix("python"), pasted := {})
     assert pasted["found"].plan.terms[0].vector == first.vector != current(reg)
