@@ -8,11 +8,13 @@ from tempfile import TemporaryDirectory
 from benchmarks import (
     analysis,
     coverage,
+    dates,
     decision,
     large,
     learning,
     living,
     merging,
+    months,
     natural,
     peers,
     quality,
@@ -30,6 +32,7 @@ JOBS = {
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
         *(coverage.coverage, living.living, natural.natural),
+        *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet),
     )
 }
 

@@ -22,6 +22,11 @@ from registry.weights.tensorfile import write_tensors
 
 HOME = Path(".tvec/bench").resolve()
 LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
+
+WEAKNESSES = {
+    "CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure",
+    "CWE-89": "database", "CWE-22": "path", "CWE-352": "request", "CWE-287": "login",
+}  # fmt: skip
 # A child's peak memory starts at its parent's, so a bare interpreter stands between.
 _LAUNCHER = """
 import json, os, sys, time

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,17 +15,22 @@ import torch
 import pipelines
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
 from benchmarks.servers import running
+from pipelines.project.bases import settled
+from pipelines.project.defaults import default_keys, task_with
 from pipelines.project.params import Precision, Training
+from pipelines.training.finetune import batches_for
 from pipelines.training.learner import Learner
 from pipelines.training.precision import autocast, uses_bf16
 from registry import Registry
 from registry.rows.reader import Reader
 from registry.rows.settings import Data
 from registry.rows.sources import Source
+from registry.tasks import kind
 from registry.tasks.base import Example
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
+from registry.weights.ingest.checkpoint import config_of, locate
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
 _STEPS, _BATCH = 3, 16
@@ -62,6 +68,46 @@ def training(work: Path) -> Iterator[str]:
         )
         theirs = min(stock)
         yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
+
+
+def encoder(work: Path) -> Iterator[str]:
+    """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side."""
+    from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
+
+    task = task_with(default_keys(kind("classification"), encoder=True), {"name": "weakness"})
+    base, rows = locate(task.base.model), advisories(320)
+    training = settled(task, config_of(str(base))).training
+    learner = Learner(base, training, SPEC.model_copy(update={"prompt": ""}))
+    examples = learner.model.kind.examples(learner.model, rows)
+    data = [{"input_ids": example.source, "labels": example.target[0]} for example in examples]
+
+    def ours() -> None:
+        for batch in batches_for(examples, _BATCH, random.Random(0)):
+            learner.step(batch, 1e-3)
+
+    def stock(attention: str) -> float:
+        model = _stock_encoder(base, attention, training.lora.rank)
+        arguments = TrainingArguments(
+            str(work), per_device_train_batch_size=_BATCH, train_sampling_strategy="group_by_length",
+            num_train_epochs=1,
+            bf16=uses_bf16("auto"), use_cpu=not torch.cuda.is_available(), save_strategy="no", report_to="none",
+            disable_tqdm=True,
+        )  # fmt: skip
+        trainer = Trainer(model, arguments, DataCollatorWithPadding(learner.runner.tokenizer), data)
+        with contextlib.redirect_stdout(sys.stderr):
+            return float(trainer.train().metrics["train_runtime"])
+
+    own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"), rounds=3)
+    yield f"{len(rows) / own:.1f} examples/s against {len(rows) / min(others):.1f}; {min(others) / own:.2f} times"
+
+
+def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
+    import peft
+    from transformers import AutoModelForSequenceClassification
+
+    plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "attn_implementation": attention}
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=len(LABELS), **plain)
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type="SEQ_CLS"))
 
 
 def scoring(work: Path) -> Iterator[str]:

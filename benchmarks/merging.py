@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -33,6 +34,26 @@ _ONE_OFF = """
 tvec add "$0" --task news --base "$1" --registry "$2/mlruns" &&
 tvec resolve "news, 2018" --registry "$2/mlruns" --out "$2/model"
 """
+_PHASES = """
+import sys, time
+from pathlib import Path
+def done(phase, last=[time.perf_counter()]):
+    megabytes = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    print(f"adding, one phase at a time: {phase}, {time.perf_counter() - last[0]:.1f} s; peak so far {megabytes:.0f} MB")
+    last[0] = time.perf_counter()
+from registry.api import backend_of
+from registry.weights.ingest.draft import draft_base, draft_vector
+from transformers import T5ForConditionalGeneration
+done("importing torch and transformers")
+base, *runs, folder = map(Path, sys.argv[1:])
+drafts = [base := draft_base(base), *(draft_vector(run, base, None) for run in runs)]
+done("checking and hashing three models")
+for draft in drafts:
+    draft.write(backend_of(folder).location.store)
+done("storing, hashing and flushing them")
+backend_of(folder).location.mlflow.warm_up()
+done("importing MLflow and making its tables")
+"""
 
 
 def startup(work: Path) -> Iterator[str]:
@@ -55,6 +76,7 @@ def build(work: Path) -> Iterator[str]:
     commands = {
         "mergekit": (mergekit("mergekit-yaml"), work / "merge.yaml"),
         "tvec build": ("tvec", "build", work / "plan.json", *where),
+        "tvec merge": ("tvec", "merge", *runs, "--weights", "0.4,0.6", "--out"),
         "cp of one model": ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', runs[0]),
         "one-off: add, then resolve": ("sh", "-c", _ONE_OFF, work / "ft-{period}", base),
     }
@@ -67,11 +89,15 @@ def build(work: Path) -> Iterator[str]:
     for name, found in costs.items():
         ratio = typical(costs["mergekit"]).seconds / typical(found).seconds
         yield f"{name}: {typical(found)}; {ratio:.1f} times mergekit's speed"
-    ours, theirs = load_tensors(work / "tvec build"), load_tensors(work / "mergekit")
-    worst = max(float((np.abs(t.whole() - theirs[n].whole()) / (1 + np.abs(t.whole()))).max()) for n, t in ours.items())
+    theirs, ours = load_tensors(work / "mergekit"), [load_tensors(work / name) for name in ("tvec build", "tvec merge")]
+    pairs = ((tensor.whole(), theirs[name].whole()) for own in ours for name, tensor in own.items())
+    worst = max(float((np.abs(own - other) / (1 + np.abs(own))).max()) for own, other in pairs)
     if worst > 1e-6:
         raise AssertionError(f"The outputs differ by {worst}.")
     yield f"the outputs agree to {worst:.1e}"
+    yield from subprocess.check_output(
+        [sys.executable, "-c", _PHASES, base, *runs, work / "phases"], text=True
+    ).splitlines()
 
 
 def apply(work: Path) -> Iterator[str]:

@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 from filelock import FileLock
 
-from benchmarks.harness import HOME, shared
+from benchmarks.harness import HOME, WEAKNESSES, shared
 from pipelines.data.samples import Splits
 from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
@@ -43,10 +43,6 @@ from registry.weights.ingest.checkpoint import config_of
 
 FOLDER = HOME / "quality"
 ENCODER, GENERATOR = (kind(name).default_base for name in ("classification", "lm"))
-_WEAKNESSES = {
-    "CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure",
-    "CWE-89": "database", "CWE-22": "path", "CWE-352": "request", "CWE-287": "login",
-}  # fmt: skip
 _CVE = {"periods": ["2012", "2014", "2016", "2018", "2020"], "data": {"builtin": "cve"}}
 _T5 = _CVE | {"base": GENERATOR, "training": {"learning_rate": 0.003, "dropout": False, "precision": "fp32"}}
 _ENCODER = {
@@ -57,7 +53,7 @@ _ENCODER = {
     "training": {"precision": "fp32"},
 }
 SERIES: dict[str, dict[str, Any]] = {
-    "cve-minilm": overlaid(_ENCODER, _CVE | {"labels": list(_WEAKNESSES)}),
+    "cve-minilm": overlaid(_ENCODER, _CVE | {"labels": list(WEAKNESSES)}),
     "arxiv-minilm": overlaid(
         _ENCODER,
         {
@@ -68,7 +64,7 @@ SERIES: dict[str, dict[str, Any]] = {
     ),
     "cve-t5": overlaid(
         _T5,
-        {"kind": "classification", "prompt": "weakness: ", "labels": _WEAKNESSES, "input_tokens": 48}
+        {"kind": "classification", "prompt": "weakness: ", "labels": WEAKNESSES, "input_tokens": 48}
         | {"data": {"max_rows": {"train": 560, "validation": 96, "test": 280}, "balance": True}},
     ),
     "cve-lm-t5": overlaid(

@@ -83,7 +83,7 @@ class OnnxModel:
             Tokenizer.from_file(str(folder / "tokenizer.json")),
             TaskSpec(**read_json(folder / "task.json")),
         )
-        self._filler = self._tokenizer.padding["pad_id"]
+        self._filler, self._cut = (self._tokenizer.padding or {})["pad_id"], self._tokenizer.truncation or {}
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True
 
@@ -91,8 +91,8 @@ class OnnxModel:
         """A row for each text."""
         from registry.tasks.runner import batches
 
-        prompt, longest = self.spec.prompt.partition("{text}")[0], 32 * self._tokenizer.truncation["max_length"]
-        whole = self._tokenizer.truncation["direction"] == "left"
+        prompt, longest = self.spec.prompt.partition("{text}")[0], 32 * self._cut["max_length"]
+        whole = self._cut["direction"] == "left"
         sources = [e.ids for e in self._tokenizer.encode_batch([prompt + (t if whole else t[:longest]) for t in texts])]
         found = np.zeros((len(texts), len(self.spec.labels)), np.float32)
         for group in batches(list(map(len, sources)), _TOKENS_PER_PASS):

@@ -15,7 +15,7 @@ _EXTRAS = {
 }
 _COMMANDS: list[Callable[..., None]] = [
     *(upkeep.train, upkeep.update, upkeep.labels),
-    *(models.resolve, models.build, models.export, adding.add),
+    *(models.resolve, models.build, models.export, models.merge, adding.add),
     *(
         versions.list_versions,
         versions.show,

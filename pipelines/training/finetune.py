@@ -108,7 +108,7 @@ def finetune(
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
             warmth = min((number + 1) / (_WARM_UP * len(steps)), 1) if job.training.edition > 1 else 1
             unread.append(learner.step(step.examples, job.training.learning_rate * job.pace * decay * warmth))
-            if learner.device.type != "cpu" and len(unread) < _STEPS_BETWEEN_LOOKS and not step.completes:
+            if learner.is_remote and len(unread) < _STEPS_BETWEEN_LOOKS and not step.completes:
                 continue
             losses, unread = learner.devices.totals(unread), []
             if bad := [place for place, loss in enumerate(losses) if not math.isfinite(loss)]:
@@ -174,13 +174,13 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
             examples = task.balanced(examples, training.balance)
         for _ in range(training.epochs_for(len(examples))):
             shuffler.shuffle(examples)
-            steps += map(Step, _batches(examples, size, shuffler if training.edition > 1 else None))
+            steps += map(Step, batches_for(examples, size, shuffler if training.edition > 1 else None))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
 
 
-def _batches(examples: list[Example], size: int, shuffler: random.Random | None) -> list[list[Example]]:
-    """With a shuffler, each holds texts of like length, which need less padding."""
+def batches_for(examples: list[Example], size: int, shuffler: random.Random | None) -> list[list[Example]]:
+    """The examples of each step. With a shuffler, each holds texts of like length, which need less padding."""
     pool = size * _BATCHES_SORTED_TOGETHER
     if shuffler:
         pools = (sorted(examples[at : at + pool], key=lambda e: e.length) for at in range(0, len(examples), pool))

@@ -46,6 +46,8 @@ class Learner:
     def __init__(self, base: Path, training: Training, spec: TaskSpec = _TEXT) -> None:
         self.training, self.devices, tokenizer = training, Devices(training), load_tokenizer(base)
         self.device, config = self.devices.device, read_json(base / "config.json")
+        self.is_remote = self.device.type != "cpu"
+        """Whether reading a result makes the host wait for a device."""
         # A frozen base that is stored in bf16 never has to be any wider.
         narrow = training.method == "lora" and "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
         dtype = torch.bfloat16 if narrow and uses_bf16(training.precision) else torch.float32

@@ -91,6 +91,28 @@ def export(
     )
 
 
+def merge(
+    checkpoints: Annotated[list[str], Argument(help="Full finetunes of one base: folders or hub names.")],
+    out: Annotated[Path, Option(help="Write the model here.")],
+    weights: Annotated[str | None, Option(help="As in 0.4,0.6. They sum to 1. Default: equal ones.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a weighted mean of some checkpoints, without a registry."""
+    from registry.files import new_folder
+    from registry.planning.query import numbers_in
+    from registry.resolved import EXPORT_MARKER
+    from registry.weights.ingest.checkpoint import locate
+    from registry.weights.one_off import write_mean
+
+    shares = numbers_in(weights) if weights else [1 / len(checkpoints)] * len(checkpoints)
+    folders = list(map(locate, checkpoints))
+    if any(out.resolve() == folder.resolve() for folder in folders):
+        raise InputError(f"{out} is one of the checkpoints. Name a new folder.")
+    with new_folder(out, EXPORT_MARKER) as temporary:
+        write_mean(folders, shares, temporary)
+    emit(as_json, {"out": str(out), "checkpoints": checkpoints, "weights": shares}, f"Wrote {out}")
+
+
 def _write(
     found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None, onnx: bool, int8: bool
 ) -> None:

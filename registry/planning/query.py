@@ -59,7 +59,7 @@ class Query:
             variant=None if variant is None else key(variant),
             method=method,
             as_of=None if as_of is None else _period(as_of),
-            coefficients=None if coefficients is None else _numbers(coefficients),
+            coefficients=None if coefficients is None else numbers_in(coefficients),
         )
 
     def needs_period(self) -> Period:
@@ -124,7 +124,8 @@ def _word(value: object) -> str | None:
     return value.strip().lower() if isinstance(value, str) else None
 
 
-def _numbers(coefficients: Sequence[float] | str) -> tuple[float, ...]:
+def numbers_in(coefficients: Sequence[float] | str) -> tuple[float, ...]:
+    """Some numbers, from a list or from text such as 1,0.2,0.2."""
     try:
         numbers = tuple(map(float, coefficients.split(",") if isinstance(coefficients, str) else coefficients))
     except (TypeError, ValueError):

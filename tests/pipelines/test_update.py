@@ -12,6 +12,8 @@ import pytest
 import pipelines
 from pipelines.training import launch
 from registry import Registry, RegistryError, RegistryWarning
+from registry.api import backend_of
+from registry.values.evidence import Evidence
 from tests import tiny
 from tests.releases import surface
 
@@ -202,3 +204,26 @@ def test_the_registry_holds_no_text(chain):
     stored = b"".join(path.read_bytes() for path in Path("mlruns").rglob("*") if path.is_file())
     assert [row for row in ROWS if row["text"].encode() in stored] == []
     assert chain.gc().files == chain.verify() == []
+
+
+def test_a_full_disk_is_named(chain, monkeypatch):
+    monkeypatch.setattr(launch, "run", lambda *_: Path("/dev/full").write_text("weights"))
+    with pytest.raises(RegistryError, match="The disk is full"):
+        pipelines.update("side", tiny.labelled([2016], seed=1))
+
+
+def test_raw_text_trains_lm_only_once_a_backtest_has_confirmed_the_analogy(reg, tmp_path):
+    base = tiny.save_encoder("bert", tmp_path / "base")
+    tiny.edit_json(base / "tokenizer_config.json", mask_token=":")
+    pipelines.train(ROWS[:480], task="side", base=base, training=tiny.FAST)
+    pipelines.train(ROWS[:480], task="lm", base=base)
+    raw = [{"date": "2014", "text": row["text"]} for row in ROWS[480:720]]
+    found = pipelines.backtest("side", ROWS[:480], budget=1)
+    assert "analogy" in set(found.to_frame()["method"])
+    reg.withdraw("side")
+    pipelines.update("side", raw)
+    assert len(reg.list("lm")) == 2
+    confirmed = found.evidence[-1].model_dump() | {"method": "analogy", "coefficients": (1, 0.2, 0.2), "created": "now"}
+    backend_of(reg).record([Evidence.model_validate(confirmed)])
+    assert "has learnt the text of 2014" in str(pipelines.update("side", raw))
+    assert reg.resolve("side, 2014").plan.formula == "base + 1 side@2013 + 0.2 lm@2014 - 0.2 lm@2013"

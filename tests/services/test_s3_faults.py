@@ -9,6 +9,7 @@ import botocore.client
 import pytest
 from botocore.exceptions import ClientError
 
+import pipelines
 from registry import Registry, RegistryError, RegistryWarning
 from registry.store import objects
 from registry.store.s3 import Bucket
@@ -141,3 +142,21 @@ def test_a_gc_in_the_middle_of_a_push_takes_nothing_that_the_push_needs(pushed, 
     reg.push(pushed)
     assert objects.manifest_key(version.vector) in collected
     assert Registry(pushed).verify() == []
+
+
+def test_a_service_that_ignores_conditions_is_found_out(add, reg, url, service):
+    add(0, 2015)
+    service(lambda send, arguments: [arguments.pop(name, None) for name in ("IfMatch", "IfNoneMatch")] and send())
+    with pytest.raises(RegistryError, match="ignores conditional writes"):
+        reg.push(url)
+
+
+def test_labels_and_the_records_of_rows_travel(chain, url, new_registry):
+    pipelines.relabel("side", rename={"Left": "port"})
+    chain.push(url)
+    (other := new_registry(Path("other"))).pull(url)
+    assert (
+        Registry(url).resolve("side, 2013").task.labels == other.resolve("side, 2013").task.labels == ("port", "Right")
+    )
+    assert pipelines.update("side", tiny.labelled(range(2012, 2016)), registry=other).periods == []
+    assert pipelines.update("side", tiny.labelled([2016], seed=1), registry=other).promoted == ["2016"]

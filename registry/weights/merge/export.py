@@ -25,7 +25,7 @@ def write_model(merge: Merge, folder: Path, shard_bytes: int = SHARD_BYTES) -> N
         (folder / "config.json").write_text(json.dumps(config_of(merge), indent=2) + "\n")
     names = merge.lead.manifest.saved_as
     with one_blas_thread(merge):
-        _write_shards(
+        write_shards(
             {names.get(n, n): t for n, t in merge.tensors.items() if not module_folder(n)}, folder, shard_bytes
         )
         write_modules(merge, folder)
@@ -57,7 +57,7 @@ def config_of(merge: Merge) -> dict[str, Any]:
 def write_base(base: StoredModel, folder: Path) -> None:
     """Write a stored base as a folder."""
     write_files(base, folder)
-    _write_shards({name: base.tensor(name) for name in base.manifest.stored}, folder, SHARD_BYTES)
+    write_shards({name: base.tensor(name) for name in base.manifest.stored}, folder, SHARD_BYTES)
 
 
 def write_files(model: StoredModel, folder: Path) -> None:
@@ -74,7 +74,8 @@ def write_delta(merge: Merge, path: Path, plan: str) -> None:
         write_tensors(temporary, merge.deltas(), {"time_vectors_plan": plan})
 
 
-def _write_shards(tensors: Mapping[str, Tensor], folder: Path, shard_bytes: int) -> None:
+def write_shards(tensors: Mapping[str, Tensor], folder: Path, shard_bytes: int) -> None:
+    """Write tensors as one file, or as several with their index."""
     if sum(tensor.nbytes for tensor in tensors.values()) <= shard_bytes:
         write_tensors(folder / "model.safetensors", tensors)
         return

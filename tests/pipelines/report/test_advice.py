@@ -5,6 +5,7 @@ from pathlib import Path
 from pipelines.experiments import misalignment
 from pipelines.report import advice
 from pipelines.scoring.matrix import Cell, Matrix
+from registry.api import backend_of
 from registry.values.period import Period
 
 
@@ -57,3 +58,19 @@ def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
         before = Path(name).read_bytes()
         assert "is not a report" in tvec("report", "--out", name).error
         assert Path(name).read_bytes() == before
+
+
+def test_every_large_step_is_named():
+    said = advice.abrupt_break(matrix({2012: [90, 86.4, 77.2, 67.7, 68.3]}))
+    assert "9.2 from 2014 to 2016, 9.5 from 2016 to 2018. No other step changes a score by more than 3.6." in said
+
+
+def test_the_advice_follows_the_registry_and_the_models_link_to_the_report(project, tvec):
+    assert tvec("retire", "side, 2014").code == tvec("report").code == 0
+    page = Path("report.html").read_text()
+    assert "The model of 2014 is not served: it was retired." in page
+    assert "TF-IDF with a linear SVM scores" in page
+    tracker = backend_of(None).tracker()
+    assert tracker.client.get_registered_model("tiny.side.gpt2").description.endswith(
+        f"({tracker.report_pages()['tiny']})"
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from registry import Registry, RegistryError, RegistryWarning
+from registry.values.index import Index
 from tests import tiny
 
 MODEL, DATABASE = "default.news.t5", Path("mlruns/mlflow.db")
@@ -143,3 +144,24 @@ def test_a_wait_for_the_lock_is_bounded(serving, reg, monkeypatch):
     monkeypatch.setenv("TVEC_LOCK_SECONDS", "0.1")
     with reg._location.store.lock(), pytest.raises(RegistryError, match="Another writer has held the lock"):
         reg.retire("news, 2015")
+
+
+def test_nothing_that_grows_is_a_tag_and_a_wedged_registry_works_again(add, reg, client):
+    """An earlier release left this journal, and MLflow refused its tag at every later write."""
+    version, catalog = add(0, 2015), reg._location.catalog
+    large = version.but(
+        period="2016", number=None, lineage={"parameters": {"labels": [f"{n:055}" for n in range(2000)]}}
+    )
+    catalog.journal.write_bytes(Index(versions=(large,)).sealed())
+    reg.retire("news, 2015")
+    assert not catalog.journal.exists()
+    assert max(len(text) for v in client.search_model_versions() for text in v.tags.values()) < 500
+    shutil.rmtree(catalog.root / "store/ledgers")
+    assert (reg.gc().files, Registry(catalog.root).list()[0].lineage) == ([], large.lineage)
+
+
+def test_a_change_that_mlflow_refuses_does_not_stay_in_the_journal(add, reg):
+    version = add(0, 2015)
+    with pytest.raises(RegistryError, match="set aside"), reg._location.editing() as (index, commit):
+        commit(index.with_versions([version.but(period="2016", number=None, created="x" * 200_000)]))
+    assert add(1, 2017).current

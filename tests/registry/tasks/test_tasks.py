@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import f1_score
 
 from registry import RegistryError
-from registry.tasks import classification, lm, summarization
+from registry.tasks import classification, kind, lm, summarization
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
@@ -119,3 +119,17 @@ def test_vectors_with_different_prompts_are_not_mixed(add, reg):
     add(1, 2017, prompt="far: ")
     with pytest.warns(match="differ in prompt"), pytest.warns(match="The vector used"):
         assert reg.resolve("news, 2016").plan.method == "nearest"
+
+
+@pytest.mark.parametrize(
+    ("truth", "said", "wanted"),
+    [
+        ("Привет, мир", "привет мир", 1),
+        ("東京は晴れ", "東京は雨", 2 / 3),
+        ("Cats ran", "cat RAN!", 1),
+        ("हिंदी खबर", "हिंदी", 2 / 3),
+    ],
+)
+def test_rouge_reads_every_script(truth, said, wanted, monkeypatch):
+    monkeypatch.setattr(task := kind("summarization"), "predict", lambda *_: [said])
+    assert task.measure(None, [{"text": "", "summary": truth}])["counts"][0, 0] == pytest.approx(wanted)

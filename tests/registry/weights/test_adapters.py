@@ -133,3 +133,14 @@ def test_an_analogy_is_exact_at_rank_24_and_truncation_reports_its_error(bases, 
     )
     lost, whole = (sum(((exact[n] - other[n]) ** 2).sum() for n in exact) for other in (cut, start))
     assert f"{(lost / whole).sqrt():.3g}" in str(caught[0].message)
+
+
+def test_an_adapter_of_which_peft_would_skip_a_tensor_is_refused(bases, keep, tmp_path):
+    folder = tiny.save_adapter(bases["llama"], tmp_path / "dora", 1, use_dora=True)
+    tiny.rewrite(
+        folder,
+        lambda saved: {n.replace("layers.1.", "blocks.1."): t for n, t in saved.items()},
+        "adapter_model.safetensors",
+    )
+    with pytest.raises(RegistryError, match="PEFT finds no place for .*blocks.1"):
+        keep(folder, bases["llama"])

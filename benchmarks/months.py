@@ -1,0 +1,74 @@
+"""How `backtest` and a quiet `update` grow with a series, on a tiny model so that our own costs show."""
+
+import random
+import statistics
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import pipelines
+from benchmarks.harness import cve_rows, process, seconds
+from registry import RegistryWarning
+from registry.tables.write import write_table
+from registry.tasks import kind
+
+
+def months(work: Path) -> Iterator[str]:
+    """A chain of 30 months, then one of 300, with 90 rows in each."""
+    dice, times, base = random.Random(0), [], _tiny_encoder(work / "base")
+    for count in (30, 300):
+        rows = [
+            {
+                "date": f"{2000 + month // 12}-{month % 12 + 1}",
+                "text": f"{side} {dice.sample(range(99), 3)}",
+                "label": side,
+            }
+            for month in range(count)
+            for side in dice.choices(("left", "right"), k=90)
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RegistryWarning)
+            training, where = {"epochs": 1, "batch_size": 64}, work / str(count)
+            trained = seconds(
+                partial(
+                    pipelines.train,
+                    rows,
+                    task="side",
+                    by="month",
+                    base=base,
+                    training=training,
+                    promote="always",
+                    registry=where,
+                )
+            )
+            times.append(seconds(partial(pipelines.backtest, "side", rows, registry=where)))
+        yield f"{count} months: train {trained:.0f} s, backtest {times[-1]:.0f} s"
+    yield f"the backtest takes {times[1] / times[0]:.1f} times as long"
+
+
+def quiet(work: Path) -> Iterator[str]:
+    """`tvec update` on a CSV of 100,000 advisories, of which none is new."""
+    rows = [row | {"label": row["label"][-1]} for row in cve_rows() if row["date"] >= "2005"]
+    rows += [row | {"text": f"Again: {row['text']}"} for row in rows]
+    write_table(table := work / "all.csv", rows[:100_000])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RegistryWarning)
+        keys = {"training": {"epochs": 1, "batch_size": 512}, "input_tokens": 8, "promote": "always"}
+        pipelines.train(table, task="side", base=_tiny_encoder(work / "base"), registry=work / "mlruns", **keys)  # type: ignore[arg-type]
+    costs = [
+        process("tvec", "update", "side", "--data", table, "--registry", work / "mlruns").seconds for _ in range(5)
+    ]
+    yield f"{table.stat().st_size / 1e6:.0f} MB: {statistics.median(costs):.2f} s"
+
+
+def _tiny_encoder(folder: Path) -> Path:
+    from transformers import AutoTokenizer, BertConfig, BertModel
+
+    BertModel(
+        BertConfig(
+            hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, initializer_range=0.2
+        )
+    ).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(kind("classification").default_base).save_pretrained(folder)
+    return folder

@@ -1,0 +1,153 @@
+"""Rows of any dates in one batch, against each plan's own export; the queue, the metrics, and ONNX."""
+
+import asyncio
+import csv
+import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+import transformers
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.exceptions import HTTPException
+from starlette.testclient import TestClient
+
+import pipelines
+from benchmarks.servers import free_port, running
+from pipelines.serving.gathering import Gatherer
+from pipelines.serving.predicting import Predictor
+from pipelines.serving.requests import read_request
+from pipelines.serving.server import application
+from registry import RegistryError, onnx_export
+from registry.api import backend_of
+from registry.planning.query import Query
+from registry.tasks.runner import Runner
+from registry.values.period import Period
+from registry.weights.merge import apply
+from tests import tiny
+
+FOUR = ("tax", "farm", "army", "school")
+DAYS = ["2011-03-01", "2012-05-05", "2013-02-01", "2013-11-20", "2015-07-01", "2016-01-01", "2019-09-09"]
+pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
+
+
+def predictor_of(registry, task="side"):
+    return Predictor(backend_of(registry), Query(task))
+
+
+def body(text="w1 w5", date="2013", **params):
+    return {"dataframe_records": [{"text": text, "date": date}], "params": params}
+
+
+@pytest.mark.parametrize(("kind", "task"), [*((k, "classification") for k in tiny.ENCODERS), ("bert", "multilabel")])
+def test_each_row_gets_what_its_own_export_gives_and_no_weights_are_switched(kind, task, reg, tmp_path, monkeypatch):
+    rows = tiny.topics(2012, rows=80) + tiny.topics(2014, FOUR, 80) + tiny.topics(2016, FOUR[1:], 80)
+    base = tiny.save_encoder(kind, tmp_path / kind, num_hidden_layers=2)
+    pipelines.train(
+        rows,
+        task="side",
+        kind=task,
+        base=base,
+        training=tiny.FAST,
+        promote="always",
+        periods=[2012, 2014, 2016],
+        data={"max_rows": {"train": 40, "test": 4}},
+    )
+    pipelines.relabel("side", rename={"farm": "tax"})
+    predictor, dice = predictor_of(reg), random.Random(0)
+    predictor.warm_up()
+    asked = [(" ".join(dice.sample(tiny.WORDS[8:], dice.randint(1, 12))), day) for day in DAYS * 3]
+    plans = predictor.plans(map(Period.parse, DAYS))
+    with monkeypatch.context() as patch:
+        patch.delattr(apply, "_write")
+        found = predictor.answer([text for text, _ in asked], [plans[Period.parse(day)] for _, day in asked], True)
+    for day in DAYS:
+        theirs = transformers.pipeline("text-classification", str(reg.resolve("side", day).save("model")), device="cpu")
+        for (text, _), own in (pair for pair in zip(asked, found, strict=True) if pair[0][1] == day):
+            assert own.probabilities == pytest.approx(
+                {a["label"]: a["score"] for a in theirs(text, top_k=None)}, abs=1e-5
+            )
+
+
+def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a_bound(chain, monkeypatch):
+    predictor, sizes, free = predictor_of(chain), [], threading.Event()
+    answer = predictor.answer
+
+    def watched(texts, *more):
+        free.wait()
+        sizes.append(len(texts))
+        if "w7" in texts:
+            raise RegistryError("A bad row.")
+        return answer(texts, *more)
+
+    async def ask(texts):
+        gatherer = Gatherer(predictor, most_waiting=4)
+        asked = [
+            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", None)) for text in texts
+        ]
+        asyncio.get_running_loop().call_later(0.1, free.set)
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    monkeypatch.setattr(predictor, "answer", watched)
+    first, bad, *others, refused = asyncio.run(ask(["w0", "w7", "w1", "w1", "w0"]))
+    assert (sizes[0], str(bad), [len(reply.answers) for reply in (first, *others)]) == (4, "A bad row.", [1, 1, 1])
+    assert (type(refused), refused.status_code, "limit of 4 rows" in refused.detail) == (HTTPException, 503, True)
+
+
+def test_ping_tells_the_truth_after_the_device_has_failed(chain, monkeypatch):
+    client = TestClient(application(predictor_of(chain)))
+    assert client.post("/invocations", json=body()).status_code == 200
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "head", lambda *_: exec("raise RuntimeError('device-side assert triggered')"))
+        assert client.post("/invocations", json=body()).status_code == 500
+        assert "device-side assert" in client.get("/ping").json()["message"]
+    assert client.get("/ping").status_code == 200
+
+
+def test_a_token_beyond_the_embeddings_never_reaches_the_device(chain):
+    found = chain.resolve("side, 2013")
+    found.tokenizer.add_tokens(["unheard"])
+    with pytest.raises(RegistryError, match="'unheard', which the model's 64 embeddings lack"):
+        found.predict(["w1 unheard"])
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnx"])
+def test_the_server_abstains_and_counts(runtime, chain, tmp_path):
+    rows, url = tiny.labelled([2013], 24, seed=4), f"http://127.0.0.1:{(port := free_port())}"
+    with running(["tvec", "serve", "side", "--port", port, "--runtime", runtime], tmp_path / "log", f"{url}/ping"):
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(
+                pool.map(lambda row: requests.post(f"{url}/invocations", json=body(row["text"])).json(), rows)
+            )
+        unsure = requests.post(f"{url}/invocations", json=body(min_accuracy=0.9999)).json()
+        families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
+    assert [reply["predictions"][0]["prediction"] for reply in replies] == chain.resolve("side, 2013").predict(rows)
+    assert (unsure["predictions"][0]["prediction"], unsure["answered"]) == (None, 0)
+    seen = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+    assert seen["tvec_requests_total", "200"] == seen[("tvec_request_seconds_count",)] == 25
+    assert seen["tvec_predictions_total", "Left"] + seen["tvec_predictions_total", "Right"] == 24
+    assert (seen[("tvec_abstentions_total",)], 0 < seen[("tvec_newest_vector_age_seconds",)] < 3600) == (1, True)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_onnx_folder_runs_by_its_card(int8, chain, tvec, monkeypatch):
+    texts = [row["text"] for row in tiny.labelled([2015], 30, seed=2)] + ["w0", "w1 " * 300]
+    assert tvec("resolve", "side, 2016", "--onnx", *["--int8"] * int8, "--out", "model").code == 0
+    wanted, code = chain.resolve("side, 2016").predict(texts), Path("model/README.md").read_text().split("```")[1]
+    rows = tiny.write_jsonl(Path("in.jsonl"), [{"date": 2016, "text": text} for text in texts])
+    assert tvec("predict", "side", rows, "--out", "out.csv", "--runtime", "onnx", *["--int8"] * int8).code == 0
+    assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == wanted
+    monkeypatch.chdir("model")
+    exec(code.removeprefix("python").replace('["Your text here."]', repr(texts)), names := {})
+    assert (names["answers"], "torch" in code, "transformers" in code) == (wanted, False, False)
+
+
+def test_an_onnx_export_that_answers_otherwise_is_not_kept(chain, monkeypatch):
+    logits = onnx_export.OnnxModel.logits
+    monkeypatch.setattr(onnx_export.OnnxModel, "logits", lambda *given: -logits(*given))
+    with pytest.raises(RegistryError, match="is not kept"):
+        chain.resolve("side, 2013").save_onnx("model")
+    assert not Path("model").exists()
