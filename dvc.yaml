@@ -51,51 +51,9 @@ stages:
       - outputs/vectors/weakness
       - outputs/settings/weakness.sweeps.json
       - outputs/results/weakness/scores.csv
+      - outputs/vectors/lm
       outs:
       - outputs/results/weakness/${item}.json
-  backtest-weakness:
-    cmd: tvec stage backtest weakness
-    deps:
-    - outputs/settings/weakness.score.json
-    - outputs/base
-    - outputs/splits/weakness
-    - outputs/vectors/weakness
-    - outputs/settings/weakness.backtest.json
-    outs:
-    - outputs/results/weakness/backtest.json
-  split-stale:
-    cmd: tvec stage split stale
-    deps:
-    - outputs/settings/stale.split.json
-    outs:
-    - outputs/splits/stale
-  train-stale:
-    foreach: ${tasks.stale.periods}
-    do:
-      cmd: tvec stage train stale ${item}
-      deps:
-      - outputs/settings/stale.train.json
-      - outputs/base
-      - outputs/splits/stale/labels.json
-      - outputs/splits/stale/${item}/train.jsonl
-      outs:
-      - outputs/vectors/stale/${item}
-  evaluate-stale:
-    cmd: tvec stage evaluate stale
-    deps:
-    - outputs/settings/stale.score.json
-    - outputs/base
-    - outputs/splits/stale
-    - outputs/vectors/stale
-    outs:
-    - outputs/results/stale/scores.csv
-    - outputs/results/stale/metrics.json
-  base-lm:
-    cmd: tvec stage base lm
-    deps:
-    - outputs/settings/lm.base.json
-    outs:
-    - outputs/bases/lm
   split-lm:
     cmd: tvec stage split lm
     deps:
@@ -103,45 +61,30 @@ stages:
     outs:
     - outputs/splits/lm
   train-lm:
-    cmd: tvec stage train lm
-    deps:
-    - outputs/settings/lm.train.json
-    - outputs/bases/lm
-    - outputs/splits/lm/labels.json
-    - outputs/settings/lm.periods.json
-    - outputs/splits/lm
-    outs:
-    - outputs/vectors/lm:
-        persist: true
+    foreach: ${tasks.lm.periods}
+    do:
+      cmd: tvec stage train lm ${item}
+      deps:
+      - outputs/settings/lm.train.json
+      - outputs/base
+      - outputs/splits/lm/${item}/train.jsonl
+      outs:
+      - outputs/vectors/lm/${item}
   evaluate-lm:
     cmd: tvec stage evaluate lm
     deps:
     - outputs/settings/lm.score.json
-    - outputs/bases/lm
+    - outputs/base
     - outputs/splits/lm
     - outputs/vectors/lm
     outs:
     - outputs/results/lm/scores.csv
     - outputs/results/lm/metrics.json
-  experiment-lm:
-    foreach: ${tasks.lm.experiments}
-    do:
-      cmd: tvec stage experiment lm ${item}
-      deps:
-      - outputs/settings/lm.score.json
-      - outputs/bases/lm
-      - outputs/splits/lm
-      - outputs/vectors/lm
-      - outputs/settings/lm.sweeps.json
-      - outputs/results/lm/scores.csv
-      outs:
-      - outputs/results/lm/${item}.json
   report:
     cmd: tvec stage report
     deps:
     - outputs/settings/all.json
     - outputs/results/weakness
-    - outputs/results/stale
     - outputs/results/lm
     outs:
     - outputs/report.html
@@ -150,10 +93,8 @@ stages:
     deps:
     - outputs/settings/all.json
     - outputs/vectors/weakness
-    - outputs/vectors/stale
     - outputs/vectors/lm
     - outputs/results/weakness
-    - outputs/results/stale
     - outputs/results/lm
     - outputs/report.html
     outs:
@@ -162,7 +103,6 @@ stages:
         persist: true
 metrics:
 - outputs/results/weakness/metrics.json
-- outputs/results/stale/metrics.json
 - outputs/results/lm/metrics.json
 plots:
 - outputs/results/weakness/scores.csv:
@@ -170,11 +110,6 @@ plots:
     x: eval_period
     y: train_period
     title: weakness
-- outputs/results/stale/scores.csv:
-    template: heatmap
-    x: eval_period
-    y: train_period
-    title: stale
 - outputs/results/lm/scores.csv:
     template: heatmap
     x: eval_period

@@ -8,7 +8,7 @@ data:
   builtin: cve  # NIST's National Vulnerability Database; the descriptions are from MITRE's CVE list
 
 training:
-  start: previous  # each period goes on from the vector before it
+  edition: 2
 
 promote: baseline
 
@@ -16,8 +16,8 @@ tasks:
   weakness:
     kind: classification
     periods: ["2012", "2014", "2016", "2018"]
-    test_periods: ["2020"]
-    labels: &weaknesses
+    test_periods: ["2013", "2015", "2017", "2019", "2020"]
+    labels:
       CWE-79: script
       CWE-119: memory
       CWE-20: input
@@ -26,38 +26,18 @@ tasks:
       CWE-22: path
       CWE-352: request
       CWE-287: login
-    input_tokens: 48
+    input_tokens: 64
     data:
-      max_rows: {train: 400, validation: 160, test: 400}
-    backtest: true
-    experiments: [misalignment, similarity, layers]
+      max_rows: {train: 480, validation: 100, test: 250}
+    training:
+      start: previous  # each period goes on from the vector before it
+    experiments: [misalignment, similarity]
 
-  # What one would do without time vectors: finetune the base on the latest labelled year.
-  stale:
-    kind: classification
-    periods: ["2018"]
-    test_periods: ["2020"]
-    labels: *weaknesses
-    input_tokens: 48
-    data:
-      max_rows: {train: 400, validation: 160, test: 400}
-    training: {start: base}
-
+  # Raw text, for the analogy: the same encoder, as a masked language model.
   lm:
-    base:
-      model: google-t5/t5-small
-      revision: df1b051c49625cf57a3d0d8d3863ed4d13564fe4
-    periods: ["2012", "2014", "2016", "2018"]
-    test_periods: ["2020"]
-    prompt: "lm:"
-    input_tokens: 16
+    periods: ["2018", "2020"]
+    input_tokens: 32
     target_tokens: 32
     data:
-      max_rows: {train: 640, validation: 64, test: 96}
-    training:
-      max_examples: 640
-      dropout: false  # one short epoch cannot overfit, and dropout is slow on a CPU
-      batch_size: 8
-      accumulation: 1
-      learning_rate: 0.003
-    experiments: [misalignment, similarity]
+      max_rows: {train: 480, validation: 32, test: 64}
+    training: {epochs: 1}

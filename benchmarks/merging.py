@@ -39,7 +39,7 @@ import sys, time
 from pathlib import Path
 def done(phase, last=[time.perf_counter()]):
     megabytes = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    print(f"adding, one phase at a time: {phase}, {time.perf_counter() - last[0]:.1f} s; peak so far {megabytes:.0f} MB")
+    print(f"adding, by phase: {phase}, {time.perf_counter() - last[0]:.1f} s; peak so far {megabytes:.0f} MB")
     last[0] = time.perf_counter()
 from registry.api import backend_of
 from registry.weights.ingest.draft import draft_base, draft_vector

@@ -206,13 +206,10 @@ def _one_pass(model: TaskModel, sources: Sequence[list[int]], plans: Sequence[Mi
 def _is_of_a_head(layer: str, merge: Merge) -> bool:
     """A linear layer outside the encoder's blocks, which the vectors store whole."""
     weights, name = merge.lead.manifest.weights, f"{layer}.weight"
-    whole = all(
-        f"{layer}.{leaf}" in merge.lead.manifest.stored for leaf in ("weight", "bias") if f"{layer}.{leaf}" in weights
-    )
     linear = name in weights and len(weights[name].shape) == 2 and "embed" not in layer
-    return whole and linear and not any(part.manifest.weights[name].lora for part in merge.parts)
+    return linear and not any(part.manifest.weights[name].lora for part in merge.parts)
 
 
 def _tensor(vector: StoredModel, name: str, device: torch.device) -> torch.Tensor | None:
-    stored = name in vector.manifest.stored
-    return torch.from_numpy(vector.tensor(name).whole().astype(np.float32)).to(device) if stored else None
+    found = vector.tensor(name) if name in vector.manifest.stored else vector.base_tensor(name)
+    return torch.from_numpy(found.whole().astype(np.float32)).to(device) if found else None

@@ -44,7 +44,7 @@ class _Finite(Sum):
 
 
 def write_mean(folders: Sequence[Path], weights: Sequence[float], out: Path) -> None:
-    """The weights sum to 1, so the base cancels. The checkpoints have to be saved alike, and the first gives the files."""
+    """The weights sum to 1, so the base cancels. The checkpoints are saved alike; the first gives the files."""
     if len(weights) != len(folders) or not math.isclose(math.fsum(weights), 1, abs_tol=1e-9):
         raise InputError(
             f"Give {len(folders)} weights that sum to 1. To scale a vector, list its base among the checkpoints."

@@ -123,7 +123,8 @@ def test_a_model_that_gives_one_answer_is_flagged_and_staged(train, reg, tvec):
     assert "same answer" in tvec("history").out
     assert "same answer" in tvec("show", "side, 2012@1").out
     assert 'tvec promote "side, 2012@1"' in tvec("resolve", "side").error
-    assert reg.resolve("side, 2012@1").score(rows).flags == ("It gives the same answer for every text.",)
+    with pytest.warns(RegistryWarning, match="trained on 199 of these 240 rows"):
+        assert reg.resolve("side, 2012@1").score(rows).flags == ("It gives the same answer for every text.",)
 
 
 def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chain):

@@ -127,7 +127,7 @@ def test_a_thin_period_counts_for_what_it_knows(chain):
 
 def test_far_fewer_rows_are_staged_unless_the_owner_insists(chain):
     few = tiny.labelled([2015], 90, seed=1)
-    with pytest.warns(RegistryWarning, match="staged.*trained on .. rows, and the current version on 1.. "):
+    with pytest.warns(RegistryWarning, match=r"staged.*trained on .. rows, and the current version on 1..\."):
         assert not pipelines.train(few, task="side")[0].current
     assert pipelines.train(few, task="side", promote="always")[0].current
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import mlflow
+import pandas
 import pytest
 
 from pipelines.cli.stages import stage
@@ -71,7 +72,8 @@ def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project
         run = runs("tiny.side")["2013"]
         assert (len(runs("tiny.side")), run.info.status, run.data.params["learning_rate"]) == (3, "FINISHED", "0.004")
         assert run.data.params["data_hash"] == record["data_hash"]
-        assert [point.value for point in client().get_metric_history(run.info.run_id, "loss")] == record["losses"]
+        curve = [point.value for point in client().get_metric_history(run.info.run_id, "loss")]
+        assert curve == pytest.approx(list(pandas.Series(record["losses"]).rolling(10, min_periods=1).mean()))
         assert run.data.metrics["macro_f1/2015"] == scores["2015"]
         shown = Registry().show("side, 2013")
         assert (shown["run"], shown["scores"]) == (run.info.run_id, scores)

@@ -63,7 +63,7 @@ def test_a_base_that_would_fail_after_training_is_refused_before_it(reg, tmp_pat
     base = tiny.save_encoder("bert", tmp_path / "base", layer_norm_eps=1e-7)
     monkeypatch.setattr(Runner, "classify", lambda *_: {}["logits"])
     monkeypatch.delattr(Learner, "step")
-    with pytest.raises(RegistryError, match="cannot be used to predict.*nothing was trained: KeyError"):
+    with pytest.raises(RegistryError, match=r"cannot be used to predict.*nothing was trained: KeyError"):
         pipelines.train(ROWS, task="side", base=base)
 
 
@@ -72,7 +72,7 @@ def test_running_out_of_memory_names_the_setting(reg, encoder, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr(Learner, "step", step)
-    with pytest.raises(RegistryError, match="ran out of memory. Lower `training.tokens_per_pass`"):
+    with pytest.raises(RegistryError, match=r"ran out of memory. Lower `training.tokens_per_pass`"):
         pipelines.train(ROWS, task="side", base=encoder)
 
 

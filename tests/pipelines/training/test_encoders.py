@@ -74,7 +74,7 @@ def test_raw_text_moves_a_classifier_through_a_masked_language_model(kind, metho
         base=base,
         training={"method": method, "epochs": 6, "learning_rate": 0.005},
     )
-    model, rows = reg.resolve("lm, 2013"), tiny.corpus([2013], 40, seed=5)
+    model, rows = reg.resolve("lm, 2013"), tiny.corpus([2013], 400, seed=5)
     assert model.score(rows, against=reg.resolve("lm, 2012")).gain.low > 0
     filled = transformers.pipeline("fill-mask", str(model.save("lm")), device="cpu")("w15 : w16")
     assert filled[0]["token_str"] in {word for row in rows for word in row["text"].split()}

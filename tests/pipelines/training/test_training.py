@@ -118,8 +118,8 @@ def test_a_diverged_run_leaves_nothing_to_register(rate, bases, tmp_path):
     assert not (tmp_path / "work").exists()
 
 
-def test_an_encoder_is_refused_as_a_language_model(bases, tmp_path):
-    with pytest.raises(RegistryError, match=r"base\.model"):
+def test_an_encoder_without_a_mask_token_is_refused_as_a_language_model(bases, tmp_path):
+    with pytest.raises(RegistryError, match="unless its tokenizer has a mask token"):
         trained(prepared(tmp_path, bases["bert"]))
 
 

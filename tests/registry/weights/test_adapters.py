@@ -142,5 +142,5 @@ def test_an_adapter_of_which_peft_would_skip_a_tensor_is_refused(bases, keep, tm
         lambda saved: {n.replace("layers.1.", "blocks.1."): t for n, t in saved.items()},
         "adapter_model.safetensors",
     )
-    with pytest.raises(RegistryError, match="PEFT finds no place for .*blocks.1"):
+    with pytest.raises(RegistryError, match=r"PEFT finds no place for .*blocks.1"):
         keep(folder, bases["llama"])
