@@ -17,7 +17,7 @@ from pipelines.data.partition import TEST, TRAIN, Partition
 from pipelines.data.spool import UNASSIGNED, Spool
 from registry.errors import InputError, some, warn
 from registry.files import write_json
-from registry.rows.file_names import SPLITS
+from registry.rows.file_names import OVERLAP, SPLITS
 from registry.rows.reader import Reader
 from registry.values.display import table
 from registry.values.names import fold
@@ -123,7 +123,7 @@ def _write(chosen: Sequence[Array], spool: Spool, folder: Path) -> float | None:
                 file.write(b"".join(lines))
                 if name == "train":
                     overlap.see(_texts(lines))
-    write_json(folder / "overlap.json", overlap.to_dict())
+    write_json(folder / OVERLAP, overlap.to_dict())
     return overlap.share
 
 

@@ -48,8 +48,8 @@ class CheckedPeriod:
         """What moved, in words."""
         moves = {"Labels": self.moved_labels, "Words": self.moved_words}
         return [
-            f"{what} that moved in {self.period}: {some((f'{name} {by:+.0f}' for name, by in moved.items()), 8)} "
-            f"points."
+            f"{what} that moved in {self.period}, in points: "
+            f"{some((f'{name} {by:+.0f}' for name, by in moved.items()), 8)}."
             for what, moved in moves.items()
             if moved
         ]

@@ -24,6 +24,10 @@ _SERIAL_NUMBERS = re.compile(
 )
 
 
+OVERLAP = "overlap.json"
+"""What a split writes beside each period's rows."""
+
+
 class Named(NamedTuple):
     """A file, or a split of a dataset, with what its name says."""
 
@@ -41,7 +45,7 @@ def matching(pattern: str | None, names: Sequence[str], origin: object) -> list[
         every = [Named(name, _period_in(name), _split_in(name)) for name in visible]
         tables = [named for named in every if looks_like_a_table(Path(named.name))]
         found = [n for n in every if n.period] or [n for n in every if n.split] or tables
-        if skipped := [named.name for named in tables if named not in found]:
+        if skipped := [n.name for n in tables if n not in found and Path(n.name).name != OVERLAP]:
             warn(f"Left out of {origin}, with no period or split in their names as the others have: {some(skipped)}.")
     if not found:
         wanted = f"fits the pattern {pattern!r}" if pattern else "is a table, or has a period or a split in its name"

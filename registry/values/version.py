@@ -172,7 +172,7 @@ class Versions(Result, list[Version]):
         return rows
 
     def notes(self) -> list[str]:
-        newest = {v.series: v.comparison for v in self if v.comparison}
+        newest = {v.series: v.comparison for v in self if v.comparison and not v.retired}
         return [*(f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags), *newest.values()]
 
 

@@ -322,3 +322,11 @@ def test_repeats_may_be_kept_and_then_share_a_split(split):
     parts = [[row["text"] for row in rows_in("out", f"*/{name}.jsonl")] for name in ("train", "validation", "test")]
     assert sum(map(len, parts)) == 400
     assert all(texts.count(text) == 2 for texts in parts for text in texts)
+
+
+def test_a_periods_own_folder_is_read_without_a_warning(tvec):
+    tiny.write_jsonl(Path("rows.jsonl"), tiny.labelled([2015]))
+    tvec("split", "rows.jsonl", "--out", "first")
+    again = tvec("split", "first/2015", "--out", "second")
+    assert (again.code, "Warning" in again.err) == (0, False)
+    assert Path("second/2015/test.jsonl").read_bytes() == Path("first/2015/test.jsonl").read_bytes()
