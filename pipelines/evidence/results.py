@@ -115,7 +115,7 @@ class Backtest(Result):
                 e.metric: str(Estimate(row.score, *row.interval)) if row.interval else decimals(row.score),
                 "gain over nearest": str(row.gain),
                 "training for a new period": f"{row.rows or row.examples:.0f} "
-                "{'rows' if row.rows else 'examples'}, {row.seconds:.0f} s"
+                f"{'rows' if row.rows else 'examples'}, {row.seconds:.0f} s"
                 if row.examples
                 else "none" * (row.examples == 0) or None,
             }

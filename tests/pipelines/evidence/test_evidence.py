@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -69,6 +70,7 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     client = mlflow.MlflowClient(uri, uri)
     (run,) = client.search_runs([client.get_experiment_by_name("tiny.lm").experiment_id], "run_name = 'backtest gap'")
     assert run.data.metrics["gain"] == found["gap"]["gain"]
+    assert re.search(r"hidden vector.*  \d+ rows, \d+ s$", tvec("backtest", "lm", "--budget", "8").out, re.MULTILINE)
     assert tvec("report").code == 0
     assert "Backtest of gaps" in Path("report.html").read_text()
     assert Registry().gc().files == []
