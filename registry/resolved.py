@@ -1,7 +1,6 @@
 """The answer to a query: a plan, and everything that can be made from it."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -11,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, overload
 
 from registry.card import model_card
-from registry.errors import InputError, RegistryError, WeightsError, warn
+from registry.errors import InputError, RegistryError, WeightsError, say, warn
 from registry.files import StrPath, new_folder
 from registry.history import History
 from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
@@ -94,7 +93,7 @@ class Resolved:
             return self._loaded().predict(self._texts(texts))
         least, model = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy), self._loaded()
         answers = Answers.of(model.spec, model.logits(self._texts(texts)), least)
-        print(f"Answered {answers.answered:.0%} of {len(answers)} texts.", file=sys.stderr)
+        say(f"Answered {answers.answered:.0%} of {len(answers)} texts.")
         return answers
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
@@ -146,7 +145,7 @@ class Resolved:
         with self._exporting(folder) as temporary:
             check_files(self._merge)
             rank, error = write_adapter(self._merge, temporary, max_rank)
-        print(f"The adapter has rank {rank}.", file=sys.stderr)
+        say(f"The adapter has rank {rank}.")
         if error:
             warn(f"Truncation to rank {rank} leaves a relative error of {error:.3g} in the update (Frobenius norm).")
         return Path(folder)

@@ -89,7 +89,7 @@ class Upkeep:
     def of(backend: Backend, versions: Sequence[Version], folder: Path) -> "Upkeep":
         """A series as it stands."""
         known = settling_version(versions)
-        config = parse_json(backend.objects.open(known.base).file("config.json"), "The base's config")
+        config = base_config(backend, known)
         return Upkeep(backend, settled(task_with(inherited_keys(backend, known, config), {}), config), folder, known)
 
     @property
@@ -124,6 +124,11 @@ class Upkeep:
         return Trainer(
             task, task.spec(labels), base, self.splits, scratch, self.drafts, watcher=watcher, changes=self.changes
         )
+
+
+def base_config(backend: Backend, version: Version) -> dict[str, Any]:
+    """The config of a version's base, as the registry has it."""
+    return parse_json(backend.objects.open(version.base).file("config.json"), "The base's config")
 
 
 def inherited_keys(backend: Backend, known: Version, config: Mapping[str, Any]) -> dict[str, Any]:

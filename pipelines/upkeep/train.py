@@ -19,7 +19,7 @@ from pipelines.scoring.scorer import Scorer
 from pipelines.training.jobs import Job
 from pipelines.training.trainer import Finetune, Trainer
 from pipelines.upkeep.rows import RowKeys
-from pipelines.upkeep.series import Upkeep, inherited_keys, versions_of
+from pipelines.upkeep.series import Upkeep, base_config, inherited_keys, versions_of
 from registry.backend import Backend
 from registry.errors import say, some, warn
 from registry.files import cache_folder, read_json
@@ -29,7 +29,6 @@ from registry.rows.inherited import READING, inherited_source
 from registry.rows.sources import Source
 from registry.tables.memory import Table
 from registry.tasks import kind, kind_name
-from registry.values.documents import parse_json
 from registry.values.names import DEFAULT_DOMAIN
 from registry.values.period import Period
 from registry.values.timeline import Timeline
@@ -98,7 +97,7 @@ def _settings(
     """The task of this call, its rows, and the task as the series recorded it."""
     config, past = None, dict[str, Any]()
     if known:
-        config = parse_json(backend.objects.open(known.base).file("config.json"), "The base's config")
+        config = base_config(backend, known)
         past = inherited_keys(backend, known, config)
         past = past if kind_name(keys.get("kind") or past["kind"]) == past["kind"] else {}
     recorded = settled(task_with(past, {}), config) if past and config else None
