@@ -41,15 +41,18 @@ class Publisher:
     scorer: Scorer
     matrix: Matrix | None = None
     """A project's scores. Without it, each vector is scored on its own period."""
-    last: Callable[[Version], str | None] = lambda _: None
-    """Gives the vector that the caller last registered for a version's period."""
     raw: Mapping[str, Sample] = field(default_factory=dict)
     """For a period of which few rows have labels, a fair sample of all its texts."""
     compared: str | None = None
     """The period that is set beside linear baselines, outside a project. By default it is the last."""
 
-    def publish(self, finetunes: Sequence[Finetune]) -> list[Version]:
-        """A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands."""
+    def publish(
+        self, finetunes: Sequence[Finetune], last: Callable[[Version], str | None] = lambda _: None
+    ) -> list[Version]:
+        """A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands.
+
+        `last` gives the vector that the caller last registered for a version's period.
+        """
         tracker, before, arrivals = self.backend.tracker(), self.backend.index(), []
         index, self.trainer.drafts.behind = before, self.backend.objects
         for finetune in tqdm(finetunes, "Registering", leave=False, disable=len(finetunes) < 2):
@@ -63,7 +66,7 @@ class Publisher:
                         run, {}, {f"{study.metric.name}/{p}": score for p, score in version.origin.scores.items()}
                     )
                 goes_live = None
-                if not known or self.last(version) not in (None, version.vector):
+                if not known or last(version) not in (None, version.vector):
                     objection = self.gate.objection(study, version, _held_out(study, version), index)
                     version, goes_live = version.noting(Lineage(registered=now(), staged=objection)), not objection
                     index = index.with_versions([version.but(current=goes_live)])

@@ -25,7 +25,7 @@ from registry.rows.fingerprints import is_held_out
 from registry.rows.reader import Reader
 from registry.rows.sampling import all_rows, rows_by_date, sampled
 from registry.rows.sources import Source
-from registry.tasks.base import Row
+from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.tasks.labelled import Labelled, correct, tally
 from registry.tasks.reference import confidence
@@ -52,11 +52,7 @@ class Checker:
     def check(self, texts: Mapping[Period, Sequence[Row]]) -> Check:
         """Each period's rows, of which some may have labels."""
         metric, series = self.study.kind.checked_by, self.study.vectors[0].series
-        if self.max_drop is not None and not (metric and self.max_drop >= 0):
-            raise InputError(
-                "--max-drop takes 0 or more, for a classifier or a language model. "
-                "A summary's score cannot be estimated."
-            )
+        check_max_drop(self.max_drop, self.study.kind)
         known = self.reference and Sample(_reference_rows(self.study, self.reference, self.most))
         readings = [self._reading(p, rows, known) for p, rows in tqdm(texts.items(), "Checking", leave=False, delay=1)]
         evidence = [*self.planner.evidence(series), *self.planner.evidence(series, lapsed=True)]
@@ -169,6 +165,14 @@ class Checker:
             counts, texts = reference.words, reference.texts
         before = {word: 100 * counts.get(word_key(word), 1) / texts for word in now}
         return _moved(before, texts, {word: 100 * n / len(sample.rows) for word, n in now.items()}, len(sample.rows), 4)
+
+
+def check_max_drop(max_drop: float | None, kind: Kind) -> None:
+    """Refuse a limit that nothing could be held to."""
+    if max_drop is not None and not (kind.checked_by and max_drop >= 0):
+        raise InputError(
+            "--max-drop takes 0 or more, for a classifier or a language model. A summary's score cannot be estimated."
+        )
 
 
 def _moved(

@@ -68,6 +68,8 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
     """The task, with an encoder's own defaults for the keys that it leaves out."""
     check_can_do(tasks.kind(task.kind), config, task.base.model)
     if not is_encoder(config):
+        if task.training.token_dropout:
+            raise InputError(f"`training.token_dropout` is for encoders, and {task.base.model} is none. Remove it.")
         return task
     defaults: dict[str, Any] = {
         "lora": {"dropout": 0},
@@ -77,9 +79,10 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
         "balance": True,
     }
     width, lora = int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora"
-    defaults |= (_first_pace if task.training.edition == 1 else _pace)(width, lora)
-    if not tasks.kind(task.kind).problem_type:
-        defaults |= {"balance": None, "learning_rate": defaults["learning_rate"] / 2}
+    if tasks.kind(task.kind).problem_type:
+        defaults |= (_first_pace if task.training.edition == 1 else _pace)(width, lora)
+    else:
+        defaults |= _pace(width, lora) | {"balance": None, "token_dropout": None}
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
     return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
 
@@ -98,8 +101,8 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
 def _pace(width: int, lora: bool) -> dict[str, Any]:
     """What the second edition changes. The rates are those that suit MiniLM, shrunk for a wider encoder."""
     rate = min(1, 384 / width)
-    rates = {"learning_rate": rate * (2e-3 if lora else 1.5e-4), "head_learning_rate": rate * 5e-3}
-    return {"epochs": "auto", "balance": 0.8, "lora": {"rank": 16, "dropout": 0}, **rates}
+    rates = {"learning_rate": rate * (1e-3 if lora else 1.5e-4), "head_learning_rate": rate * 5e-3}
+    return {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "lora": {"rank": 16, "dropout": 0}, **rates}
 
 
 def _first_pace(width: int, lora: bool) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def training_seconds(task: Task, config: dict[str, Any], summary: Summary, rows:
         written = read * task.target_tokens / (task.input_tokens + task.target_tokens)
     else:
         written = tokens("summary", task.target_tokens)
-        read = tokens("text", task.input_tokens) + written
+        read = task.training.tokens_shown(round(tokens("text", task.input_tokens))) + written
     examples = sum(
         task.training.epochs_for(n) * n for n in (summary.counts[period]["train"] for period in task.periods)
     )

@@ -107,6 +107,8 @@ class Training(Section):
     head_learning_rate: PositiveFloat | None = None
     balance: bool | Annotated[float, Field(ge=0, le=1)] | None = None
     replay: Annotated[float, Field(ge=0, le=10)] | None = None
+    token_dropout: Annotated[float, Field(ge=0, lt=1)] | None = Field(default=None, exclude_if=lambda v: v is None)
+    """The share of a long text's tokens that a classifier is not shown, drawn anew for each epoch."""
     edition: Literal[1, 2] = Field(default=1, exclude_if=lambda value: value == 1)
     """Which recipe fills in what is left out. A series keeps the one that it began with."""
     gradient_checkpointing: bool = Field(default=False, exclude_if=lambda value: not value)
@@ -121,7 +123,11 @@ class Training(Section):
 
     def epochs_for(self, rows: int) -> int:
         """How many passes a period of that size gets."""
-        return self.epochs if self.epochs != "auto" else 1 if rows >= 3000 else 2 if rows >= 250 else 4
+        return self.epochs if self.epochs != "auto" else 1 + sum(rows < size for size in (250, 2000, 10_000))
+
+    def tokens_shown(self, length: int) -> int:
+        """How many of a text's tokens one step sees. Dropout stops at 64, since a short text has little to spare."""
+        return max(round((1 - (self.token_dropout or 0)) * length), min(length, 64))
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide one finetune's result, given the vector that it starts from."""
@@ -196,8 +202,9 @@ class Task(Section, TaskSpec):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         kind(self.kind).check_labels(self.labels)
-        if self.training.balance and not isinstance(kind(self.kind), Labelled):
-            raise ValueError(f"`training.balance` is for classification, not for {self.kind}. Remove it")
+        for name in ("balance", "token_dropout"):
+            if getattr(self.training, name) and not isinstance(kind(self.kind), Labelled):
+                raise ValueError(f"`training.{name}` is for classification, not for {self.kind}. Remove it")
         if self.name == LM and self.kind != LM:
             raise ValueError("the name lm is kept for language modelling. Rename the task")
         if "online" in self.experiments and "online" not in self.variants:

@@ -30,8 +30,9 @@ def register(project: Project) -> None:
         names = (*sorted(task.periods, key=Period.parse), *task.variants)
         gate = Gate(backend, task.promote, insists=task.promote == "always", hold=hold, before=backend.index())
         matrix, scorer = Matrix.of_project(project, entry), Scorer(drafts, project.scores)
-        publisher = Publisher(backend, trainer, gate, scorer, matrix, lambda version: last.get(_slot(version)))
-        versions = publisher.publish([trainer.read(project.vectors(entry) / name) for name in names])
+        publisher = Publisher(backend, trainer, gate, scorer, matrix)
+        finetunes = [trainer.read(project.vectors(entry) / name) for name in names]
+        versions = publisher.publish(finetunes, lambda version: last.get(_slot(version)))
         registered += versions
         if not hold:
             last.update({_slot(version): version.vector for version in versions})

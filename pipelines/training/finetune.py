@@ -174,9 +174,18 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
             examples = task.balanced(examples, training.balance)
         for _ in range(training.epochs_for(len(examples))):
             shuffler.shuffle(examples)
-            steps += map(Step, batches_for(examples, size, shuffler if training.edition > 1 else None))
+            shown = [_thinned(e, training.tokens_shown(len(e.source)), shuffler) for e in examples]
+            steps += map(Step, batches_for(shown, size, shuffler if training.edition > 1 else None))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
+
+
+def _thinned(example: Example, kept: int, dice: random.Random) -> Example:
+    """An example with only so many tokens of its input: the first, the last, and others at random, in their order."""
+    if kept == len(source := example.source):
+        return example
+    inner = sorted(dice.sample(range(1, len(source) - 1), kept - 2))
+    return example._replace(source=[source[0], *(source[place] for place in inner), source[-1]])
 
 
 def batches_for(examples: list[Example], size: int, shuffler: random.Random | None) -> list[list[Example]]:

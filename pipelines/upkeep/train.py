@@ -157,11 +157,9 @@ def _brought_up_to_date(publisher: Publisher, period: str, staged: list[Version]
         again = not same.current and not rejected(same, history.index) and (last != same or publisher.gate.insists)
         if same.retired or (same.origin.fingerprints and not again):
             return same
-        publisher.last = lambda _: "another" if again else None
-        return publisher.publish([Finetune(None, [same])])[0]
+        return publisher.publish([Finetune(None, [same])], lambda _: "another" if again else None)[0]
     if current := next((version for version in others if version.current), None):
         say(f"Training {period} again: {changes[current.vector]}.")
-    publisher.last = lambda _: None
     return trained(publisher, job)
 
 

@@ -15,7 +15,7 @@ from pipelines.data.samples import Sample
 from pipelines.data.split import write_splits
 from pipelines.evidence.check_result import Check
 from pipelines.evidence.inputs import registered
-from pipelines.evidence.staleness import LEAST_ROWS, Checker
+from pipelines.evidence.staleness import LEAST_ROWS, Checker, check_max_drop
 from pipelines.gate import Gate
 from pipelines.project.splitting import labels_found
 from pipelines.publishing import Publisher, why_staged
@@ -27,7 +27,7 @@ from pipelines.upkeep.steps import PeriodStep, StepPlanner
 from pipelines.upkeep.summary import UpdatedPeriod, UpdateReport
 from pipelines.upkeep.train import trained
 from registry.backend import Backend
-from registry.errors import InputError, NoRowsError, ResolveError, some
+from registry.errors import NoRowsError, ResolveError, some
 from registry.files import cache_folder
 from registry.planning.query import Query
 from registry.rows.inherited import READING, inherited_source
@@ -53,8 +53,7 @@ def update(
     upkeep = Upkeep.of(backend, versions, folder)
     task, task_kind, known_version = upkeep.task, kind(upkeep.task.kind), upkeep.known
     assert known_version
-    if max_drop is not None and not (task_kind.checked_by and max_drop >= 0):
-        raise InputError("--max-drop takes 0 or more, for a classifier or a language model.")
+    check_max_drop(max_drop, task_kind)
     source = inherited_source(rows, data, task.data.model_dump())._replace(changes=upkeep.changes)
     repeats = "keep" if task.data.repeats == "keep" else "correct"
     source = source.but(max_rows=task.data.max_rows, balance=task.data.balance, repeats=repeats)
@@ -121,8 +120,7 @@ def _carried_out(upkeep: Upkeep, planner: StepPlanner, steps: Sequence[PeriodSte
             )
             if not step.passes_on and (link := _link_to_keep(current, step)):
                 job = job.model_copy(update={"standing": job.standing | {"stands_for": [link]}})
-            gate.hold = step.hold
-            version = trained(publisher, job)
+            version = trained(replace(publisher, gate=replace(gate, hold=step.hold)), job)
             yield replace(
                 _planned(step), status="promoted" if version.current else "staged", version=version.number,
                 score=version.score, gain=gate.gains.get(version.period),

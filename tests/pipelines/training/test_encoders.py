@@ -1,14 +1,19 @@
 """Encoders with a new head, against transformers' own pipeline."""
 
 import copy
+import random
+import warnings
+from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 
 import pipelines
+from pipelines.training.learner import Learner
 from pipelines.training.lora import merge_on_the_fly
-from registry import RegistryWarning
+from registry import RegistryError, RegistryWarning
 from tests import tiny
 
 ROWS, UNSEEN = tiny.labelled([2012, 2013]), tiny.labelled([2013], 40, seed=3)
@@ -99,3 +104,38 @@ def test_the_quick_pass_through_lora_has_the_gradients_of_peft(encoder):
     for each in (model, quick):
         each(input_ids=tiny.TOKENS).pooler_output.square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in each.parameters() if p.requires_grad] for each in (model, quick)))
+
+
+@pytest.mark.parametrize(
+    ("training", "shown"),
+    [({}, {40: 40, 100: 64, 200: 100}), ({"token_dropout": 0}, {}), ({"edition": 1}, {})],
+    ids=["default", "turned off", "first edition"],
+)
+def test_each_epoch_sees_another_part_of_a_long_text_and_a_series_keeps_its_choice(training, shown, reg, tmp_path):
+    base, seen = tiny.save_encoder("bert", tmp_path / "long", max_position_embeddings=256), []
+    tiny.edit_json(base / "tokenizer_config.json", model_max_length=256)
+    dice, step = random.Random(0), Learner.step
+
+    def noted(learner, examples, rate):
+        seen.extend(tuple(example.source) for example in examples)
+        return step(learner, examples, rate)
+
+    def rows(year):
+        texts = ([f"w{dice.randrange(30)}" for _ in range(size - 2)] for size in (40, 100, 200) * 20)
+        return [{"date": year, "text": " ".join(words), "label": dice.choice("ab")} for words in texts]
+
+    with warnings.catch_warnings(action="ignore", category=RegistryWarning), patch.object(Learner, "step", noted):
+        pipelines.train(rows("2012"), task="side", base=base, input_tokens=256, training=training | {"epochs": 2})
+        seen.clear()
+        pipelines.update("side", later := rows("2013"))
+    whole = transformers.AutoTokenizer.from_pretrained(base)([row["text"] for row in later]).input_ids
+    assert set(map(len, seen)) == {shown.get(size, size) for size in (40, 100, 200)}
+    for source, times in Counter(seen).items():
+        assert (times == 1) == (list(source) not in whole)
+        assert source[0] == source[-1] == 1
+        assert any(all(token in rest for token in source) for rest in map(iter, whole))
+
+
+def test_token_dropout_is_refused_for_a_model_that_generates(bases, reg):
+    with pytest.raises(RegistryError, match="is for encoders"):
+        pipelines.train(ROWS, task="side", base=bases["t5"], training={"token_dropout": 0.5})
