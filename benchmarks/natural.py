@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ import numpy as np
 
 import pipelines
 from benchmarks.harness import HOME, cve_rows, shared
-from benchmarks.quality import spread
+from benchmarks.quality import spread, staleness_line
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
+from pipelines.evidence.staleness import Checker
 from pipelines.scoring.baselines import Baselines
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
@@ -30,8 +32,10 @@ from registry.tables.read import read_table
 from registry.tasks.bootstrap import score
 from registry.tasks.labelled import correct
 from registry.values.display import table
+from registry.values.period import Period
 
 FOLDER = HOME / "natural"
+_CHECKED = 300
 Rows = list[dict[str, str]]
 
 
@@ -67,11 +71,12 @@ def natural(work: Path) -> Iterator[str]:
         runs |= {f"{name} ours {seed}": partial(_ours, name, seed) for seed in range(3 if small else 1)}
         runs |= {f"{name} baselines": partial(_baselines, name)} if not corpus.base else {}
         runs |= {f"{name} retrained {seed}": partial(_retrained, name, seed) for seed in range(3 * small)}
-        runs |= {f"{name} analogy": partial(_analogy, name)} if small else {}
+        runs |= {f"{name} analogy": partial(_analogy, name), f"{name} check": partial(_checked, name)} if small else {}
     wanted = re.compile(os.environ.get("TVEC_BENCH_RUNS") or ("" if os.environ.get("TVEC_BENCH_ARXIV") else "^cve"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
         results = shared(FOLDER, {name: run for name, run in runs.items() if wanted.search(name)})
+    checks = {name: results.pop(name)["pairs"] for name in list(results) if name.endswith(" check")}
     found: dict[tuple[str, str], list[list[float]]] = {}
     for name, models in results.items():
         for model, figures in models.items():
@@ -80,6 +85,7 @@ def natural(work: Path) -> Iterator[str]:
         (*key, len(seeds), *(spread(list(each)) for each in zip(*seeds, strict=True))) for key, seeds in found.items()
     ]
     yield from table(["series", "model", "seeds", "macro F1", "accuracy", "minutes"], rows).splitlines()
+    yield from (f"{name}: {staleness_line(np.array(pairs))}" for name, pairs in checks.items())
 
 
 @cache
@@ -177,3 +183,16 @@ def _baselines(name: str) -> dict[str, Any]:
         for model, counts in baselines.counts(past, Sample(_years(name)[hidden][1])).items():
             found.setdefault(model, []).append([score(study.kind, counts.sum(0)), 100 * correct(counts).mean()])
     return {model: [*np.mean(figures, 0).tolist(), 0] for model, figures in found.items()}
+
+
+def _checked(name: str) -> dict[str, Any]:
+    """What `check` makes of each later year's raw text, after each year's training, beside the true accuracy."""
+    registry, _ = _trained(name, 0, "topic", _before(name, _hidden(name)[-1]))
+    backend, pairs = backend_of(registry), []
+    for known, later in combinations(_years(name), 2):
+        query, rows = Query.of(task="topic", as_of=known), _years(name)[later][1][:_CHECKED]
+        checker = Checker(backend.planner(), query, registered(backend, query))
+        (reading,) = checker.check({Period.parse(later): [{"text": row["text"]} for row in rows]}).periods
+        true = registry.resolve("topic", later, as_of=known).score(rows).accuracy
+        pairs.append([reading.reference, true, *(reading.estimate or ())])
+    return {"pairs": pairs}

@@ -93,7 +93,7 @@ def quality(work: Path) -> Iterator[str]:
         yield from table([name, *SCOPES], rows).splitlines()
         yield f"chosen: {dict(Counter(method for s in seeds for method in s['chosen']))}"
         if pairs := [pair for s in seeds for pair in s["staleness"]]:
-            yield _staleness_line(np.array(pairs))
+            yield staleness_line(np.array(pairs))
 
 
 def spread(values: list[Any]) -> str | None:
@@ -102,10 +102,10 @@ def spread(values: list[Any]) -> str | None:
 
 
 def trainer_for(name: str, seed: int, **training: object) -> Trainer:
-    """A series with a new project's defaults, its data split and its base fetched."""
+    """A series with the first edition's defaults, its data split and its base fetched."""
     config = config_of(SERIES[name]["base"])
     fields = overlaid(default_keys(kind(SERIES[name]["kind"]), is_encoder(config)), SERIES[name])
-    fields = overlaid(fields, {"name": name, "domain": "bench", "training": {"seed": seed, **training}})
+    fields = overlaid(fields, {"name": name, "domain": "bench", "training": {"edition": 1, "seed": seed, **training}})
     task, folder = settled(Task.model_validate(fields), config), FOLDER / name
     with FileLock(FOLDER / f"{name}.lock"):
         if not (folder / "splits" / "labels.json").exists():
@@ -179,7 +179,8 @@ def _staleness(study: Study) -> Iterator[list[float]]:
             yield [before.accuracy or 0, after.accuracy or 0, *estimated_accuracy(before, after)]
 
 
-def _staleness_line(pairs: Any) -> str:
+def staleness_line(pairs: Any) -> str:
+    """How well accuracy was estimated. A pair has the old and the true accuracy, then the estimate and its range."""
     own, true, estimate, low, high = pairs.T
     return (
         f"estimated accuracy, {len(pairs)} pairs: off by {np.abs(estimate - true).mean():.1f} points on average and "
