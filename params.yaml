@@ -31,6 +31,8 @@ tasks:
       max_rows: {train: 480, validation: 100, test: 250}
     training:
       start: previous  # each period goes on from the vector before it
+      epochs: 2  # one fewer than the default, to keep the demo short
+      learning_rate: 0.002
     experiments: [misalignment, similarity]
 
   # Raw text, for the analogy: the same encoder, as a masked language model.
