@@ -126,13 +126,18 @@ def _trained(name: str, seed: int, task: str, rows: Rows, base: str | None = Non
     return registry, sum(version.lineage["seconds"] for version in versions) / 60
 
 
+def _chain(name: str, seed: int = 0) -> tuple[Registry, float]:
+    """The series of every year but the last, which the runs of one seed share."""
+    return _trained(name, seed, "topic", _before(name, _hidden(name)[-1]))
+
+
 def _scored(name: str, model_for: Callable[[int], Any]) -> list[float]:
     scores = [model_for(year).score(_years(name)[year][1]) for year in _hidden(name)]
     return [float(np.mean([s.score for s in scores])), float(np.mean([s.accuracy for s in scores]))]
 
 
 def _ours(name: str, seed: int) -> dict[str, Any]:
-    registry, minutes = _trained(name, seed, "topic", _before(name, _hidden(name)[-1]))
+    registry, minutes = _chain(name, seed)
     return {"resolved": [*_scored(name, lambda year: registry.resolve("topic", year, as_of=year - 1)), minutes]}
 
 
@@ -151,7 +156,7 @@ def _retrained(name: str, seed: int) -> dict[str, Any]:
 
 def _analogy(name: str) -> dict[str, Any]:
     """With its default coefficients, and an `lm` vector from the raw text of each year, the hidden one too."""
-    registry, _ = _trained(name, 0, "topic", _before(name, _hidden(name)[-1]))
+    registry, _ = _chain(name)
     base = registry.list("topic")[0].origin.parameters["base"]
     _, minutes = _trained(
         name,
@@ -175,7 +180,7 @@ def _analogy(name: str) -> dict[str, Any]:
 
 def _baselines(name: str) -> dict[str, Any]:
     """They get every row of the past, also those that we hold out."""
-    registry, _ = _trained(name, 0, "topic", _before(name, _hidden(name)[-1]))
+    registry, _ = _chain(name)
     study, found = registered(backend_of(registry), Query("topic")), dict[str, list[Any]]()
     baselines = Baselines(study)
     for hidden in _hidden(name):
@@ -187,7 +192,7 @@ def _baselines(name: str) -> dict[str, Any]:
 
 def _checked(name: str) -> dict[str, Any]:
     """What `check` makes of each later year's raw text, after each year's training, beside the true accuracy."""
-    registry, _ = _trained(name, 0, "topic", _before(name, _hidden(name)[-1]))
+    registry, _ = _chain(name)
     backend, pairs = backend_of(registry), []
     for known, later in combinations(_years(name), 2):
         query, rows = Query.of(task="topic", as_of=known), _years(name)[later][1][:_CHECKED]
