@@ -28,11 +28,9 @@ tasks:
       CWE-287: login
     input_tokens: 64
     data:
-      max_rows: {train: 480, validation: 100, test: 250}
+      max_rows: {train: 320, validation: 50, test: 160}
     training:
       start: previous  # each period goes on from the vector before it
-      epochs: 2  # one fewer than the default, to keep the demo short
-      learning_rate: 0.002
     experiments: [misalignment, similarity]
 
   # Raw text, for the analogy: the same encoder, as a masked language model.
@@ -41,5 +39,5 @@ tasks:
     input_tokens: 32
     target_tokens: 32
     data:
-      max_rows: {train: 480, validation: 32, test: 64}
+      max_rows: {train: 128, validation: 32, test: 64}
     training: {epochs: 1}

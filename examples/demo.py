@@ -48,7 +48,7 @@ def show_scores() -> None:
             name: 100 * f1_score(test.label, model.predict(list(test.text)), average="macro")
             for name, model in models.items()
         }
-    print("\nMacro F1 in each year that has no vector. One year's is uncertain by about 5 points.")
+    print("\nMacro F1 in each year that has no vector. One year's is uncertain by about 7 points.")
     table = pandas.DataFrame(scores).T
     table.loc["mean"] = table.mean(skipna=False)
     print(table.to_string(float_format="{:.1f}".format, na_rep=""), flush=True)
