@@ -3,12 +3,19 @@ BIN := $(CURDIR)/.venv/bin
 TEST_PYTHON ?= $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.services/bin:$(PATH)
 
-.PHONY: demo test test-services test-gpu lint ui bench
+.PHONY: demo experiments test test-services test-gpu lint ui bench
 
 demo: .venv/demo
 	"$(BIN)/dvc" repro
 	"$(BIN)/python" examples/demo.py
 	@echo "The report is outputs/report.html. Browse runs and vectors with: make ui"
+
+experiments: .venv/demo
+	mkdir -p out/experiments
+	cp examples/cve-t5.yaml out/experiments/params.yaml
+	"$(BIN)/tvec" init out/experiments
+	cd out/experiments && "$(BIN)/dvc" repro
+	@echo "The report is out/experiments/outputs/report.html."
 
 test: .venv/dev
 	"$(BIN)/pytest" -n 2 --dist worksteal
