@@ -7,11 +7,6 @@ base: sentence-transformers/all-MiniLM-L6-v2
 data:
   builtin: cve  # NIST's National Vulnerability Database; the descriptions are from MITRE's CVE list
 
-training:
-  edition: 2
-
-promote: baseline
-
 tasks:
   weakness:
     kind: classification
@@ -29,8 +24,6 @@ tasks:
     input_tokens: 64
     data:
       max_rows: {train: 320, validation: 50, test: 160}
-    training:
-      start: previous  # each period goes on from the vector before it
     experiments: [misalignment, similarity]
 
   # Raw text, for the analogy: the same encoder, as a masked language model.
@@ -40,4 +33,3 @@ tasks:
     target_tokens: 32
     data:
       max_rows: {train: 128, validation: 32, test: 64}
-    training: {epochs: 1}

@@ -48,7 +48,7 @@ def _train(work: Path) -> str:
     from pipelines.training.learner import Learner
     from registry.tasks.base import Example
 
-    learner, took = Learner(work / "base", Training(precision="bf16", gradient_checkpointing=True)), 0.0
+    learner, took = Learner(work / "base", Training(batch_size=2, precision="bf16", gradient_checkpointing=True)), 0.0
     for year in (2015, 2020):
         took = seconds(lambda: learner.step([Example([9] * 4, [5, 6, 7, 1])], 1e-3))
         learner.save(work / f"ft-{year}", str(work / "base"), None)

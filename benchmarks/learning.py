@@ -16,7 +16,7 @@ import pipelines
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
 from benchmarks.servers import running
 from pipelines.project.bases import settled
-from pipelines.project.defaults import default_keys, task_with
+from pipelines.project.defaults import task_with
 from pipelines.project.params import Precision, Training
 from pipelines.training.finetune import batches_for
 from pipelines.training.learner import Learner
@@ -25,7 +25,6 @@ from registry import Registry
 from registry.rows.reader import Reader
 from registry.rows.settings import Data
 from registry.rows.sources import Source
-from registry.tasks import kind
 from registry.tasks.base import Example
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
@@ -40,7 +39,7 @@ import sys
 from benchmarks.harness import seconds, t5_small
 from pipelines.project.params import Training
 from pipelines.training.learner import Example, Learner
-learner, examples = Learner(t5_small(), Training(dropout=False)), [Example([9] * 48, [5, 1])] * 8
+learner, examples = Learner(t5_small(), Training(batch_size=2, dropout=False)), [Example([9] * 48, [5, 1])] * 8
 for _ in sys.stdin:
     print(seconds(lambda: learner.step(examples, 1e-3)), flush=True)
 """
@@ -54,7 +53,7 @@ def training(work: Path) -> Iterator[str]:
 
     rows = advisories(_STEPS * _BATCH)
     for method in ("lora", "full"):
-        learner = Learner(t5_small(), Training.model_validate({"method": method}), SPEC)
+        learner = Learner(t5_small(), Training.model_validate({"method": method, "batch_size": 2}), SPEC)
         examples = learner.model.kind.examples(learner.model, rows)
         learner.step(examples[:2], 8e-4)
         model = load_t5()
@@ -74,7 +73,7 @@ def encoder(work: Path) -> Iterator[str]:
     """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side."""
     from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
-    task = task_with(default_keys(kind("classification"), encoder=True), {"name": "weakness"})
+    task = task_with({"name": "weakness", "kind": "classification"})
     base, rows = locate(task.base.model), advisories(320)
     training = settled(task, config_of(str(base))).training
     learner = Learner(base, training, SPEC.model_copy(update={"prompt": ""}))
@@ -112,7 +111,7 @@ def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
 
 def scoring(work: Path) -> Iterator[str]:
     """The model is trained first, so that `generate` stops as soon as it has written a label."""
-    rows, learner = advisories(256), Learner(t5_small(), Training(dropout=False), SPEC)
+    rows, learner = advisories(256), Learner(t5_small(), Training(batch_size=2, dropout=False), SPEC)
     examples = learner.model.kind.examples(learner.model, rows)
     _train(learner, examples[96:], 4, 3e-3)
     learner.save(work / "run", str(t5_small()), None)

@@ -24,6 +24,7 @@ from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
 from pipelines.evidence.staleness import Checker
 from pipelines.scoring.baselines import Baselines
+from pipelines.upkeep.series import Upkeep
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -194,9 +195,10 @@ def _checked(name: str) -> dict[str, Any]:
     """What `check` makes of each later year's raw text, after each year's training, beside the true accuracy."""
     registry, _ = _chain(name)
     backend, pairs = backend_of(registry), []
+    kept = Upkeep.of(backend, Query("topic"), FOLDER / f"{name}-check").splits
     for known, later in combinations(_years(name), 2):
         query, rows = Query.of(task="topic", as_of=known), _years(name)[later][1][:_CHECKED]
-        checker = Checker(backend.planner(), query, registered(backend, query))
+        checker = Checker(backend.planner(), query, registered(backend, query), kept)
         (reading,) = checker.check({Period.parse(later): [{"text": row["text"]} for row in rows]}).periods
         true = registry.resolve("topic", later, as_of=known).score(rows).accuracy
         pairs.append([reading.reference, true, *(reading.estimate or ())])

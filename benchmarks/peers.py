@@ -46,7 +46,7 @@ def _measure(seed: int, work: Path) -> dict[str, Any]:
     cases = [
         (scope, case, case.plans[option])
         for scope, option in zip(SCOPES, (INTERPOLATE, RECENT), strict=True)
-        for case in cases_of(study, scope, lambda: trainer, None)
+        for case in cases_of(study, scope, lambda: trainer)
         if option in case.plans
     ]
     recipes = {

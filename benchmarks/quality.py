@@ -21,8 +21,7 @@ from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
 from pipelines.evidence.estimates import estimated_accuracy
 from pipelines.project.bases import fetch_base, is_encoder, settled
-from pipelines.project.defaults import default_keys
-from pipelines.project.params import Task, overlaid
+from pipelines.project.params import Task
 from pipelines.project.splitting import split_task
 from pipelines.scoring.profile import profile_of
 from pipelines.scoring.scorer import Scorer
@@ -35,6 +34,7 @@ from registry.planning.query import Query
 from registry.rows.sources import Source
 from registry.tasks import kind
 from registry.values.display import table
+from registry.values.documents import overlaid
 from registry.values.evidence import Evidence, Scope
 from registry.values.index import Index
 from registry.values.plan import Method, Plan
@@ -52,6 +52,10 @@ _ENCODER = {
     "data": {"max_rows": {"train": 400, "validation": 160, "test": 400}},
     "training": {"precision": "fp32"},
 }
+_ENCODER = {
+    "lora": {"rank": 8, "targets": None}, "epochs": 2, "learning_rate": 3e-3, "head_learning_rate": 1e-2,
+    "balance": True, "token_dropout": None, "identity_pooler": False,
+}  # fmt: skip
 SERIES: dict[str, dict[str, Any]] = {
     "cve-minilm": overlaid(_ENCODER, _CVE | {"labels": list(WEAKNESSES)}),
     "arxiv-minilm": overlaid(
@@ -102,10 +106,10 @@ def spread(values: list[Any]) -> str | None:
 
 
 def trainer_for(name: str, seed: int, **training: object) -> Trainer:
-    """A series with the first edition's defaults, its data split and its base fetched."""
+    """A series with this benchmark's settings, its data split and its base fetched."""
     config = config_of(SERIES[name]["base"])
-    fields = overlaid(default_keys(kind(SERIES[name]["kind"]), is_encoder(config)), SERIES[name])
-    fields = overlaid(fields, {"name": name, "domain": "bench", "training": {"edition": 1, "seed": seed, **training}})
+    settings = (_ENCODER if is_encoder(config) else {}) | {"seed": seed, **training}
+    fields = overlaid(SERIES[name], {"name": name, "domain": "bench", "training": settings})
     task, folder = settled(Task.model_validate(fields), config), FOLDER / name
     with FileLock(FOLDER / f"{name}.lock"):
         if not (folder / "splits" / "labels.json").exists():
@@ -113,15 +117,16 @@ def trainer_for(name: str, seed: int, **training: object) -> Trainer:
             fetch_base(task.base, folder / "base", link=True)
             split_task(task, Source(task.data), folder / "splits", name)
     spec = task.spec(read_json(folder / "splits" / "labels.json")["labels"])
-    return Trainer(task, spec, folder / "base", folder / "splits", FOLDER)
+    return Trainer(task, spec, folder / "base", Splits(folder / "splits"), FOLDER)
 
 
 def study_for(trainer: Trainer) -> Study:
     """Train the series, as far as that is still to do."""
-    done = trainer.all()
-    vectors = Timeline.of(finetune.versions[0] for finetune in done.values())
+    vectors = Timeline()
+    for period in trainer.task.periods:
+        vectors = Timeline([*vectors, *trainer.finish(trainer.job(period, after=vectors)).versions])
     scorer, periods = Scorer(trainer.drafts, FOLDER / "scores"), [version.span for version in vectors]
-    return Study(vectors, Timeline(), trainer.spec, scorer, trainer.task, Splits(trainer.splits), periods)
+    return Study(vectors, Timeline(), trainer.spec, scorer, trainer.task, trainer.splits, periods)
 
 
 def from_the_base(trainer: Trainer, study: Study) -> Timeline:
@@ -134,7 +139,7 @@ def _measure(name: str, seed: int) -> dict[str, Any]:
     study = study_for(trainer := trainer_for(name, seed))
     apart, result = from_the_base(trainer, study), dict[str, Any](chosen=[])
     for scope in SCOPES:
-        cases, scores = list(cases_of(study, scope, lambda: trainer, None)), defaultdict(list)
+        cases, scores = list(cases_of(study, scope, lambda: trainer)), defaultdict(list)
         for case in cases:
             others = Timeline(version for version in apart if version.span != case.hidden.span)
             plan = _resolved(case, cases, scope)
@@ -167,7 +172,7 @@ def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
                 metric=case.study.metric.name, examples=0, gain=0, interval=(0, 0), summary="", created="",
             )
         ]  # fmt: skip
-    return planner.plan(Query(case.hidden.task, case.hidden.span), index, lambda _: evidence)
+    return planner.Planner(index, lambda _: evidence).plan(Query(case.hidden.task, case.hidden.span))
 
 
 def _staleness(study: Study) -> Iterator[list[float]]:

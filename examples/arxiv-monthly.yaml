@@ -3,7 +3,8 @@ base: {model: distilbert/distilgpt2}
 data:
   path: ../arxiv-cs.jsonl.gz
   max_rows: {train: 24, validation: 4, test: 4}
-training: {batch_size: 4, accumulation: 1, learning_rate: 0.002, dropout: false, max_examples: 64}
+training: {start: base, batch_size: 4, learning_rate: 0.002, dropout: false, max_examples: 64}
+promote: always
 evaluation: {precision: auto, steps: 2}
 
 tasks:

@@ -2,7 +2,8 @@ domain: science
 base: {model: google-t5/t5-small}
 data:
   path: ../arxiv-cs.jsonl.gz
-training: {batch_size: 8, accumulation: 1, learning_rate: 0.003, dropout: false}
+training: {start: base, learning_rate: 0.003, dropout: false}
+promote: always
 evaluation: {precision: auto}
 
 tasks:

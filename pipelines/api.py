@@ -1,11 +1,12 @@
 """The whole loop from Python. Nothing here needs DVC, git or a project folder, or reads the working directory."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipelines.compacting import Compaction, compact_series
@@ -20,29 +21,25 @@ from pipelines.evidence.results import Backtest, Tuning
 from pipelines.project import params
 from pipelines.project.layout import Project
 from pipelines.tracking import record_evidence
-from pipelines.upkeep import labels
+from pipelines.upkeep import decisions, labels
 from pipelines.upkeep import train as training
 from pipelines.upkeep import update as updating
-from pipelines.upkeep.series import scratch_of, turn_at
-from pipelines.upkeep.summary import UpdateReport
+from pipelines.upkeep.series import Upkeep, scratch_of, turn_at
+from pipelines.upkeep.summary import Batches, UpdateReport
 from registry.api import Registry, backend_of
 from registry.errors import InputError
 from registry.files import StrPath
 from registry.planning.query import Query
+from registry.rows.settings import Columns as ColumnNames
 from registry.rows.settings import valid
 from registry.tables.memory import Table
-from registry.values.names import DEFAULT_DOMAIN, suggestion
+from registry.values.documents import overlaid
+from registry.values.names import suggestion
 from registry.values.version import Versions
 
 Where = Registry | StrPath | None
+_FOR_PROJECTS = ("name", "test_periods", "experiments", "backtest", "variants", "label_map")
 Columns = Mapping[str, str | Sequence[str]] | None
-
-
-class _LeftOut(str):
-    """A default that gives way to what the series has recorded."""
-
-
-_YEAR, _DOMAIN = _LeftOut("year"), _LeftOut(DEFAULT_DOMAIN)
 
 
 def train(
@@ -50,8 +47,8 @@ def train(
     *,
     task: str,
     base: StrPath | Mapping[str, str] | None = None,
-    by: str = _YEAR,
-    domain: str = _DOMAIN,
+    by: str | None = None,
+    domain: str | None = None,
     columns: Columns = None,
     registry: Where = None,
     **keys: Any,
@@ -60,26 +57,27 @@ def train(
 
     `rows` is a path, a DataFrame, a dataset or a list of dicts, with `date`, `text`, and `label` or `summary`;
     `columns` gives your names for those. `keys` are those of a task in `params.yaml`, such as `input_tokens=64` or
-    `training={"method": "full"}`. What is left out is inherited from the series, and for a new one is what `tvec init`
-    writes. Only what is new or changed is trained. To add a few rows to a period, use `update`.
+    `training={"method": "full"}`. What is left out is inherited from the series, or has its default. The rows are
+    kept, and only what is new or changed is trained. To add a few rows to a period, use `update`.
     """
-    if unused := [name for name in ("name", "test_periods", "experiments", "backtest", "label_map") if keys.get(name)]:
+    if unused := [name for name in _FOR_PROJECTS if keys.get(name)]:
         raise InputError(f"`{unused[0]}` is for projects, and `train` does not take it.")
     if unknown := sorted(keys.keys() - params.Task.model_fields.keys()):
         known = [*params.Task.model_fields, "columns", "by", "registry"]
-        hint = f"Write columns={{{unknown[0]!r}: ...}}." if unknown[0] in ("date", "text", "label", "summary") else ""
+        hint = f"Write columns={{{unknown[0]!r}: ...}}." if unknown[0] in ColumnNames.model_fields else ""
         raise InputError(f"`train` has no keyword {unknown[0]!r}. {hint or suggestion(unknown[0], known)}")
-    backend, asked = backend_of(registry), Query.of(task=task, domain=None if domain is _DOMAIN else domain)
+    backend, asked = backend_of(registry), Query.of(task=task, domain=domain)
     model = valid(params.Base, dict(base) if isinstance(base, Mapping) else str(base)) if base else None
     keys |= {"data": data} if (data := _reading(keys.get("data"), columns)) else {}
     with turn_at(backend, task) as folder:
-        return training.train(backend, asked, rows, model, None if by is _YEAR else by, keys, folder)
+        return training.train(backend, asked, rows, model, by, keys, folder)
 
 
 def update(
     task: str,
     rows: Table,
     *,
+    whole: bool = False,
     dry_run: bool = False,
     max_drop: float | None = None,
     columns: Columns = None,
@@ -90,12 +88,50 @@ def update(
 ) -> UpdateReport:
     """Take in the whole table or only its new rows, with or without labels, and keep the task's model up to date.
 
-    New periods, late rows and corrections are trained, and go live unless they are worse than the served model. Rows
-    without labels are checked for a drop of more than `max_drop`. The result has `trained`, `promoted` and `stale`.
+    New, late and corrected rows are kept, unless they look wrong and are held. With `whole`, kept rows that the table
+    lacks are deleted. What is trained goes live unless it is worse than the served model. Rows without labels are
+    checked for a drop of more than `max_drop`. The result has `trained`, `promoted`, `held` and `stale`.
     """
     backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
     with turn_at(backend, task) as folder:
-        return updating.update(backend, asked, rows, _reading(data, columns), dry_run, max_drop, folder)
+        return updating.update(backend, asked, rows, _reading(data, columns), folder, whole, dry_run, max_drop)
+
+
+def batches(task: str, *, domain: str | None = None, base: str | None = None, registry: Where = None) -> Batches:
+    """List what arrived when, what became of it, and the versions that it made."""
+    with _looking_at(task, domain, base, registry) as upkeep:
+        return Batches.of(upkeep)
+
+
+def undo(
+    task: str, batch: int | None = None, *, domain: str | None = None, base: str | None = None, registry: Where = None
+) -> UpdateReport:
+    """Leave out a batch or a change of labels, by default the last. What had learnt from it is replaced at once."""
+    with _changing(task, domain, base, registry) as upkeep:
+        return decisions.undo(upkeep, batch)
+
+
+def accept(
+    task: str, batch: int, *, domain: str | None = None, base: str | None = None, registry: Where = None
+) -> UpdateReport:
+    """Take in a batch that was held or undone, and train what it needs."""
+    with _changing(task, domain, base, registry) as upkeep:
+        return decisions.accept(upkeep, batch)
+
+
+def forget(
+    task: str,
+    rows: Table,
+    *,
+    columns: Columns = None,
+    data: Mapping[str, Any] | None = None,
+    domain: str | None = None,
+    base: str | None = None,
+    registry: Where = None,
+) -> UpdateReport:
+    """Erase the kept rows that have these texts or ids, and train again every vector that has learnt from them."""
+    with _changing(task, domain, base, registry) as upkeep:
+        return decisions.forget(upkeep, rows, _reading(data, columns))
 
 
 def relabel(
@@ -104,27 +140,45 @@ def relabel(
     rename: Mapping[str, str] | None = None,
     retire: Sequence[str] | str = (),
     restore: Sequence[str] | str = (),
+    file: StrPath | None = None,
+    dry_run: bool = False,
     domain: str | None = None,
     base: str | None = None,
     registry: Where = None,
 ) -> labels.Labels:
     """List a classifier's labels, after renaming, retiring or restoring some. Two names that become one are merged.
 
-    Nothing is trained. Every model of the series answers with the new names, and rows may go on using the old ones.
+    Every model of the series answers with the new names, and rows may go on using the old ones. A YAML `file` takes the
+    same three keys, also for labels that no row has had yet.
     """
-    backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
-    retired, restored = ([given] if isinstance(given, str) else list(given) for given in (retire, restore))
-    with turn_at(backend, task) if rename or retire or restore else nullcontext():
-        return labels.relabel(backend, asked, rename or {}, retired, restored)
+    retired, restored = ([given] if isinstance(given, str) else given for given in (retire, restore))
+    typed = valid(labels.LabelRules, {"rename": rename or {}, "retire": retired, "restore": restored})
+    filed = labels.LabelRules.in_file(Path(file)) if file else labels.LabelRules()
+    changes = (rename or retire or restore or file) and not dry_run
+    with (_changing if changes else _looking_at)(task, domain, base, registry) as upkeep:
+        return labels.relabel(upkeep, typed, filed, dry_run)
+
+
+@contextmanager
+def _changing(task: str, domain: str | None, base: str | None, registry: Where) -> Iterator[Upkeep]:
+    backend = backend_of(registry)
+    with turn_at(backend, task) as folder:
+        yield Upkeep.of(backend, Query.of(task=task, domain=domain, base=base), folder)
+
+
+@contextmanager
+def _looking_at(task: str, domain: str | None, base: str | None, registry: Where) -> Iterator[Upkeep]:
+    with TemporaryDirectory() as folder:
+        yield Upkeep.of(backend_of(registry), Query.of(task=task, domain=domain, base=base), Path(folder))
 
 
 def _reading(data: Any, columns: Columns) -> Any:
-    return params.overlaid(data or {}, {"columns": dict(columns)}) if columns else data
+    return overlaid(data or {}, {"columns": dict(columns)}) if columns else data
 
 
 def backtest(
     task: str,
-    rows: Table,
+    rows: Table = None,
     *,
     retrain: bool = False,
     max_rows: int = 1000,
@@ -139,23 +193,26 @@ def backtest(
 
     With `retrain`, one finetune on all earlier periods is set beside them. `max_rows` caps each split that is scored,
     and `data` takes the keys of `data` in `params.yaml`, such as `columns`. With the folder of a `project`, its cached
-    scores are used, and `rows` may be None for its splits.
+    scores are used. Without `rows`, it takes the project's splits, or else the series' kept rows.
     """
     backend, folder = backend_of(registry), None if project is None else Project(Path(project))
     settings = valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
-    series = registered(backend, Query.of(task=task, domain=domain, base=base), folder)
+    asked = Query.of(task=task, domain=domain, base=base)
+    series = registered(backend, asked, folder)
+    caps = dict.fromkeys(("validation", "test"), max_rows)
     backend.location.check_writable()
     with turn_at(backend, task, "backtest") as name:
         if rows is not None:
             study = with_data(series, series.source(rows, data), name, settings.rows)
         elif folder and (entry := entry_of(folder, series.vectors[0].series)):
-            study = with_splits(
-                series, Splits(folder.splits(entry), dict.fromkeys(("validation", "test"), max_rows), series.seen)
-            )
+            relabel = partial(series.kind.relabelled, name=series.changes.served_name)
+            study = with_splits(series, Splits(folder.splits(entry), caps, series.seen, relabel=relabel))
+        elif (upkeep := Upkeep.of(backend, asked, name)).kept.batches:
+            study = with_splits(series, replace(upkeep.splits, most=caps, seen=series.seen))
         else:
             if folder and (folder.root / "params.yaml").exists():
                 folder.task(task)  # It says what is wrong with the project.
-            raise InputError(f"There is no project here with the task {task}. Give its dated text with --data.")
+            raise InputError(f"Neither a project nor kept rows of {task} are here. Give its dated text with --data.")
         # Finetunes are kept until the backtest is done, so that one which is interrupted can go on.
         trainer = partial(trainer_of, study, name / "base", scratch := scratch_of(backend, task, "backtest"))
         found = backtesting.backtest(study, trainer, settings.budget, settings.retrain)
@@ -176,7 +233,7 @@ def tune(
     registry: Where = None,
     project: StrPath | None = None,
 ) -> Tuning:
-    """Fit the weights for one period, such as "topic, 2027-Q1", to some of its rows, with or without labels.
+    """Fit the weights for one period, such as "topic, 2027-Q1", to some of its rows.
 
     They are recorded only if held-out rows confirm that they beat the current plan.
     """
@@ -209,8 +266,10 @@ def check(
     backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
     study, most = registered(backend, asked), valid(params.BacktestSettings, {"rows": max_rows}).rows
     source, known = study.source(rows, data), None if reference is None else study.source(reference, data)
-    checker = staleness.Checker(backend.planner(), asked, study, max_drop, most, known)
-    found = checker.check(texts := staleness.texts_by_period(study, source, by or length_of(study.vectors.newest.span)))
+    texts = staleness.texts_by_period(study, source, by or length_of(study.vectors.newest.span))
+    with _looking_at(task, domain, base, registry) as upkeep:
+        checker = staleness.Checker(backend.planner(), asked, study, upkeep.splits, max_drop, most, known)
+        found = checker.check(texts)
     return replace(found, to_label=checker.to_label(source, texts, to_label)) if to_label > 0 else found
 
 

@@ -14,8 +14,7 @@ from registry.errors import InputError, WeightsError, some, warn
 from registry.history import unseen
 from registry.operations.register import Arrival
 from registry.planning.rules import term
-from registry.rows.fingerprints import is_held_out
-from registry.rows.sampling import ANY_TIME, rows_by_date, sampled
+from registry.rows.sampling import ANY_TIME, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.bootstrap import Estimate
 from registry.values.display import Result
@@ -69,7 +68,7 @@ class Compaction(Result):
 
     def notes(self) -> list[str]:
         live, staged = ([o.period for o in self.periods if o.current == wanted] for wanted in (True, False))
-        kept = "The exact vectors are kept: `tvec retire` and `tvec gc` free their space. Run any backtest again."
+        kept = "The exact vectors are kept: `tvec retire` and `tvec gc` free their space."
         return [kept] * bool(live) + [f"The score did not hold for {some(staged)}. Try a larger size."] * bool(staged)
 
 
@@ -86,7 +85,9 @@ def compact_series(
     if not dense:
         raise InputError(f"{study.vectors[0].name} has no dense vector: LoRA and compact ones are small already.")
     samples, outcomes, before = _samples(study, dense, source, most), [], None
-    for exact in tqdm([version for version in dense if version.period in samples], "Compacting", leave=False):
+    for exact in tqdm(
+        [version for version in dense if version.period in samples], "Compacting", leave=False, disable=None
+    ):
         try:
             draft = study.scorer.objects.keep(compact.compacted(study.scorer.objects.open(exact.vector), size))
         except WeightsError as error:
@@ -126,7 +127,7 @@ def _tried(
 def _samples(study: SeriesScorer, versions: Sequence[Version], source: Source, most: int) -> dict[str, Sample]:
     """Each period's rows that no vector was trained on. Too few are added to from the other periods."""
     # Where the rows are not on record, those that our own split would have trained on are passed over.
-    unrecorded = [v.span for v in study.vectors if v.origin.data_hash and not v.origin.fingerprints]
+    unrecorded = [version.span for version in study.history.unrecorded(study.vectors)]
     dated, samples = {}, {}
     for date, found in rows_by_date(study.reader(source)).items():
         doubtful = any(span.contains(date) for span in unrecorded)

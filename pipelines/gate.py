@@ -1,142 +1,102 @@
-"""Whether a new vector goes live."""
+"""The gate: whether what would be served with a new vector is no worse than what is served now."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pipelines.data.samples import Sample
-from pipelines.project.params import Promote
-from pipelines.scoring.series import SeriesScorer, alone
-from pipelines.training.trainer import rows_of
-from registry.backend import Backend
-from registry.history import unseen
-from registry.tasks.bootstrap import Draws, Estimate, resampled
-from registry.tasks.labelled import Labelled, correct, parts_of
-from registry.values.index import Index
+from pipelines.scoring.profile import profile_of
+from pipelines.scoring.series import SeriesScorer, Terms
+from registry.tasks.bootstrap import Estimate, resampled
+from registry.tasks.labelled import Labelled, correct
+from registry.values.lineage import Profile
 from registry.values.plan import Plan
-from registry.values.version import Version
+from registry.values.version import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
 
 LOSS = 1.5
-"""In standard errors. A vector that loses more than this to the served model is worse."""
-_ROWS_TO_SEE_CHANCE = 30
+"""In standard errors. A model that loses more than this to the served one is worse."""
+_RECALL_LOST = 0.2
+"""The most recall that a label may lose when a period has none of its rows."""
+_ROWS_FOR_USUAL_AGREEMENT = 300
 
 
-@dataclass
-class Gate:
-    """A task's `promote` rule, and what holds for every rule."""
+class HeldOut(NamedTuple):
+    """The rows that a period's models are judged on."""
 
-    backend: Backend
-    rule: Promote
-    insists: bool = False
-    """Whether the owner has asked for it to go live, however few its rows."""
-    careful: bool = False
-    """Whether it must also be no worse than the served model."""
-    hold: str | None = None
-    """A reason to stage it whatever it scores."""
-    before: Index | None = None
-    """For `better`, the registry before this call, so that its vectors do not have to beat each other."""
-    gains: dict[str, Estimate] = field(default_factory=dict)
-    """For each period that was compared, the gain over the served model."""
+    own: Sequence[Sample]
+    """The period's own, and where those are few, some from the periods before."""
+    absent: Mapping[str, Sample]
+    """From the periods before, those of each common label that it lacks."""
 
-    def objection(self, study: SeriesScorer, version: Version, held_out: Sequence[Sample], index: Index) -> str | None:
-        """Why a version is only staged, if it is. The last of the `held_out` samples is the test split."""
-        if self.hold or self.rule == "never":
-            return self.hold or "The task's `promote` is `never`."
-        if version.variant:
-            return None
-        if reason := _rolled_back(version, index) or (None if self.insists else _far_fewer_rows(version, index)):
-            return reason
-        if self.rule == "better" and not version.flags:
-            return self._not_better(study, version, held_out[-1:], self.backend.serving(version, self.before or index))
-        if not (self.careful or (version.flags and self.rule != "always")):
-            return None
-        serving = self.backend.serving(version, index)
-        if not (serving and (samples := _fair(study, serving, held_out))):
-            return next(iter(version.flags), None)
-        return self._worse(study, version, serving, samples)
 
-    def _not_better(
-        self, study: SeriesScorer, version: Version, test: Sequence[Sample], serving: Plan | None
-    ) -> str | None:
-        if not (samples := _fair(study, serving, test)):
-            return "It has no test row that neither model was trained on: too few rows to tell."
-        found = study.score(alone(version), samples[0], serving.terms if serving else None)
-        self.backend.tracker().log_gate(version, serving, found)
-        self.gains |= {version.period: found.gain} if found.gain else {}
-        return None if found.wins else " ".join(found.notes())
+class Verdict(NamedTuple):
+    """What the gate found."""
 
-    def _worse(self, study: SeriesScorer, version: Version, serving: Plan, samples: Sequence[Sample]) -> str | None:
-        new, old = (study.pooled(terms, samples) for terms in (alone(version), serving.terms))
-        draws = study.metric.sign * (
-            resampled(study.kind, new, samples[0].id) - resampled(study.kind, old, samples[0].id)
-        )
-        gain = self.gains[version.period] = Estimate.of(draws)
-        on = f"on {len(new)} held-out rows"
-        # A flagged vector still takes over from one that does no better, or the series would be stuck in its past.
-        if version.flags and gain.value < 0:
-            return version.flags[0]
-        if _is_loss(draws):
-            return f"It is worse than the served model: a gain of {gain} in {study.metric.name}, {on}."
-        if not (self.careful and isinstance(study.kind, Labelled)):
-            return None
-        change = correct(new).astype(float) - correct(old)
-        if change.mean() < -LOSS * change.std() / np.sqrt(len(change)):
-            return f"It is worse than the served model, by {-100 * change.mean():.1f} points of accuracy {on}."
-        if not version.origin.amended and gain.low <= 0 and _is_chance(new):
-            return f"It does no better than guessing, {on}. Check this period's labels."
+    objection: str | None = None
+    gain: Estimate | None = None
+
+
+def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Verdict:
+    """Set a new model beside the served one, for one date."""
+    samples = [*rows.own, *rows.absent.values()]
+    if (count := sum(len(sample.rows) for sample in samples)) < LEAST_TO_COMPARE:
+        return Verdict(f"There are only {count} held-out rows: too few to tell whether it is worse.")
+    new_counts = study.pooled(new, samples)
+    old_counts = study.pooled(served.terms, samples)
+    seed = samples[0].id
+    draws = study.metric.sign * (resampled(study.kind, new_counts, seed) - resampled(study.kind, old_counts, seed))
+    gain = Estimate.of(draws)
+    worse = f"For {served.period} it is worse than the served model, on {count} held-out rows"
+    objection = None
+    if isinstance(study.kind, Labelled):
+        change = correct(new_counts).astype(float) - correct(old_counts)
+        if _is_loss(change):
+            objection = f"{worse}: by {-100 * change.mean():.1f} points of accuracy."
+        elif rows.own and gain.low <= 0 and (doubt := doubt_of_labels(study, served, rows.own)):
+            objection = f"{doubt} The new one does no better. Check this period's labels."
+        objection = _forgotten_label(study, new, served.terms, rows.absent) or objection
+    if not objection and gain.value < -LOSS * draws[1:].std():
+        objection = f"{worse}: a gain of {gain} in {study.metric.name}."
+    return Verdict(objection, gain)
+
+
+def doubt_of_labels(study: SeriesScorer, served: Plan, samples: Sequence[Sample]) -> str | None:
+    """Says so if some rows' labels have far less to do with the served model's answers than labels usually have.
+
+    Drift weakens that link. Labels that were joined to the wrong rows have none, or next to none.
+    """
+    past = [p for p in study.history.profiles(served, _ROWS_FOR_USUAL_AGREEMENT) if p.agreement is not None]
+    found = profile_of(study, served.terms, samples)
+    expected = _usual(past) * math.sqrt(found.rows)
+    observed = (found.agreement or 0) * math.sqrt(found.rows)
+    if found.rows < LEAST_TO_COMPARE or observed > min(expected / 3, expected - 3):
         return None
-
-
-def rejected(version: Version, index: Index) -> bool:
-    """Whether a person took a version out of service: by retiring it, or by going back to an older one."""
-    others = index.slots.get(version.slot, ())
-    if any(other.current and version.vector in other.ids for other in others):
-        return False
-    newer = any(
-        (other.origin.registered or other.created) > (version.origin.registered or version.created)
-        for other in others
-        if not other.origin.staged
+    return (
+        f"The served model gets {found.accuracy:.0f}% of {found.rows} labels right, and agrees with them "
+        "about as much as with labels that were dealt out at random, or less."
     )
-    return version.retired or not (version.origin.staged or newer)
 
 
-def _rolled_back(version: Version, index: Index) -> str | None:
-    """A project trains its chain without looking at the registry, so there a parent may be one that was rejected."""
-    for ancestor in index.ancestry([version])[1:]:
-        if any(ancestor.vector in other.ids for other in index.current(version.series)):
-            return None
-        if rejected(ancestor, index):
-            return f"It descends from version {ancestor.number} of {ancestor.period}, which was retired or rolled back."
+def _usual(past: Sequence[Profile]) -> float:
+    """A model whose agreement was never measured is taken to be a middling one."""
+    if not past:
+        return 0.4
+    return float(np.average([profile.agreement or 0 for profile in past], weights=[profile.rows for profile in past]))
+
+
+def _forgotten_label(study: SeriesScorer, new: Terms, old: Terms, absent: Mapping[str, Sample]) -> str | None:
+    for label, sample in absent.items():
+        after, before = (correct(study.pooled(terms, [sample])) for terms in (new, old))
+        if before.mean() - after.mean() > _RECALL_LOST and _is_loss(after.astype(float) - before):
+            return (
+                f"The period has almost no row of {label!r}, whose recall would fall from {100 * before.mean():.0f} "
+                f"to {100 * after.mean():.0f}. If that label was renamed or is gone, say so with `tvec labels`."
+            )
     return None
 
 
-def _far_fewer_rows(version: Version, index: Index) -> str | None:
-    current = next((other for other in index.slots.get(version.slot, ()) if other.current), None)
-    if not (current and current.origin.data_hash and rows_of(version) < rows_of(current) / 2):
-        return None
-    return (
-        f"It was trained on {rows_of(version)} rows, and the current version on {rows_of(current)}. To add rows to a "
-        "period, use `update`."
-    )
-
-
-def _fair(study: SeriesScorer, serving: Plan | None, samples: Sequence[Sample]) -> list[Sample]:
-    """The samples without what the served model was trained on."""
-    seen = study.history.seen(study.history.versions(serving) if serving else ())
-    return [Sample(rows) for sample in samples if (rows := unseen(sample.rows, seen))]
-
-
-def _is_loss(gain: Draws) -> bool:
-    return bool(gain[0] < -LOSS * gain[1:].std())
-
-
-def _is_chance(counts: Array) -> bool:
-    """Whether as many answers could have been right if they were dealt out at random."""
-    right, said, true = parts_of(counts.sum(0).astype(float))
-    expected = said @ true / len(counts)
-    spread = np.sqrt(expected * max(1 - expected / max(said.sum(), 1), 0))
-    return bool(
-        len(counts) >= _ROWS_TO_SEE_CHANCE and np.count_nonzero(true) > 1 and right.sum() < expected + 2 * spread
-    )
+def _is_loss(change: Array) -> bool:
+    return bool(change.mean() < -LOSS * change.std() / math.sqrt(len(change)))

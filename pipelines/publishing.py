@@ -1,154 +1,176 @@
-"""Put a task's finetunes in a registry, with their scores and a record of their rows. Repeating it changes nothing."""
+"""Measure a new vector, put it to the gate, and register it."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from functools import cached_property
 
-from tqdm import tqdm
-
-from pipelines.data.samples import Sample, Splits
-from pipelines.gate import Gate
+from pipelines import gate
+from pipelines.data.samples import Sample
+from pipelines.gate import HeldOut, Verdict
 from pipelines.scoring.matrix import Matrix
-from pipelines.scoring.profile import profile_of, reference_of
+from pipelines.scoring.profile import profile_of
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from pipelines.tracking import replay
-from pipelines.training.trainer import Finetune, Trainer
+from pipelines.training.jobs import Run
+from pipelines.training.trainer import RECENT_PERIODS, Trainer
 from registry.backend import Backend
 from registry.errors import warn
 from registry.history import History
 from registry.operations.register import Arrival
-from registry.planning.choices import Choices
-from registry.rows.fingerprints import Fingerprints
+from registry.planning.query import Query
+from registry.tasks.labelled import Labelled
 from registry.values.index import Index
 from registry.values.lineage import Lineage
 from registry.values.period import Period
+from registry.values.plan import Plan
 from registry.values.timeline import Timeline
-from registry.values.version import Version, now
-
-_MOST_HELD_OUT = 1000
+from registry.values.version import LEAST_TO_COMPARE, Version, now
 
 
 @dataclass
-class Publisher:
-    """Measures a trainer's finetunes, asks the gate about them, and registers them."""
+class Candidate:
+    """A version that may go live, beside the registry as it stood before the version was trained."""
 
+    version: Version
     backend: Backend
     trainer: Trainer
-    gate: Gate
     scorer: Scorer
-    matrix: Matrix | None = None
-    """A project's scores. Without it, each vector is scored on its own period."""
-    raw: Mapping[str, Sample] = field(default_factory=dict)
-    """For a period of which few rows have labels, a fair sample of all its texts."""
-    compared: str | None = None
-    """The period that is set beside linear baselines, outside a project. By default it is the last."""
+    history: History
 
-    def publish(
-        self, finetunes: Sequence[Finetune], last: Callable[[Version], str | None] = lambda _: None
-    ) -> list[Version]:
-        """A vector is promoted only if it is news, so a promotion, rollback or retirement made by hand stands.
-
-        `last` gives the vector that the caller last registered for a version's period.
-        """
-        tracker, before, arrivals = self.backend.tracker(), self.backend.index(), []
-        index, self.trainer.drafts.behind = before, self.backend.objects
-        for finetune in tqdm(finetunes, "Registering", leave=False, disable=len(finetunes) < 2):
-            run = finetune.run and replay(tracker, self.trainer.task, finetune.run)
-            for version in finetune.versions:
-                known, study = before.find(version), self._study(version, before)
-                version, records = self._measured(study, version, known, index, fresh=bool(run))
-                if run:
-                    version = version.but(created=now(), run=run.info.run_id)
-                    tracker.log(
-                        run, {}, {f"{study.metric.name}/{p}": score for p, score in version.origin.scores.items()}
-                    )
-                goes_live = None
-                if not known or last(version) not in (None, version.vector):
-                    objection = self.gate.objection(study, version, _held_out(study, version), index)
-                    version, goes_live = version.noting(Lineage(registered=now(), staged=objection)), not objection
-                    index = index.with_versions([version.but(current=goes_live)])
-                draft = self.trainer.drafts.held.get(version.vector)
-                arrivals.append(Arrival(version, draft, goes_live, version.origin, before, records))
-        registered = self.backend.register(arrivals)
-        for version, arrival in zip(registered, arrivals, strict=True):
-            if version.run and arrival.draft and not version.retired:
-                tracker.link(version)
-            if arrival.live is not None and not version.current:
-                warn(
-                    f"{version.task} {version.period} is staged, not promoted. {why_staged(version)} "
-                    f'To use it all the same, run `tvec promote "{version.task}, {version.period}@{version.number}"`.'
-                )
-        return registered
-
-    def _study(self, version: Version, index: Index) -> Study:
-        """Its history has no record yet of the version's own rows, which its held-out ones are not among."""
-        trainer, history = self.trainer, self.backend.history(index)
-        splits = Splits(trainer.splits, seen=history.seen([version.but(lineage={"parent": version.parent})]))
+    @cached_property
+    def study(self) -> Study:
+        """The version with its splits, in which no held-out row is one that the series has trained on."""
+        seen = self.history.seen([*self._current, self.version])
+        trainer = self.trainer
         return Study(
-            Timeline([version]), Timeline(), trainer.spec, self.scorer, trainer.task, splits, (),
-            changes=trainer.changes, history=history,
-        )  # fmt: skip
-
-    def _measured(
-        self, study: Study, version: Version, known: Version | None, index: Index, fresh: bool
-    ) -> tuple[Version, list[bytes]]:
-        """A version with its scores and its flags, and the records that it names."""
-        records, held_out = dict[str, bytes](), _held_out(study, version)
-        if fresh or not (known and known.origin.fingerprints):
-            records["fingerprints"] = self._fingerprints(version, study.history).to_bytes()
-        if held_out and not version.variant and not (known and known.origin.reference):
-            models = dict.fromkeys([tuple(alone(version)), tuple(_next_model(study, version, index))])
-            records["reference"] = reference_of(
-                study, list(models), held_out, self.raw.get(version.period, Sample([]))
-            ).to_bytes()
-            if not (version.origin.profile or (known and known.origin.profile)):
-                version = version.noting(Lineage(profile=profile_of(study, alone(version), held_out)))
-        named = {name: hashlib.sha256(data).hexdigest() for name, data in records.items()}
-        version = version.noting(Lineage.model_validate(named | {"metric": study.metric.name}))
-        if known and not self.matrix:
-            return version, list(records.values())
-        return version.noting(self._scores(study, version)), list(records.values())
-
-    def _scores(self, study: Study, version: Version) -> Lineage:
-        """Late and corrected rows are no fair sample of their period, so an amended vector has no score of its own."""
-        if version.variant or version.origin.amended or not study.splits.has(version.period, "test"):
-            return Lineage(scores={})
-        matrix = self.matrix or study.matrix([(version, version.span)])
-        cells = {tested.name: cell for (own, tested), cell in matrix.cells.items() if own == version.span}
-        own, flags = cells[version.period], matrix.flags(version.span)
-        fields: dict[str, object] = {"scores": {name: cell.score for name, cell in cells.items()}} | (
-            {"flags": flags} if flags else {}
+            vectors=Timeline([self.version]),
+            lm=Timeline(),
+            spec=trainer.spec,
+            scorer=self.scorer,
+            task=trainer.task,
+            splits=replace(trainer.splits, seen=seen),
+            periods=(),
+            changes=trainer.changes,
+            history=self.history,
         )
-        periods = sorted(self.trainer.task.periods, key=Period.parse)
-        if not self.matrix and version.period == (self.compared or periods[-1]):
-            fields["baselines"] = study.baseline_scores(periods[: periods.index(version.period) + 1], version.period)
-        sample = {"test_rows": len(study.sample(version.period, "test").rows), "interval": (own.low, own.high)}
-        return Lineage.model_validate(fields | (sample if own.low <= own.high else {}))
 
-    def _fingerprints(self, version: Version, history: History) -> Fingerprints:
-        own = Splits(self.trainer.splits).fingerprints(
-            self.trainer.task.periods if version.variant else [version.period]
+    def measured(self, baselines_from: Sequence[str] = ()) -> Lineage:
+        """Its score, flags and profiles; and what linear models score that were trained on these periods."""
+        study = self.study
+        version = self.version
+        lineage = Lineage(metric=study.metric.name).to_dict()
+        if isinstance(study.kind, Labelled) and (held_out := study.splits.held_out(version.period)):
+            newest = self._timeline_with_it.newest == version
+            future = self._terms_with_it(Period.parse(version.span.end + timedelta(1))) if newest else alone(version)
+            lineage["profile"] = profile_of(study, alone(version), held_out)
+            lineage["future_profile"] = profile_of(study, future, held_out)
+        # The rows that a vector was amended with are no fair sample of its period, so they give it no score.
+        if not version.origin.amended and study.splits.has(version.period, "test"):
+            lineage |= scores_in(study.matrix([(version, version.span)]), version).to_dict()
+            lineage["test_rows"] = len(study.sample(version.period, "test").rows)
+            lineage["baselines"] = study.baseline_scores(baselines_from, version.period) if baselines_from else {}
+        return Lineage.model_validate(lineage)
+
+    def verdict(self, flags: Sequence[str]) -> Verdict:
+        """Judge what would be served for its period, and for today."""
+        version = self.version
+        if not self._current:
+            return Verdict(next(iter(flags), None))
+        own = self._compared(version.span, version)
+        # A flagged vector still takes over from one that does no better, or the series would be stuck in its past.
+        if flags and own.gain and own.gain.value < 0:
+            return own._replace(objection=flags[0])
+        if own.objection or version.span.contains(today := Period.parse(date.today())):
+            return own
+        newest = self._timeline_with_it.newest
+        in_hand = self.study.splits.has(newest.period, "test")
+        return own._replace(objection=self._compared(today, newest if in_hand else version).objection)
+
+    def beats(self, before: Index) -> str | None:
+        """Why it is not better beyond noise, on its test split, than what an index serves for its period."""
+        if not self.study.splits.has(self.version.period, "test"):
+            return "It has no test row that neither model was trained on: too few rows to tell."
+        served = self.backend.serving(self.version, before)
+        test = self.study.sample(self.version.period, "test")
+        found = self.study.score(alone(self.version), test, served.terms if served else None)
+        self.backend.tracker().log_gate(self.version, served, found)
+        return None if found.wins else " ".join(found.notes())
+
+    @property
+    def _current(self) -> Timeline:
+        return self.history.index.current(self.version.series)
+
+    @cached_property
+    def _index_with_it(self) -> Index:
+        return self.history.index.with_versions([self.version.but(current=True, retired=False)])
+
+    @property
+    def _timeline_with_it(self) -> Timeline:
+        return Timeline.of([self.version, *(v for v in self._current if v.period != self.version.period)])
+
+    def _plan(self, period: Period, index: Index) -> Plan:
+        planner = self.backend.planner(index, self.scorer.objects)
+        series = self.version.series
+        return planner.plan(Query(series.task, period, series.domain, series.base))
+
+    def _terms_with_it(self, period: Period) -> Terms:
+        return self._plan(period, self._index_with_it).terms
+
+    def _compared(self, period: Period, rows_of: Version) -> Verdict:
+        served = self._plan(period, self.history.index)
+        new = self._terms_with_it(period)
+        return Verdict() if new == served.terms else gate.compare(self.study, new, served, self._held_out(rows_of))
+
+    def _held_out(self, version: Version) -> HeldOut:
+        splits = self.study.splits
+        past = [v.period for v in self._current if v.span.end <= version.span.start][-RECENT_PERIODS:]
+        own = splits.held_out(version.period)
+        count = sum(len(sample.rows) for sample in own)
+        earlier = [row for period in reversed(past) for sample in splits.held_out(period) for row in sample.rows]
+        if count < LEAST_TO_COMPARE and earlier:
+            own.append(Sample(earlier[: 3 * LEAST_TO_COMPARE - count]))
+        train = splits.rows(version.period, "train")
+        absent = {}
+        for label, shortfall in self.trainer.absent_labels(train, past, self.trainer.spec.labels).items():
+            wanted = max(shortfall * count // len(train), LEAST_TO_COMPARE)
+            if rows := self.study.kind.rows_with(earlier, label)[:wanted]:
+                absent[label] = Sample(rows)
+        return HeldOut(own, absent)
+
+
+def scores_in(matrix: Matrix, version: Version) -> Lineage:
+    """A version's row of a matrix of scores, and its flags."""
+    cells = {tested.name: cell for (own, tested), cell in matrix.cells.items() if own == version.span}
+    own = cells[version.period]
+    return Lineage(
+        scores={name: cell.score for name, cell in cells.items()},
+        flags=matrix.flags(version.span),
+        interval=(own.low, own.high) if own.low <= own.high else None,
+    )
+
+
+def register(backend: Backend, trainer: Trainer, version: Version, run: Run | None, judged_in: Index | None) -> Version:
+    """Put a version in the registry, with its run. It goes live unless its lineage says why it is staged."""
+    tracker = backend.tracker()
+    if run:
+        logged = replay(tracker, trainer.task, run)
+        version = version.but(created=now(), run=logged.info.run_id)
+        tracker.log(logged, {}, {f"{version.origin.metric}/{p}": score for p, score in version.origin.scores.items()})
+    draft = trainer.drafts.held.get(version.vector)
+    (version,) = backend.register([Arrival(version, draft, not version.origin.staged, version.origin, judged_in)])
+    if run:
+        tracker.link(version)
+    if not version.current:
+        warn(
+            f"{version.task} {version.period} is staged, not promoted. {why_staged(version)} "
+            f'To use it all the same, run `tvec promote "{version.task}, {version.period}@{version.number}"`.'
         )
-        amended = (v for v in history.index.slots.get(version.slot, ()) if v.vector == version.parent)
-        earlier = next(map(history.fingerprints, amended), None) if version.origin.amended else None
-        return own.over(earlier) if earlier else own
+    return version
 
 
 def why_staged(version: Version) -> str:
     """The reason that a new version did not go live."""
     return version.origin.staged or "Another command changed its period, or the one before, while it was trained."
-
-
-def _held_out(study: Study, version: Version) -> list[Sample]:
-    parts = (study.splits.rows(version.period, split)[:_MOST_HELD_OUT] for split in ("validation", "test"))
-    return [Sample(rows) for rows in parts if rows]
-
-
-def _next_model(study: Study, version: Version, index: Index) -> Terms:
-    """What will be served for the dates after a version's, once it is the newest."""
-    earlier = [v for v in index.current(version.series) if v.span.end <= version.span.start]
-    terms = Choices(Period.parse(version.span.end + timedelta(1)), Timeline.of([*earlier, version])).default().terms
-    return terms if study.can_build(terms) else alone(version)

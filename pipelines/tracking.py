@@ -1,9 +1,11 @@
 """Finetunes and evidence as MLflow runs: logged while they happen, or replayed from their records."""
 
+import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from pipelines.project.params import Task
@@ -11,6 +13,7 @@ from pipelines.training.jobs import Run
 from registry.backend import Backend
 from registry.errors import RegistryError, warn
 from registry.tracker import Tracker
+from registry.values.documents import digest
 from registry.values.evidence import Evidence
 
 _LOG_SECONDS = 5
@@ -65,9 +68,9 @@ def record_evidence(backend: Backend, findings: Sequence[Evidence]) -> None:
 
 
 @contextmanager
-def live(backend: Backend, task: Task) -> Iterator[Callable[[Run], None]]:
+def live(backend: Backend, task: Task, scratch: Path) -> Iterator[Callable[[Run], None]]:
     """Log a finetune as it goes. Training does not depend on it, since registering replays what is missing."""
-    logger = _Live(backend, task)
+    logger = _Live(backend, task, digest([platform.node(), str(scratch.resolve())]))
     try:
         yield logger.watch
     except BaseException:
@@ -84,8 +87,11 @@ def _colour(task: Task, name: str) -> str:
 class _Live:
     """Sends a running finetune's new losses every few seconds."""
 
-    def __init__(self, backend: Backend, task: Task) -> None:
-        self.backend, self.task, self.enabled = backend, task, find_spec("mlflow") is not None
+    def __init__(self, backend: Backend, task: Task, owner: str) -> None:
+        self.backend = backend
+        self.task = task
+        self.owner = owner
+        self.enabled = find_spec("mlflow") is not None
         self.record: Run | None = None
         self.open: tuple[Tracker, str] | None = None
         self.sent: int | None = None
@@ -103,7 +109,9 @@ class _Live:
         try:
             if not self.open:
                 tracker = self.backend.tracker()
-                self.open = (tracker, run_of(tracker, self.task, self.record).info.run_id)
+                run = run_of(tracker, self.task, self.record)
+                tracker.take_over(run, self.owner)
+                self.open = (tracker, run.info.run_id)
             tracker, run_id = self.open
             tracker.log_losses(run_id, self.record.losses, self.record.ended, self.sent)
             self.sent = len(self.record.losses)

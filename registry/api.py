@@ -297,7 +297,7 @@ class Registry:
         return verify(self._location)
 
     def gc(self, *, dry_run: bool = False) -> Collected:
-        """Delete the objects of retired versions, and what interrupted commands left. It works in a bucket too."""
+        """Delete retired versions, superseded ones but the latest three, and what interrupted commands left."""
         return collect(self._location, dry_run)
 
     def recover(self) -> builtins.list[Version]:

@@ -9,18 +9,19 @@ from registry.catalog.diagnostics import plans_in
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
 from registry.errors import RegistryError, WeightsError
-from registry.history import History
+from registry.history import History, Records
 from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
 from registry.tracker import Tracker
 from registry.values.index import EvidenceRef, Index
+from registry.values.labels import LabelMap
 from registry.values.names import LM
 from registry.values.plan import Plan
 from registry.values.relabelling import SeriesRecord, parse_record
 from registry.values.version import Series, Version
-from registry.weights.reader import ObjectReader
+from registry.weights.reader import ObjectReader, Objects
 
 if TYPE_CHECKING:
     from registry.operations.add import Addition
@@ -43,11 +44,13 @@ class Backend:
         """All versions. A registry that does not exist yet has none."""
         return self.location.catalog.read().index
 
-    def planner(self, index: Index | None = None) -> Planner:
-        """A planner for the registry as it is now."""
+    def planner(self, index: Index | None = None, objects: Objects | None = None) -> Planner:
+        """A planner for the registry as it is now, or for an index whose vectors are among these objects."""
         index = index or self.location.read().index
         # The store is opened only if there is evidence to read.
-        return Planner(index, partial(evidence_in, lambda: self.location.store, index), self._obstacle_to)
+        return Planner(
+            index, partial(evidence_in, lambda: self.location.store, index), partial(self._obstacle_to, objects)
+        )
 
     def plans(self, queries: Sequence[Query]) -> list[Plan]:
         """The plan for each query, all from one reading of the catalog."""
@@ -63,8 +66,12 @@ class Backend:
         return Resolved(plan, self.objects, lambda: self.history(index))
 
     def history(self, index: Index | None = None) -> History:
-        """What the versions remember of their rows."""
-        return History(index or self.index(), lambda: self.location.store)
+        """What the versions were trained on."""
+        return History(index or self.index(), Records(self.location.address, lambda: self.location.store))
+
+    def label_changes(self, series: Series) -> LabelMap:
+        """What has become of a series' labels. A registry that does not exist yet has changed none."""
+        return self.planner(self.index()).labels(series)
 
     def record(self, findings: Iterable[SeriesRecord]) -> None:
         """Store evidence or changes of labels, for `resolve` to follow."""
@@ -99,7 +106,7 @@ class Backend:
                 catalog.create()
         return Tracker(catalog)
 
-    def _obstacle_to(self, plan: Plan) -> str | None:
+    def _obstacle_to(self, objects: Objects | None, plan: Plan) -> str | None:
         """Why a plan cannot be built, by its manifests. Those that are out of reach are for building to find."""
         total = math.fsum(term.weight for term in plan.terms if term.task == plan.task)
         key = (
@@ -109,7 +116,7 @@ class Backend:
         )
         if key not in self._obstacles:
             try:
-                merge_of(plan, self._manifests, fetch=False)
+                merge_of(plan, objects or self._manifests, fetch=False)
                 self._obstacles[key] = None
             except WeightsError as error:
                 self._obstacles[key] = str(error)

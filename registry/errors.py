@@ -11,6 +11,8 @@ from contextlib import contextmanager
 class RegistryError(Exception):
     """Something that the user can put right."""
 
+    exit_status = 1
+
 
 class InputError(RegistryError, ValueError):
     """An argument, a setting or a data file cannot be understood."""
@@ -46,6 +48,12 @@ class ConflictError(RegistryError):
 
 class GateError(RegistryError):
     """A candidate did not beat the current model."""
+
+
+class HeldError(GateError):
+    """A batch of rows was held before training."""
+
+    exit_status = 4
 
 
 class RegistryWarning(UserWarning):

@@ -1,30 +1,55 @@
-"""What a series' versions remember of their rows, and what follows from that for a sum of them."""
+"""What a series' versions were trained on, and what they said of held-out rows."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import TypeVar
+from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
-from registry.errors import DamagedError, warn
-from registry.rows.fingerprints import Fingerprints
+from registry import migration
+from registry.rows.kept import RowRecord, record_key, rows_store, write_parquet
 from registry.rows.sampling import AnyRow, text_hash
 from registry.store.objects import Store
-from registry.tasks.reference import HeldOut, Reference
 from registry.values.index import Index
+from registry.values.lineage import Lineage, Profile
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.tensor import Array
 
-_ENOUGH_ROWS = 100
-Stored = TypeVar("Stored", Fingerprints, Reference)
+
+class Records:
+    """Reads and writes the records of a registry's versions. Each is read once."""
+
+    def __init__(self, address: str, store: Callable[[], Store]) -> None:
+        self.store = store
+        """Gives the registry's own store."""
+        self.store_of = cache(lambda series: rows_store(address, series))
+        """Gives the private store of a series."""
+        self._read: dict[str, RowRecord | None] = {}
+
+    def get(self, version: Version) -> RowRecord | None:
+        """A version's rows. They are not known if it was imported, or trained where the rows are kept elsewhere."""
+        key = record_key(version.origin.compact_of or version.vector)
+        if key not in self._read:
+            record = RowRecord.read(self.store_of(version.series), key)
+            if record is None and (rows := migration.fingerprinted_rows(version, self.store())) is not None:
+                record = RowRecord(rows)
+            self._read[key] = record
+        return self._read[key]
+
+    def put(self, version: Version, record: RowRecord) -> None:
+        """Keep a version's record."""
+        key = record_key(version.origin.compact_of or version.vector)
+        write_parquet(self.store_of(version.series), key, *record)
+        self._read[key] = record
 
 
+@dataclass(frozen=True)
 class History:
-    """An index, with the records that its versions name."""
+    """An index, with the records of its versions."""
 
-    def __init__(self, index: Index | None = None, store: Callable[[], Store] | None = None) -> None:
-        self.index, self._store = index or Index(), store
+    index: Index = field(default_factory=Index)
+    records: Records | None = None
 
     def versions(self, plan: Plan) -> list[Version]:
         """Those behind the terms of a plan's own task, the largest term first."""
@@ -32,47 +57,31 @@ class History:
         own = (v for v in self.index.versions if (v.domain, v.task) == (plan.domain, plan.task))
         return sorted((v for v in own if (v.period, v.vector) in weights), key=lambda v: -weights[v.period, v.vector])
 
-    def fingerprints(self, version: Version) -> Fingerprints | None:
-        """Those of a version's period. An imported one has none, nor has one that an earlier release trained."""
-        return self._read(Fingerprints, version.origin.fingerprints)
-
-    def reference(self, version: Version) -> Reference | None:
-        """A version's held-out rows."""
-        return self._read(Reference, version.origin.reference)
-
     def seen(self, versions: Iterable[Version]) -> Array:
         """The hashes of the texts that these versions, or any that they descend from, were trained on."""
-        records = filter(None, map(self.fingerprints, self.index.ancestry(versions)))
-        return np.concatenate([np.zeros(0, np.uint64), *(record.trained for record in records)])
+        records = filter(None, map(self.records.get, self.index.ancestry(versions))) if self.records else ()
+        trained = (record.rows["text_hash"].to_numpy()[record.rows["trained"].to_numpy()] for record in records)
+        return np.concatenate([np.zeros(0, np.uint64), *trained])
 
-    def held_out(self, plan: Plan, labels: Sequence[str]) -> HeldOut | None:
-        """What a classifier, or the closest one on record, said of held-out rows. Few are added to from its past."""
-        own, parts = self.versions(plan), list[HeldOut]()
-        weights = {term.period: term.weight for term in plan.terms if term.task == plan.task}
+    def unrecorded(self, versions: Iterable[Version]) -> list[Version]:
+        """Those that were trained by a pipeline, on rows that are not known here."""
+        return [v for v in versions if v.origin.data_hash and not (self.records and self.records.get(v))]
+
+    def profiles(self, plan: Plan, rows: int) -> list[Profile]:
+        """What a classifier said of held-out rows: its own profile, then its ancestors', until they have so many."""
+        own = self.versions(plan)
+        found: list[Profile] = []
         for version in {v.vector: v for v in (*own, *self.index.ancestry(own[:1]))}.values():
-            if sum(len(part.truth) for part in parts) >= _ENOUGH_ROWS:
+            if sum(profile.rows for profile in found) >= rows or not self.records:
                 break
-            if (reference := self.reference(version)) and reference.outputs:
-                parts.append(HeldOut.of(reference, weights, labels, plan.labels))
-        found = HeldOut(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
-        return found if found and len(found.truth) else None
-
-    def _read(self, model: type[Stored], blob: str | None) -> Stored | None:
-        if not (blob and self._store):
-            return None
-        try:
-            return _parsed(model, self._store(), blob)  # type: ignore[return-value]
-        except DamagedError as error:
-            warn(f"A version's rows are not known. {error}")
-            return None
+            origin = Lineage.model_validate(migration.public_lineage(version, [self.records.store()]))
+            profile = (plan.method == "recent" and origin.future_profile) or origin.profile
+            if profile and profile.accuracy is not None:
+                found.append(profile)
+        return found
 
 
 def unseen(rows: Sequence[AnyRow], seen: Array) -> list[AnyRow]:
     """The rows whose texts have none of these hashes."""
     known = np.isin(np.array([text_hash(row["text"]) for row in rows], np.uint64), seen)
     return [row for row, dropped in zip(rows, known.tolist(), strict=True) if not dropped]
-
-
-@lru_cache(maxsize=512)
-def _parsed(model: type[Fingerprints | Reference], store: Store, blob: str) -> Fingerprints | Reference:
-    return model.parse(store.small_blob(blob), f"The record {blob}")

@@ -11,12 +11,13 @@ from registry.rows.sources import Source
 from registry.tasks import kind
 from registry.tasks.base import Kind, Row
 from registry.tasks.labelled import Labelled
-from registry.tasks.reference import check_accuracy, confidence, threshold_for
 from registry.values.labels import LabelMap, same_label
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.tensor import Array
+
+_ROWS_TO_CALIBRATE = 100
 
 
 def rows_to_score(
@@ -26,7 +27,7 @@ def rows_to_score(
     """A table's distinct rows, with their labels as models with these `labels` call them."""
     listed = {raw: word for version in versions for raw, word in version.label_map.items()} | dict(mapped)
     words = listed | {label: label for label in labels} if listed else {}
-    rows = sampled(all_rows(task.reader(source._replace(changes=LabelMap(names=changes.names)), words)))
+    rows = sampled(all_rows(task.reader(source._replace(changes=changes), words)))
     found = {label for row in rows for label in task.cleaner.labels_in(row.get("label", ""))}
     if labels and found and not {*map(same_label, found)} & {*map(same_label, labels)}:
         if len(found) > 1:
@@ -39,41 +40,48 @@ def rows_to_score(
 
 
 def fair_rows(rows: Sequence[Row], models: Sequence[tuple[History, Sequence[Version]]]) -> Sequence[Row]:
-    """Where models are compared, the rows that none of them was trained on. A lone model keeps all, with a warning."""
+    """The rows that none of some models was trained on."""
     fresh = unseen(rows, np.concatenate([history.seen(versions) for history, versions in models]))
-    if len(models) == 1:
-        if len(fresh) < len(rows):
-            warn(
-                f"The model was trained on {len(rows) - len(fresh)} of these {len(rows)} rows, "
-                f"which flatters its score."
-            )
-        return rows
+    who = "the model" if len(models) == 1 else "one of the models"
     if not fresh:
-        raise InputError("One of the models was trained on each of these rows. Compare them on others.")
+        raise InputError(f"Each of these rows is one that {who} was trained on. Give others.")
     if len(fresh) < len(rows):
-        warn(f"Left out {len(rows) - len(fresh)} of {len(rows)} rows, which one of the models was trained on.")
-    if blind := {
-        v.period for _, versions in models for v in versions if v.origin.data_hash and not v.origin.fingerprints
-    }:
-        warn(
-            f"The rows that {some(sorted(blind))} trained on are not on record, so none can be left out. "
-            f"To record them, "
-            "run `tvec train` or `dvc repro` on the same rows again: nothing is trained."
-        )
+        warn(f"Left out {len(rows) - len(fresh)} of {len(rows)} rows, which {who} was trained on.")
+    if unknown := {version.period for history, versions in models for version in history.unrecorded(versions)}:
+        warn(f"The rows that {some(sorted(unknown))} trained on are not kept here, so they cannot be left out.")
     return fresh
 
 
+def check_accuracy(min_accuracy: object) -> float:
+    """The accuracy that a user asked for."""
+    if not isinstance(min_accuracy, int | float) or not 0 < min_accuracy < 1:
+        raise InputError(f"The least accuracy is {min_accuracy!r:.40}. Give a share between 0 and 1, such as 0.95.")
+    return min_accuracy
+
+
 def least_confidence(history: History, plan: Plan, spec: TaskSpec, min_accuracy: float) -> float:
-    """How sure a plan's model has to be, for its answers to have that accuracy."""
-    wanted, task = check_accuracy(min_accuracy), kind(spec.kind)
-    if not (isinstance(task, Labelled) and spec.labels):
+    """The least confidence at which a plan's held-out answers had that accuracy, with a standard error to spare."""
+    check_accuracy(min_accuracy)
+    if not (isinstance(kind(spec.kind), Labelled) and spec.labels):
         raise InputError(f"Only a classifier can abstain, and this task's kind is {spec.kind}.")
-    if not (held_out := history.held_out(plan, spec.labels)):
+    bins = [each for profile in history.profiles(plan, _ROWS_TO_CALIBRATE) for each in profile.calibration]
+    if not bins:
         raise InputError(
             f"The model for {plan.period} has no held-out rows on record to fit a threshold on. Run `tvec update` with "
-            "some labelled rows, or `tvec train` on its own rows again."
+            "some labelled rows."
         )
-    return threshold_for(task, held_out, wanted)
+    starts, rows, right = np.array(bins).T
+    above = starts[:, None] <= starts
+    given = above @ rows
+    share = above @ right / given
+    # Wilson's bound, which still doubts a few rows that are all right.
+    least = (share + 0.5 / given - np.sqrt(share * (1 - share) / given + 0.25 / given**2)) / (1 + 1 / given)
+    if least.max() < min_accuracy:
+        warn(
+            f"No text is answered: {rows.sum():.0f} held-out rows show no confidence at which the accuracy is "
+            f"{min_accuracy:g}. The most that they show is {least.max():.2f}."
+        )
+    return float(starts[least >= min_accuracy].min(initial=np.inf))
 
 
 class Answers(list[str | None]):
@@ -84,7 +92,7 @@ class Answers(list[str | None]):
         """A classifier's answers, where it has at least this confidence."""
         task = kind(spec.kind)
         assert isinstance(task, Labelled)
-        pairs = zip(task.answers(spec.labels, task.chosen(logits)), confidence(task, logits) >= least, strict=True)
+        pairs = zip(task.answers(spec.labels, task.chosen(logits)), task.confidence(logits) >= least, strict=True)
         return Answers(answer if sure else None for answer, sure in pairs)
 
     @property

@@ -15,8 +15,8 @@ from registry.files import StrPath, new_folder
 from registry.history import History
 from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
 from registry.onnx_export import write_onnx
-from registry.rows.inherited import inherited_source
 from registry.rows.settings import Data
+from registry.rows.sources import Source
 from registry.tables.memory import Table
 from registry.tasks import task_of
 from registry.tasks.model import TaskModel, Texts, texts_in
@@ -111,17 +111,17 @@ class Resolved:
     ) -> Score:
         """Measure it on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
-        `columns` names the column of `text`, `label` or `summary`. A row whose label the model lacks is an error. But
-        if `labels` maps the data's labels to the model's, or training listed them, other rows are dropped with a
-        warning. Two models are compared only on rows that neither was trained on.
+        `columns` names the column of `text`, `label` or `summary`. A row whose label the model does not know counts as
+        a wrong answer. But if `labels` maps the data's labels to the model's, or training listed them, other rows are
+        dropped with a warning. So are rows with a retired label, and rows that either model was trained on.
         """
         compared = [self, *filter(None, [against])]
         own, *others = models = [found._loaded() for found in compared]
         if len({model.kind for model in models}) > 1:
             raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
         versions = [version for found in compared for version in found._versions]
-        reading = {"columns": columns or {}} | ({} if encoding == Data().encoding else {"encoding": encoding})
-        source = inherited_source(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
+        reading = {"columns": dict(columns or {})} | ({} if encoding == Data().encoding else {"encoding": encoding})
+        source = Source.inheriting(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
         known = [label for model in models for label in model.spec.labels]
         sample = rows_to_score(own.kind, source, self.plan.labels, known, versions, labels or {})
         sample = fair_rows(sample, [(found._history(), found._versions) for found in compared])

@@ -43,6 +43,15 @@ class Tracker:
                 self.client.restore_run(found[0].info.run_id)
             return found[0]
 
+    def take_over(self, run: Any, owner: str) -> None:
+        """Mark a run as its owner's only one. Any other that is still running belongs to a process that was killed."""
+        with self.catalog.explained():
+            running = f"tags.owner = '{owner}' and attributes.status = 'RUNNING'"
+            for other in self.client.search_runs([run.info.experiment_id], running):
+                if other.info.run_id != run.info.run_id:
+                    self.client.set_terminated(other.info.run_id, "KILLED")
+            self.client.set_tag(run.info.run_id, "owner", owner)
+
     def link(self, version: Version) -> None:
         """Describe a version's run, with a link to the version, unless it has a description."""
         page = f"#/models/{quote(version.name)}/versions/{version.number}"

@@ -21,6 +21,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     DVC_NO_ANALYTICS="1",
+    ORT_DISABLE_TELEMETRY="1",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -44,6 +45,7 @@ settings.load_profile("seeded")
 def _own_caches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
     os.environ.update({name: str(folder / name) for name in ("TVEC_CACHE", "HF_DATASETS_CACHE", "DVC_SITE_CACHE_DIR")})
+    os.environ["XDG_DATA_HOME"] = str(folder / "data")
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +135,7 @@ def _chain(encoder, new_registry, tmp_path_factory):
 @pytest.fixture
 def chain(_chain, tmp_path):
     """A registry, in the working directory, of four years of an encoder that were trained one from the other."""
-    return Registry(shutil.copytree(_chain, tmp_path / "mlruns"))
+    return tiny.copy_registry(_chain, tmp_path / "mlruns")
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ def params(base, **tasks):
         "domain": "tiny",
         "base": {"model": str(base)},
         "data": {"path": "data.jsonl"},
-        "training": {"batch_size": 8, "accumulation": 1, "learning_rate": 0.02, "dropout": False, "precision": "fp32"},
+        "training": {"batch_size": 8, "accumulation": 1, "learning_rate": 0.02, "dropout": False, "precision": "fp32"}
+        | {"start": "base"},
         "evaluation": {"budget": 4, "steps": 2},
         "tasks": tasks,
     }

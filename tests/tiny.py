@@ -3,12 +3,15 @@
 import copy
 import json
 import random
+import shutil
 
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from registry import Registry
 
 WORDS = ["<pad>", "</s>", "<unk>", "left", "right", "far", "say", ":", *(f"w{n}" for n in range(56))]
 TOKENS = torch.tensor([[9, 12, 30, 17, 44, 1], [20, 21, 8, 60, 33, 1]])
@@ -155,6 +158,12 @@ def corpus(years, rows=120, seed=0):
                 }
             )
     return found
+
+
+def copy_registry(source, target):
+    """A copy of a registry's folder, and of the kept rows beside it."""
+    shutil.copytree(f"{source}-rows", f"{target}-rows")
+    return Registry(shutil.copytree(source, target))
 
 
 def write_jsonl(path, rows):

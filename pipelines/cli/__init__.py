@@ -14,7 +14,7 @@ _EXTRAS = {
     **dict.fromkeys(("datasets", "dvc", "python_calamine", "rouge_score", "ruamel", "umap"), "pipeline"),
 }
 _COMMANDS: list[Callable[..., None]] = [
-    *(upkeep.train, upkeep.update, upkeep.labels),
+    *(upkeep.train, upkeep.update, upkeep.batches, upkeep.undo, upkeep.accept, upkeep.forget, upkeep.labels),
     *(models.resolve, models.build, models.export, models.merge, adding.add),
     *(
         versions.list_versions,

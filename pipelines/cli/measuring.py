@@ -23,7 +23,7 @@ from registry.cli.shell import (
 from registry.errors import InputError, say
 
 Task = Annotated[str, Argument(help="The task.")]
-Budget = Annotated[int, Option(help="Evaluations for each search.", min=1)]
+Budget = Annotated[int, Option(help="The most settings to try of each method.", min=1)]
 Rows = Annotated[int, Option(help="The most rows to use of each split.", min=1)]
 STALE = 3
 """The exit code of `check`, apart from those of mistakes."""
@@ -60,13 +60,13 @@ def check(
         write_table(out, found.to_label)
         say(f"Wrote {len(found.to_label)} rows to label to {out}.")
     emit(as_json, found.to_dict(), found)
-    if max_drop is not None and found.stale:
+    if found.is_past_its_limit:
         raise Exit(STALE)
 
 
 def backtest(
     task: Task,
-    data: Annotated[str | None, Option(help=f"{SOURCE} Default: this project's splits.")] = None,
+    data: Annotated[str | None, Option(help=f"{SOURCE} Default: this project's splits, or the kept rows.")] = None,
     budget: Budget = 24, rows: Rows = 1000,
     retrain: Annotated[bool, Option("--retrain", help="Also train one model on all the earlier periods.")] = False,
     date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 SOURCE = "A table, a folder or a pattern ('data/{period}.csv') with a file for each period, or hf:DATASET."
 By = Annotated[str, Option(help="year, quarter, month, week, day, or a number of years as in 3y.")]
 DateColumn = Annotated[str | None, Option("--date", help="The column of dates.")]
+IdColumn = Annotated[str | None, Option("--id", help="The column that names a row, whatever becomes of its text.")]
 DateFormat = Annotated[str | None, Option(help="As for strptime, such as %d/%m/%Y.")]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from pipelines.cli.adding import Kind, Preset, Size
-from pipelines.cli.options import SOURCE, By, DateColumn, DateFormat, data_at
+from pipelines.cli.options import SOURCE, By, DateColumn, DateFormat, IdColumn, data_at
 from registry.cli.shell import Domain, Encoding, Json, LabelColumn, SummaryColumn, TextColumn, emit
 from registry.errors import InputError, say
 
@@ -26,7 +26,7 @@ def init(
     input_tokens: Annotated[int | None, Option(help="Texts are cut to this length.")] = None,
     target_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
     date: DateColumn = None, text: TextColumn = None, label: LabelColumn = None, summary: SummaryColumn = None,
-    date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
+    row_id: IdColumn = None, date_format: DateFormat = None, encoding: Encoding = "utf-8-sig",
     preset: Preset = None, size: Size = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Write a DVC project that trains, scores and registers time vectors."""
@@ -47,7 +47,9 @@ def init(
     elif preset:
         params = paper.params_text(size or "small")
     else:
-        source = data and data_at(data, date_format, encoding, date=date, text=text, label=label, summary=summary)
+        source = data and data_at(
+            data, date_format, encoding, date=date, text=text, label=label, summary=summary, id=row_id
+        )
         keys: dict[str, Any] = {
             "name": task,
             "kind": kind,
@@ -82,8 +84,8 @@ def split(
     balance: Annotated[bool, Option("--balance", help="Within a cap, take the labels in turn.")] = False,
     repeats: Annotated[
         Literal["drop", "keep", "correct"],
-        Option(help="The later copies of a text: with `correct`, only their label counts."),
-    ] = "drop",
+        Option(help="The later copies of a text: with `correct`, one with another label counts."),
+    ] = "correct",
     as_json: Json = False,
 ) -> None:
     """Split dated text by period, and into train, validation and test."""
@@ -105,7 +107,8 @@ def split(
         may_have=[role for role, column in named.items() if not column],
     )
     with new_folder(out, ".tvec-splits") as temporary:
-        done = splitting.split(reader, by, temporary)
+        done = splitting.write_splits(splitting.read_splits(reader, by), reader, temporary)
+    splitting.doubt(done, by, reader.data)
     emit(as_json, done.counts, done)
     if as_json:
         say(done)

@@ -7,10 +7,11 @@ runs every stage as usual and finds the work done, so DVC alone writes outputs, 
 import json
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -27,10 +28,12 @@ from pipelines.project.layout import Project
 from pipelines.project.scaffold import dvc
 from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.scoring.study import Study
+from pipelines.stages.train import syncing, train_all
 from pipelines.training.jobs import Job
 from pipelines.training.trainer import Trainer
-from registry.errors import InputError, RegistryError, StoreError, gist
-from registry.rows.file_names import SPLITS
+from registry.api import backend_of
+from registry.errors import InputError, RegistryError, StoreError, gist, say
+from registry.operations.sync import copy_objects
 from registry.store.objects import manifest_key
 from registry.values.documents import canonical
 from registry.values.manifest import Blob
@@ -66,7 +69,7 @@ def run_on(project: Project, address: str, store: str | None) -> None:
             raise InputError(
                 f"params.yaml: ray: each task needs {wanted}, which this machine does not have. Ask for less."
             )
-        with tqdm(desc="Ray tasks", total=0) as bar:
+        with tqdm(desc="Ray tasks", total=0, disable=None) as bar:
             cluster = Cluster(
                 project, f"{store.rstrip('/')}/ray" if store else str(project.scratch.resolve() / "ray"), bar
             )
@@ -75,6 +78,7 @@ def run_on(project: Project, address: str, store: str | None) -> None:
                     cluster.train(stale.values())
                     dvc(project.root, "repro", "--quiet", *stale)
                 cluster.score()
+        say(f"Ray tasks done: {bar.total}.")
     finally:
         ray.shutdown()
 
@@ -109,16 +113,19 @@ class Cluster(Scorer):
 
     def train(self, stages: Iterable[tuple[str, str]]) -> None:
         """Do these stages' finetunes. Those of one chain go in order, beside everything else."""
-        jobs: list[Callable[[], object]] = []
-        trainer_of = cache(lambda entry: Trainer.of(self.project, entry, self.objects))
+        names = defaultdict[str, list[str]](list)
         for entry, name in stages:
-            trainer = trainer_of(entry)
+            names[entry].append(name)
+        _side_by_side([partial(self._train_task, entry, own) for entry, own in names.items()], 256)
+
+    def _train_task(self, entry: str, names: Sequence[str]) -> None:
+        with syncing(self.project, entry, registers=False, drafts=self.objects) as sync:
+            trainer = sync.upkeep.trainer
             self._send(trainer.base.manifest.id)
-            if name:
-                jobs.append(partial(self._finetune, trainer, trainer.job(name)))
+            if trainer.task.chained:
+                train_all(sync, lambda job: trainer.read(trainer.finished(job) or self._finetune(trainer, job)))
             else:
-                jobs.append(partial(trainer.all, partial(self._finetune, trainer)))
-        _side_by_side(jobs, 256)
+                _side_by_side([partial(self._finetune, trainer, trainer.job(name)) for name in names], 256)
 
     def _finetune(self, trainer: Trainer, job: Job) -> Path:
         result = trainer.result(job)
@@ -127,10 +134,9 @@ class Cluster(Scorer):
         if not finished(self.store, job.key):
             if job.parent:
                 self._send(job.parent)
-            files = (
-                trainer.splits / period / f"{part}.jsonl" for period in (*job.data, *job.earlier) for part in SPLITS
-            )
-            arguments = (trainer.base.manifest.id, job, pack(self.store, trainer.splits, files), trainer.git_commit)
+            files = (trainer.splits.path(period, "train") for period in (*job.data, *job.earlier))
+            splits = pack(self.store, trainer.splits.folder, files)
+            arguments = (trainer.base.manifest.id, job, splits, trainer.git_commit)
             list(self._run(worker.finetune, [(job.key, arguments)]))
         trainer.discard(job)
         self._fetch(job.key, result.with_name("arriving"))
@@ -182,7 +188,12 @@ class Cluster(Scorer):
     def _send(self, object_id: str) -> None:
         with self._lock:
             if object_id not in self._sent and self.store.size(manifest_key(object_id)) is None:
-                self.objects.held[object_id].write(self.store)
+                if object_id in self.objects.held:
+                    self.objects.held[object_id].write(self.store)
+                else:
+                    copy_objects(
+                        backend_of(self.project.registry).location.store, self.store, [object_id], lambda _: False
+                    )
             self._sent[object_id] = None
 
     def _rows(self, trial: Trial) -> Blob | None:

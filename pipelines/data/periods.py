@@ -35,12 +35,12 @@ def anchor_of(date_or_week: Period) -> Period:
     return Period.parse(date_or_week.start + timedelta(3)) if date_or_week.is_week else date_or_week
 
 
-def periods_by(by: str, dates: Sequence[Period], first_year: int = 0) -> list[Period]:
+def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
     """The periods of one length from the first date to the last, empty ones too."""
     first, last = anchor_of(min(dates)).start, anchor_of(max(dates)).start
-    periods = [period_of(by, first, first_year or first.year)]
+    periods = [period_of(by, first, first.year)]
     while periods[-1].end <= last:
-        periods.append(period_of(by, periods[-1].end, first_year or first.year))
+        periods.append(period_of(by, periods[-1].end, first.year))
         if len(periods) > MAX_PERIODS:
             raise InputError(f"The dates run from {first} to {last}: over {MAX_PERIODS} periods. Choose longer ones.")
     return periods

@@ -1,22 +1,19 @@
 """Rows to train or score on."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from registry.errors import InputError
 from registry.history import unseen
-from registry.rows.file_names import SPLITS
-from registry.rows.fingerprints import ROW, Fingerprints, answer_code
-from registry.rows.sampling import text_hash
 from registry.tasks.base import Row
 from registry.values.documents import digest
 from registry.weights.tensor import Array
+
+_MOST_HELD_OUT = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,16 +31,28 @@ class Sample:
         return Sample([{"text": row["text"]} for row in self.rows])
 
 
+@dataclass
 class Splits:
-    """A folder of splits by period, of which each is read once and up to a cap.
+    """A folder of splits by period, of which each is read once."""
 
-    Texts whose hashes are among the `seen` ones are kept out of the validation and test splits.
-    """
+    folder: Path
+    most: Mapping[str, int | None] = field(default_factory=dict)
+    """The most rows to read of each split."""
+    seen: Array | None = None
+    """The hashes of texts that are kept out of the validation and test splits."""
+    write: Callable[[str], object] = lambda _: None
+    """Called with a period that has no folder yet."""
+    relabel: Callable[[list[Row]], list[Row]] = lambda rows: rows
 
-    def __init__(self, folder: Path, most: Mapping[str, int | None] | None = None, seen: Array | None = None) -> None:
-        self.folder, self.most, self.seen = folder, most or {}, seen
+    def __post_init__(self) -> None:
         self.left_out = 0
         self._samples = cache(lambda period, split: Sample(self._read(period, split)))
+
+    def path(self, period: str, split: str) -> Path:
+        """The file of one period's split."""
+        if not (self.folder / period).exists():
+            self.write(period)
+        return self.folder / period / f"{split}.jsonl"
 
     def has(self, period: str, split: str) -> bool:
         """Whether a period has any rows in that split."""
@@ -60,19 +69,16 @@ class Splits:
         """The rows of some of a period's splits, if it has any."""
         return [row for split in splits for row in self._samples(period, split).rows]
 
-    def fingerprints(self, periods: Sequence[str]) -> Fingerprints:
-        """Those of all the rows of some periods."""
-        rows = [(row, split == "train") for split in SPLITS for period in periods for row in self._read(period, split)]
-        found = [
-            (text_hash(r["text"]), answer_code(r.get("label") or r.get("summary", "")), trained) for r, trained in rows
-        ]
-        return Fingerprints.of(np.array(found, ROW), [row["label"] for row, _ in rows if "label" in row])
+    def held_out(self, period: str) -> list[Sample]:
+        """A period's validation and test rows, as far as it has any, and up to a thousand of each."""
+        parts = (self.rows(period, split)[:_MOST_HELD_OUT] for split in ("validation", "test"))
+        return [Sample(rows) for rows in parts if rows]
 
     def _read(self, period: str, split: str) -> list[Row]:
-        if not (path := self.folder / period / f"{split}.jsonl").is_file():
+        if not (path := self.path(period, split)).is_file():
             return []
         with path.open("rb") as file:
-            rows = [json.loads(line) for line in islice(file, self.most.get(split))]
+            rows = self.relabel([json.loads(line) for line in islice(file, self.most.get(split))])
         fresh = rows if self.seen is None or split == "train" else unseen(rows, self.seen)
         self.left_out += len(rows) - len(fresh)
         return fresh

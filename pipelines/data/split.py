@@ -1,44 +1,60 @@
-"""Write a table as splits: for each period, its rows to train, validate and test on."""
+"""A table as splits: for each period, its rows to train, validate and test on.
 
-from bisect import bisect_right
+A row's split and its place there follow from a hash of its text, so the order of the input does not matter, and later
+rows change no earlier split.
+"""
+
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
-from json.decoder import scanstring  # type: ignore[attr-defined]
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryFile
 
-import numpy as np
-from tqdm import tqdm
+from pandas import DataFrame
 
 from pipelines.data.overlap import WORDS, Overlap
-from pipelines.data.partition import TEST, TRAIN, Partition
-from pipelines.data.spool import UNASSIGNED, Spool
-from registry.errors import InputError, some, warn
+from pipelines.data.periods import periods_by
+from pipelines.data.table import latest_rows, read_rows, without_repeats
+from registry.errors import some, warn
 from registry.files import write_json
 from registry.rows.file_names import OVERLAP, SPLITS
 from registry.rows.reader import Reader
+from registry.rows.settings import Data
+from registry.tables.fields import Cleaner
 from registry.values.display import table
+from registry.values.labels import same_label
 from registry.values.names import fold
 from registry.values.period import Period
-from registry.weights.tensor import Array
 
 THIN = {"train": 50, "test": 10}
+_FIELDS = ("date", "text", "label", "summary", "id")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass
 class Summary:
-    """What a split wrote: each period's rows and overlap, and the labels."""
+    """What some splits hold."""
 
     counts: dict[str, dict[str, int]]
-    overlap: dict[str, float | None]
-    labels: list[str]
-    """Those that were written. Beyond `MAX_LABELS`, only some."""
-    spellings: dict[str, str]
-    """How the data writes each label: its commonest spelling in the first period that has it."""
-    given_splits: bool
-    """Whether the files' names assigned any row to a split."""
+    """The rows of each period's splits."""
+    labels: Counter[str]
+    """The rows of each label, in its commonest spelling in the first period that has it."""
+    overlap: dict[str, float | None] = field(default_factory=dict)
+
+    @staticmethod
+    def of(rows: DataFrame, cleaner: type[Cleaner]) -> "Summary":
+        """From rows that have their splits."""
+        sizes = rows.groupby(["period", "split"]).size()
+        periods = sorted(rows["period"].unique(), key=Period.parse)
+        counts = {period: {split: int(sizes.get((period, split), 0)) for split in SPLITS} for period in periods}
+        votes = Counter[tuple[Period, str]]()
+        for (period, answer), count in rows.groupby(["period", "label"]).size().items():
+            votes.update({(Period.parse(period), label): count for label in cleaner.labels_in(answer)})
+        spellings: dict[str, str] = {}
+        labels = Counter[str]()
+        for period, label in sorted(votes, key=lambda vote: (vote[0], -votes[vote], vote[1])):
+            labels[spellings.setdefault(same_label(label), label)] += votes[period, label]
+        return Summary(counts, labels)
 
     def __str__(self) -> str:
         shares = {period: None if share is None else f"{share:.1%}" for period, share in self.overlap.items()}
@@ -46,95 +62,60 @@ class Summary:
         return table(("period", *SPLITS, f"test texts with a {WORDS}-gram from train"), rows)
 
 
-def split(
-    reader: Reader, periods: Sequence[Period] | str, out: Path, thin: bool = True, least: int = 0, first_year: int = 0
-) -> Summary:
-    """Write each period's splits into `out`.
+def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
+    """The rows that are used, each with its `split`: 80, 10 and 10 in a hundred, unless its file's name gave one."""
+    rows = rows.sort_values(["text_hash", "day"], kind="stable", ignore_index=True)
+    first_copy = rows[["origin", "split"]].groupby(rows["text_hash"]).transform("first")
+    splits = first_copy["split"]
+    for tenth, name in enumerate(SPLITS[1:], 1):
+        is_given = (first_copy["split"] == name).groupby(rows["period"]).transform("any")
+        is_free = (splits == "") | ((splits == "train") & ~is_given)
+        splits = splits.mask(is_free & (first_copy["origin"] % 10 == tenth), name)
+    rows = without_repeats(rows.assign(split=splits.replace("", "train")), data.repeats)
+    if data.balance:
+        rank = rows.groupby(["period", "split", rows["label"].map(same_label)]).cumcount()
+        rows = rows.loc[rank.sort_values(kind="stable").index]
+    caps = rows["split"].map({name: cap or len(rows) for name, cap in data.max_rows})
+    return rows[rows.groupby(["period", "split"]).cumcount() < caps]
 
-    `periods` is a list, or a length such as `year`. With `thin`, periods with few rows are named. With `least`, those
-    with fewer training rows, or with no test row, are left out.
-    """
-    with TemporaryFile(dir=out) as file:
-        partition, strays = Partition(reader, periods, file, first_year), list[str]()
 
-        def large_enough() -> Iterator[tuple[Period, list[Array]]]:
-            for period in tqdm(partition.places, "Splitting", leave=False, delay=1):
-                chosen = partition.splits(partition.rows(period))
-                if least and (len(chosen[TRAIN]) < least or not len(chosen[TEST])):
-                    strays.append(f"{period} ({sum(map(len, chosen))})")
-                else:
-                    yield period, chosen
+def read_splits(reader: Reader, periods: Sequence[Period] | str) -> DataFrame:
+    """A reader's rows with their splits. `periods` is a list, or a length such as `year`."""
+    return assign_splits(latest_rows(reader, read_rows(reader, periods)), reader.data)
 
-        summary, dates = write_splits(partition, large_enough(), out), partition.spool.dates
-    if strays and not summary.counts:
-        raise InputError(
-            f"No period has {least} rows to train on and some to test on, in {some(strays, 3)}. Add data, "
-            f"or choose longer "
-            "periods. A row's split follows from its text, so the rows of one of our own splits all fall in that again."
-        )
-    if strays:
-        warn(f"Left out, with under {least} training rows or no test row: {some(strays, 12)}.")
-    if not summary.counts:
-        first, last = min(d.start for d in dates), max(d.end for d in dates) - timedelta(1)
-        raise InputError(
-            f"No row lies within {some(partition.wanted)}. The data runs from {first} to {last}, as in {dates[0]}."
-        )
-    if thin:
-        _name_thin_periods(() if least else partition.wanted, summary, reader)
+
+def write_splits(rows: DataFrame, reader: Reader, out: Path) -> Summary:
+    """Write each period's splits into `out`, with their overlap."""
+    summary = Summary.of(rows, type(reader.cleaner))
+    if not reader.cleaner.labels:
+        rows = rows.assign(label=reader.cleaner.renamed_column(rows["label"], same_label))
+    for period, own in rows.groupby("period"):
+        write_period(own, out / period)
+        overlap = Overlap(own.loc[own["split"] == "test", "text"])
+        overlap.see(own.loc[own["split"] == "train", "text"])
+        write_json(out / period / OVERLAP, overlap.to_dict())
+        summary.overlap[period] = overlap.share
     return summary
 
 
-def write_splits(partition: Partition, periods: Iterable[tuple[Period, Sequence[Array]]], out: Path) -> Summary:
-    """Write these rows as the three splits of each of these periods."""
-    spool, written = partition.spool, set[int]()
-    summary = Summary({}, {}, [], {}, bool((spool.rows["split"] != UNASSIGNED).any()))
-    for period, chosen in periods:
-        written.update(np.unique(np.concatenate([part["label"] for part in chosen])).tolist())
-        summary.counts[period.name] = dict(zip(SPLITS, map(len, chosen), strict=True))
-        summary.overlap[period.name] = _write(chosen, spool, out / period.name)
-    labels_in = partition.reader.cleaner.labels_in
-    summary.labels = sorted({name for code in written for name in labels_in(spool.answers.get(code, ""))})
-    anywhere = {label: spelling for label, spelling, _ in sorted(spool.spelled) if label in summary.labels}
-    summary.spellings = anywhere | _spellings(spool.spelled, spool.dates, sorted(map(Period.parse, summary.counts)))
-    spellings = Counter(map(fold, summary.labels))
-    if alike := [repr(label) for label in summary.labels if spellings[fold(label)] > 1]:
-        warn(f"The labels {some(alike)} differ only in punctuation, and count as different ones.")
-    return summary
-
-
-def _spellings(
-    spelled: Counter[tuple[str, str, int]], dates: Sequence[Period], periods: Sequence[Period]
-) -> dict[str, str]:
-    """Later periods have no say, so that appending one renames no label."""
-    starts, votes = [period.start for period in periods], Counter[tuple[int, str, str]]()
-    for (label, spelling, code), count in spelled.items():
-        if (number := bisect_right(starts, dates[code].start)) and periods[number - 1].contains(dates[code]):
-            votes[number, label, " ".join(spelling.split())] += count
-    ranked = sorted(votes, key=lambda vote: (vote[0], -votes[vote], vote[2]), reverse=True)
-    return {label: spelling for _, label, spelling in ranked}
-
-
-def _write(chosen: Sequence[Array], spool: Spool, folder: Path) -> float | None:
+def write_period(rows: DataFrame, folder: Path) -> None:
+    """Write one period's three splits as JSON Lines."""
     folder.mkdir(parents=True)
-    overlap = Overlap(text for lines in spool.lines(chosen[TEST]) for text in _texts(lines))
-    for name, part in zip(SPLITS, chosen, strict=True):
-        with (folder / f"{name}.jsonl").open("wb") as file:
-            for lines in spool.lines(part):
-                file.write(b"".join(lines))
-                if name == "train":
-                    overlap.see(_texts(lines))
-    write_json(folder / OVERLAP, overlap.to_dict())
-    return overlap.share
+    for name in SPLITS:
+        own = rows[rows["split"] == name]
+        with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
+            for values in zip(*(own[column].tolist() for column in _FIELDS), strict=True):
+                file.write(_to_json({key: value for key, value in zip(_FIELDS, values, strict=True) if value}) + "\n")
 
 
-def _texts(lines: Sequence[bytes]) -> list[str]:
-    """Only the text of each line is parsed. It follows the date, which holds no such words."""
-    return [scanstring(text := line.decode(), text.index('"text": "') + 9)[0] for line in lines]
-
-
-def _name_thin_periods(wanted: Sequence[Period], summary: Summary, reader: Reader) -> None:
-    if empty := [period for period in wanted if period.name not in summary.counts]:
+def doubt(summary: Summary, wanted: Sequence[Period] | str, data: Data) -> None:
+    """Warn of empty and thin periods, and of labels that may be one."""
+    periods = periods_by(wanted, list(map(Period.parse, summary.counts))) if isinstance(wanted, str) else wanted
+    if empty := [period for period in periods if period.name not in summary.counts]:
         warn(f"No rows for {some(empty, 12)}.")
-    least = {name: min(rows, getattr(reader.data.max_rows, name) or rows) for name, rows in THIN.items()}
+    least = {name: min(rows, getattr(data.max_rows, name) or rows) for name, rows in THIN.items()}
     if thin := [period for period, counts in summary.counts.items() if any(counts[n] < least[n] for n in least)]:
         warn(f"Thin periods, with under {least['train']} training or {least['test']} test rows: {some(thin, 12)}.")
+    spellings = Counter(map(fold, summary.labels))
+    if alike := sorted(repr(label) for label in summary.labels if spellings[fold(label)] > 1):
+        warn(f"The labels {some(alike)} differ only in punctuation, and count as different ones.")

@@ -15,7 +15,6 @@ from tqdm import tqdm
 
 from pipelines.data.samples import Sample
 from pipelines.evidence.cases import (
-    FITTED,
     INTERPOLATE,
     NEAREST,
     PLAIN,
@@ -27,7 +26,6 @@ from pipelines.evidence.cases import (
     retrained,
 )
 from pipelines.evidence.decision import confirmed
-from pipelines.evidence.fit_weights import APPROACHES
 from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
 from pipelines.scoring.baselines import FROZEN, TFIDF, Baselines, closest
 from pipelines.scoring.series import Terms, alone
@@ -170,27 +168,19 @@ def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
 
 
 def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> BacktestDetails:
-    plain, fitted, standing = options_in(cases, PLAIN), options_in(cases, FITTED), incumbent(cases[0].study, scope)
-
-    for case in tqdm(cases, "Validating", leave=False, delay=1):
-        case.validation_gains([*plain, *fitted])
-
-    def with_text(among: Sequence[Case]) -> Option:
-        return decided(among, fitted, decided(among, plain, standing))
-
+    plain = options_in(cases, PLAIN)
+    standing = incumbent(cases[0].study, scope)
+    for case in tqdm(cases, "Validating", leave=False, delay=1, disable=None):
+        case.validation_gains(plain)
     picks = {
-        APPROACHES.get(name, name): [
-            favourite(_blind_to(case, cases), [o for o in (*plain, *fitted) if o.name == name]) for case in cases
-        ]
-        for name in dict.fromkeys(option.name for option in (*plain, *fitted))
+        name: [favourite(_blind_to(case, cases), [o for o in plain if o.name == name]) for case in cases]
+        for name in dict.fromkeys(option.name for option in plain)
     }
     picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
-    if fitted:
-        picks["chosen, with raw text"] = [with_text(_blind_to(case, cases)) for case in cases]
     table = (
         [_baseline(cases, kind), *_linear(cases, scope)] if isinstance(kind := cases[0].study.kind, Labelled) else []
     )
-    for name, options in tqdm(picks.items(), "Comparing", leave=False, delay=1):
+    for name, options in tqdm(picks.items(), "Comparing", leave=False, delay=1, disable=None):
         table.append(_row(name, cases, [case.terms(option) for case, option in zip(cases, options, strict=True)]))
     if found := trainer():
         again = [retrained(case, found) for case in cases]
@@ -199,14 +189,7 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Backte
         else:
             warn("Retraining is left out, since the data lacks the training rows of some periods.")
     table.append(_trained_row(OWN, cases, [case.hidden for case in cases]))
-    text = with_text(cases)
-    return BacktestDetails(
-        periods=[case.hidden.period for case in cases],
-        table=table,
-        text_tried=bool(fitted),
-        text_approach=text.name if text in fitted else None,
-        text_gain=_mean_gain(cases, text),
-    )
+    return BacktestDetails(periods=[case.hidden.period for case in cases], table=table)
 
 
 def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
@@ -227,7 +210,7 @@ def _linear(cases: Sequence[Case], scope: Scope) -> list[MethodRow]:
     study, draws = cases[0].study, defaultdict[str, list[Draws]](list)
     baselines = Baselines(study)
     rows = cache(lambda period: Sample(study.splits.rows(period, "train") or study.splits.rows(period, "validation")))
-    for case in tqdm(cases, "Fitting baselines", leave=False, delay=1):
+    for case in tqdm(cases, "Fitting baselines", leave=False, delay=1, disable=None):
         hidden, test = case.hidden.span, study.sample(case.hidden.period, "test")
         spans = [
             v.span

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from pipelines.data.samples import Sample
-from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
 from pipelines.scoring.series import Terms
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
@@ -24,13 +24,13 @@ from registry.values.version import Version
 
 
 class Option(NamedTuple):
-    """A method of `resolve`, or an approach to fitting weights from text."""
+    """A method of `resolve`, with its coefficients."""
 
     name: str
     coefficients: tuple[float, ...] | None = None
 
     def __str__(self) -> str:
-        return APPROACHES.get(self.name, self.name) + (f" {list(self.coefficients)}" if self.coefficients else "")
+        return self.name + (f" {list(self.coefficients)}" if self.coefficients else "")
 
 
 NEAREST, INTERPOLATE, RECENT = Option("nearest"), Option("interpolate"), Option("recent", (DECAY,))
@@ -45,7 +45,6 @@ PLAIN = [
         for a in (UNTESTED_COEFFICIENTS, (1, 0.1, 0.1), (1, 0.4, 0.4), (1, 0.1, 0), (1.2, 0.2, 0.2))
     ),
 ]
-FITTED = [Option(name) for name in APPROACHES]
 GetTrainer = Callable[[], Trainer | None]
 """Called only when a finetune is needed."""
 
@@ -126,14 +125,16 @@ def _joined(spans: list[tuple[date, date]]) -> list[tuple[date, date]]:
     return found
 
 
-def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int | None) -> Iterator[Case]:
-    """Every period that can be hidden as a gap, or as the future. Without a budget, no weights are fitted to text."""
+def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int = 24) -> Iterator[Case]:
+    """Every period that can be hidden as a gap, or as the future. Each method gets a `budget` of settings."""
     # A hidden period keeps its lm vector only if the registry has one for a real period of this scope.
     lm_is_ahead = any(Choices(version.span, study.vectors).scope == scope for version in study.lm)
-    # A series of the second edition can be given one by `update`, from raw text.
-    lm_is_ahead |= scope == "future" and bool(study.task and study.task.training.edition > 1)
+    # `update` can give a series that was trained here one, from raw text.
+    lm_is_ahead |= scope == "future" and bool(study.task)
     ancestry, lm_ancestry, periods = Ancestry(study.vectors), Ancestry(study.lm), set(study.periods)
-    for hidden in tqdm([v for v in study.vectors if v.span in periods], f"Backtesting ({scope})", leave=False):
+    for hidden in tqdm(
+        [v for v in study.vectors if v.span in periods], f"Backtesting ({scope})", leave=False, disable=None
+    ):
         period = hidden.span
         vectors = [v for v in study.vectors if not ancestry.has_seen(v, period)]
         earlier = [v for v in vectors if v.span.end <= period.start]
@@ -144,6 +145,7 @@ def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int | None
             period,
             Timeline.of([*vectors, *_bridge(study, period, earlier, trainer, ancestry)] if scope == "gap" else earlier),
             Timeline.of(v for v in lm if lm_is_ahead or not lm_ancestry.has_seen(v, period)),
+            study.changes,
         )
         if choices.scope == scope:
             yield _case(study, hidden, choices, budget, ancestry)
@@ -173,16 +175,9 @@ def _bridge(
     return found.read(found.train(job)).versions
 
 
-def _case(study: Study, hidden: Version, choices: Choices, budget: int | None, ancestry: Ancestry) -> Case:
-    options = [option for option in PLAIN if option.name != "recent" or choices.scope == "future"]
+def _case(study: Study, hidden: Version, choices: Choices, budget: int, ancestry: Ancestry) -> Case:
+    methods = groupby(PLAIN, lambda option: option.name)
+    options = [o for name, own in methods if name != "recent" or choices.scope == "future" for o in islice(own, budget)]
     plans: dict[Option, Terms] = {o: answer.terms for o in options if (answer := choices.by(o.name, o.coefficients))}
     validation = study.sample(hidden.period, "validation")
-    if budget and (fitter := WeightFitter(study, choices)).approaches:
-        # Weights are ranked on other texts than fitted them.
-        if study.splits.has(hidden.period, "train"):
-            texts = Sample(study.sample(hidden.period, "train").rows[: len(validation.rows)])
-        else:
-            texts, validation = Sample(validation.rows[1::2]), Sample(validation.rows[::2])
-        for name in fitter.approaches if texts.rows else ():
-            plans[Option(name)] = fitter.terms(fitter.weights(name, texts.texts(), budget))
     return Case(study, hidden, choices, {o: t for o, t in plans.items() if study.can_build(t)}, validation, ancestry)

@@ -23,20 +23,21 @@ class CheckedPeriod:
     rows: int
     model: str
     """The model that is served for it: a period, or the formula of a sum."""
-    text_moved: float
+    text_moved: float | None
     """The distance between the mean texts.
 
-    It is 0 for the same text, and 1 if they lie as far apart as single texts do.
+    It is 0 for the same text, and 1 if they lie as far apart as single texts do. It is None where the
+    model's own rows are not kept.
     """
-    labels_moved: float | None
+    labels_moved: float | None = None
     """The share of answers, in percent, that would have to change to restore the labels' shares."""
-    shares: dict[str, float]
-    reference: float | None
+    shares: dict[str, float] = field(default_factory=dict)
+    reference: float | None = None
     """The model's score on its own period."""
-    estimate: Estimate | None
-    drop: float | None
+    estimate: Estimate | None = None
+    drop: float | None = None
     """Points of accuracy lost, or percent of perplexity gained."""
-    advice: str
+    advice: str = ""
     labelled: int = 0
     """How many labelled rows narrowed the estimate."""
     moved_labels: dict[str, float] = field(default_factory=dict)
@@ -75,6 +76,11 @@ class Check(Result):
         limit = NOTABLE_DROP if self.max_drop is None else self.max_drop
         return any(reading.drop is not None and reading.drop > limit for reading in self.periods)
 
+    @property
+    def is_past_its_limit(self) -> bool:
+        """Whether a command exits with 3. That takes a `max_drop`."""
+        return self.max_drop is not None and self.stale
+
     def to_dict(self) -> dict[str, Any]:
         periods = [asdict(r) | {"estimate": r.estimate and r.estimate._asdict()} for r in self.periods]
         return asdict(self) | {"periods": periods, "stale": self.stale, "to_label": len(self.to_label)}
@@ -92,7 +98,7 @@ class Check(Result):
                 "period": r.period,
                 "rows": r.rows,
                 "model": r.model,
-                "text moved": f"{r.text_moved:.2f}",
+                "text moved": None if r.text_moved is None else f"{r.text_moved:.2f}",
                 "labels moved": None if r.labels_moved is None else f"{r.labels_moved:.0f}%",
                 f"{self.metric or 'score'} then": None if r.reference is None else decimals(r.reference),
                 "estimated now": r.estimate,

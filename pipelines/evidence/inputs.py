@@ -5,11 +5,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from pipelines.data.samples import HalvedSplits, Splits
-from pipelines.data.split import split
-from pipelines.project.bases import ORIGIN, settled
+from pipelines.data.split import assign_splits, write_splits
+from pipelines.data.table import latest_rows, read_rows
+from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
-from pipelines.project.params import Task
-from pipelines.project.record import recorded_keys, settling_version
+from pipelines.project.record import recorded_task, settling_version
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer
 from pipelines.scoring.study import Study
@@ -23,19 +23,17 @@ from registry.rows.settings import MaxRows
 from registry.rows.sources import Source
 from registry.tasks.model import spec_of
 from registry.values.version import Series
-from registry.weights.ingest.checkpoint import config_of
 from registry.weights.ingest.draft import Drafts
 from registry.weights.merge.export import write_base
 
 
 def registered(backend: Backend, query: Query, project: Project | None = None) -> SeriesScorer:
-    """The series that a query means, with the settings that training recorded, or else that a project has for it."""
+    """The series that a query means, with the settings that training recorded, and a project's cached scores."""
     planner = backend.planner()
     vectors, lm = (choices := planner.choices(query)).vectors, choices.lm
     entry, spec = project and entry_of(project, vectors[0].series), spec_of(backend.objects.open(vectors.newest.vector))
-    task = project.task(entry) if project and entry else None  # Vectors of the first release record fewer settings.
-    if (settling := settling_version(vectors)).origin.settings:
-        task = Task.model_validate(recorded_keys(settling, spec) | {"periods": [version.period for version in vectors]})
+    settling = settling_version(vectors)
+    task = recorded_task(settling, backend.objects) if settling.origin.parameters else None
     scorer = Scorer(Drafts(backend.objects), project.scores if project and entry else cache_folder() / "scores")
     changes, history = planner.labels(vectors[0].series), backend.history(planner.index)
     return SeriesScorer(vectors, lm, spec, scorer, task, changes=changes, history=history)
@@ -77,11 +75,10 @@ def with_data(study: SeriesScorer, source: Source, folder: Path, most: int) -> S
     )
     capped = capped.but(repeats=study.task.data.repeats) if study.task else capped
     reader = study.reader(capped)
-    summary = split(reader, [version.span for version in study.vectors], folder, thin=False)
-    return with_splits(
-        study,
-        Splits(folder, seen=study.seen) if trained_here or summary.given_splits else HalvedSplits(folder, held_out),
-    )
+    rows = latest_rows(reader, read_rows(reader, [version.span for version in study.vectors]))
+    write_splits(assign_splits(rows, reader.data), reader, folder)
+    is_split = trained_here or (rows["split"] != "").any()
+    return with_splits(study, Splits(folder, seen=study.seen) if is_split else HalvedSplits(folder, held_out))
 
 
 def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:
@@ -93,12 +90,7 @@ def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:
     write_base(drafts.open(study.vectors[0].base), folder)
     write_json(folder / ORIGIN, study.task.base.model_dump())
     trainable = tuple(version.period for version in study.vectors if study.splits.has(version.period, "train"))
-    task = settled(study.task, config_of(str(folder))).model_copy(update={"periods": trainable})
-    found = [
-        x
-        for period in trainable
-        for row in study.splits.rows(period, *SPLITS)
-        for x in study.kind.cleaner.labels_in(row.get("label", ""))
-    ]
+    task = study.task.model_copy(update={"periods": trainable})
+    found = study.kind.label_counts(row for period in trainable for row in study.splits.rows(period, *SPLITS))
     spec = study.spec.model_copy(update={"labels": tuple(study.changes.present([*study.spec.labels, *found]))})
-    return Trainer(task, spec, folder, study.splits.folder, scratch, drafts, changes=study.changes)
+    return Trainer(task, spec, folder, study.splits, scratch, drafts, changes=study.changes)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ConfigDict
+
 from pipelines.project.layout import Project
 from registry.files import read_at_most
 from registry.tasks.bootstrap import Estimate, decimals
@@ -12,7 +14,7 @@ from registry.values.documents import Document, Value
 from registry.values.evidence import Evidence
 from registry.values.plan import Plan
 
-CHOSEN, RETRAINED, OWN = "chosen, without text", "retrained on all earlier periods", "hidden vector"
+CHOSEN, RETRAINED, OWN = "chosen", "retrained on all earlier periods", "hidden vector"
 """Names of rows: what `resolve` would have given, one finetune on all the past, and the hidden period's own."""
 
 
@@ -42,14 +44,12 @@ class MethodRow(Value):
 
 
 class BacktestDetails(Value):
-    """A backtest's table, and what it found of weights fitted to raw text."""
+    """A backtest's table."""
+
+    model_config = ConfigDict(extra="ignore")
 
     periods: list[str] = []
     table: list[MethodRow] = []
-    text_tried: bool = False
-    text_approach: str | None = None
-    """The approach that was confirmed, if any."""
-    text_gain: Estimate = Estimate(0, 0, 0)
 
     @staticmethod
     def of(evidence: Evidence | None) -> "BacktestDetails":
@@ -57,8 +57,8 @@ class BacktestDetails(Value):
         return BacktestDetails.model_validate(evidence.details if evidence and evidence.scope != "period" else {})
 
     def row(self, method: str) -> MethodRow | None:
-        """The row of that name."""
-        return next((row for row in self.table if row.method == method), None)
+        """The first row of that name, whatever follows a comma."""
+        return next((row for row in self.table if row.method.partition(",")[0] == method), None)
 
 
 class TuningDetails(Value):

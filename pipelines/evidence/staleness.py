@@ -10,25 +10,23 @@ import numpy as np
 from tqdm import tqdm
 
 from pipelines.data.periods import anchor_of, period_of
-from pipelines.data.samples import Sample
+from pipelines.data.samples import Sample, Splits
 from pipelines.evidence.check_result import NOTABLE_DROP, Check, CheckedPeriod
 from pipelines.evidence.estimates import estimated_accuracy, is_fair_sample, prediction_powered
 from pipelines.evidence.results import CHOSEN, OWN, BacktestDetails
 from pipelines.evidence.to_label import rows_with, worth_labelling
-from pipelines.scoring.profile import answers_of, profile_of, text_distance, word_key, words_in
+from pipelines.scoring.profile import profile_of, text_distance, words_in
 from pipelines.scoring.series import SeriesScorer
 from registry.errors import InputError, some, warn
 from registry.history import unseen
 from registry.planning.planner import Planner
 from registry.planning.query import Query
-from registry.rows.fingerprints import is_held_out
 from registry.rows.reader import Reader
-from registry.rows.sampling import all_rows, rows_by_date, sampled
+from registry.rows.sampling import all_rows, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.tasks.labelled import Labelled, correct, tally
-from registry.tasks.reference import confidence
 from registry.values.evidence import Evidence
 from registry.values.lineage import Profile
 from registry.values.period import Period
@@ -36,15 +34,18 @@ from registry.values.plan import Plan
 
 LEAST_ROWS, _LEAST_LABELLED = 20, 10
 NOTABLE_MOVE = 0.2
+_ROWS_TO_COMPARE_WITH = 100
 
 
 @dataclass
 class Checker:
-    """Compares new text with what training recorded, or with the rows of `reference`."""
+    """Compares new text with the model's own held-out rows, with what training recorded of them, or with others."""
 
     planner: Planner
     query: Query
     study: SeriesScorer
+    kept: Splits
+    """Those of the series' kept rows."""
     max_drop: float | None = None
     most: int = 1000
     reference: Source | None = None
@@ -54,7 +55,10 @@ class Checker:
         metric, series = self.study.kind.checked_by, self.study.vectors[0].series
         check_max_drop(self.max_drop, self.study.kind)
         known = self.reference and Sample(_reference_rows(self.study, self.reference, self.most))
-        readings = [self._reading(p, rows, known) for p, rows in tqdm(texts.items(), "Checking", leave=False, delay=1)]
+        readings = [
+            self._reading(p, rows, known)
+            for p, rows in tqdm(texts.items(), "Checking", leave=False, delay=1, disable=None)
+        ]
         evidence = [*self.planner.evidence(series), *self.planner.evidence(series, lapsed=True)]
         return Check(series.task, metric, readings, self.max_drop, labels_bought(evidence))
 
@@ -68,67 +72,68 @@ class Checker:
                 unseen([row for row in rows if "label" not in row], study.seen), max(self.most, 4 * count)
             ):
                 raw += [row["text"] for row in fresh]
-                sure += confidence(study.kind, study.logits(self._plan(period).terms, Sample(fresh))).tolist()
+                sure += study.kind.confidence(study.logits(self._plan(period).terms, Sample(fresh))).tolist()
         order = np.random.default_rng(0).permutation(len(raw))
         return rows_with(source, worth_labelling([raw[number] for number in order], np.array(sure)[order], count))
 
     def _plan(self, period: Period) -> Plan:
         return self.planner.plan(replace(self.query, period=period))
 
-    def _reading(self, period: Period, rows: Sequence[Row], known: Sample | None) -> CheckedPeriod:
-        study, plan, metric = self.study, self._plan(period), self.study.kind.checked_by
+    def _reading(self, period: Period, rows: Sequence[Row], reference: Sample | None) -> CheckedPeriod:
+        study = self.study
+        plan = self._plan(period)
+        metric = study.kind.checked_by
         fresh = unseen(rows, study.seen)
         sample = Sample(sampled(fresh if len(fresh) >= LEAST_ROWS else rows, self.most)).texts()
-        before, then = self._before(plan, known)
-        after = profile_of(study, plan.terms, [sample], before.temperature)
-        estimate, drop, labelled = None, None, 0
-        if metric == "accuracy":
-            estimate, labelled = self._accuracy(plan, before, after, sample, [row for row in fresh if "label" in row])
-            then, drop = before.accuracy, (before.accuracy or 0) - estimate.value
-        elif metric == "perplexity":
-            estimate = Estimate.of(study.draws([(plan.terms, sample)])[0])
-            drop = 100 * (estimate.value / then - 1) if then else None
-        moved, shares = text_distance(before, after), {x: before.shares.get(x, 0) for x in after.shares}
-        return CheckedPeriod(
+        known = reference or self._held_out(plan)
+        lead = study.history.versions(plan)[0]
+        stored = study.history.profiles(plan, 1)
+        if not (known or stored or (metric == "perplexity" and lead.score)):
+            raise InputError(
+                f"The vector for {lead.period} has no record of its own period's text. Give some rows of that "
+                f"time{', with their labels,' if metric == 'accuracy' else ''} with --reference."
+            )
+        moved = text_distance(known.rows, sample.rows) if known else None
+        reading = CheckedPeriod(
             period=period.name,
             rows=len(sample.rows),
             model=plan.terms[0].period if len(plan.terms) == 1 else plan.formula.removeprefix("base + "),
             text_moved=moved,
-            labels_moved=sum(abs(after.shares[x] - share) for x, share in shares.items()) / 2 if shares else None,
-            shares=after.shares,
-            reference=then if metric else None,
-            estimate=estimate,
-            drop=drop,
-            advice=_advice(period, drop, moved, NOTABLE_DROP if self.max_drop is None else self.max_drop, metric),
-            labelled=labelled,
-            moved_labels=_moved(shares, before.rows, after.shares, after.rows, 3),
-            moved_words=self._moved_words(plan, sample, known),
+            moved_words=_moved_words(known, sample) if known else {},
         )
-
-    def _before(self, plan: Plan, known: Sample | None) -> tuple[Profile, float | None]:
-        """The model on text of its own time, and a language model's perplexity there."""
-        study, kind = self.study, self.study.kind
-        if known:
-            then = study.scores([(plan.terms, known)])[0] if kind.checked_by == "perplexity" else None
-            return profile_of(study, plan.terms, [known]), then
-        versions = study.history.versions(plan)
-        past = [v for v in study.history.index.ancestry(versions[:1]) if v.origin.profile]
-        version = next((v for v in past if not v.origin.amended), past[0] if past else None)
-        if not (version and (profile := version.origin.profile)):
-            raise InputError(
-                f"The vector for {versions[0].period} has no record of its own period's text. Give some rows of that "
-                f"time{', with their labels,' * (kind.checked_by == 'accuracy')} with --reference."
+        if metric == "accuracy":
+            before = profile_of(study, plan.terms, [known]) if known else stored[0]
+            after = profile_of(study, plan.terms, [sample], before.temperature)
+            estimate, labelled = self._accuracy(plan, before, after, sample, [row for row in fresh if "label" in row])
+            shares = dict.fromkeys(after.shares, 0.0)
+            for label in before.shares:
+                name = study.changes.name(label)
+                shares[name] = shares.get(name, 0) + before.shares[label]
+            reading = replace(
+                reading,
+                reference=before.accuracy,
+                estimate=estimate,
+                drop=(before.accuracy or 0) - estimate.value,
+                labelled=labelled,
+                shares=after.shares,
+                labels_moved=sum(abs(share - shares[label]) for label, share in after.shares.items()) / 2,
+                moved_labels=_moved(shares, before.rows, after.shares, after.rows, 3),
             )
-        labels = study.labels(plan.terms)
-        if not (isinstance(kind, Labelled) and (held_out := study.history.held_out(plan, labels))):
-            return profile, version.score
-        fields = answers_of(kind, labels, held_out.logits, held_out.truth)
-        if len(held_out.unlabelled):  # The rows that got labels may have been picked for being hard.
-            fair = answers_of(kind, labels, held_out.unlabelled, None, fields["temperature"])
-            fields = fair | {
-                "accuracy": min(max(fields["accuracy"] + fair["confidence"] - fields["confidence"], 0), 100)
-            }
-        return profile.model_copy(update=fields), None
+        elif metric == "perplexity":
+            then = study.scores([(plan.terms, known)])[0] if known else lead.score or 1
+            estimate = Estimate.of(study.draws([(plan.terms, sample)])[0])
+            reading = replace(reading, reference=then, estimate=estimate, drop=100 * (estimate.value / then - 1))
+        limit = NOTABLE_DROP if self.max_drop is None else self.max_drop
+        return replace(reading, advice=_advice(period, reading.drop, moved, limit, metric))
+
+    def _held_out(self, plan: Plan) -> Sample | None:
+        """The kept, held-out rows of a plan's largest term. Few are added to from the periods that it descends from."""
+        history = self.study.history
+        rows: list[Row] = []
+        for version in history.index.ancestry(history.versions(plan)[:1]):
+            if len(rows) < _ROWS_TO_COMPARE_WITH and not version.origin.amended:
+                rows += unseen(self.kept.rows(version.period, "validation", "test"), self.study.seen)
+        return Sample(sampled(rows, self.most)) if len(rows) >= LEAST_ROWS else None
 
     def _accuracy(
         self, plan: Plan, before: Profile, after: Profile, raw: Sample, rows: Sequence[Row]
@@ -140,7 +145,7 @@ class Checker:
             return blind, 0
         everything, own = (study.logits(plan.terms, sample) for sample in (raw, Sample(rows).texts()))
         right = correct(tally(kind.truth(study.labels(plan.terms), rows), kind.chosen(own))).astype(float)
-        everything, own = (confidence(kind, logits / before.temperature) for logits in (everything, own))
+        everything, own = (kind.confidence(logits / before.temperature) for logits in (everything, own))
         # Of the rows that `--to-label` wrote, only the held-out ones are random.
         for places in (np.arange(len(rows)), np.flatnonzero([is_held_out(row["text"]) for row in rows])):
             if len(places) >= _LEAST_LABELLED and is_fair_sample(everything, own[places]):
@@ -151,20 +156,13 @@ class Checker:
         warn("The labelled rows are easier or harder than the others, so the estimate does without them.")
         return blind, 0
 
-    def _moved_words(self, plan: Plan, sample: Sample, known: Sample | None) -> dict[str, float]:
-        """Only a word of the new text can be named, since the registry knows the old ones by their hashes."""
-        history = self.study.history
-        now = Counter(word for row in sample.rows for word in words_in(row["text"]))
-        if known:
-            old = Counter(word_key(word) for row in known.rows for word in words_in(row["text"]))
-            counts, texts = dict(old), len(known.rows)
-        else:
-            references = filter(None, map(history.reference, history.index.ancestry(history.versions(plan)[:1])))
-            if not (reference := next((each for each in references if each.texts >= LEAST_ROWS), None)):
-                return {}
-            counts, texts = reference.words, reference.texts
-        before = {word: 100 * counts.get(word_key(word), 1) / texts for word in now}
-        return _moved(before, texts, {word: 100 * n / len(sample.rows) for word, n in now.items()}, len(sample.rows), 4)
+
+def _moved_words(before: Sample, after: Sample) -> dict[str, float]:
+    """The words of the new text whose shares of the texts have changed most."""
+    old, new = (Counter(word for row in sample.rows for word in words_in(row["text"])) for sample in (before, after))
+    earlier = {word: 100 * max(old[word], 1) / len(before.rows) for word in new}
+    later = {word: 100 * count / len(after.rows) for word, count in new.items()}
+    return _moved(earlier, len(before.rows), later, len(after.rows), 4)
 
 
 def check_max_drop(max_drop: float | None, kind: Kind) -> None:
@@ -200,10 +198,10 @@ def labels_bought(evidence: Sequence[Evidence]) -> str | None:
     )
 
 
-def _advice(period: Period, drop: float | None, moved: float, limit: float, metric: str | None) -> str:
+def _advice(period: Period, drop: float | None, moved: float | None, limit: float, metric: str | None) -> str:
     if drop is not None and drop > limit:
         return f"Stale: {'label' if metric == 'accuracy' else 'collect'} some rows of {period}, and train."
-    if moved > NOTABLE_MOVE:
+    if moved and moved > NOTABLE_MOVE:
         return "The text has moved: label some rows, and run `tvec score`." if metric != "perplexity" else "Nothing."
     return "Nothing."
 

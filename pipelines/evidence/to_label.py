@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.rows.fingerprints import is_held_out
-from registry.rows.sampling import text_hash
+from registry.rows.sampling import is_held_out, text_hash
 from registry.rows.sources import Source, parts
 from registry.tables.cells import ABSENT, cell_in
 from registry.tables.fields import Several, names_of, text_in

@@ -1,4 +1,4 @@
-"""Fit the weights for one period, from its labels or from its raw text, and keep them if they beat the current plan."""
+"""Fit the weights for one period, from some of its rows, and keep them if they beat the current plan."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -8,8 +8,7 @@ import numpy as np
 
 from pipelines.data.samples import Sample
 from pipelines.evidence.backtest import measured
-from pipelines.evidence.fit_weights import APPROACHES, WeightFitter
-from pipelines.evidence.results import BacktestDetails, Tuning, TuningDetails
+from pipelines.evidence.results import Tuning, TuningDetails
 from pipelines.scoring.search import SCALES, SHIFTS, best, search
 from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.tracking import record_evidence
@@ -20,7 +19,6 @@ from registry.planning import rules
 from registry.planning.choices import Choices
 from registry.planning.query import Query
 from registry.rows.sampling import rows_by_date, sampled
-from registry.rows.settings import Columns
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
@@ -57,10 +55,7 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
             f"{source.data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}."
         )
     fit, held, series = Sample(rows[::2]), Sample(rows[1::2]), choices.vectors[0].series
-    if labelled := study.kind.answer in rows[0]:
-        outcome = _by_labels(study, choices, current, fit, held, budget)
-    else:
-        outcome = _by_text(study, choices, current, planner.evidence(series), fit, held, budget)
+    outcome = _searched(study, choices, current, fit, held, budget)
     used = [*choices.vectors, *choices.lm]
     evidence = Evidence(
         series=series,
@@ -78,7 +73,7 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
         summary=outcome.summary,
         created=now(),
         details=TuningDetails(
-            labelled=labelled, evaluations=outcome.evaluations, candidate_gain=outcome.gain
+            labelled=bool(study.kind.answer), evaluations=outcome.evaluations, candidate_gain=outcome.gain
         ).model_dump(mode="json"),
     )
     if outcome.terms:
@@ -87,21 +82,17 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
 
 
 def _rows_of(study: SeriesScorer, period: Period, source: Source, most: int) -> Sequence[Row]:
-    """A sample of a period's rows. If any has its answer, only those that do."""
-    answer = study.kind.answer
-    usual = study.task.data.columns if study.task else Columns()
-    named = answer is not None and getattr(source.data.columns, answer) not in (answer, getattr(usual, answer))
-    found = rows_by_date(study.reader(source, optional=not named and bool(answer)), period)
-    rows = [row for date, rows in found.items() if period.contains(date) for row in rows]
-    usable = [row for row in rows if answer in row] or rows
+    """A sample of a period's rows that no vector was trained on."""
+    found = rows_by_date(study.reader(source), period)
+    usable = [row for date, rows in found.items() if period.contains(date) for row in rows]
     if dropped := sum(map(len, found.values())) - len(usable):
-        warn(f"Dropped {dropped} rows with a date outside {period}, or no {answer or 'text'}.")
+        warn(f"Dropped {dropped} rows with a date outside {period}.")
     if len(fresh := unseen(usable, study.seen)) < len(usable):
         warn(f"Left out {len(usable) - len(fresh)} rows, which a vector was trained on.")
     return sampled(fresh, most)
 
 
-def _by_labels(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Fit:
+def _searched(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Fit:
     """Searches the stale vector's size, its share against the rule's other vectors, and the analogy's shifts."""
     stale, default = choices.vectors.closest(choices.period), choices.default()
     assert stale
@@ -126,53 +117,9 @@ def _by_labels(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample
         lambda row: study.metric.sign * study.scores([(terms(row), fit)])[0],
         budget,
     )
-    how = f"Weights searched on {len(fit.rows)} labelled rows of {choices.period}, in {len(tried)} evaluations,"
+    how = f"Weights searched on {len(fit.rows)} rows of {choices.period}, in {len(tried)} evaluations,"
     rival = current.terms if study.can_build(current.terms) else alone(stale)
     return _confirm(study, terms(best(tried)), rival, current.method, held, how)._replace(evaluations=len(tried))
-
-
-def _by_text(
-    study: SeriesScorer,
-    choices: Choices,
-    current: Plan,
-    recorded: Sequence[Evidence],
-    fit: Sample,
-    held: Sample,
-    budget: int,
-) -> Fit:
-    fitter = WeightFitter(study, choices)
-    if not fitter.approaches:
-        raise InputError(
-            f"The data has no {study.kind.answer} column, and raw text alone needs lm vectors for two or more of the "
-            "task's periods. Add either."
-        )
-    how = f"Weights fitted to {len(fit.rows)} raw texts of {choices.period}"
-    if fitter.is_lm:
-        mixture = fitter.terms(fitter.weights("mixture", fit, budget))
-        return _confirm(study, mixture, current.terms, current.method, held, how)._replace(evaluations=budget)
-
-    # Without labels, the task's own gain can be known only from the evidence that the current plan rests on.
-    if past := next((e for e in recorded if current.evidence and e.id == current.evidence.id), None):
-        details = BacktestDetails.of(past)
-        if (approach := details.text_approach) in fitter.approaches:
-            terms = fitter.terms(fitter.weights(approach, fit, budget))
-            summary = f"{how} by the {APPROACHES[approach]}, which in a backtest beat nearest by {details.text_gain}"
-            return Fit(terms, details.text_gain, past.metric, past.examples, f"{summary} in {past.metric}.")
-        summary = (
-            f"Weights from raw text were not shown to help, so nothing is recorded, and the {past.subject} stands."
-        )
-        return Fit(None, Estimate(0, 0, 0), past.metric, 0, summary)
-
-    weights, stale = fitter.weights("mixture", fit, budget), fitter.vectors.closest(choices.period)
-    assert stale
-    language = fitter.language
-    partner = alone(language.vectors[fitter.vectors.index(stale)])
-    outcome = _confirm(language, fitter.terms(weights, language.vectors), partner, "nearest", held, how)
-    if outcome.terms:
-        caveat = f"That is the lm's gain, not the task's. Run `tvec backtest {stale.task}`, then tune again."
-        warn(f"The weights were confirmed on perplexity. {caveat}")
-        outcome = outcome._replace(terms=fitter.terms(weights), summary=f"{outcome.summary} {caveat}")
-    return outcome._replace(evaluations=budget)
 
 
 def _confirm(study: SeriesScorer, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Fit:

@@ -4,11 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pipelines.project.params import Base, Task, Training, overlaid
+from pipelines.project.params import Base, Task, Training
 from registry import tasks
 from registry.errors import InputError
 from registry.files import write_json
+from registry.rows.settings import MaxRows
 from registry.tasks.base import Kind
+from registry.values.documents import overlaid
 from registry.weights.ingest.checkpoint import fetch
 
 ORIGIN = "origin.json"
@@ -64,27 +66,37 @@ def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
         )
 
 
+def encoder_width(config: dict[str, Any]) -> int | None:
+    """The size of an encoder's hidden states. Another model has none."""
+    return int(config.get("hidden_size") or config.get("dim") or 768) if is_encoder(config) else None
+
+
 def settled(task: Task, config: dict[str, Any]) -> Task:
-    """The task, with an encoder's own defaults for the keys that it leaves out."""
+    """The task, with its base's own defaults for the keys that it leaves out."""
     check_can_do(tasks.kind(task.kind), config, task.base.model)
-    if not is_encoder(config):
-        if task.training.token_dropout:
-            raise InputError(f"`training.token_dropout` is for encoders, and {task.base.model} is none. Remove it.")
-        return task
-    defaults: dict[str, Any] = {
-        "lora": {"dropout": 0},
-        "batch_size": 16,
-        "accumulation": 1,
-        "dropout": False,
-        "balance": True,
-    }
-    width, lora = int(config.get("hidden_size") or config.get("dim") or 768), task.training.method == "lora"
-    if tasks.kind(task.kind).problem_type:
-        defaults |= (_first_pace if task.training.edition == 1 else _pace)(width, lora)
-    else:
-        defaults |= _pace(width, lora) | {"balance": None, "token_dropout": None}
+    width = encoder_width(config)
+    if task.training.token_dropout and not width:
+        raise InputError(f"`training.token_dropout` is for encoders, and {task.base.model} is none. Remove it.")
+    caps: dict[str, int | None] = {"train": 2000, "validation": 200, "test": 400}
+    defaults: dict[str, Any] = {}
+    if width:
+        rate = min(1, 384 / width)  # The rates suit MiniLM, and shrink for a wider encoder.
+        defaults = {
+            "lora": {"rank": 16, "dropout": 0, "targets": "all-linear"},
+            "batch_size": 16,
+            "dropout": False,
+            "learning_rate": rate * (1e-3 if task.training.method == "lora" else 1.5e-4),
+            "head_learning_rate": rate * 5e-3,
+        }
+        if tasks.kind(task.kind).problem_type:
+            defaults |= {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "identity_pooler": True}
+            caps = {"train": None, "validation": 1000, "test": 1000}
+        else:
+            # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
+            defaults["start"] = "base"
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
-    return task.model_copy(update={"training": training, "label_case": task.label_case or "own"})
+    max_rows = MaxRows(**caps | task.data.max_rows.model_dump(exclude_unset=True))
+    return task.model_copy(update={"training": training, "data": task.data.model_copy(update={"max_rows": max_rows})})
 
 
 def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
@@ -96,20 +108,6 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
     snapshot = files[0].parent
     revision = snapshot.name if snapshot.parent.name == "snapshots" else None
     write_json(folder / ORIGIN, {"model": base.model, "revision": revision})
-
-
-def _pace(width: int, lora: bool) -> dict[str, Any]:
-    """What the second edition changes. The rates are those that suit MiniLM, shrunk for a wider encoder."""
-    rate = min(1, 384 / width)
-    rates = {"learning_rate": rate * (1e-3 if lora else 1.5e-4), "head_learning_rate": rate * 5e-3}
-    return {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "lora": {"rank": 16, "dropout": 0}, **rates}
-
-
-def _first_pace(width: int, lora: bool) -> dict[str, Any]:
-    """Epochs and learning rates. Under the fast head that suits MiniLM, a wider encoder gives every text one answer."""
-    if width <= 384:
-        return {"epochs": 2, "learning_rate": 3e-3 if lora else 1e-4, "head_learning_rate": 1e-2}
-    return {"epochs": 4, "learning_rate": min(1, 768 / width) * (1e-3 if lora else 1e-4)}
 
 
 def _named_as_generator(config: dict[str, Any]) -> bool:

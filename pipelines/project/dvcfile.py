@@ -7,7 +7,7 @@ from typing import Any
 from pipelines.project.layout import Project
 from pipelines.project.params import read_yaml
 
-_HEADER = "# Generated from params.yaml. After adding, removing or renaming a task there, run `tvec init .`\n"
+_HEADER = "# Generated from params.yaml, format 2. After adding, removing or renaming a task there, run `tvec init .`\n"
 _HERE = Project()
 
 
@@ -42,7 +42,7 @@ def pipeline(project: Project) -> dict[str, Any]:
 def misfits(project: Project) -> list[str]:
     """The stages of the project's `dvc.yaml` that cannot do what its parameters ask.
 
-    A file that an earlier release wrote still fits, and so does one to which its owner has added.
+    A file to which its owner has added still fits.
     """
     have, wanted = _stages_in(project.root / "dvc.yaml"), pipeline(project)["stages"]
     lacking = [name for name, stage in wanted.items() if not _holds(have.get(name), stage)]
@@ -77,7 +77,7 @@ def _task_stages(project: Project, entry: str, typed: dict[str, Any]) -> dict[st
     if project.task(entry).data.path:
         source = [f"${{tasks.{entry}.data.path}}" if "path" in typed.get("data", {}) else "${data.path}"]
     task, base = project.task(entry), project.base_of(entry).relative_to(project.root)
-    training = [_HERE.settings(f"{entry}.train"), base, splits / "labels.json"]
+    training = [_HERE.settings(f"{entry}.train"), base]
     everything = [*training, _HERE.settings(f"{entry}.periods"), splits]
     scoring = [_HERE.settings(f"{entry}.score"), base, splits, vectors]
     language = [_HERE.vectors(other) for other in project.params.language_models(entry)]
@@ -92,13 +92,11 @@ def _task_stages(project: Project, entry: str, typed: dict[str, Any]) -> dict[st
     if project.has_own_base(entry):
         stages[f"base-{entry}"] = _stage(f"base {entry}", [_HERE.settings(f"{entry}.base")], [base])
     stages[f"split-{entry}"] = _stage(f"split {entry}", [_HERE.settings(f"{entry}.split"), *source], [splits])
-    if task.chained:
+    if project.is_chained(entry):
         # A loop cannot depend on its previous item. One stage keeps the folder, and trains only what is out of date.
         stages[f"train-{entry}"] = _stage(f"train {entry}", everything, [{vectors.as_posix(): {"persist": True}}])
     else:
-        own_split = splits / "${item}/train.jsonl"
-        # From the second edition, a head has only its own period's labels.
-        deps = [*training[: 2 if task.training.edition > 1 else 3], own_split]
+        deps = [*training, splits / "${item}/train.jsonl"]
         stages[f"train-{entry}"] = for_each("periods", "train", deps, vectors / "${item}")
         if "variants" in typed:
             stages[f"variant-{entry}"] = for_each("variants", "train", everything, vectors / "${item}")

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
+from pandas import DataFrame
 
-from pipelines.data.samples import Splits
 from pipelines.data.split import Summary
 from pipelines.project.params import Task
 from registry.errors import say, some, warn
@@ -20,15 +19,15 @@ _SAMPLE, _FITTING = 1000, 80
 """The length is that at which this percentage of the texts are read whole."""
 
 
-def looked_at(task: Task, summary: Summary, splits: Path, choose_length: bool) -> Task:
+def looked_at(task: Task, rows: DataFrame, choose_length: bool) -> Task:
     """The task, with a length that suits its texts if that is left to us. What is doubtful is warned of."""
+    summary = Summary.of(rows, kind(task.kind).cleaner)
     _doubt_labels(task, summary)
     if (cap := task.data.max_rows.train) and (capped := [p for p, n in summary.counts.items() if n["train"] == cap]):
         say(f"{some(capped)}: only {cap} rows are trained on. Time grows in proportion to `data.max_rows.train`.")
     if not kind(task.kind).answer:
         return task
-    rows = Splits(splits, {"train": _SAMPLE // len(summary.counts) + 1})
-    texts = [row["text"] for period in summary.counts for row in rows.rows(period, "train")]
+    texts = rows[rows["split"] == "train"].groupby("period").head(_SAMPLE // len(summary.counts) + 1)["text"].tolist()
     if max(map(len, texts), default=0) <= task.input_tokens // 2:
         return task
     lengths, limit = _lengths(task, texts)
@@ -82,7 +81,7 @@ def _doubt_labels(task: Task, summary: Summary) -> None:
             f"Labels such as {joined[0]!r} look like several in one cell, and each mixture becomes a class of its own. "
             "To give a text several labels, choose the kind `multilabel`."
         )
-    if missing := [summary.spellings[label] for label in sorted(labels & {"na", "n/a", "nan", "null", "#n/a", "<na>"})]:
+    if missing := [label for label in sorted(labels) if label.lower() in ("na", "n/a", "nan", "#n/a", "<na>")]:
         warn(
             f"The label {some(missing)} may stand for a missing one, and is trained as a class. If so, leave it blank."
         )

@@ -3,13 +3,16 @@
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from pipelines.project.bases import ORIGIN, settled
-from pipelines.project.params import Params, Task, parse_params, read_yaml
+from pipelines.project.bases import ORIGIN, encoder_width, settled
+from pipelines.project.params import Base, Params, Task, parse_params, read_yaml
+from registry import migration
 from registry.errors import InputError
 from registry.files import StrPath, read_json
+from registry.rows.settings import valid
 from registry.values.manifest import TaskSpec
-from registry.values.names import suggestion
+from registry.values.names import LM, suggestion
 from registry.weights.ingest.checkpoint import config_of
 
 
@@ -29,7 +32,13 @@ class Project:
     @cached_property
     def params(self) -> Params:
         """Its `params.yaml`, validated."""
-        return parse_params(read_yaml(self.root / "params.yaml"))
+        return parse_params(self.upgraded(read_yaml(self.root / "params.yaml")))
+
+    def upgraded(self, fields: Any) -> Any:
+        """The fields of its `params.yaml`. If an earlier release wrote the project, with that one's defaults."""
+        if migration.is_earlier_project(self.root, fields):
+            migration.upgrade_params(fields, lambda base: encoder_width(self._config(valid(Base, base))))
+        return fields
 
     @property
     def registry(self) -> StrPath:
@@ -47,11 +56,13 @@ class Project:
         return self.params.tasks[entry]
 
     def settled(self, entry: str) -> Task:
-        """The task with the defaults that its base gives it. A base that was already fetched needs no network."""
-        task, fetched = self.task(entry), self.base_of(entry)
-        same = (fetched / ORIGIN).is_file() and read_json(fetched / ORIGIN)["model"] == task.base.model
-        local = Path(task.base.model).expanduser().is_dir()
-        return settled(task, config_of(str(fetched) if same and not local else task.base.model, task.base.revision))
+        """The task with the defaults that its base gives it."""
+        return settled(self.task(entry), self._config(self.task(entry).base))
+
+    def is_chained(self, entry: str) -> bool:
+        """Whether a task's periods start from each other. Only for `lm` does the default depend on the base."""
+        task = self.task(entry)
+        return (task if task.kind != LM or "start" in task.training.model_fields_set else self.settled(entry)).chained
 
     def spec(self, entry: str) -> TaskSpec:
         """What the entry's vectors record of their task."""
@@ -77,6 +88,19 @@ class Project:
         """The folder of an entry's finetunes."""
         return self.outputs / "vectors" / entry
 
+    def earlier_vectors(self, entry: str) -> Path:
+        """The folder in which an earlier release's finetunes outlast DVC's deleting them."""
+        return self.scratch / "earlier" / entry
+
     def results(self, entry: str) -> Path:
         """The folder of an entry's scores and findings."""
         return self.outputs / "results" / entry
+
+    def _config(self, base: Base) -> dict[str, Any]:
+        """A base that was already fetched needs no network."""
+        if (local := self.root / Path(base.model).expanduser()).is_dir():
+            return config_of(str(local))
+        for origin in (*self.base.glob(ORIGIN), *self.outputs.glob(f"bases/*/{ORIGIN}")):
+            if read_json(origin)["model"] == base.model:
+                return config_of(str(origin.parent))
+        return config_of(base.model, base.revision)

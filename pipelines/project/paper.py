@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from pipelines.project.dvcfile import to_yaml
 from registry.errors import InputError, some
 from registry.operations.add import Addition
-from registry.tasks import kind
-from registry.tasks.labelled import Labelled
+from registry.rows.file_names import SPLITS
 from registry.values.names import key, suggestion
 from registry.values.period import Period
 
@@ -105,7 +104,6 @@ def params(size: str) -> dict[str, Any]:
             "name": dataset.task,
             "domain": dataset.domain,
             **dataset.spec,
-            **({"label_case": "lower"} if isinstance(kind(dataset.kind), Labelled) else {}),
             **({"labels": _LABELS[entry]} if entry == "newscls" else {}),
             "periods": list(dataset.periods),
             "data": dict(dataset.data),
@@ -118,10 +116,13 @@ def params(size: str) -> dict[str, Any]:
         "learning_rate": SIZES[size].learning_rate,
         "batch_size": 2,
         "accumulation": 8,
+        "start": "base",
     }
     return {
         "base": {"model": f"google-t5/t5-{size}", "revision": None},
         "training": training | {"lora": {"rank": 8, "alpha": 32, "dropout": 0.1, "targets": ["q", "v"]}},
+        "data": {"max_rows": dict.fromkeys(SPLITS), "repeats": "drop"},
+        "promote": "always",
         "evaluation": {"budget": 324},
         "ray": {"cpus": 4, "gpus": 1},
         "tasks": tasks,

@@ -17,10 +17,10 @@ from pydantic import (
 )
 
 from registry.errors import InputError, some
-from registry.rows.inherited import READING
-from registry.rows.settings import Data, Section, explained
+from registry.rows.settings import READING, Data, Section, explained
 from registry.tasks import kind, kind_name
 from registry.tasks.labelled import Labelled
+from registry.values.documents import overlaid
 from registry.values.manifest import TaskSpec
 from registry.values.names import DEFAULT_DOMAIN, LM, Key, key
 from registry.values.period import Period
@@ -84,7 +84,8 @@ class Lora(Section):
     rank: PositiveInt = 8
     alpha: PositiveFloat = 32
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    targets: tuple[str, ...] | None = None
+    targets: tuple[str, ...] | Literal["all-linear"] | None = None
+    """None leaves the choice to PEFT."""
 
 
 class Training(Section):
@@ -93,9 +94,9 @@ class Training(Section):
     method: Literal["lora", "full"] = "lora"
     lora: Lora = Lora()
     epochs: PositiveInt | Literal["auto"] = 1
-    batch_size: PositiveInt = 2
-    accumulation: PositiveInt = 8
-    learning_rate: PositiveFloat = 8e-4
+    batch_size: PositiveInt = 8
+    accumulation: PositiveInt = 1
+    learning_rate: PositiveFloat = 1e-3
     schedule: Literal["linear", "constant"] = "linear"
     dropout: bool = True
     precision: Precision = "auto"
@@ -103,17 +104,17 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 42
     tokens_per_pass: PositiveInt = 2048
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 300
-    start: Literal["base", "previous"] = "base"
+    start: Literal["base", "previous"] = "previous"
     head_learning_rate: PositiveFloat | None = None
     balance: bool | Annotated[float, Field(ge=0, le=1)] | None = None
     replay: Annotated[float, Field(ge=0, le=10)] | None = None
-    token_dropout: Annotated[float, Field(ge=0, lt=1)] | None = Field(default=None, exclude_if=lambda v: v is None)
+    token_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of a long text's tokens that a classifier is not shown, drawn anew for each epoch."""
-    edition: Literal[1, 2] = Field(default=1, exclude_if=lambda value: value == 1)
-    """Which recipe fills in what is left out. A series keeps the one that it began with."""
-    gradient_checkpointing: bool = Field(default=False, exclude_if=lambda value: not value)
-    processes: PositiveInt = Field(default=1, exclude_if=lambda value: value == 1)
-    shard: bool = Field(default=False, exclude_if=lambda value: not value)
+    identity_pooler: bool = False
+    """Whether the square layer between an encoder and its head is fixed as the identity."""
+    gradient_checkpointing: bool = False
+    processes: PositiveInt = 1
+    shard: bool = False
 
     @model_validator(mode="after")
     def _shards_what_it_trains(self) -> Self:
@@ -139,8 +140,6 @@ class Training(Section):
             "start",
             *(["lora"] if self.method == "full" else []),
         }
-        # A key that is not set is left out, so that a new key makes no project train again.
-        ignored |= {name for name in ("head_learning_rate", "balance", "replay") if getattr(self, name) is None}
         return self.model_dump(mode="json", exclude=ignored)
 
 
@@ -158,6 +157,7 @@ class BacktestSettings(Section):
 
     rows: PositiveInt = 1000
     budget: PositiveInt = 24
+    """The most coefficients that are tried for each method."""
     retrain: bool = False
 
 
@@ -173,13 +173,12 @@ class Task(Section, TaskSpec):
     """A task as its vectors describe it, with its data and how it is trained, scored and promoted."""
 
     name: Key
-    domain: Key
+    domain: Key = DEFAULT_DOMAIN
     base: Base
     kind: Annotated[str, AfterValidator(kind_name)]
     label_map: dict[str, str] = {}
     """The word for each of the data's labels. Users type it under `labels`."""
-    label_case: Literal["lower", "own"] | None = None
-    periods: Annotated[Periods, Field(min_length=1)]
+    periods: Periods = ()
     test_periods: Periods = ()
     variants: Annotated[tuple[Variant, ...], AfterValidator(_distinct)] = ()
     experiments: Annotated[tuple[Experiment, ...], AfterValidator(_distinct)] = ()
@@ -187,7 +186,15 @@ class Task(Section, TaskSpec):
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
     backtest: Annotated[BacktestSettings | None, BeforeValidator(_switch)] = None
-    promote: Promote = "always"
+    promote: Promote = "baseline"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_its_kind(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and fields.get("kind")):
+            return fields
+        own = kind(kind_name(str(fields["kind"])))
+        return {"base": own.default_base, **own.defaults, **fields}
 
     @model_validator(mode="before")
     @classmethod
@@ -225,9 +232,13 @@ class Task(Section, TaskSpec):
         """What its vectors record of it, once the data has shown its labels."""
         return TaskSpec.model_validate(self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
 
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide a finetune's result, given its rows and the vector that it starts from."""
+        return self.spec(self.labels).model_dump() | {"training": self.training.recipe()}
+
     def recorded(self) -> dict[str, Any]:
         """What a version's lineage keeps, so that later calls and backtests train as the version was trained."""
-        fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation", "promote", "label_case"}
+        fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation", "promote"}
         fields |= {"prompt", "input_tokens", "target_tokens"}
         data = {"max_rows", "balance", "repeats", *READING}
         return self.model_dump(mode="json", include={**dict.fromkeys(fields, True), "data": data})
@@ -241,7 +252,7 @@ class _Shared(Section):
     data: Data = Data()
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
-    promote: Promote = "always"
+    promote: Promote = "baseline"
     ray: Ray = Ray()
 
 
@@ -260,6 +271,8 @@ class Params(_Shared):
         for entry, task in self.tasks.items():
             if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", entry):
                 raise ValueError(f"tasks: {entry!r} names stages and folders, so use letters, digits, - and _")
+            if not task.periods:
+                raise ValueError(f'tasks.{entry}.periods is missing or empty. List some, as in ["2015", "2016"]')
             for made in (*task.periods, *task.variants):
                 if (other := owners.setdefault((task.domain, task.name, made), entry)) != entry:
                     raise ValueError(f"tasks: both {other} and {entry} train {made} of {task.name}. Remove one")
@@ -326,10 +339,3 @@ def parse_params(fields: Any) -> Params:
                 "Set `data.path` to a file, or `data.dataset` to a hub name."
             )
     return params
-
-
-def overlaid(under: Any, over: Any) -> Any:
-    """Nested settings, with those of `over` in the place of those of `under`."""
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {name: overlaid(under.get(name), value) for name, value in over.items()}

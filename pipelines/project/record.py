@@ -1,32 +1,64 @@
 """A series' settings, as its versions recorded them. A later call inherits them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from pipelines.project.params import Lora, Training, overlaid
-from registry.values.manifest import TaskSpec
+from pipelines.project.bases import is_encoder, settled
+from pipelines.project.params import Task
+from registry import migration
+from registry.tasks.model import spec_of
+from registry.values.documents import parse_json
+from registry.values.manifest import Manifest, TaskSpec
 from registry.values.version import Version
+from registry.weights.reader import ObjectReader
 
 
 def settling_version(versions: Sequence[Version]) -> Version:
     """The one whose settings stand for its series: the last that was trained here and is in service, if any is."""
-    return max(
-        versions, key=lambda v: (bool(v.origin.parameters), v.current, not v.retired, v.origin.registered or v.created)
-    )
+    return max(versions, key=lambda v: (bool(v.origin.parameters), v.current, not v.retired, v.registered))
 
 
-def recorded_keys(version: Version, spec: TaskSpec) -> dict[str, Any]:
-    """The keys of a task in `params.yaml`. What an earlier release did not record follows from what it did."""
-    origin, flat = version.origin, version.origin.parameters
-    keys = spec.model_dump(exclude={"labels"}) | {"name": version.task, "domain": version.domain}
-    keys |= {"label_case": "own" if any(label != label.lower() for label in spec.labels) else None}
-    if flat and not origin.settings:
-        lora = {name: flat[f"lora_{name}"] for name in Lora.model_fields if f"lora_{name}" in flat}
-        keys["training"] = {"start": "base", "lora": lora} | {n: flat[n] for n in Training.model_fields if n in flat}
-    base = {"model": flat.get("base") or origin.base_model or version.base_name, "revision": flat.get("base_revision")}
-    keys = overlaid(keys, origin.settings) | {"base": base}
-    listed = keys.pop("label_map", None)
-    return dict(keys | ({"labels": listed} if listed else {}))
+def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
+    """The keys of a version's task in `params.yaml`."""
+    flat = version.origin.parameters
+    if flat:  # It has them even after its vector was collected.
+        keys = {name: flat[name] for name in TaskSpec.model_fields if name in flat}
+    else:
+        vector = objects.open(version.vector)
+        keys = spec_of(vector).model_dump() | {"training": _imported_training(vector.manifest)}
+    keys.pop("labels", None)
+    keys |= migration.recorded_settings(version, is_encoder(base_config(objects, version.base)))
+    model = flat.get("base") or version.origin.base_model or version.base_name
+    keys |= {"name": version.task, "domain": version.domain}
+    keys["base"] = {"model": model, "revision": flat.get("base_revision")}
+    if keys.get("promote") == "always":  # That was a decision about one call's vectors.
+        del keys["promote"]
+    if listed := keys.pop("label_map", None):
+        keys["labels"] = listed
+    return keys
+
+
+def recorded_task(version: Version, objects: ObjectReader) -> Task:
+    """The task that a version was trained for."""
+    return settled(Task.model_validate(recorded_keys(version, objects)), base_config(objects, version.base))
+
+
+def _imported_training(manifest: Manifest) -> dict[str, Any]:
+    """The settings with which a finetune can go on from an imported vector."""
+    adapted = {name: weight.lora for name, weight in manifest.weights.items() if weight.lora}
+    if not adapted:
+        return {"method": "full", "identity_pooler": False}
+    name, first = next(iter(adapted.items()))
+    rank = manifest.stored[f"{name}/A"].shape[0]
+    targets = [name.removesuffix(".weight") for name in adapted]
+    return {"lora": {"rank": rank, "alpha": first.scale * rank, "targets": targets}, "identity_pooler": False}
+
+
+@lru_cache(maxsize=8)
+def base_config(objects: ObjectReader, base: str) -> dict[str, Any]:
+    """The config of a stored base."""
+    return parse_json(objects.open(base).file("config.json"), "The base's config")
 
 
 def overrides(recorded: Mapping[str, Any], wanted: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pipelines.project import dvcfile
 from pipelines.project.layout import Project
-from pipelines.project.params import parse_params
+from pipelines.project.params import parse_params, read_yaml
+from registry import migration
 from registry.errors import InputError
-from registry.files import write_file
+from registry.files import new_file, write_file
 
-_IGNORED = ("/outputs/", "/mlruns/", "/.tvec/")
+_IGNORED = ("/outputs/", "/mlruns/", "/mlruns-rows/", "/.tvec/")
 _DVC_CONFIG = """[core]
     analytics = false
     check_update = false
@@ -45,7 +46,14 @@ def write_project(root: Path, params: str | None) -> None:
         raise InputError(f"{pipeline} was not written by `tvec init`. Move it away, or choose another folder.")
     if params is not None:
         parse_params(YAML(typ="safe", pure=True).load(params))
+        pipeline.unlink(missing_ok=True)
         write_file(root / "params.yaml", params.encode())
+    elif migration.is_earlier_project(root, read_yaml(root / "params.yaml")):
+        editor = YAML()
+        editor.preserve_quotes = True
+        fields = Project(root).upgraded(editor.load(root / "params.yaml"))
+        with new_file(root / "params.yaml") as temporary:
+            editor.dump(fields, temporary)
     write_file(pipeline, dvcfile.text(Project(root)).encode())
     ignore = root / ".gitignore"
     lines = ignore.read_text().splitlines() if ignore.exists() else []

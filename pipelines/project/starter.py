@@ -4,25 +4,24 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from pipelines.data.samples import Splits
-from pipelines.data.split import Summary
+from pipelines.data.split import Summary, doubt, read_splits
 from pipelines.project.bases import is_encoder, settled
-from pipelines.project.defaults import chosen_kind, default_keys, task_with
+from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.duration import training_seconds
 from pipelines.project.first_look import looked_at
-from pipelines.project.params import Task, overlaid
-from pipelines.project.splitting import split_task
-from registry.errors import WeightsError, some, warn
+from pipelines.project.params import Task
+from pipelines.project.splitting import check_listed, labels_found
+from registry.errors import InputError, WeightsError, some, warn
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks import KINDS, classification
 from registry.tasks.labelled import Labelled
 from registry.values.display import Result
+from registry.values.labels import LabelMap
 from registry.values.names import LM, key
 from registry.weights.ingest.checkpoint import config_of
 
@@ -38,14 +37,14 @@ class DataSummary(Result):
     def to_dict(self) -> dict[str, Any]:
         counts = {period: self.summary.counts[period] for period in self.task.periods}
         fields = {"kind": self.task.kind, "base": self.task.base.model, "rows": counts}
-        return fields | {"labels": list(self.summary.spellings.values()), "training_seconds": self.seconds}
+        return fields | {"labels": sorted(self.summary.labels), "training_seconds": self.seconds}
 
     def records(self) -> list[dict[str, Any]]:
         return [{"period": period, **self.summary.counts[period]} for period in self.task.periods]
 
     def notes(self) -> list[str]:
         notes = [f"The task {self.task.name} is {self.task.kind}, on {self.task.base.model}."]
-        if labels := sorted(self.summary.spellings.values()):
+        if labels := sorted(self.summary.labels):
             notes.append(f"It has {len(labels)} labels: {some(labels, 12)}.")
         if self.seconds is not None:
             minutes = max(round(self.seconds / 60), 1)
@@ -64,30 +63,45 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
     if encoder and not (source or "kind" in keys or key(keys.get("name", "main")) == LM):
         task_kind = classification.KIND
     keys = {"name": task_kind.task_name if source else "main"} | keys | {"base": base, "kind": task_kind.name}
-    task, findings, where = task_with(default_keys(task_kind, encoder), keys), None, {"path": "data.csv"}
+    task = task_with(keys)
     task = settled(task, config) if config else task
+    findings = None
+    where: dict[str, Any] = {"path": "data.csv"}
     if source:
-        with TemporaryDirectory() as name:
-            summary = split_task(
-                task,
-                source.but(max_rows=task.data.max_rows, repeats=task.data.repeats),
-                Path(name) / "splits",
-                task.name,
-                by,
-            )
-            task = task.model_copy(update={"periods": tuple(summary.counts)})
-            task = looked_at(task, summary, Path(name) / "splits", "input_tokens" not in keys) if config else task
-            keys["input_tokens"] = task.input_tokens
-            rows = Splits(Path(name) / "splits", {"train": 200}).sample(task.periods[-1], "train").rows
-        findings = DataSummary(task, summary, training_seconds(task, config, summary, rows) if config else None)
+        reader = task_kind.reader(source.but(max_rows=task.data.max_rows))
+        rows = read_splits(reader, task.all_periods or by)
+        periods = task.periods or _large_enough(Summary.of(rows, task_kind.cleaner), task.data.least_rows)
+        task = task.model_copy(update={"periods": periods})
+        rows = rows[rows["period"].isin(periods)]
+        summary = Summary.of(rows, task_kind.cleaner)
+        check_listed(task, summary, task.name)
+        doubt(summary, task.all_periods, task.data)
+        task = looked_at(task, rows, "input_tokens" not in keys) if config else task
+        labels_found(task, summary.labels, LabelMap(), (), task.name)
+        seconds = training_seconds(task, config, summary, rows.head(200).to_dict("records")) if config else None
+        findings = DataSummary(task, summary, seconds)
         where = source.data.model_dump(mode="json", exclude_defaults=True)
         where |= {"path": os.path.relpath(source.data.path, root)} if source.data.path else {}
-    fields = overlaid(default_keys(task_kind, encoder), keys) | {"periods": task.periods or ["2019", "2020", "2021"]}
+    fields = task.model_dump() | {"periods": task.periods or ["2019", "2020", "2021"], "checked": bool(config)}
     templates = Environment(loader=PackageLoader(__package__, ""), keep_trailing_newline=True, trim_blocks=True)
     templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)
     columns = (source.data if source else Data()).columns.model_dump()
     text = templates.get_template("params.jinja").render(source=where | {"columns": columns}, kinds=KINDS, **fields)
     return text, findings
+
+
+def _large_enough(summary: Summary, least: int) -> tuple[str, ...]:
+    """The periods with enough rows to train on and some to test on. The others are most likely stray dates."""
+    periods = tuple(period for period, n in summary.counts.items() if n["train"] >= least and n["test"])
+    strays = [f"{period} ({sum(n.values())})" for period, n in summary.counts.items() if period not in periods]
+    if not periods:
+        raise InputError(
+            f"No period has {least} rows to train on and some to test on, in {some(strays, 3)}. Add data, or choose "
+            "longer periods. If this is a single split's file, give the whole period's folder."
+        )
+    if strays:
+        warn(f"Left out, with under {least} training rows or no test row: {some(strays, 12)}.")
+    return periods
 
 
 def _config(base: str, named: bool) -> dict[str, Any] | None:

@@ -115,7 +115,7 @@ class Baselines:
 
     def _kept(self, key: list[object], measure: Callable[[], Array]) -> Array:
         study = self.study
-        path = study.scorer.cache / f"{digest([*key, study.vectors[0].base, study.spec.input_tokens])}.safetensors"
+        path = study.scorer.file(digest([*key, study.vectors[0].base, study.spec.input_tokens]))
         if not path.exists():
             with new_file(path) as temporary:
                 save_file({"values": np.ascontiguousarray(measure())}, temporary)

@@ -52,6 +52,7 @@ class Scorer:
     def __init__(self, objects: Drafts, cache: Path) -> None:
         self.objects, self.cache = objects, cache
         self._live: tuple[str | None, LiveModel] | None = None
+        self._used: set[Path] = set()
 
     def counts(self, trials: Sequence[Trial]) -> list[Array]:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
@@ -76,7 +77,7 @@ class Scorer:
 
     def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Array]]]:
         """Each trial with its measurements, in any order, without the cache."""
-        for trial in tqdm(trials, "Scoring", leave=False, disable=len(trials) < 2):
+        for trial in tqdm(trials, "Scoring", leave=False, disable=len(trials) < 2 or None):
             yield trial, self.measure(trial)
 
     def measure(self, trial: Trial) -> dict[str, Array]:
@@ -97,11 +98,18 @@ class Scorer:
         with new_file(self._path(trial)) as temporary:
             save_file(measured, temporary)
 
+    def file(self, key: str) -> Path:
+        """Where a result is kept."""
+        self._used.add(path := self.cache / f"{key}.safetensors")
+        return path
+
+    def prune(self) -> None:
+        """Delete the results that this scorer was not asked for."""
+        for path in set(self.cache.glob("*.safetensors")) - self._used:
+            path.unlink(missing_ok=True)
+
     def _path(self, trial: Trial) -> Path:
-        """The first release's float32 scores of a 16-bit base were of rounded weights, and are not used."""
-        weights = self.objects.open(trial.plan.base).manifest.weights.values()
-        narrow = trial.precision == "fp32" and any(weight.dtype in ("BF16", "F16") for weight in weights)
-        return self.cache / f"{trial.key}{'-wide' * narrow}.safetensors"
+        return self.file(trial.key)
 
 
 def _autocast(precision: Precision) -> AbstractContextManager[object]:

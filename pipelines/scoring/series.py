@@ -14,7 +14,6 @@ from registry.errors import WeightsError
 from registry.history import History
 from registry.planning.rules import term
 from registry.resolved import merge_of, task_in
-from registry.rows.inherited import inherited_source
 from registry.rows.reader import Reader
 from registry.rows.sources import Source
 from registry.tables.memory import Table
@@ -87,7 +86,7 @@ class SeriesScorer:
     def source(self, table: Table, data: Mapping[str, Any] | None) -> Source:
         """A user's table, which is read as the series' earlier ones were."""
         recorded = self.task.data.model_dump() if self.task else {}
-        return inherited_source(table, data, recorded)._replace(changes=self.changes)
+        return Source.inheriting(table, data, recorded)._replace(changes=self.changes)
 
     def reader(self, source: Source, optional: bool = False) -> Reader:
         """A reader of rows with their answers. With `optional`, a row without one is kept."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from pipelines.scoring.matrix import Cell, Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer, alone
 from pipelines.training.trainer import Trainer
+from registry.api import backend_of
+from registry.tasks import kind
 from registry.tasks.bootstrap import Estimate, resampled, score
 from registry.tasks.labelled import Labelled, distinct_answers
 from registry.values.period import Period
@@ -35,7 +38,8 @@ class Study(SeriesScorer):
     @staticmethod
     def of(project: Project, entry: str, scorer: Scorer | None = None, with_lm: bool = False) -> "Study":
         """One of a project's tasks, read from its outputs."""
-        scorer, task = scorer or Scorer(Drafts(), project.scores), project.task(entry)
+        scorer = scorer or Scorer(Drafts(), project.scores)
+        task = project.settled(entry)
         drafts = scorer.objects
 
         def read(entry: str, names: Iterable[str]) -> dict[str, list[Version]]:
@@ -44,12 +48,16 @@ class Study(SeriesScorer):
 
         own = read(entry, (*task.periods, *task.variants))
         language = [read(e, project.task(e).periods) for e in project.params.language_models(entry) if with_lm]
+        vectors = Timeline.of(own[period][0] for period in task.periods)
+        changes = backend_of(project.registry).label_changes(vectors[0].series)
+        relabel = partial(kind(task.kind).relabelled, name=changes.served_name)
         return Study(
-            vectors=Timeline.of(own[period][0] for period in task.periods),
+            vectors=vectors,
+            changes=changes,
             lm=Timeline.of(versions[0] for found in language for versions in found.values()),
             spec=project.spec(entry),
             scorer=scorer,
-            splits=Splits(project.splits(entry), {"validation": task.evaluation.rows}),
+            splits=Splits(project.splits(entry), {"validation": task.evaluation.rows}, relabel=relabel),
             periods=task.all_periods,
             task=task,
             variants={name: own[name] for name in task.variants},

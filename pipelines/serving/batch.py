@@ -50,7 +50,7 @@ def predict_file(
         raise InputError(f"{file} already has a column {taken[0]!r}, which would be lost. Rename it.")
     writer.expect([added])
     methods, lines, answered = Counter[str](), dict[str, list[int]](), 0
-    with writer.open() as write, tqdm(desc="Predicting", total=rows, unit=" rows", delay=1) as bar:
+    with writer.open() as write, tqdm(desc="Predicting", total=rows, unit=" rows", delay=1, disable=None) as bar:
         for batch in _batches(file, data, questions.texts):
             asked = list(map(questions.read, batch))
             plans = [plan_for[dates[question.date]] for question in asked]

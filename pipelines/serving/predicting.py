@@ -18,11 +18,10 @@ from registry.judging import least_confidence
 from registry.onnx_export import OnnxModel
 from registry.planning.query import Query
 from registry.resolved import Resolved, float_type, merge_of, task_in
-from registry.rows.inherited import inherited_source
 from registry.rows.settings import Data
+from registry.rows.sources import Source
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
-from registry.tasks.reference import confidence
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
@@ -70,7 +69,7 @@ class Predictor:
     def reading(self, file: Path, given: Mapping[str, Any]) -> Data:
         """How a file is read: as `given`, and for the rest as the series' own table was."""
         vectors = self.backend.planner().choices(self.query).vectors
-        return inherited_source(file, given, vectors.newest.origin.settings.get("data", {})).data
+        return Source.inheriting(file, given, vectors.newest.origin.settings.get("data", {})).data
 
     def labels(self, plans: Iterable[Plan]) -> list[str]:
         """Every label that these plans' models can give. Other kinds of task have none."""
@@ -174,4 +173,4 @@ def predictions(spec: TaskSpec, logits: Array) -> list[Prediction]:
     shares = (dict(zip(spec.labels, row, strict=True)) for row in task.probabilities(logits).tolist())
     chosen = task.chosen(logits)
     given = (list(compress(spec.labels, marks)) for marks in chosen)
-    return list(map(Prediction, task.answers(spec.labels, chosen), shares, confidence(task, logits).tolist(), given))
+    return list(map(Prediction, task.answers(spec.labels, chosen), shares, task.confidence(logits).tolist(), given))

@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 
 from pipelines.serving.questions import Question, Questions
 from registry.errors import InputError, gist
+from registry.judging import check_accuracy
 from registry.rows.settings import Data
 from registry.tables.cells import Record
 from registry.tables.read import read_table
-from registry.tasks.reference import check_accuracy
 from registry.values.period import Period
 
 MAX_ROWS = 1000

@@ -1,7 +1,8 @@
 """The stages that measure: every vector on every period, the experiments, and the backtest."""
 
+from dataclasses import replace
+
 from pipelines import experiments
-from pipelines.data.samples import Splits
 from pipelines.project.layout import Project
 from pipelines.project.params import BacktestSettings
 from pipelines.scoring.matrix import Matrix
@@ -46,12 +47,11 @@ def backtest(project: Project, entry: str) -> None:
     from pipelines.evidence.results import Backtest, BacktestOutput
 
     study, settings = Study.of(project, entry, with_lm=True), project.task(entry).backtest or BacktestSettings()
-    study = with_splits(study, Splits(project.splits(entry), dict.fromkeys(("validation", "test"), settings.rows)))
+    study = with_splits(study, replace(study.splits, most=dict.fromkeys(("validation", "test"), settings.rows)))
     drafts = study.scorer.objects
     found = []
     if len(study.vectors) > 1:
-        found = backtesting.backtest(
-            study, lambda: Trainer.of(project, entry, drafts), settings.budget, settings.retrain
-        )
+        trainer = replace(Trainer.of(project, entry, drafts), splits=study.splits, changes=study.changes)
+        found = backtesting.backtest(study, lambda: trainer, settings.budget, settings.retrain)
     write_file(project.results(entry) / "backtest.json", BacktestOutput(evidence=found).to_bytes())
     print(Backtest.of(found) if found else f"{entry} has one period, so there is nothing to backtest yet.")

@@ -8,8 +8,8 @@ from pipelines.project.layout import Project
 from pipelines.project.recipes import RECIPES
 from registry.errors import InputError, some
 from registry.files import write_json
+from registry.migration import set_aside_finetunes
 from registry.rows.sources import Source
-from registry.tasks import kind
 
 
 def configure(project: Project) -> None:
@@ -27,13 +27,10 @@ def configure(project: Project) -> None:
         task = project.settled(entry)
         fields = task.model_dump(mode="json")
         language = {other: params.tasks[other].periods for other in params.language_models(entry)}
-        # A released project's files must come out the same, or it would train again. New keys appear only when set.
         settings = {
-            "split": {name: fields[name] for name in ("data", "kind", "labels", "periods", "test_periods")}
-            | {"labels": task.label_map}
-            | ({"label_case": task.label_case} if task.label_case else {}),
-            "train": {"task": task.spec([]).model_dump(), "training": task.training.recipe()},
-            "periods": {"periods": sorted(task.periods)} | ({"variants": task.variants} if task.chained else {}),
+            "split": {name: fields[name] for name in ("data", "kind", "label_map", "periods", "test_periods")},
+            "train": task.recipe(),
+            "periods": {"periods": sorted(task.periods), "variants": task.variants if task.chained else ()},
             "score": {name: fields[name] for name in ("name", "periods", "test_periods")}
             | {"precision": task.evaluation.precision},
             "sweeps": {**fields["evaluation"], "variants": task.variants, "lm": language},
@@ -57,9 +54,8 @@ def split(project: Project, entry: str) -> None:
     """Split a task's data."""
     from pipelines.project.splitting import split_task
 
-    task = project.task(entry)
-    if kind(task.kind).problem_type and not task.label_case:
-        task = project.settled(entry)
+    task = project.settled(entry)
+    set_aside_finetunes(project.vectors(entry), project.earlier_vectors(entry))
     print(split_task(task, Source(task.data, project.root), project.splits(entry), f"params.yaml: tasks.{entry}"))
 
 

@@ -1,46 +1,69 @@
 """The last stage: put the project's runs, vectors and evidence in the registry. Repeating it changes nothing."""
 
-import json
-import os
 from pathlib import Path
 
 from pipelines.evidence.results import BacktestOutput
-from pipelines.gate import Gate
 from pipelines.project.layout import Project
-from pipelines.publishing import Publisher
+from pipelines.publishing import register as register_version
+from pipelines.publishing import scores_in
 from pipelines.scoring.matrix import Matrix
-from pipelines.scoring.scorer import Scorer
-from pipelines.tracking import record_evidence
-from pipelines.training.trainer import Trainer
+from pipelines.stages.train import syncing, train_all
+from pipelines.tracking import record_evidence, replay
+from pipelines.upkeep.series import Upkeep
 from registry.api import backend_of
 from registry.backend import Backend
-from registry.files import file_digest, read_json, write_file
-from registry.values.period import Period
+from registry.files import file_digest, write_json
+from registry.values.lineage import Lineage
 from registry.values.version import Version, Versions, now
 from registry.weights.ingest.draft import Drafts
 
 
 def register(project: Project) -> None:
-    """The receipt records what the pipeline last registered, so that it can tell news from a choice made by hand."""
-    backend, drafts, registered = backend_of(project.registry), Drafts(), Versions()
-    last = read_json(project.receipt).get("vectors", {}) if project.receipt.exists() else {}
-    hold = "It is the result of `dvc exp run`." if os.environ.get("DVC_EXP_BASELINE_REV") else None
+    """Put each task's vectors to the gate, and record their scores, the evidence and the report."""
+    backend = backend_of(project.registry)
+    drafts = Drafts()
+    registered = Versions()
     for entry, task in project.params.tasks.items():
-        trainer = Trainer.of(project, entry, drafts)
-        names = (*sorted(task.periods, key=Period.parse), *task.variants)
-        gate = Gate(backend, task.promote, insists=task.promote == "always", hold=hold, before=backend.index())
-        matrix, scorer = Matrix.of_project(project, entry), Scorer(drafts, project.scores)
-        publisher = Publisher(backend, trainer, gate, scorer, matrix)
-        finetunes = [trainer.read(project.vectors(entry) / name) for name in names]
-        versions = publisher.publish(finetunes, lambda version: last.get(_slot(version)))
-        registered += versions
-        if not hold:
-            last.update({_slot(version): version.vector for version in versions})
+        with syncing(project, entry, registers=True, drafts=drafts) as sync:
+            train_all(sync, sync.upkeep.trainer.finish)
+            registered += _with_scores(sync.upkeep, Matrix.of_project(project, entry))
+            registered += [version for name in task.variants for version in _variant(sync.upkeep, name)]
         if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
     log_report(backend, project, project.report)
-    write_file(project.receipt, json.dumps({"format": 1, "vectors": last}, indent=2, sort_keys=True).encode())
+    write_json(project.receipt, {"format": 1, "vectors": {f"{v.name}@{v.period}": v.vector for v in registered}})
     print(registered)
+
+
+def _with_scores(upkeep: Upkeep, matrix: Matrix) -> list[Version]:
+    """Give the versions among a task's outputs, and their runs, their scores on every period."""
+    trainer = upkeep.trainer
+    tracker = upkeep.backend.tracker()
+    finetunes = [trainer.read(trainer.outputs[0] / period) for period in trainer.task.periods]
+    with upkeep.backend.location.editing() as (index, commit):
+        versions = []
+        for run, (output,) in finetunes:
+            if known := index.find(output):
+                logged = replay(tracker, trainer.task, run)
+                versions.append(version := known.noting(scores_in(matrix, known)).but(run=logged.info.run_id))
+                tracker.log(logged, {}, {f"{matrix.metric}/{p}": score for p, score in version.origin.scores.items()})
+        commit(index.with_versions(versions))
+    return sorted(versions, key=lambda version: version.span)
+
+
+def _variant(upkeep: Upkeep, name: str) -> list[Version]:
+    """A variant is served only to those who ask for it, so it needs no gate. Only a new vector is promoted."""
+    trainer = upkeep.trainer
+    run, versions = trainer.read(trainer.outputs[0] / name)
+    index = upkeep.backend.index()
+    registered = []
+    for version in versions:
+        last = max(index.slots.get(version.slot, ()), key=lambda other: other.origin.registered or "", default=None)
+        if not last or last.vector != version.vector or last.origin.staged != upkeep.stage_reason:
+            news = version.noting(Lineage(registered=now(), staged=upkeep.stage_reason))
+            last = register_version(upkeep.backend, trainer, news, run, None)
+        registered.append(last)
+    return registered
 
 
 def log_report(backend: Backend, project: Project, path: Path) -> None:
@@ -52,7 +75,3 @@ def log_report(backend: Backend, project: Project, path: Path) -> None:
     tracker.link_report(
         run, {version.name for version in backend.index().versions if (version.domain, version.task) in own}
     )
-
-
-def _slot(version: Version) -> str:
-    return f"{version.name}@{version.period}"

@@ -7,6 +7,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain, groupby, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -22,12 +23,12 @@ from pipelines.training.devices import own_accelerator_state
 from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
 from pipelines.training.rehearsal import rehearse
-from registry.errors import InputError, WeightsError
+from registry.errors import InputError, WeightsError, say
 from registry.files import write_file
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Example, Kind, Row
 from registry.tasks.labelled import Labelled
 from registry.tasks.loading import explaining_memory
-from registry.values.documents import digest
+from registry.values.labels import same_label
 from registry.values.period import Period
 from registry.weights.tensor import Tensor
 
@@ -68,16 +69,17 @@ def finetune(
     start.
     """
     learner, state, result = Learner(base, job.training, job.spec), work / STATE, work / "result"
-    steps = _schedule(job, learner, Splits(splits))
-    rehearse(job, learner, base, Splits(splits, {"train": 2}).sample(next(iter(job.data)), "train").rows)
+    rows = Splits(splits, relabel=partial(learner.model.kind.relabelled, name=partial(_class_of, job)))
+    steps = _schedule(job, learner, rows)
+    rehearse(job, learner, base, rows.sample(next(iter(job.data)), "train").rows[:2])
     probe = [example for step in steps[:: len(steps) // 4 + 1] for example in step.examples[:8]]
-    untrained = max(learner.loss(probe), _start(job, learner, Splits(splits), parent, probe))
+    untrained = max(learner.loss(probe), _start(job, learner, rows, parent, probe))
     run = Run(
         id=uuid.uuid4().hex,
         key=job.key,
         name=job.name,
         parameters=job.parameters,
-        data_hash=job.data.get(job.name) or digest(job.data),
+        data_hash=job.data_hash,
         git_commit=git_commit,
         started=int(time.time() * 1000),
         device=learner.device.type,
@@ -102,19 +104,21 @@ def finetune(
         total=len(steps),
         initial=len(run.losses),
         mininterval=1,
-        disable=bool(learner.devices.number),
+        disable=bool(learner.devices.number) or None,
     ) as bar:
+        if bar.disable and not learner.devices.number:
+            say(f"Training {job.name}: {len(steps) - len(run.losses)} steps.")
         for number, step in list(enumerate(steps))[len(run.losses) :]:
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
-            warmth = min((number + 1) / (_WARM_UP * len(steps)), 1) if job.training.edition > 1 else 1
-            unread.append(learner.step(step.examples, job.training.learning_rate * job.pace * decay * warmth))
+            warm_up = min((number + 1) / (_WARM_UP * len(steps)), 1)
+            unread.append(learner.step(step.examples, job.training.learning_rate * job.lr_scale * decay * warm_up))
             if learner.is_remote and len(unread) < _STEPS_BETWEEN_LOOKS and not step.completes:
                 continue
             losses, unread = learner.devices.totals(unread), []
             if bad := [place for place, loss in enumerate(losses) if not math.isfinite(loss)]:
                 raise refuse(f"its loss is {losses[bad[0]]} at step {len(run.losses) + bad[0] + 1}")
             if step.completes:
-                if not (trained := learner.loss(probe)) <= DIVERGED * untrained + _SLACK * (job.training.edition > 1):
+                if not (trained := learner.loss(probe)) <= DIVERGED * untrained + _SLACK:
                     raise refuse(f"its loss rose from {untrained:.3g} to {trained:.3g}")
                 learner.save(result / run.checkpoints[step.completes], job.base["model"], job.base["revision"])
             now = time.monotonic()
@@ -129,6 +133,12 @@ def finetune(
     with learner.devices.first_writes() as writes:
         if writes:
             write_file(result / RECORD, json.dumps(run.model_dump(mode="json")).encode())
+
+
+def _class_of(job: Job, label: str) -> str | None:
+    """The label that a row is trained on, unless the job's head has no such class."""
+    name = job.changes.name(label)
+    return name if same_label(name) in map(same_label, job.spec.labels) else None
 
 
 def _start(
@@ -159,8 +169,8 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     training, shuffler = job.training, random.Random(job.training.seed)
     size, task = training.batch_size * training.accumulation, learner.model.kind
     periods = [splits.sample(period, "train").rows for period in job.data]
-    if job.earlier and training.replay:
-        periods.append(_replayed(splits.folder, job.earlier, round(training.replay * len(periods[0]))))
+    if job.earlier:
+        periods.append(_replayed(job, task, splits, round((training.replay or 0) * len(periods[0]))))
     phases: dict[str, list[Sequence[Row]]] = {job.period: periods}
     if job.name == "online":
         rows = sorted((row for rows in periods for row in rows), key=_month)
@@ -175,7 +185,7 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
         for _ in range(training.epochs_for(len(examples))):
             shuffler.shuffle(examples)
             shown = [_thinned(e, training.tokens_shown(len(e.source)), shuffler) for e in examples]
-            steps += map(Step, batches_for(shown, size, shuffler if training.edition > 1 else None))
+            steps += map(Step, batches_for(shown, size, shuffler))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
 
@@ -188,22 +198,21 @@ def _thinned(example: Example, kept: int, dice: random.Random) -> Example:
     return example._replace(source=[source[0], *(source[place] for place in inner), source[-1]])
 
 
-def batches_for(examples: list[Example], size: int, shuffler: random.Random | None) -> list[list[Example]]:
-    """The examples of each step. With a shuffler, each holds texts of like length, which need less padding."""
+def batches_for(examples: list[Example], size: int, shuffler: random.Random) -> list[list[Example]]:
+    """The examples of each step. Each holds texts of like length, which need less padding."""
     pool = size * _BATCHES_SORTED_TOGETHER
-    if shuffler:
-        pools = (sorted(examples[at : at + pool], key=lambda e: e.length) for at in range(0, len(examples), pool))
-        examples = list(chain(*pools))
+    pools = (sorted(examples[at : at + pool], key=lambda e: e.length) for at in range(0, len(examples), pool))
+    examples = list(chain(*pools))
     found = [examples[start : start + size] for start in range(0, len(examples), size)]
-    return shuffler.sample(found, len(found)) if shuffler else found
+    return shuffler.sample(found, len(found))
 
 
-def _replayed(folder: Path, periods: Sequence[str], count: int) -> list[Row]:
-    """Training rows of earlier periods, taken from each in turn, newest first."""
-    newest = periods[::-1][:count]
-    splits = Splits(folder, {"train": -(-count // max(len(newest), 1))})
-    turns = zip_longest(*(splits.sample(period, "train").rows for period in newest))
-    return [row for turn in turns for row in turn if row][:count]
+def _replayed(job: Job, task: Kind, splits: Splits, count: int) -> list[Row]:
+    """Training rows of earlier periods, taken from each in turn: so many of any label, and some of each absent one."""
+    turns = zip_longest(*(splits.rows(period, "train") for period in reversed(job.earlier)))
+    rows = [row for turn in turns for row in turn if row]
+    carried = (task.rows_with(rows, label)[:wanted] for label, wanted in job.absent.items())
+    return [*rows[:count], *chain(*carried)]
 
 
 def _month(row: Row) -> Period:

@@ -1,10 +1,9 @@
 """What a finetune is made from, and the record that it leaves."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict
 
 from pipelines.project.params import Training
 from pipelines.project.recipes import RECIPES
@@ -12,7 +11,6 @@ from registry.errors import InputError
 from registry.files import read_at_most
 from registry.values.documents import Document, Value, digest
 from registry.values.labels import LabelMap
-from registry.values.lineage import Profile
 from registry.values.manifest import TaskSpec
 
 RECORD, STATE = "run.json", "state.safetensors"
@@ -33,27 +31,28 @@ class Job(Value):
     parent: str | None = None
     """The id of the vector to start from, if not from the base."""
     earlier: tuple[str, ...] = ()
-    """The periods that the parent was trained on, as far as their rows are at hand to replay."""
-    changes: LabelMap = Field(default=LabelMap(), exclude_if=lambda changes: not changes)
-    """What has become of the parent's labels."""
-    pace: float = Field(default=1, exclude_if=lambda pace: pace == 1)
+    """The periods from which rows are replayed."""
+    absent: dict[str, int] = {}
+    """How many rows to replay of each common label that the period lacks."""
+    changes: LabelMap = LabelMap()
+    """What has become of the labels of the parent and of the rows."""
+    lr_scale: float = 1
     """What the learning rate is multiplied by, so that a few rows move the model only a little."""
-    amends: bool = Field(default=False, exclude_if=lambda amends: not amends)
-    """Whether the parent is the period's own vector, and the rows are only those that it has not had."""
+    amends: bool = False
+    """Whether the parent is the period's own vector, whose rows are not in hand."""
     standing: dict[str, Any] = {}
     """Keys of its lineage: how many rows its vector will have learnt from, and its place in the chain."""
 
     @property
     def key(self) -> str:
         """Jobs with one key give one result."""
-        fields = self.model_dump(mode="json", exclude={"earlier", "standing", *([] if self.parent else ["parent"])}) | {
-            "training": self.training.recipe()
-        }
-        return digest(fields | {"recipe": RECIPES["train"]})
+        fields = self.model_dump(mode="json", exclude={"standing"})
+        return digest(fields | {"training": self.training.recipe(), "recipe": RECIPES["train"]})
 
-    def with_labels(self, labels: Sequence[str]) -> "Job":
-        """The same job with another head."""
-        return self.model_copy(update={"spec": self.spec.model_copy(update={"labels": tuple(labels)})})
+    @property
+    def data_hash(self) -> str:
+        """A hash of its own training rows."""
+        return self.data.get(self.name) or digest(self.data)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -67,6 +66,8 @@ class Job(Value):
 
 class Run(Document):
     """The record of a finetune, which lies beside its checkpoint."""
+
+    model_config = ConfigDict(extra="ignore")
 
     id: str
     key: str
@@ -84,8 +85,6 @@ class Run(Document):
     """The folder of each period's checkpoint, beside this record."""
     parent: str | None = None
     standing: dict[str, Any] = {}
-    profile: Profile | None = None
-    """Only in records of earlier releases. It is now measured when the vector is registered."""
 
     @property
     def ended(self) -> int:

@@ -89,12 +89,14 @@ class Learner:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.output = model.get_submodule(head[-1]) if head else None
         """The layer that gives a new head's logits."""
-        self.new_labels = torch.full((len(spec.labels),), bool(head) and training.edition > 1)
+        self.new_labels = torch.full((len(spec.labels),), bool(head))
         """Those whose rows are still to be fitted."""
         output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
         output |= set(self.restored)
         self._output_parameters = [p for name, p in self.parameters.items() if name in output]
-        still = {n for n in self.parameters if training.edition > 1 and _stored_name(n).rpartition(".")[0] in head[:-1]}
+        still = {
+            n for n in self.parameters if training.identity_pooler and _stored_name(n).rpartition(".")[0] in head[:-1]
+        }
         boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
         groups = [
             {"params": [p for name, p in self.parameters.items() if name not in output | still], "boost": 1},

@@ -64,7 +64,7 @@ def load_classifier(
     for parameter in model.get_submodule(output).parameters() if training.head_learning_rate else ():
         torch.nn.init.zeros_(parameter)
     # A pooler, or a head's inner layer, was never trained or trained for something else. It passes its input on.
-    for name, module in model.named_modules() if training.edition > 1 else ():
+    for name, module in model.named_modules() if training.identity_pooler else ():
         square = isinstance(module, torch.nn.Linear) and module.in_features == module.out_features
         if square and name != output and (name in new or name.endswith("pooler.dense")):
             new.add(name)
@@ -82,9 +82,10 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
     if _has_layers_that_peft_refuses(model):
         usual = _plain_layers(model) or usual
     masked = type(model).__name__.endswith("ForMaskedLM")
-    if masked or (head and training.edition > 1):
+    targets: list[str] | str | None = list(own) if isinstance(own := training.lora.targets, tuple) else own or usual
+    if targets == training.lora.targets == "all-linear" and (masked or head):
         body = model.base_model.named_modules(prefix=model.base_model_prefix)
-        usual = [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
+        targets = [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
     config = LoraConfig(
         task_type=None
         if masked
@@ -96,7 +97,7 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
         r=training.lora.rank,
         lora_alpha=training.lora.alpha,
         lora_dropout=training.lora.dropout,
-        target_modules=list(training.lora.targets) if training.lora.targets else usual,
+        target_modules=targets,
         # PEFT itself saves a module named `classifier`, and would wrap its parts a second time.
         modules_to_save=[name for name in head if not name.startswith("classifier.")] or None,
     )
@@ -105,7 +106,7 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself.
             return get_peft_model(model, config)
     except ValueError as error:
-        if training.lora.targets:
+        if isinstance(training.lora.targets, tuple):
             raise InputError(f"training.lora.targets does not fit the base: {gist(error)}") from None
         raise InputError(
             f"LoRA's usual layers do not fit the base: {gist(error)} Set `training.method` to `full`."

@@ -3,10 +3,8 @@
 import math
 import shutil
 import subprocess
-import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -18,9 +16,12 @@ from pipelines.data.samples import Splits
 from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
 from pipelines.project.params import Task
+from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
+from registry.migration import is_earlier_result
 from registry.operations.add import base_name_of
+from registry.rows.file_names import SPLITS
 from registry.tasks import kind
 from registry.tasks.base import Row
 from registry.values.documents import digest
@@ -41,13 +42,15 @@ _READING = threading.Lock()
 """Reading a checkpoint changes settings that transformers keeps for the whole process."""
 _ENOUGH_ROWS = 2000
 """A period with this many rows is never thin, however many the others have."""
+_PAST_PERIODS = 24
+RECENT_PERIODS = 3
+"""A label that so many periods in a row have lacked is no longer kept up."""
 
 
 class Finetune(NamedTuple):
     """A finished job."""
 
-    run: Run | None
-    """None if it is in a registry already."""
+    run: Run
     versions: list[Version]
     """In order of time. Only the online run has more than one."""
 
@@ -60,37 +63,35 @@ class Trainer:
     spec: TaskSpec
     """With every label that is known. A job has only those of its own rows and of its parent."""
     base_folder: Path
-    splits: Path
+    splits: Splits
     scratch: Path
     """Where unfinished work is kept, for a later call to take up."""
     drafts: Drafts = field(default_factory=Drafts)
     git_commit: str | None = None
     watcher: Watcher = lambda: nullcontext(lambda _: None)
-    outputs: Path | None = None
-    """A project's folder for the results."""
+    outputs: Sequence[Path] = ()
+    """A project's folders of finished results. New ones go into the first."""
     changes: LabelMap = field(default_factory=LabelMap)
     """What has become of the series' labels."""
 
     @staticmethod
     def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
         """The trainer of one of a project's tasks."""
-        folders = project.base_of(entry), project.splits(entry), project.scratch
-        task, spec, commit = project.settled(entry), project.spec(entry), _commit(project.root)
-        return Trainer(task, spec, *folders, drafts or Drafts(), commit, outputs=project.vectors(entry))
+        return Trainer(
+            project.settled(entry),
+            project.spec(entry),
+            project.base_of(entry),
+            Splits(project.splits(entry)),
+            project.scratch,
+            drafts or Drafts(),
+            _commit(project.root),
+            outputs=(project.vectors(entry), project.earlier_vectors(entry)),
+        )
 
     @cached_property
     def base(self) -> Draft:
         """The base, hashed."""
         return self.drafts.keep(draft_base(self.base_folder))
-
-    def all(self, train: Callable[[Job], Path] | None = None) -> dict[str, Finetune]:
-        """Finish each period's job in order of time, then each variant's."""
-        done: dict[str, Finetune] = {}
-        earlier: list[Version] = []
-        for period in sorted(map(Period.parse, self.task.periods)):
-            done[period.name] = self.finish(self.job(period.name, after=earlier if self.task.chained else ()), train)
-            earlier += done[period.name].versions
-        return done | {name: self.finish(self.job(name), train) for name in self.task.variants}
 
     def job(
         self, name: str, periods: Sequence[str] = (), after: Iterable[Version] = (), amends: Version | None = None
@@ -100,84 +101,81 @@ class Trainer:
         It starts from the version that it `amends`, or else from the last of the vectors `after` that ends before its
         data begins, or else from the base.
         """
+        task_kind = kind(self.spec.kind)
         data = sorted(map(Period.parse, periods or (self.task.periods if name in self.task.variants else [name])))
         last_day = max(period.end for period in data) - timedelta(days=1)
         earlier = Timeline.of(version for version in after if version.span.end <= data[0].start)
-        one_period, start = (
-            len(data) == 1 and name not in self.task.variants,
-            amends or (earlier.newest if earlier else None),
-        )
-        splits = Splits(self.splits)
-        rows = [row for period in data for row in splits.rows(period.name, "train")]
-        held_out = [row for period in data for row in splits.rows(period.name, "validation", "test")]
-        labels = self._labels(self._label_rows([*rows, *held_out]), start)
-        # A project of the first edition trains as it always has.
-        usual = max((min(rows_of(v), _ENOUGH_ROWS) for v in earlier[-4:]), default=0) * (
-            self.task.training.edition > 1 or not self.outputs
-        )
-        total, counts = len(rows) + (rows_of(amends) if amends else 0), self._label_rows(rows)
+        start = amends or (earlier.newest if earlier else None)
+        past = [version.period for version in earlier[-_PAST_PERIODS:] if self.splits.has(version.period, "train")]
+        rows = [row for period in data for row in self.splits.rows(period.name, "train")]
+        labels = self._labels([period.name for period in data], past, start)
+        absent = {} if amends else self.absent_labels(rows, past, labels)
+        usual = max((min(rows_of(version), _ENOUGH_ROWS) for version in earlier[-4:]), default=0)
+        total = len(rows) + (rows_of(amends) if amends else 0)
+        counts = task_kind.label_counts(rows)
         for label, count in amends.origin.label_rows.items() if amends else ():
             counts[same_label(self.changes.name(label))] += count
         standing = Lineage(rows=total, label_rows={x: counts[same_label(x)] for x in labels}).to_dict()
         standing |= {"pace": round(math.sqrt(total / usual), 3)} if total < usual / 2 else {}
         standing |= {"amended": True, "follows": amends.link} if amends else {}
+        one_period = len(data) == 1 and name not in self.task.variants
+        replayed = past if self.task.training.replay and not amends else past[-RECENT_PERIODS:] if absent else []
         return Job(
             name=name,
             period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
             spec=self.spec.model_copy(update={"labels": labels}),
             training=self.task.training.model_copy(update={"epochs": self.task.training.epochs_for(max(total, usual))}),
             base=self._origin,
-            data={period.name: file_digest(self.splits / period.name / "train.jsonl") for period in data},
+            data={period.name: file_digest(self.splits.path(period.name, "train")) for period in data},
             parent=start.vector if start else None,
-            earlier=tuple(
-                v.period for v in earlier if v.period in self.task.periods and self.task.training.replay and not amends
-            ),
+            earlier=tuple(replayed),
+            absent=absent,
             changes=self.changes,
-            pace=round(standing.get("pace", 1) * math.sqrt(len(rows) / max(total, 1)), 3),
+            lr_scale=round(standing.get("pace", 1) * math.sqrt(len(rows) / max(total, 1)), 3),
             amends=bool(amends),
             standing=standing,
         )
 
-    def _label_rows(self, rows: Sequence[Row]) -> Counter[str]:
-        labels_in = kind(self.spec.kind).cleaner.labels_in
-        return Counter(same_label(label) for row in rows for label in labels_in(row.get("label", "")))
+    def absent_labels(self, rows: Sequence[Row], past: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
+        """The labels that some rows lack and that were common in the last `past` periods, with the shortfall."""
+        task_kind = kind(self.spec.kind)
+        before = [row for period in past[-RECENT_PERIODS:] for row in self.splits.rows(period, "train")]
+        usual = task_kind.label_counts(before)
+        own = task_kind.label_counts(rows)
+        expected = {key: usual[key] * len(rows) / len(before) for key in map(same_label, labels) if usual[key] >= 20}
+        return {key: round(count) - own[key] for key, count in expected.items() if count >= 5 and own[key] < count / 10}
 
-    def _labels(self, own: Collection[str], start: Version | None) -> tuple[str, ...]:
-        """A head has the labels of its rows and of its start, so that a later label changes no earlier job."""
-        if self.task.labels or not (self.task.chained or self.task.training.edition > 1):
+    def _labels(self, periods: Sequence[str], past: Sequence[str], start: Version | None) -> tuple[str, ...]:
+        """A head has the labels of its start and of its own rows, so that a later label changes no earlier job."""
+        if self.task.labels or not self.spec.labels:
             return self.spec.labels
-        inherited = labels_of(self.drafts.open(start.vector).manifest) if start and self.spec.labels else ()
-        labels = self.changes.present([*inherited, *(label for label in self.spec.labels if same_label(label) in own)])
+        task_kind = kind(self.spec.kind)
+        own = task_kind.label_counts(row for period in periods for row in self.splits.rows(period, *SPLITS))
+        counts = own + task_kind.label_counts(row for period in past for row in self.splits.rows(period, *SPLITS))
+        common = [x for x in self.spec.labels if same_label(x) in own and counts[same_label(x)] >= ROWS_FOR_A_CLASS]
+        inherited = labels_of(self.drafts.open(start.vector).manifest) if start else ()
+        labels = self.changes.present([*inherited, *common])
         return tuple(sorted(labels, key=label_key)) if len(labels) > 1 else self.spec.labels
 
-    def finish(self, job: Job, train: Callable[[Job], Path] | None = None) -> Finetune:
-        """A job's vectors: those that exist, or else those of training it, here or with `train`."""
-        return self.read(self.finished(job) or (train or self.deliver)(job))
+    def finish(self, job: Job) -> Finetune:
+        """A job's vectors, trained unless they exist. In a project, they then lie among its outputs."""
+        result = self.finished(job) or self.train(job)
+        if self.outputs and result != (output := self.outputs[0] / job.name):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(output, ignore_errors=True)
+            result = Path(shutil.move(result, output))
+            self.discard(job)
+        return self.read(result)
 
     def finished(self, job: Job) -> Path | None:
-        """The folder among the outputs that has this job's result. Its head may have labels that the rows lack."""
-        if not (self.outputs and (run := self._output(job))):
-            return None
-        labels = run.parameters.get("labels", ())
-        spare = not self.task.labels and set(job.spec.labels) < set(labels) <= set(self.spec.labels)
-        return self.outputs / job.name if run.key == (job.with_labels(labels) if spare else job).key else None
-
-    def deliver(self, job: Job) -> Path:
-        """Train a job, saying why if it takes the place of another, and move its result among the outputs."""
-        if old := self._output(job):
-            print(f"Training {job.name} again: {_change(job, old)}.", file=sys.stderr)
-        result = self.train(job)
-        if self.outputs:
-            self.outputs.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(self.outputs / job.name, ignore_errors=True)
-            result = Path(shutil.move(result, self.outputs / job.name))
-            self.discard(job)
-        return result
-
-    def _output(self, job: Job) -> Run | None:
-        return (
-            read_run(self.outputs / job.name) if self.outputs and (self.outputs / job.name / RECORD).exists() else None
-        )
+        """The folder among the outputs that has a job's result."""
+        for folder in (outputs / job.name for outputs in self.outputs if (outputs / job.name / RECORD).exists()):
+            run = read_run(folder)
+            if run.key == job.key or (
+                run.data_hash == job.data_hash and is_earlier_result(run.parameters, job.parameters)
+            ):
+                return folder
+        return None
 
     def result(self, job: Job | Run) -> Path:
         """The folder in which a job's result appears.
@@ -197,7 +195,8 @@ class Trainer:
 
             parent = self.drafts.open(job.parent) if job.parent else None
             with self.watcher() as watch:
-                launch.run(job, self.base_folder, self.splits, self.result(job).parent, self.git_commit, watch, parent)
+                work = self.result(job).parent
+                launch.run(job, self.base_folder, self.splits.folder, work, self.git_commit, watch, parent)
         return self.result(job)
 
     def discard(self, job: Job | Run) -> None:
@@ -208,7 +207,7 @@ class Trainer:
         """A finished job's vectors."""
         run, task, versions = read_run(folder), self.task, []
         facts = run.model_dump(include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
-        facts |= run.model_dump(include={"parent", "profile"}, exclude_none=True)
+        facts |= run.model_dump(include={"parent"}, exclude_none=True)
         spec = self.spec.model_copy(update={"labels": tuple(run.parameters.get("labels", self.spec.labels))})
         for period, checkpoint in run.checkpoints.items():
             with _READING:
@@ -237,13 +236,6 @@ def rows_of(version: Version) -> int:
     """How many rows a vector has learnt from. An imported one is taken to have had enough."""
     origin = version.origin
     return origin.rows or (origin.examples or 0) // origin.parameters.get("epochs", 1) or _ENOUGH_ROWS
-
-
-def _change(job: Job, old: Run) -> str:
-    if job.parent != old.parent:
-        return "the vector that it starts from has changed"
-    same_data = job.data.get(job.name, old.data_hash) == old.data_hash
-    return "its settings have changed" if same_data else "its data has changed"
 
 
 def _commit(root: Path) -> str | None:

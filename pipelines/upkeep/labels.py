@@ -1,31 +1,43 @@
-"""`relabel`: list, rename, merge and retire a series' labels. Nothing is trained, and no vector changes."""
+"""`relabel`: list, rename, merge and retire a series' labels. No vector changes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from registry.backend import Backend
+from pipelines.data.split import Summary
+from pipelines.project.params import read_yaml
+from pipelines.project.splitting import ROWS_FOR_A_CLASS
+from pipelines.training.trainer import RECENT_PERIODS
+from pipelines.upkeep.blends import blends_for
+from pipelines.upkeep.decisions import carried_out
+from pipelines.upkeep.series import Upkeep
 from registry.errors import InputError, some
-from registry.planning.choices import plan_of
-from registry.planning.query import Query
-from registry.tasks import kind
-from registry.tasks.labelled import Labelled
+from registry.rows.settings import Section, valid
 from registry.tasks.model import spec_of
 from registry.values.display import Result
-from registry.values.labels import Blend, LabelMap, same_label
+from registry.values.labels import LabelMap, same_label
 from registry.values.names import suggestion
 from registry.values.period import Period
-from registry.values.relabelling import Relabelling
-from registry.values.timeline import Timeline
+from registry.values.relabelling import Relabelling, label_map_of
 from registry.values.version import now
-from registry.weights.merge.heads import even_blend, output_tensors, relabelled
-from registry.weights.tensor import Array
+from registry.weights.merge.heads import output_tensors
 
-_LONG_ABSENCE = 3
-"""In periods of the usual size."""
+
+class LabelRules(Section):
+    """Changes of labels, as a user gives them."""
+
+    rename: dict[str, str] = {}
+    retire: tuple[str, ...] = ()
+    restore: tuple[str, ...] = ()
+
+    @staticmethod
+    def in_file(path: Path) -> "LabelRules":
+        """Those of a YAML file."""
+        if not path.is_file():
+            raise InputError(f"There is no file {path}.")
+        return valid(LabelRules, read_yaml(path) or {})
 
 
 @dataclass(frozen=True)
@@ -34,9 +46,9 @@ class LabelRow:
 
     label: str
     status: str
-    """`active`, `absent` from the last few periods, or `retired`."""
+    """`active`, `absent` from the last few periods, `retired`, or `waiting` for enough rows to become a class."""
     rows: int
-    """Those that were trained on."""
+    """Those that were trained on; for a label that no head has, those that are kept."""
     first: str | None
     last: str | None
     formerly: str
@@ -59,46 +71,75 @@ class Labels(Result):
         return list(self.remarks)
 
 
-def relabel(
-    backend: Backend, query: Query, rename: Mapping[str, str], retire: Sequence[str], restore: Sequence[str]
-) -> Labels:
-    """Record the changes, if there are any, and list the labels as they then stand."""
-    planner = backend.planner()
-    vectors = planner.choices(query).vectors
-    series, before = vectors[0].series, planner.labels(vectors[0].series)
-    heads = [spec_of(backend.objects.open(version.vector)).labels for version in vectors]
-    if not (known := {same_label(before.name(label)): before.name(label) for labels in heads for label in labels}):
-        raise InputError(f"{vectors[0].name} is no classifier, so it has no labels.")
+def relabel(upkeep: Upkeep, typed: LabelRules, filed: LabelRules, dry_run: bool) -> Labels:
+    """Record some changes, and list the labels as they then stand. Only `filed` rules may name labels not yet seen."""
+    if not (head := upkeep.head_labels()):
+        raise InputError(f"{upkeep.task.name} has no current classifier, so it has no labels.")
+    undone, renames = _renames_to_undo(upkeep, [*typed.restore, *filed.restore])
+    undoings = [change.undoing() for change in undone]
+    before = label_map_of([*(change for change, gone in upkeep.relabellings if not gone), *undoings])
+    known = {same_label(name): name for name in _label_rows(upkeep, before)}
+    known |= {
+        same_label(name): name
+        for name in map(before.name, (*renames, *typed.rename.values()))
+        if same_label(name) not in known
+    }
 
-    def present(label: object, also: Sequence[str] = ()) -> str:
-        names = known | {same_label(name): name for name in also}
-        if not (found := names.get(same_label(before.name(str(label))))):
-            raise InputError(f"{query.task} has no label {label!r:.80}. {suggestion(str(label), known.values())}")
-        return found
+    def present(label: str) -> str:
+        return known.get(same_label(before.name(label)), before.name(label))
 
-    pairs = {present(old): " ".join(str(new).split()) for old, new in rename.items()}
+    seen = {same_label(name) for name in _label_rows(upkeep, before)}
+    for label in (*typed.rename, *typed.retire, *typed.restore):
+        if same_label(present(label)) not in (seen if label in typed.rename else known):
+            raise InputError(
+                f"{upkeep.task.name} has no label {label!r:.80}. {suggestion(label, known.values())} "
+                "A rule for a label that is yet to come goes in a file: --file."
+            )
+    pairs = {present(old): " ".join(new.split()) for old, new in (renames | filed.rename | typed.rename).items()}
     change = Relabelling(
-        series=series,
+        series=upkeep.series,
         rename={old: new for old, new in pairs.items() if old != new},
-        retire=tuple(present(label, list(pairs.values())) for label in retire),
-        restore=tuple(map(present, restore)),
+        retire=tuple(map(present, (*(x for c in undone for x in c.retire), *filed.retire, *typed.retire))),
+        restore=tuple(map(present, (*(x for c in undone for x in c.restore), *filed.restore, *typed.restore))),
         created=now(),
     )
-    _check(change, before, bool(output_tensors(backend.objects.open(vectors.newest.vector).manifest)))
-    if len((after := change.applied_to(before)).present(heads[-1])) < 2:
-        raise InputError(f"That would leave {query.task} with fewer than two labels. Nothing is changed.")
+    _check(change, before, bool(output_tensors(upkeep.backend.objects.open(upkeep.current.newest.vector).manifest)))
+    if len((after := change.applied_to(before)).present(head)) < 2:
+        raise InputError(f"That would leave {upkeep.task.name} with fewer than two labels. Nothing is changed.")
+    remarks = [change.summary] if after != before or undone else []
+    if unseen := [label for label in (*filed.rename, *filed.retire) if same_label(present(label)) not in seen]:
+        remarks.append(f"No row has had {some(unseen)} yet. The rules apply when one does.")
+    if dry_run:
+        return Labels(_rows(upkeep, after), [*remarks, "This was a dry run: nothing was changed."])
     if after != before:
-        change = change.model_copy(update={"blends": _blends(backend, vectors, after)})
-        backend.record([change])
-    said = [f"{change.summary} No vector has changed; run any backtest again."] * (after != before)
-    return Labels(_rows(vectors, after, list(known.values())), [*said, *absences(vectors, after)])
+        undoings.append(change.model_copy(update={"blends": blends_for(upkeep, after)}))
+    if undoings:
+        upkeep.backend.record(undoings)
+        upkeep.read_again()
+    if undone:
+        remarks += carried_out(upkeep, "The labels are apart again.").notes()
+    return Labels(_rows(upkeep, after), [*remarks, *remarks_on_labels(upkeep)])
 
 
-def absences(vectors: Timeline, changes: LabelMap) -> list[str]:
-    """Names the labels that no recent period has had. Rare ones skip periods, so retiring one is for the owner."""
-    absent = [row.label for row in _rows(vectors, changes, ()) if row.status == "absent"]
-    advice = f"If they are gone for good, run `tvec labels {vectors[0].task} --retire LABEL`." if absent else ""
-    return [f"The last {_LONG_ABSENCE} periods had no row of {some(absent)}. {advice}"] * bool(absent)
+def remarks_on_labels(upkeep: Upkeep) -> list[str]:
+    """Names the labels that recent periods lack, since retiring one is for the owner, and those with too few rows."""
+    rows = _rows(upkeep, upkeep.changes) if upkeep.kind.answer == "label" else []
+    remarks = []
+    if absent := [row.label for row in rows if row.status == "absent"]:
+        remarks.append(
+            f"The last {RECENT_PERIODS} periods had no row of {some(absent)}. "
+            f"If they are gone for good, run `tvec labels {upkeep.task.name} --retire LABEL`."
+        )
+    if rare := [row.label for row in rows if row.status == "waiting" and row.rows < ROWS_FOR_A_CLASS]:
+        remarks.append(f"Kept, but no class until they have {ROWS_FOR_A_CLASS} rows: {some(rare)}.")
+    return remarks
+
+
+def _renames_to_undo(upkeep: Upkeep, restored: Sequence[str]) -> tuple[list[Relabelling], dict[str, str]]:
+    """To restore a former name is to undo the changes that renamed it. Returns those, and their other renames."""
+    keys = {same_label(label) for label in restored if not upkeep.changes.is_retired(label)}
+    undone = [c for c, gone in upkeep.relabellings if not gone and not keys.isdisjoint(map(same_label, c.rename))]
+    return undone, {old: new for c in undone for old, new in c.rename.items() if same_label(old) not in keys}
 
 
 def _check(change: Relabelling, before: LabelMap, has_head: bool) -> None:
@@ -114,60 +155,51 @@ def _check(change: Relabelling, before: LabelMap, has_head: bool) -> None:
             raise InputError(f"{new!r} is both a new name and an old one, so rows that have it could mean either.")
         if same_label(before.name(new)) not in (same_label(new), same_label(old)):
             raise InputError(
-                f"{new!r} is a former name of {before.name(new)!r}, and still stands for that in your rows."
+                f"{new!r} is a former name of {before.name(new)!r}, and still stands for that in your rows. "
+                "To part the two again, restore it."
             )
         if retired := list(filter(before.is_retired, (old, new))):
             raise InputError(f"{retired[0]!r} is retired. Restore it first.")
 
 
-def _rows(vectors: Timeline, changes: LabelMap, known: Sequence[str]) -> list[LabelRow]:
-    rows, periods = Counter(dict.fromkeys(map(changes.name, known), 0)), defaultdict[str, list[str]](list)
-    for version in vectors:
-        for label, count in version.origin.label_rows.items():
-            rows[changes.name(label)] += count
-            periods[changes.name(label)] += [version.period] * bool(count)
-    recent = [v.period for v in vectors if v.origin.label_rows and v.origin.pace == 1][-_LONG_ABSENCE:]
-
-    def row(label: str) -> LabelRow:
-        own = periods[label]
-        absent = len(recent) == _LONG_ABSENCE and own and Period.parse(own[-1]) < Period.parse(recent[0])
-        formerly = ", ".join(old for old, new in changes.names.items() if new == label and old != same_label(label))
-        status = "retired" if changes.is_retired(label) else "absent" if absent else "active"
-        return LabelRow(label, status, rows[label], own[0] if own else None, own[-1] if own else None, formerly)
-
-    return [row(label) for label, _ in rows.most_common()]
-
-
-def _blends(backend: Backend, vectors: Timeline, changes: LabelMap) -> dict[str, Blend]:
-    """For each merged label of the newest head, the blend that comes closest to adding its members' probabilities."""
-    history, newest = backend.history(), vectors.newest
-    spec = spec_of(backend.objects.open(newest.vector))
-    task, held_out = kind(spec.kind), history.held_out(plan_of(newest), spec.labels)
-    groups = {name: [x for x in spec.labels if changes.name(x) == name] for name in changes.present(spec.labels)}
-    if not (held_out and isinstance(task, Labelled)):
-        return {}
-    return {name: _fitted(task, spec.labels, own, held_out.logits) for name, own in groups.items() if len(own) > 1}
-
-
-def _fitted(task: Labelled, labels: Sequence[str], members: Sequence[str], logits: Array) -> Blend:
-    """A head's logits are linear in the text's features, and the logarithm of a sum of probabilities is not."""
-    from scipy.optimize import minimize
-
-    keys, start = list(map(same_label, members)), even_blend(members)
-    names, chances = dict.fromkeys(keys, members[0]), task.probabilities(logits)
-    order = [same_label(label) for label in LabelMap(names=names).present(labels)]
-    owners = [names.get(same_label(label), label) for label in labels]
-    wanted = (chances @ np.equal.outer(list(map(same_label, owners)), order)).clip(max=1)
-    even = np.array([*start.weights.values(), start.shift])
-
-    def blend(numbers: Array) -> Blend:
-        return Blend(weights=dict(zip(keys, numbers[:-1].round(12).tolist(), strict=True)), shift=float(numbers[-1]))
-
-    def loss(numbers: Array) -> float:
-        merged = relabelled(logits.T, labels, LabelMap(names=names, blends={members[0]: blend(numbers)}), constant=True)
-        return float(
-            0.1 * np.square(numbers - even).sum()
-            - task.log_likelihood(np.array([merged[key] for key in order]).T, wanted).sum()
+def _trained_rows(upkeep: Upkeep, changes: LabelMap) -> Counter[str]:
+    """The labels of the current heads by their present names, with the rows that they were trained on."""
+    rows = Counter[str]()
+    for version in upkeep.current:
+        counts: Mapping[str, int] = version.origin.label_rows or dict.fromkeys(
+            spec_of(upkeep.scorer.objects.open(version.vector)).labels, 0
         )
+        for label, count in counts.items():
+            rows[changes.name(label)] += count
+    return rows
 
-    return blend(minimize(loss, even, options={"eps": 1e-5}).x.round(4))
+
+def _label_rows(upkeep: Upkeep, changes: LabelMap) -> Counter[str]:
+    """The same, and the labels that only kept rows have."""
+    rows = _trained_rows(upkeep, changes)
+    trained = set(map(same_label, rows))
+    for label, count in Summary.of(upkeep.table, upkeep.kind.cleaner).labels.items():
+        if same_label(changes.name(label)) not in trained:
+            rows[changes.name(label)] += count
+    return rows
+
+
+def _rows(upkeep: Upkeep, changes: LabelMap) -> list[LabelRow]:
+    classes = _trained_rows(upkeep, changes)
+    periods = defaultdict[str, list[str]](list)
+    for version in upkeep.current:
+        for label in (label for label, count in version.origin.label_rows.items() if count):
+            periods[changes.name(label)].append(version.period)
+    recent = [v.span for v in upkeep.current if v.origin.label_rows and v.origin.pace == 1][-RECENT_PERIODS:]
+
+    def row(label: str, count: int) -> LabelRow:
+        own = periods[label]
+        status = "active" if label in classes else "waiting"
+        if changes.is_retired(label):
+            status = "retired"
+        elif len(recent) == RECENT_PERIODS and own and Period.parse(own[-1]) < recent[0]:
+            status = "absent"
+        formerly = ", ".join(old for old, new in changes.names.items() if new == label and old != same_label(label))
+        return LabelRow(label, status, count, own[0] if own else None, own[-1] if own else None, formerly)
+
+    return [row(label, count) for label, count in _label_rows(upkeep, changes).most_common()]

@@ -1,56 +1,73 @@
-"""One call's work on one series: its settings, whose turn it is, and the way from a job to a registered version."""
+"""One call's view of a series: its settings, its versions, its kept rows, and whose turn it is."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
+import pandas
 from filelock import FileLock, Timeout
+from pandas import DataFrame
+from xxhash import xxh3_64_intdigest
 
-from pipelines.project.bases import ORIGIN, fetch_base, is_encoder, settled
-from pipelines.project.defaults import default_keys, task_with
-from pipelines.project.params import Task, overlaid
-from pipelines.project.record import recorded_keys, settling_version
+from pipelines.data.samples import Splits
+from pipelines.data.split import Summary, assign_splits, write_period
+from pipelines.project.bases import ORIGIN
+from pipelines.project.params import Task
+from pipelines.project.record import recorded_task, settling_version
+from pipelines.project.splitting import labels_found
+from pipelines.scoring.scorer import Scorer
 from pipelines.tracking import live
 from pipelines.training.trainer import Trainer
+from pipelines.upkeep.batches import KeptRows
 from registry.backend import Backend
 from registry.errors import ResolveError, explaining_a_full_disk, some
 from registry.files import cache_folder, write_json
+from registry.history import History, Records
 from registry.planning.query import Query
+from registry.rows.kept import RecordHeader, RowRecord
+from registry.rows.reader import Reader
+from registry.rows.sources import Source
 from registry.store.waiting import attempts
 from registry.tasks import kind
 from registry.tasks.model import spec_of
-from registry.values.documents import digest, parse_json
-from registry.values.labels import LabelMap
-from registry.values.manifest import TaskSpec
-from registry.values.names import key
+from registry.values.documents import digest
+from registry.values.labels import LabelMap, same_label
+from registry.values.names import key, suggestion
+from registry.values.period import Period
+from registry.values.relabelling import Relabelling, label_changes
 from registry.values.timeline import Timeline
-from registry.values.version import Version
+from registry.values.version import Series, Version
 from registry.weights.ingest.draft import Drafts
 from registry.weights.merge.export import write_base
 
 
 @contextmanager
 def turn_at(backend: Backend, task: str, work: str = "") -> Iterator[Path]:
-    """Wait until no other call on this machine is changing a task, and give a temporary folder.
+    """Wait until no other call on this machine is changing a task, and give a private, temporary folder.
 
-    Between machines, a version goes live only if its period stands as it did when it was judged.
+    What a killed call left there is deleted. Between machines, a version goes live only if its period stands as it did
+    when it was judged.
     """
     backend.location.check_writable()
+    scratch = scratch_of(backend, task, work)
+    folder = scratch.with_suffix(".work")
     with explaining_a_full_disk(), ExitStack() as stack:
-        lock = FileLock(scratch_of(backend, task, work).with_suffix(".lock"), is_singleton=True)
+        lock = FileLock(scratch.with_suffix(".lock"), is_singleton=True)
         for _ in attempts(f"the task {task}", wait=True, pause=0.1):
             with suppress(Timeout):
                 stack.enter_context(lock.acquire(timeout=0))
                 break
-        yield Path(stack.enter_context(TemporaryDirectory()))
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(0o700)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 def scratch_of(backend: Backend, task: str, work: str = "") -> Path:
-    """Where a task's unfinished training is kept, for a later call to take up."""
+    """Where a task's scores and unfinished training are kept, for a later call to take up."""
     return cache_folder() / "tasks" / digest([backend.location.address, key(task), work])[:32]
 
 
@@ -76,73 +93,156 @@ class Upkeep:
 
     backend: Backend
     task: Task
+    series: Series
     folder: Path
     """A temporary one, for the base and the splits."""
-    known: Version | None = None
-    """The version that the settings are inherited from."""
-    drafts: Drafts = field(init=False)
+    project: Trainer | None = None
+    """A project's trainer, which has the base, the outputs and a scratch folder of its own."""
+    stage_reason: str | None = None
+    """Why nothing of this call goes live."""
+    history: History = field(init=False)
 
     def __post_init__(self) -> None:
-        self.drafts = Drafts(self.backend.objects)
+        self.records = Records(self.backend.location.address, lambda: self.backend.location.store)
+        self.history = History(self.backend.index(), self.records)
+        self.kind = kind(self.task.kind)
+        self.scratch = self.project.scratch if self.project else scratch_of(self.backend, self.task.name)
+        drafts = self.project.drafts if self.project else Drafts()
+        drafts.behind = self.backend.objects
+        self.scorer = Scorer(drafts, self.scratch / "scores")
+        if self.task.promote == "never":
+            self.stage_reason = "The task's `promote` is `never`."
 
     @staticmethod
-    def of(backend: Backend, versions: Sequence[Version], folder: Path) -> "Upkeep":
-        """A series as it stands."""
-        known = settling_version(versions)
-        config = base_config(backend, known)
-        return Upkeep(backend, settled(task_with(inherited_keys(backend, known, config), {}), config), folder, known)
+    def of(backend: Backend, query: Query, folder: Path) -> "Upkeep":
+        """A series that exists, with the settings that it has recorded."""
+        if not (versions := versions_of(backend, query)):
+            known = suggestion(str(query.task), {version.task for version in backend.index().versions})
+            raise ResolveError(f"There is no series {query.task!r}. {known} To start one, run `tvec train`.")
+        settling = settling_version(versions)
+        return Upkeep(backend, recorded_task(settling, backend.objects), settling.series, folder)
 
     @property
-    def splits(self) -> Path:
-        """The folder of this call's splits."""
-        return self.folder / "splits"
+    def query(self) -> Query:
+        """The query that names the series."""
+        return Query(self.series.task, domain=self.series.domain, base=self.series.base)
+
+    @property
+    def versions(self) -> list[Version]:
+        """All of its versions."""
+        return self.history.index.series.get(self.series, [])
+
+    @property
+    def current(self) -> Timeline:
+        """Its current versions."""
+        return self.history.index.current(self.series)
+
+    @cached_property
+    def kept(self) -> KeptRows:
+        """Its batches of rows."""
+        return KeptRows(self.records.store_of(self.series))
+
+    @cached_property
+    def relabellings(self) -> list[tuple[Relabelling, bool]]:
+        """Its changes of labels, oldest first, each with whether it was undone."""
+        return label_changes(self.backend.planner(self.history.index).records(self.series))
 
     @cached_property
     def changes(self) -> LabelMap:
-        """What has become of the series' labels."""
-        return self.backend.planner().labels(self.known.series) if self.known else LabelMap()
+        """What has become of its labels."""
+        return self.backend.planner(self.history.index).labels(self.series)
 
-    def current(self) -> Timeline:
-        """The series' current versions, as the registry has them now."""
-        return self.backend.index().current(self.known.series) if self.known else Timeline()
+    def reader(self, source: Source, optional: bool = False) -> Reader:
+        """A reader that leaves labels as they were given, so that a change of labels can be undone."""
+        names = [name for word in self.task.label_map.values() for name in (word, self.changes.name(word))]
+        return self.kind.reader(source, {name: name for name in names} | self.task.label_map, optional)
 
-    def labels(self) -> list[str]:
+    def answers(self, rows: DataFrame, name: Callable[[str], str | None]) -> DataFrame:
+        """Rows with an `answer` to compare: their labels, each by its `name`, or else a hash of their summary."""
+        if self.kind.answer == "label":
+            return rows.assign(answer=self.kind.cleaner.renamed_column(rows["label"], name))
+        return rows.assign(answer=[str(xxh3_64_intdigest(text.encode()) >> 32) for text in rows["summary"].tolist()])
+
+    def label_key(self, label: str) -> str | None:
+        """What is equal for all names and spellings of a label. A retired one has none."""
+        return None if self.changes.is_retired(label) else same_label(self.changes.name(label))
+
+    @cached_property
+    def table(self) -> DataFrame:
+        """The latest state of each kept row."""
+        return self.kept.table()
+
+    @cached_property
+    def used_rows(self) -> DataFrame:
+        """The rows that training uses, each with its `split`, its `answer`, and its labels as they are called now."""
+        rows = self.answers(self.table, self.label_key)
+        rows = rows[rows["answer"] != ""]
+        rows = rows.assign(label=self.kind.cleaner.renamed_column(rows["label"], self.changes.served_name))
+        repeats = "keep" if self.task.data.repeats == "keep" else "correct"
+        return assign_splits(rows, self.task.data.model_copy(update={"repeats": repeats}))
+
+    def rows_of(self, period: str) -> DataFrame:
+        """One period's part of the used rows."""
+        return self.used_rows.iloc[self._places.get(period, [])]
+
+    @cached_property
+    def _places(self) -> dict[str, Sequence[int]]:
+        return dict(self.used_rows.groupby("period").indices)
+
+    def origins_of(self, period: str) -> "pandas.Series":
+        """What tells all of a period's kept rows apart, used or not, however they were revised."""
+        return self.table.loc[self.table["period"] == period, "origin"]
+
+    def record_of(self, period: str) -> RowRecord:
+        """The record for a vector that is trained on a period's rows now."""
+        rows = self.rows_of(period)
+        log = self.kept.log
+        batches = [
+            b for b in log.loc[log["period"] == period, "batch"].unique() if self.kept.batches[b].state == "accepted"
+        ]
+        changes = [change.id for change, undone in self.relabellings if not undone]
+        columns = rows[["text_hash", "origin", "answer"]].assign(trained=rows["split"] == "train")
+        return RowRecord(columns, RecordHeader(sources=(*batches, *changes)))
+
+    @property
+    def periods(self) -> list[str]:
+        """Those that have kept rows or a version, in order of time."""
+        return sorted({*self._places, *(version.period for version in self.versions)}, key=Period.parse)
+
+    @cached_property
+    def splits(self) -> Splits:
+        """The used rows as splits. A period's files are written when they are first asked for."""
+        folder = self.folder / "splits"
+        shutil.rmtree(folder, ignore_errors=True)
+
+        def write(period: str) -> None:
+            rows = self.rows_of(period)
+            in_lower_case = self.kind.answer == "label" and not self.task.labels
+            write_period(rows.assign(label=rows["answer"]) if in_lower_case else rows, folder / period)
+
+        return Splits(folder, write=write)
+
+    def head_labels(self) -> list[str]:
         """Those of its newest vector."""
-        current = self.current()
-        return list(spec_of(self.backend.objects.open(current.newest.vector)).labels) if current else []
+        return list(spec_of(self.scorer.objects.open(self.current.newest.vector)).labels) if self.current else []
 
-    def trainer(self, periods: Sequence[str], labels: Sequence[str]) -> Trainer:
-        """A trainer for the periods that were split. A base that was not fetched comes from the registry itself."""
-        base, task = self.folder / "base", self.task.model_copy(update={"periods": tuple(periods)})
-        if not base.exists() and self.known:
+    @cached_property
+    def trainer(self) -> Trainer:
+        """A trainer on the kept rows. A base that was not fetched comes from the registry itself."""
+        task = self.task
+        counts = Summary.of(self.used_rows, self.kind.cleaner).labels
+        spec = task.spec(labels_found(task, counts, self.changes, self.head_labels(), task.name))
+        base = self.folder / "base"
+        if not (self.project or base.exists()):
             base.mkdir()
-            write_base(self.backend.objects.open(self.known.base), base)
+            write_base(self.backend.objects.open(self.series.base), base)
             write_json(base / ORIGIN, task.base.model_dump())
-        elif not base.exists():
-            fetch_base(task.base, base, link=True)
-        scratch, watcher = scratch_of(self.backend, task.name), partial(live, self.backend, task)
-        return Trainer(
-            task, task.spec(labels), base, self.splits, scratch, self.drafts, watcher=watcher, changes=self.changes
-        )
+        trainer = self.project or Trainer(task, spec, base, self.splits, self.scratch, self.scorer.objects)
+        watcher = partial(live, self.backend, task, self.scratch)
+        return replace(trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes)
 
-
-def base_config(backend: Backend, version: Version) -> dict[str, Any]:
-    """The config of a version's base, as the registry has it."""
-    return parse_json(backend.objects.open(version.base).file("config.json"), "The base's config")
-
-
-def inherited_keys(backend: Backend, known: Version, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a series' task. One that was imported is trained on as a new one would be."""
-    spec = _spec_of(backend, known)
-    defaults = (
-        {"promote": "baseline"} if known.origin.parameters else default_keys(kind(spec.kind), is_encoder(dict(config)))
-    )
-    return dict(overlaid(defaults, recorded_keys(known, spec)))
-
-
-def _spec_of(backend: Backend, version: Version) -> TaskSpec:
-    """A version that was trained here has it in its lineage, even after its vector was collected."""
-    flat = version.origin.parameters
-    if "kind" in flat:
-        return TaskSpec.model_validate({name: flat[name] for name in TaskSpec.model_fields if name in flat})
-    return spec_of(backend.objects.open(version.vector))
+    def read_again(self) -> None:
+        """Take note that the registry, the batches or the labels have changed."""
+        self.history = History(self.backend.index(), self.records)
+        for name in ("relabellings", "changes", "table", "used_rows", "_places", "splits", "trainer"):
+            vars(self).pop(name, None)

@@ -1,16 +1,92 @@
-"""What `update` did, as it is printed."""
+"""What a call did to a series, and what has become of its batches, as they are printed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipelines.evidence.check_result import Check
-from pipelines.upkeep.steps import Action
+from pipelines.upkeep.needs import Action, Need
+from pipelines.upkeep.series import Upkeep
+from registry.errors import HeldError
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import Result, beside_baselines
+from registry.values.version import Version
 
-STALE, STAGED = 3, 4
-"""Exit statuses, apart from those of mistakes."""
+STALE = 3
+"""The exit status for a model that has gone stale."""
+
+
+@dataclass(frozen=True)
+class ListedBatch:
+    """A batch of rows, or a change of labels."""
+
+    batch: int
+    """Its number, in order of arrival."""
+    id: str
+    arrived: str
+    command: str
+    status: str
+    """`accepted`, `held` or `undone`."""
+    new: int = 0
+    corrected: int = 0
+    deleted: int = 0
+    versions: tuple[int, ...] = ()
+    """Those that were trained when it was the newest of their period's batches."""
+    note: str | None = None
+    """Why it was held, or what it did to the labels."""
+
+    def advice(self, task: str) -> str:
+        """What to do about a batch that is not accepted."""
+        accept = f"`tvec accept {task} {self.batch}`"
+        if self.status == "held":
+            return f"Batch {self.batch} is held. {self.note} Run {accept} or `tvec undo {task} {self.batch}`."
+        return f"Batch {self.batch} was undone, so its rows stay out. To take them after all, run {accept}."
+
+
+@dataclass(frozen=True, repr=False)
+class Batches(Result):
+    """What arrived when, what became of it, and the versions that it made."""
+
+    batches: Sequence[ListedBatch]
+
+    @staticmethod
+    def of(upkeep: Upkeep) -> "Batches":
+        """Those of a series."""
+        made = defaultdict(list)
+        for version in upkeep.versions:
+            made[version.origin.batch].append(version.number)
+        listed: list[dict[str, Any]] = [
+            batch.header.model_dump(include={"command", "new", "corrected", "deleted"})
+            | {"id": batch.id, "arrived": batch.header.created, "status": batch.state, "note": batch.header.held}
+            | {"versions": tuple(made[batch.id])}
+            for batch in upkeep.kept.batches.values()
+        ]
+        listed += [
+            {"id": change.id, "arrived": change.created, "command": "labels", "note": change.summary}
+            | {"status": "undone" if undone else "accepted"}
+            for change, undone in upkeep.relabellings
+        ]
+        listed.sort(key=lambda fields: fields["arrived"])
+        return Batches([ListedBatch(number, **fields) for number, fields in enumerate(listed, 1)])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"batches": self.records()}
+
+    def records(self) -> list[dict[str, Any]]:
+        return list(map(asdict, self.batches))
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in asdict(batch).items() if name not in ("id", "note")}
+            | {"arrived": batch.arrived[:16].replace("T", " "), "versions": ", ".join(map(str, batch.versions)) or None}
+            for batch in self.batches
+        ]
+
+    def notes(self) -> list[str]:
+        return [f"{batch.batch}: {batch.note}" for batch in self.batches if batch.note] or (
+            [] if self.batches else ["No rows are kept here yet."]
+        )
 
 
 @dataclass(frozen=True)
@@ -21,25 +97,36 @@ class UpdatedPeriod:
     action: Action
     new: int
     corrected: int
+    deleted: int
     status: str
-    """`promoted`, `staged` or `waiting`; in a dry run, `planned`."""
+    """`promoted`, `staged`, `retired`, `waiting`, or `held` after a rollback; in a dry run, `planned`."""
     version: int | None = None
     score: float | None = None
     """On the period's test split."""
+    baselines: dict[str, float] = field(default_factory=dict)
+    """What linear models scored on the same test split, when trained on the kept rows."""
     gain: Estimate | None = None
     """Over the model that was served for the period, on held-out rows."""
     reason: str | None = None
-    """Why it was staged."""
-    baselines: dict[str, float] = field(default_factory=dict)
-    """What linear models scored on the same test split, when trained on the rows in hand."""
+    """Why it was staged or held."""
+    missing: int | None = None
+    """How many more rows a waiting period needs."""
+
+    @staticmethod
+    def of(period: str, need: Need, status: str, version: Version | None, **more: Any) -> "UpdatedPeriod":
+        """From what the period needed, and the version that came of that."""
+        made = (version.number, version.score, version.origin.baselines) if version else ()
+        return UpdatedPeriod(period, need.action, *need.difference[:3], status, *made, **more)
 
 
 @dataclass(frozen=True, repr=False)
 class UpdateReport(Result):
-    """What `update` found in some rows, and what it did about them."""
+    """What a call found in some rows, and what it did about them."""
 
     task: str
     periods: Sequence[UpdatedPeriod] = ()
+    batches: Sequence[ListedBatch] = ()
+    """Those that it made, and the held or undone ones whose rows it was given again."""
     unlabelled: int = 0
     check: Check | None = None
     """Of the unlabelled rows, from the newest trained period on."""
@@ -49,16 +136,16 @@ class UpdateReport(Result):
     @property
     def trained(self) -> list[str]:
         """The periods that got a new version."""
-        return self._with("promoted", "staged")
+        return [p.period for p in self.periods if p.status in ("promoted", "staged") and p.action != "restore"]
 
     @property
     def promoted(self) -> list[str]:
-        """Those whose new version went live."""
+        """The periods that have another current version now."""
         return self._with("promoted")
 
     @property
     def staged(self) -> list[str]:
-        """Those whose new version did not."""
+        """The periods whose new version did not go live."""
         return self._with("staged")
 
     @property
@@ -67,53 +154,66 @@ class UpdateReport(Result):
         return self._with("waiting")
 
     @property
+    def held(self) -> list[int]:
+        """The numbers of the batches that were held."""
+        return [batch.batch for batch in self.batches if batch.status == "held"]
+
+    @property
     def stale(self) -> bool:
         """Whether the served model has probably lost more than `max_drop` on the unlabelled rows."""
         return bool(self.check and self.check.stale)
 
     @property
     def exit_status(self) -> int:
-        """4 if a version was staged, or else 3 if the model is stale, or else 0."""
-        return STAGED if self.staged else STALE if self.stale else 0
+        """4 if something waits for a person's decision, or else 3 if the model is staler than `max_drop`, or else 0."""
+        if self.held or self._with("staged", "held"):
+            return HeldError.exit_status
+        return STALE if self.check and self.check.is_past_its_limit else 0
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("task", "dry_run", "trained", "promoted", "staged", "waiting", "stale", "exit_status", "unlabelled")
-        periods = [asdict(p) | {"gain": p.gain and p.gain._asdict()} for p in self.periods]
-        fields = {"periods": periods, "check": self.check and self.check.to_dict(), "notes": self.notes()}
-        return {name: getattr(self, name) for name in names} | fields
+        names = "task dry_run trained promoted staged waiting held stale exit_status unlabelled"
+        return {name: getattr(self, name) for name in names.split()} | {
+            "periods": [asdict(p) | {"gain": p.gain and p.gain._asdict()} for p in self.periods],
+            "batches": list(map(asdict, self.batches)),
+            "check": self.check and self.check.to_dict(),
+            "notes": self.notes(),
+        }
 
     def records(self) -> list[dict[str, Any]]:
         return [asdict(period) | {"gain": period.gain and period.gain.value} for period in self.periods]
 
     def shown(self) -> list[dict[str, Any]]:
         return [
-            {"period": p.period, "action": p.action, "new rows": p.new, "corrected": p.corrected, "version": p.version}
-            | {"score": None if p.score is None else decimals(p.score), "gain over the served model": p.gain}
-            | {"status": p.status}
+            {"period": p.period, "action": p.action, "new rows": p.new, "corrected": p.corrected, "deleted": p.deleted}
+            | {"version": p.version, "score": None if p.score is None else decimals(p.score)}
+            | {"gain over the served model": p.gain, "status": p.status}
             for p in self.periods
         ]
 
     def notes(self) -> list[str]:
-        notes = [
-            f"{p.period} is staged as version {p.version}. {p.reason}" for p in self.periods if p.status == "staged"
-        ]
-        notes += [f"{p.period}: {beside_baselines(p.score or 0, p.baselines)}" for p in self.periods if p.baselines]
-        if self.waiting:
-            notes.append(
-                f"Waiting for more rows of {', '.join(self.waiting)}. The registry keeps no text, so give these again "
-                "with the next ones."
-            )
-        if not self.periods:
+        notes = [batch.advice(self.task) for batch in self.batches if batch.status != "accepted"]
+        for p in self.periods:
+            if p.reason:
+                notes.append(f"{p.period} is {p.status} as version {p.version}. {p.reason}")
+            if p.baselines and p.action != "restore":
+                notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines)}")
+            if p.action == "amend":
+                notes.append(
+                    f"The earlier rows of {p.period} are not kept here, so it goes on gently from its own vector. "
+                    "To do better, give the whole table once, with --whole."
+                )
+            if p.missing:
+                notes.append(f"Waiting for more rows of {p.period}: at least {p.missing}. Those so far are kept.")
+        if not (notes or self.periods):
             notes.append("Nothing new to train on: waiting for more labelled rows.")
         for reading in self.check.periods if self.check else ():
-            figures = f"the text has moved by {reading.text_moved:.2f}"
+            figures = f"the text has moved by {reading.text_moved or 0:.2f}"
             if self.check and reading.reference is not None:
                 figures = f"{self.check.metric} is about {reading.estimate}, and was {decimals(reading.reference)}"
-            notes += [
-                f"On {reading.rows} texts of {reading.period}, {figures}. To do: {reading.advice}",
-                *reading.notes(),
-            ]
-        return [*notes, *self.remarks, *["This was a dry run: nothing was trained or checked."] * self.dry_run]
+            notes += [f"On {reading.rows} texts of {reading.period}, {figures}. To do: {reading.advice}"]
+            notes += reading.notes()
+        notes += self.remarks
+        return [*notes, "This was a dry run: nothing was kept or trained."] if self.dry_run else notes
 
     def _with(self, *statuses: str) -> list[str]:
-        return [period.period for period in self.periods if period.status in statuses]
+        return list(dict.fromkeys(period.period for period in self.periods if period.status in statuses))

@@ -180,7 +180,7 @@ class MlflowCatalog(Catalog):
         with self.explained():
             if not state or not state.model.versions:
                 first = (changes.versions or (state.index.versions if state else ()))[0]
-                created, tags = writer.create(first), {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT}
+                created, tags = writer.create(first), {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
                 old = state.model.tags if state else {}
                 model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
                 state = ModelState(model, state.ledger if state else None, partial(self._lineage, True))

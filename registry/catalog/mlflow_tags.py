@@ -1,7 +1,6 @@
 """An index as MLflow holds it: a model for each series, a version for each vector, an alias for each period.
 
-MLflow gives every tag a line of a version's row. So a new model's versions have few, which is format 2. A model of
-format 1 keeps its tags, which scripts and earlier releases read.
+MLflow gives every tag a line of a version's row. So a version has few, and one of them holds its details.
 """
 
 import json
@@ -9,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from registry import migration
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.errors import InputError, StoreError
 from registry.values.documents import digest
@@ -19,23 +19,23 @@ from registry.values.version import Version
 
 VECTOR_URI, RUNS_URI = "tvec://vectors/", "tvec://runs/"
 FORMAT_TAG, CHANGES_TAG = "time_vectors_format", "changes"
-NEW_FORMAT = "2"
+FORMAT = "2"
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
-_NAMING_TAGS = ("domain", "task", "period", "base", "base_id", "vector_id", "variant")
+OPTIONAL_TAGS = ("score", "status", *migration.FORMAT_1_TAGS)
+"""Those of our tags that a version lacks unless `tags_of` gives them."""
 _LONGEST_TAG, _SHORT_LINEAGE = 5000, 200
 STORED = "stored"
 """In a tag's lineage, the blob that holds all of it."""
 _FOR_PLANNING = ("parent", "follows", "amended", "pace", "compact_of")
 
 
-def is_compact(model: ModelRecord) -> bool:
-    """Whether a model has format 2. One of a later format is refused."""
+def check_format(model: ModelRecord) -> None:
+    """Refuse a model of a later format."""
     found = model.tags.get(FORMAT_TAG, "")
-    if found.isdecimal() and int(found) > int(NEW_FORMAT):
+    if found.isdecimal() and int(found) > int(FORMAT):
         raise StoreError(
             f"The model {model.name} has format {found}, and this release reads 1 and 2. Upgrade time-vectors."
         )
-    return found == NEW_FORMAT or any("details" in v.tags and "vector_id" not in v.tags for v in model.versions[:5])
 
 
 def changes_of(model: ModelRecord) -> int:
@@ -44,76 +44,34 @@ def changes_of(model: ModelRecord) -> int:
     return int(count) if count.isdecimal() else 0
 
 
-def is_stored_apart(version: Version, compact: bool) -> bool:
-    """Whether its lineage, which grows with the labels and the periods, is kept as a blob and not in a tag."""
-    return STORED not in version.lineage and len(json.dumps(version.lineage)) > (
-        _SHORT_LINEAGE if compact else _LONGEST_TAG
-    )
+def is_stored_apart(version: Version) -> bool:
+    """Whether a version's lineage, which grows with the labels and the periods, is kept as a blob and not in a tag."""
+    return STORED not in version.lineage and len(json.dumps(version.lineage)) > _SHORT_LINEAGE
 
 
-def tags_of(version: Version, compact: bool) -> dict[str, str]:
+def tags_of(version: Version) -> dict[str, str]:
     """A version as the tags of a model version."""
-    names, shown = (
-        {"domain": version.domain, "task": version.task},
-        {"score": _score(version), "status": _status(version)},
-    )
-    if is_stored_apart(version, compact):
+    shown = {"period": version.period, "score": _score(version), "status": _status(version)}
+    if is_stored_apart(version):
         short = {key: version.lineage[key] for key in _FOR_PLANNING if key in version.lineage}
         version = version.but(lineage=short | {STORED: digest(version.lineage)})
-    if compact:
-        details = version.model_dump_json(include=_DETAILS)
-        return {
-            "period": version.period,
-            **{tag: text for tag, text in shown.items() if text},
-            **names,
-            "details": details,
-        }
-    return names | {
-        "period": version.period,
-        "base": version.base_name,
-        "base_id": version.base,
-        "vector_id": version.vector,
-        "created": version.created,
-        "retired": json.dumps(version.retired),
-        "lineage": json.dumps(version.lineage),
-        **({"variant": version.variant} if version.variant else {}),
-        **({"run_id": version.run} if version.run else {}),
+    tags = shown | {
+        "domain": version.domain,
+        "task": version.task,
+        "details": version.model_dump_json(include=_DETAILS),
     }
+    return {tag: text for tag, text in tags.items() if text}
 
 
-def version_in(record: VersionRecord, compact: bool) -> Version | None:
+def version_in(record: VersionRecord) -> Version | None:
     """What a model version's tags say, if they still say a version. Its alias says whether it is current."""
     tags = record.tags
     with suppress(KeyError, TypeError, ValueError, RecursionError):
-        fields = {name: tags[name] for name in ("domain", "task", "period")}
+        details = json.loads(tags["details"]) if "details" in tags else migration.details_in_tags(tags, record.run)
+        names = {name: tags[name] for name in ("domain", "task", "period")}
         own = {"vector": record.source.removeprefix(VECTOR_URI), "number": record.number}
-        if compact:
-            return Version.model_validate(json.loads(tags["details"]) | fields | own)
-        stored = {
-            "base": tags["base_id"],
-            "base_name": tags["base"],
-            "variant": tags.get("variant"),
-            "retired": tags.get("retired") == "true",
-            "created": tags.get("created", ""),
-            "lineage": json.loads(tags.get("lineage", "{}")),
-            "run": tags.get("run_id") or record.run or None,
-        }
-        return Version.model_validate(fields | own | stored)
+        return Version.model_validate(details | names | own)
     return None
-
-
-def was_edited(record: VersionRecord, said: Version | None, known: Version, compact: bool) -> bool:
-    """Whether a model version's tags name something else than was registered, or have lost a part of it."""
-    if said is None or (said.slot, said.name) != (known.slot, known.name):
-        return True
-    if compact:
-        return False
-    return not record.tags.keys() >= {"retired", "lineage"} or record.tags.get("vector_id") != known.vector
-
-
-def stale_tags(record: VersionRecord, compact: bool) -> list[str]:
-    """The tags of a model version that are ours, and that it should lack unless `tags_of` gives them."""
-    return [tag for tag in (["score", "status"] if compact else [*_NAMING_TAGS, "run_id"]) if tag in record.tags]
 
 
 def description_of(version: Version, server: str | None) -> str:
@@ -146,12 +104,10 @@ def model_tags(versions: Iterable[Version]) -> dict[str, str]:
     return {"domain": listed[0].domain, "task": listed[0].task, "period": periods[-_LONGEST_TAG:] or "none"}
 
 
-def evidence_tag(evidence: SeriesRecord, compact: bool) -> tuple[str, str]:
+def evidence_tag(evidence: SeriesRecord) -> tuple[str, str]:
     """Some evidence as a tag of its series' model."""
     summary = "Withdrawn." if isinstance(evidence, Evidence) and evidence.withdraws else evidence.summary[:1000]
-    if compact:
-        return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
-    return f"evidence.{evidence.id}", summary
+    return f"{evidence.subject} {evidence.id[:6]}", f"{summary} Evidence {evidence.id}"
 
 
 def evidence_in(tags: Mapping[str, str]) -> list[str]:

@@ -83,13 +83,14 @@ class ModelState:
     @cached_property
     def _parsed(self) -> list[tuple[VersionRecord, Version | None, bool]]:
         """Each vector's record, with its version and whether that is the ledger's, since its tags were edited."""
-        compact, parsed = mlflow_tags.is_compact(self.model), []
+        mlflow_tags.check_format(self.model)
+        parsed = []
         known = {(v.number, mlflow_tags.VECTOR_URI + v.vector): v for v in self._remembered.index.versions}
         for record in self.model.versions:
             if record.source.startswith(mlflow_tags.VECTOR_URI):
-                said, registered = mlflow_tags.version_in(record, compact), known.get((record.number, record.source))
+                said, registered = mlflow_tags.version_in(record), known.get((record.number, record.source))
                 said = said and self._with_whole_lineage(said, registered)
-                edited = bool(registered and mlflow_tags.was_edited(record, said, registered, compact))
+                edited = bool(registered and (not said or (said.slot, said.name) != (registered.slot, registered.name)))
                 parsed.append((record, registered if edited else said, edited))
         return parsed
 

@@ -1,6 +1,5 @@
 """Make one model in MLflow say what an index says. Each step looks at what is there, so it can be repeated."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,7 @@ class ModelWriter:
         from mlflow.exceptions import MlflowException
 
         tags, text = (
-            {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT},
+            {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT},
             mlflow_tags.model_description(version, self.server),
         )
         try:
@@ -37,63 +36,61 @@ class ModelWriter:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        self.client.set_registered_model_tag(version.name, mlflow_tags.FORMAT_TAG, mlflow_tags.NEW_FORMAT)
+        self.client.set_registered_model_tag(version.name, mlflow_tags.FORMAT_TAG, mlflow_tags.FORMAT)
         return int(self.client.get_registered_model(version.name).creation_timestamp)
 
     def write(self, state: ModelState, wanted: Index, periods: Collection[str]) -> Index:
         """Write all versions and tags, and the aliases of these periods. Returns the index with MLflow's numbers."""
-        model, compact = state.model, mlflow_tags.is_compact(state.model)
+        model = state.model
         records = {record.number: record for record in model.versions}
         versions = []
         for version in sorted(wanted.versions, key=lambda v: (v.number is None, v.number or 0)):
             listed = state.listed.find(version)
-            versions.append(version.but(number=listed.number) if listed else self._add(version, compact))
+            versions.append(version.but(number=listed.number) if listed else self._add(version))
         known = [(version, records[version.number]) for version in versions if version.number in records]
         # No alias is ever on a retired version: one is retired after it has lost its alias.
         for version, record in (pair for pair in known if not pair[0].retired):
-            self._update(version, record, compact)
+            self._update(version, record)
         self._point_aliases(model, {v.period: v.number for v in versions if v.current}, periods)
         for version, record in (pair for pair in known if pair[0].retired):
-            self._update(version, record, compact)
-        tags = mlflow_tags.model_tags(versions) | {mlflow_tags.FORMAT_TAG: mlflow_tags.NEW_FORMAT if compact else "1"}
+            self._update(version, record)
+        tags = mlflow_tags.model_tags(versions) | {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
         for reference in set(wanted.evidence) - set(state.listed.evidence):
             evidence = parse_record(self.store.small_blob(reference.id), reference.id)
-            tags.update([mlflow_tags.evidence_tag(evidence, compact)])
-        # MLflow does not date a change of a version's tags. The first release learns of one from this tag.
-        tags |= {} if compact else {"revision": os.urandom(4).hex()}
+            tags.update([mlflow_tags.evidence_tag(evidence)])
         for tag, value in tags.items():
             if model.tags.get(tag) != value:
                 self.client.set_registered_model_tag(model.name, tag, value)
         return Index(versions=tuple(versions), evidence=wanted.evidence)
 
-    def _add(self, version: Version, compact: bool) -> Version:
+    def _add(self, version: Version) -> Version:
         version = version if self._has_run(version.run) else version.but(run=None)
-        self._store_lineage(version, compact)
+        self._store_lineage(version)
         created = self.client.create_model_version(
             version.name,
             mlflow_tags.VECTOR_URI + version.vector,
             run_id=version.run,
-            tags=mlflow_tags.tags_of(version, compact),
+            tags=mlflow_tags.tags_of(version),
             description=mlflow_tags.description_of(version, self.server),
             await_creation_for=0,
         )
         return version.but(number=int(created.version))
 
-    def _store_lineage(self, version: Version, compact: bool) -> None:
-        if mlflow_tags.is_stored_apart(version, compact):
+    def _store_lineage(self, version: Version) -> None:
+        if mlflow_tags.is_stored_apart(version):
             self.store.put_small_blob(canonical(version.lineage))
 
-    def _update(self, version: Version, record: VersionRecord, compact: bool) -> None:
-        tags, which = mlflow_tags.tags_of(version, compact), (version.name, str(record.number))
+    def _update(self, version: Version, record: VersionRecord) -> None:
+        tags, which = mlflow_tags.tags_of(version), (version.name, str(record.number))
         for tag, value in tags.items():
             if record.tags.get(tag) != value:
-                self._store_lineage(version, compact)
+                self._store_lineage(version)
                 self.client.set_model_version_tag(*which, tag, value)
-        for tag in set(mlflow_tags.stale_tags(record, compact)) - tags.keys():
+        for tag in (record.tags.keys() - tags.keys()) & set(mlflow_tags.OPTIONAL_TAGS):
             self.client.delete_model_version_tag(*which, tag)
         text, listed = (
             mlflow_tags.description_of(version, self.server),
-            mlflow_tags.version_in(record, compact) or version,
+            mlflow_tags.version_in(record) or version,
         )
         if text != record.description and mlflow_tags.is_our_description(record.description, listed, self.server):
             self.client.update_model_version(*which, text)

@@ -99,7 +99,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
             app(args=arguments, prog_name="tvec")
         except (RegistryError, OSError) as error:
             say(f"Error: {error}")
-            sys.exit(1)
+            sys.exit(getattr(error, "exit_status", 1))
 
 
 @contextmanager

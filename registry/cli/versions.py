@@ -31,6 +31,7 @@ from registry.values.display import table
 if TYPE_CHECKING:
     from registry.values.version import Version
 
+_NOT_SHOWN = ("lineage", "current", "retired", "profile", "future_profile", "settings", "job")
 Selector = Annotated[str | None, Argument(help='"TASK, PERIOD", "TASK, PERIOD@VERSION" or a vector\'s id.')]
 Number = Annotated[str | None, Option("--version", help="A version's number, or the start of its vector's id.")]
 
@@ -61,7 +62,7 @@ def show(
     shown = [
         (name, json.dumps(value) if isinstance(value, dict | list) or name == "prompt" else value)
         for name, value in fields.items()
-        if name not in ("lineage", "current", "retired", "profile", "settings", "job") and value not in (None, {}, [])
+        if name not in _NOT_SHOWN and value not in (None, {}, [])
     ]
     emit(as_json, found, table(shown[0], shown[1:]))
 

@@ -69,7 +69,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
     with ExitStack() as stack:
         bases, checkpoints = _Bases(location, addition, stack), addition.checkpoints
         index, added = location.catalog.read().index, list[Version]()
-        for period, checkpoint in tqdm(checkpoints.items(), "Adding", disable=len(checkpoints) < 2):
+        for period, checkpoint in tqdm(checkpoints.items(), "Adding", disable=len(checkpoints) < 2 or None):
             folder = locate(checkpoint)
             base, base_name = bases.of(folder)
             version = Version(

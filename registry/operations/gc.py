@@ -9,14 +9,21 @@ from typing import NamedTuple
 from registry.catalog.ledger import all_ledgers
 from registry.catalog.location import Location
 from registry.catalog.mlflow_tags import STORED
-from registry.catalog.pushed import INDEX_KEY
+from registry.catalog.pushed import INDEX_KEY, PushedCatalog
 from registry.errors import DamagedError
+from registry.history import Records
+from registry.migration import private_blobs, public_lineage
+from registry.rows.kept import record_key
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
 from registry.values.documents import digest
 from registry.values.index import Index
+from registry.values.lineage import Lineage
+from registry.values.version import Version
 
 STALE_SECONDS = 24 * 3600
 """A blob that no object has claimed for this long was left by an interrupted command."""
+KEPT_VERSIONS = 3
+"""How many of a period's versions stay beside the current one, to roll back to."""
 
 
 class Collected(NamedTuple):
@@ -27,24 +34,60 @@ class Collected(NamedTuple):
 
 
 def collect(location: Location, dry_run: bool) -> Collected:
-    """Delete the objects of this catalog's retired versions, unless anything else in the store needs them."""
+    """Retire superseded versions, and delete the objects of retired ones unless anything else needs them."""
     location.read()
+    writable = not isinstance(location.catalog, PushedCatalog)
+    if writable and not dry_run:
+        _tidy_catalog(location)
     store = location.origin
     # `add` and `pull` hold this lock from their first stored byte until they have registered it.
     with store.lock() as still_held:
-        snapshot, listing = location.catalog.read(fresh=True), store.listing()
+        snapshot = location.catalog.read(fresh=True)
+        listing = store.listing()
         indexes = [snapshot.index, *(ledger.index for ledger in all_ledgers(store).values())]
+        if writable and dry_run:
+            superseded = _superseded(snapshot.index)
+            indexes = [index.with_versions(filter(index.find, superseded)) for index in indexes]
         if (pushed := store.read(INDEX_KEY, Index.limit)) is not None:
             indexes.append(Index.unseal(pushed, f"The index in {store}", "Nothing is collected until it is restored."))
         kept = {object_id for index in indexes for object_id in index.objects}
         kept |= {
             trouble.version.vector for trouble in snapshot.troubles if trouble.version and not trouble.version.retired
         }
-        garbage = _garbage(store, listing, snapshot.index, kept, indexes)
+        garbage = _garbage(store, listing, indexes[0], kept, indexes)
         for key in () if dry_run else garbage:
             still_held()
             store.delete(key)
     return Collected(garbage, sum(listing[key].size for key in garbage))
+
+
+def _superseded(index: Index) -> list[Version]:
+    """As retired, the versions that a pipeline has trained and that are neither current nor among the latest few."""
+    found = []
+    for versions in index.slots.values():
+        anchors = {version.parent for version in versions if version.current}
+        spare = [v for v in versions if v.origin.registered and v.status == "kept" and not v.ids & anchors]
+        found += sorted(spare, key=lambda version: version.registered)[:-KEPT_VERSIONS]
+    return [version.noting(Lineage(withdrawn="Later versions took its place.")).but(retired=True) for version in found]
+
+
+def _tidy_catalog(location: Location) -> None:
+    """Retire superseded versions, and leave hashes of rows only among the kept rows, for versions that need them."""
+    records = Records(location.address, lambda: location.store)
+    with location.editing() as (index, commit):
+        changed = index.with_versions(_superseded(index))
+        for version in changed.versions:
+            if (lineage := public_lineage(version, [location.store])) != version.lineage:
+                if record := records.get(version):
+                    records.put(version, record)
+                changed = changed.with_versions([version.but(lineage=lineage)])
+        if changed != index:
+            commit(changed)
+    needed = {vector for v in changed.ancestry(v for v in changed.versions if not v.retired) for vector in v.ids}
+    for version in changed.versions:
+        # The record of a version that a person retired says which rows they turned down.
+        if version.origin.withdrawn and version.vector not in needed:
+            records.store_of(version.series).delete(record_key(version.vector))
 
 
 def _garbage(
@@ -64,7 +107,7 @@ def _garbage(
             freed |= {blob_key(blob.sha256) for blob in store.manifest(object_id).blobs}
     needed = {blob_key(blob.sha256) for manifest in staying for blob in manifest.blobs}
     needed |= {blob_key(reference.id) for index in indexes for reference in index.evidence}
-    needed |= {blob_key(blob) for index in indexes for blob in index.row_records}
+    needed |= {blob_key(blob) for index in indexes for blob in private_blobs(index.versions)}
     lineages = (version.lineage for index in indexes for version in index.versions)
     needed |= {blob_key(lineage.get(STORED) or digest(lineage)) for lineage in lineages}
     unclaimed = [key for key in listing.keys() - needed if re.fullmatch(r"blobs/[0-9a-f]{64}", key)]

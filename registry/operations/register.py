@@ -1,6 +1,6 @@
 """The one way into a registry: store the vectors, then name them all at once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import NamedTuple
@@ -24,8 +24,6 @@ class Arrival(NamedTuple):
     """What its lineage gains, even if the registry has it already."""
     judged_in: Index | None = None
     """If given, it goes live only while its period and its parent stand as they did in that index."""
-    records: Sequence[bytes] = ()
-    """The blobs that its lineage names."""
 
     def settled(self, index: Index) -> Version | None:
         """Its record in this index. None leaves the index alone."""
@@ -61,8 +59,6 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
             if not (settled := arrival.settled(index)):
                 continue
             changes.append(settled)
-            for record in arrival.records:
-                location.origin.put_small_blob(record)
             if (draft := arrival.draft) and isinstance(draft.base, Draft) and version.base not in bases:
                 draft.base.write(location.origin)
                 bases.add(version.base)

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 from registry.catalog.location import Location
 from registry.catalog.pushed import INDEX_KEY, not_pushed, parse_index
-from registry.errors import DamagedError, StoreError, warn
+from registry.errors import ConflictError, DamagedError, StoreError, warn
+from registry.migration import private_blobs, public_lineage
 from registry.operations.reconcile import Side, reconcile
 from registry.operations.verify import damaged_records
 from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
 from registry.values.documents import digest
-from registry.values.index import Index
+from registry.values.index import EvidenceRef, Index
 from registry.values.manifest import Blob
+from registry.values.relabelling import Relabelling, label_changes, parse_record
 
 _ATTEMPTS = 50
 
@@ -44,7 +46,10 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
             found = remote.read_tagged(INDEX_KEY, Index.limit)
             theirs = parse_index(found[0], remote) if found else Index()
             merged = reconcile(theirs, ours, seen, winner)
-            wanted = Index(versions=tuple(v for v in merged.versions if ours.find(v)), evidence=ours.evidence)
+            undoings = _settle_labels((remote, theirs), (store, ours), winner, store)
+            public = tuple(v.but(lineage=public_lineage(v, [store, remote])) for v in merged.versions)
+            merged = Index(versions=public, evidence=(*merged.evidence, *undoings))
+            wanted = Index(versions=tuple(filter(ours.find, public)), evidence=(*ours.evidence, *undoings))
             more = _upload(store, remote, wanted, repair)
             objects, size = objects + more[0], size + more[1]
             if len(data := merged.sealed()) > Index.limit:
@@ -70,16 +75,18 @@ def pull(location: Location, remote: Bucket, winner: Side | None, select: Callab
         _settle(location)
         store, seen = location.origin, _seen(location, remote)
         merged = reconcile(ours, theirs, seen, winner)
+        merged = merged.with_evidence(_settle_labels((store, ours), (remote, theirs), winner, store))
         offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
         missing = list(store.problems(offered.objects))
-        size = _copy(remote, store, missing, lambda blob: not store.blob_problem(blob))
+        size = copy_objects(remote, store, missing, lambda blob: not store.blob_problem(blob))
         _copy_records(remote, store, damaged_records(store, theirs), theirs)
         commit(merged)
         _remember(location, remote, seen.with_versions(theirs.versions))
     return Transfer(len(missing), size, len(merged.changes_since(ours).versions))
 
 
-def _copy(source: Store, target: Store, object_ids: Iterable[str], has: Callable[[Blob], bool]) -> int:
+def copy_objects(source: Store, target: Store, object_ids: Iterable[str], has: Callable[[Blob], bool]) -> int:
+    """Copy some objects, but for the blobs that the target `has`. Returns the number of bytes."""
     with ThreadPoolExecutor(8) as pool:
         manifests = list(pool.map(source.manifest, object_ids))
         blobs = {blob for manifest in manifests for blob in manifest.blobs}
@@ -89,13 +96,34 @@ def _copy(source: Store, target: Store, object_ids: Iterable[str], has: Callable
     return size
 
 
+def _settle_labels(
+    target: tuple[Store, Index], incoming: tuple[Store, Index], winner: Side | None, local: Store
+) -> list[EvidenceRef]:
+    """Where both sides have changed a series' labels, the records that undo the loser's changes."""
+
+    def only_in(store: Store, index: Index, other: Index) -> list[Relabelling]:
+        ids = {reference.id for reference in set(index.evidence) - set(other.evidence)}
+        records = (parse_record(store.small_blob(record_id), record_id) for record_id in ids)
+        return [change for change, undone in label_changes(records) if not undone]
+
+    sides = {"target": only_in(*target, incoming[1]), "incoming": only_in(*incoming, target[1])}
+    contested = {change.series for change in sides["target"]} & {change.series for change in sides["incoming"]}
+    if contested and not winner:
+        raise ConflictError(
+            f"Conflict: both registries changed the labels of {contested.pop().task}. Nothing was changed. "
+            "Repeat with --ours to keep the local changes, or --theirs for the remote ones."
+        )
+    lost = [change for change in sides["incoming" if winner == "target" else "target"] if change.series in contested]
+    return [EvidenceRef(series=c.series, id=local.put_small_blob(c.undoing().to_bytes())) for c in lost]
+
+
 def _copy_records(source: Store, target: Store, blobs: Iterable[str], index: Index) -> None:
     """A version resolves without the record of its rows, so the loss of one stops no exchange."""
     for blob in blobs:
         try:
             target.put_small_blob(source.small_blob(blob))
         except DamagedError as error:
-            if blob not in index.row_records:
+            if blob not in private_blobs(index.versions):
                 raise
             warn(str(error))
 
@@ -129,8 +157,8 @@ def _upload(store: Store, remote: Bucket, wanted: Index, repair: bool) -> tuple[
     """Copy the objects and evidence that a bucket lacks. Returns the number of objects, and their bytes."""
     sizes = {key: entry.size for key, entry in remote.listing().items()}
     missing = list(remote.problems(wanted.objects)) if repair else _absent(store, remote, wanted.objects, sizes)
-    size = _copy(store, remote, missing, partial(_is_listed, {} if repair else sizes))
-    records = (*(reference.id for reference in wanted.evidence), *wanted.row_records)
+    size = copy_objects(store, remote, missing, partial(_is_listed, {} if repair else sizes))
+    records = (reference.id for reference in wanted.evidence)
     _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes), wanted)
     return len(missing), size
 

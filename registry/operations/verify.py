@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from registry.catalog.location import Location
 from registry.errors import DamagedError
+from registry.migration import private_blobs
 from registry.store.objects import Store
 from registry.values.index import Index
 
@@ -11,7 +12,7 @@ from registry.values.index import Index
 def damaged_records(store: Store, index: Index) -> dict[str, str]:
     """The evidence and the records of rows that cannot be read, each with what is wrong."""
     problems = {}
-    for blob in (*(reference.id for reference in index.evidence), *index.row_records):
+    for blob in (*(reference.id for reference in index.evidence), *private_blobs(index.versions)):
         try:
             store.small_blob(blob)
         except DamagedError as error:
@@ -38,7 +39,7 @@ def verify(location: Location) -> list[Problem]:
             [
                 f"{v.name} {v.period}"
                 for v in index.versions
-                if not v.retired and object_id in (v.vector, v.base, *v.origin.blobs)
+                if not v.retired and object_id in (v.vector, v.base, *private_blobs([v]))
             ],
             problem,
         )

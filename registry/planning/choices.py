@@ -1,12 +1,13 @@
 """The vectors that a period can be made from, and the rule that applies when nothing was measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from registry.errors import ResolveError
 from registry.planning import rules
 from registry.planning.rules import Answer
 from registry.values.evidence import Evidence, Scope
+from registry.values.labels import LabelMap
 from registry.values.period import Period
 from registry.values.plan import MAX_TERMS, Plan
 from registry.values.timeline import Timeline
@@ -20,6 +21,8 @@ class Choices:
     period: Period
     vectors: Timeline
     lm: Timeline = Timeline()  # noqa: RUF009 - it is immutable
+    labels: LabelMap = field(default_factory=LabelMap)
+    """What has become of the task's labels."""
 
     def by(self, method: str, coefficients: Sequence[float] | None = None) -> Answer | None:
         """One rule's answer, or None if it does not apply."""
@@ -28,7 +31,7 @@ class Choices:
         if method == "scale" and coefficients:
             return rules.scale(self.period, self.vectors, coefficients[0])
         if method == "recent":
-            return rules.recent(self.period, self.vectors, *coefficients or ())
+            return rules.recent(self.period, self.vectors, self.labels, *coefficients or ())
         if method in ("exact", "soup", "interpolate", "nearest"):
             answer: Answer | None = getattr(rules, method)(self.period, self.vectors)
             return answer

@@ -37,15 +37,18 @@ class Planner:
         evidence_of: Callable[[Series], Sequence[SeriesRecord]] = lambda _: (),
         obstacle_to: Callable[[Plan], str | None] = lambda _: None,
     ) -> None:
-        self.index, self._evidence_of, self._obstacle_to = index, cache(evidence_of), obstacle_to
+        self.index = index
+        self.records = cache(evidence_of)
+        """A series' evidence and changes of labels."""
+        self._obstacle_to = obstacle_to
         self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
-        self.labels = cache(lambda series: label_map_of(self._evidence_of(series)))
+        self.labels = cache(lambda series: label_map_of(self.records(series)))
         """What has become of a series' labels."""
 
     def plan(self, query: Query, explained: Collection[str] = ()) -> Plan:
         """The plan for a query. What may surprise is in its `warnings`, unless it is a vacant period `explained`."""
         choices = self.choices(query)
-        labels = self.labels(choices.vectors[0].series)
+        labels = choices.labels
         plan = self._plan(query, choices).relabelled(labels)
         if plan.method not in ("exact", "nearest") and (obstacle := self._obstacle_to(plan)):
             if query.method or query.coefficients or not (closest := choices.by("nearest")):
@@ -86,7 +89,8 @@ class Planner:
         series = query.series(candidates)
         vectors = candidates[series]
         period = vectors.newest.span if query.latest else query.period or Period.parse(date.today())
-        return Choices(period, vectors, Timeline() if series.task == LM else visible(lm_series(series)))
+        lm = Timeline() if series.task == LM else visible(lm_series(series))
+        return Choices(period, vectors, lm, self.labels(series))
 
     def evidence(self, series: Series, lapsed: bool = False) -> list[Evidence]:
         """A series' evidence that still holds, or that which has lapsed: tuning first, then the newest first."""
@@ -127,21 +131,21 @@ class Planner:
 
     def _read_evidence(self, series: Series) -> list[tuple[Evidence, list[str]]]:
         """What was not withdrawn, each with the periods whose measured vectors were since replaced or retired."""
-        recorded = [record for record in self._evidence_of(series) if isinstance(record, Evidence)]
+        recorded = [record for record in self.records(series) if isinstance(record, Evidence)]
         withdrawn = {evidence.withdraws for evidence in recorded}
         standing = [evidence for evidence in recorded if not evidence.withdraws and evidence.id not in withdrawn]
         standing.sort(key=lambda e: (e.scope == "period", e.created, e.id), reverse=True)
         return [(evidence, self._replaced(evidence)) for evidence in standing]
 
     def _replaced(self, evidence: Evidence) -> list[str]:
-        """A vector that was merely never pulled does not count."""
+        """A vector that was merely never pulled does not count. A backtest outlasts up to half of its vectors."""
         replaced = []
         for measured in evidence.measured:
             series = evidence.series if measured.task == evidence.series.task else lm_series(evidence.series)
             versions = self.index.slots.get((series, measured.period), ())
             if versions and not any(v.current and v.vector == measured.vector for v in versions):
                 replaced.append(f"{measured.task} {measured.period}")
-        return replaced
+        return replaced if evidence.scope == "period" or len(replaced) > len(evidence.measured) / 2 else []
 
     def _find_vacant(self, series: Series) -> Timeline:
         """A kept version of each period that has no current one."""
@@ -158,11 +162,6 @@ class Planner:
         )
 
 
-def plan(query: Query, index: Index, evidence_of: Callable[[Series], Sequence[Evidence]] = lambda _: ()) -> Plan:
-    """The plan for one query."""
-    return Planner(index, evidence_of).plan(query)
-
-
 def no_current_version(period: str) -> str:
     """How every warning of that begins."""
     return f"{period} has no current version, so none of its own is used."
@@ -174,9 +173,9 @@ def lm_series(series: Series) -> Series:
 
 
 def _covers(evidence: Evidence, choices: Choices, default: Answer) -> bool:
-    """Whether the evidence was gathered among the vectors that the period would use now."""
+    """Whether tuned weights were found among the vectors that the period would use now. A method suits any."""
     if evidence.scope != "period":
-        return evidence.saw(default.terms)
+        return True
     at_hand = {(v.task, v.period, v.vector) for v in (*choices.vectors, *choices.lm)}
     return evidence.default_terms == default.terms and all(
         (term.task, term.period, term.vector) in at_hand for term in evidence.terms

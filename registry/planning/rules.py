@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from registry.errors import InputError
+from registry.values.labels import LabelMap
 from registry.values.period import Period, duration
 from registry.values.plan import Method, Term
 from registry.values.timeline import Timeline
@@ -92,7 +93,7 @@ def analogy(period: Period, vectors: Timeline, lm: Timeline, coefficients: Seque
     )
 
 
-def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | None:
+def recent(period: Period, vectors: Timeline, labels: LabelMap, decay: float = DECAY) -> Answer | None:
     """An average of the earlier vectors that decays with age: Σ d^i·τ_(j−i) / Σ d^i.
 
     A thin period counts, and ages the others, only by its pace. A vector from before a common label counts for less.
@@ -108,7 +109,7 @@ def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | 
         if not earlier or (newest.link and not earlier.leads_to(taken[-1])):
             break
         taken.append(earlier)
-        weights.append(decay**age * earlier.origin.pace * _familiarity(earlier, newest))
+        weights.append(decay**age * earlier.origin.pace * _familiarity(earlier, newest, labels))
         age += earlier.origin.pace
     if len(taken) < 2:
         return None
@@ -122,10 +123,11 @@ def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | 
     )
 
 
-def _familiarity(earlier: Version, newest: Version) -> float:
+def _familiarity(earlier: Version, newest: Version, labels: LabelMap) -> float:
     """A vector never learnt to tell a later label from its own, and in a sum would take that label's rows."""
-    known, rows = earlier.origin.label_rows or earlier.origin.parameters.get("labels"), newest.origin.label_rows
-    unknown = sum(count for label, count in rows.items() if label not in known) if known else 0
+    known = set(map(labels.name, earlier.origin.label_rows or earlier.origin.parameters.get("labels", ())))
+    rows = newest.origin.label_rows
+    unknown = sum(count for label, count in rows.items() if labels.name(label) not in known) if known else 0
     return max(1 - 10 * unknown / sum(rows.values()), 0.1) if unknown else 1
 
 

@@ -44,7 +44,7 @@ class Reader:
         cleaner: type[Cleaner] = Cleaner,
     ) -> None:
         self.source, self.data, self.dates = source, source.data, DateColumn(source.data.date_format)
-        columns = self.data.columns.model_dump()
+        columns = self.data.columns.model_dump(exclude_none=True)
         self.cleaner = cleaner(
             columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern, source.changes
         )

@@ -19,6 +19,11 @@ def text_hash(text: str) -> int:
     return xxh3_64_intdigest(" ".join(text.split()).encode())
 
 
+def is_held_out(text: str) -> bool:
+    """Whether a text goes to the validation or the test split, unless its file's name says otherwise."""
+    return text_hash(text) % 10 in (1, 2)
+
+
 def sampled(rows: Iterable[AnyRow], most: int | None = None) -> list[AnyRow]:
     """Up to `most` rows, at random. Of the copies of a text, the last counts."""
     distinct = {text_hash(row["text"]): row for row in rows}

@@ -9,6 +9,8 @@ from registry.errors import InputError
 from registry.tables.memory import IN_MEMORY
 from registry.values.names import suggestion
 
+READING = ("columns", "date_format", "encoding", "label_pattern")
+"""The keys of `data` that say how a table is read."""
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
@@ -33,6 +35,8 @@ class Columns(Section):
     text: str | Names = "text"
     label: str | Names = "label"
     summary: str = "summary"
+    id: str | None = None
+    """What a row is known by. Without it, that is its period and its text."""
 
 
 class MaxRows(Section):
@@ -59,7 +63,12 @@ class Data(Section):
     label_pattern: re.Pattern[str] | None = None
     max_rows: MaxRows = MaxRows()
     balance: bool = False
-    repeats: Literal["drop", "keep", "correct"] = Field(default="drop", exclude_if=lambda value: value == "drop")
+    repeats: Literal["drop", "keep", "correct"] = "correct"
+
+    @property
+    def least_rows(self) -> int:
+        """How many rows have to be new or changed for a period to be trained."""
+        return min(20, self.max_rows.train or 20)
 
     @property
     def origin(self) -> str:

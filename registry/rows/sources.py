@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from registry.errors import InputError, gist
 from registry.rows.file_names import matching
-from registry.rows.settings import Data, valid
+from registry.rows.settings import READING, Data, valid
 from registry.tables.cells import Batch, batched
 from registry.tables.memory import Table, batches_of, is_path
 from registry.tables.read import read_batches
+from registry.values.documents import overlaid
 from registry.values.labels import LabelMap
 from registry.values.period import Period
 
@@ -51,6 +52,11 @@ class Source(NamedTuple):
             folder = Path(text.partition("{")[0] + "_").parent
             where = {"path": str(folder), "pattern": Path(text).relative_to(folder).as_posix()}
         return Source(data.model_copy(update=where))
+
+    @staticmethod
+    def inheriting(table: Table, given: Mapping[str, Any] | None, recorded: Mapping[str, Any]) -> "Source":
+        """A table that is read as a series' earlier ones were, but for the settings that are `given`."""
+        return Source.of(table, overlaid({key: recorded[key] for key in READING if key in recorded}, given or {}))
 
     def but(self, **settings: object) -> "Source":
         """With some of its data settings changed."""

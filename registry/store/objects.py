@@ -169,7 +169,7 @@ class Store(ABC):
     def problems(self, object_ids: Iterable[str]) -> dict[str, str]:
         """The objects that are missing or do not match their hashes, each with what is wrong."""
         problems, blob_problem = {}, cache(self.blob_problem)
-        for object_id in tqdm(list(object_ids), "Checking", leave=False, delay=1):
+        for object_id in tqdm(list(object_ids), "Checking", leave=False, delay=1, disable=None):
             try:
                 problem = next(filter(None, map(blob_problem, self.manifest(object_id).blobs)), None)
             except DamagedError as error:
@@ -193,7 +193,10 @@ def copy_blobs(source: Store, target: Store, blobs: Iterable[Blob], label: str) 
             target.take(blob_key(blob.sha256), temporary, moved.put)
 
     # Only this thread draws. One that fails to, as on a full disk, keeps tqdm's lock and would hang the others.
-    with tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False) as bar, ThreadPoolExecutor(8) as pool:
+    with (
+        tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False, disable=None) as bar,
+        ThreadPoolExecutor(8) as pool,
+    ):
         copies = [pool.submit(copy, blob) for blob in distinct]
         while wait(copies, timeout=0.2).not_done:
             bar.update(sum(moved.get() for _ in range(moved.qsize())))

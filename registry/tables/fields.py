@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from registry.errors import InputError, NoRowsError, some, warn
 from registry.tables.cells import Batch, cell_text, no_columns, tidy
-from registry.values.labels import LabelMap, label_key, same_label
+from registry.values.labels import LabelMap, same_label
 
 Faults: TypeAlias = dict[int, tuple[str, object]]
 """Why the row at each place is dropped, and the value at fault."""
@@ -131,6 +131,21 @@ class Cleaner:
         """The labels of a cleaned row's `label`."""
         return [answer] if answer else []
 
+    @staticmethod
+    def joined(labels: Iterable[str]) -> str:
+        """A cleaned row's `label`, from its labels."""
+        return "".join(labels)
+
+    @classmethod
+    def renamed(cls, answer: str, name: Callable[[str], str | None]) -> str:
+        """A cleaned row's `label` with each of its labels under its `name`. One without a name is left out."""
+        return answer and cls.joined(filter(None, map(name, cls.labels_in(answer))))
+
+    @classmethod
+    def renamed_column(cls, answers: Any, name: Callable[[str], str | None]) -> Any:
+        """The same for a pandas Series."""
+        return answers.map({answer: cls.renamed(answer, name) for answer in answers.unique()}).astype(str)
+
     def label_texts(self, cells: list[Any]) -> Sequence[str | None]:
         """Each label's cell as text, or None if it has none. Labelling tools write a lone label as a list of one."""
         return _plain_texts(cells, _lone_label)
@@ -143,10 +158,8 @@ class Cleaner:
 
     def word(self, spelling: str) -> str:
         """A label as the task has it. It is empty if that is retired, or none of those that the task lists."""
-        word = self._listed.get(same_label(spelling), "") if self.labels else label_key(spelling)
-        if not (word and self.changes):
-            return word
-        return "" if self.changes.is_retired(word) else label_key(self.changes.name(word))
+        word = self._listed.get(same_label(spelling), "") if self.labels else " ".join(spelling.split())
+        return "" if not word or self.changes.is_retired(word) else self.changes.name(word)
 
     def answer(self, text: str) -> str:
         """A row's `label`, from the text of its cell. It is empty if that cannot be used."""
@@ -159,6 +172,8 @@ class Cleaner:
 
     def _field(self, role: str, cells: list[Any], faults: Faults) -> list[str]:
         values = self.label_texts(cells) if role == "label" else _plain_texts(cells, text_in)
+        if role != "text" and (nulls := set(filter(is_null, set(values))) - self.labels.keys()):
+            values = ["" if value in nulls else value for value in values]
         if all(values):
             return cast(list[str], values)
         for place, value in enumerate(values):
@@ -169,7 +184,8 @@ class Cleaner:
 
     def _drop_rejected(self, batch: Batch, faults: Faults) -> None:
         """Prodigy exports a label that its annotator turned down beside those that were accepted."""
-        verdicts = batch.column("answer") if "answer" not in self.names(self.columns) else None
+        is_prodigy = not {"_input_hash", "_task_hash"}.isdisjoint(batch.names())
+        verdicts = batch.column("answer") if is_prodigy and "answer" not in self.names(self.columns) else None
         for place, verdict in enumerate(verdicts or ()):
             if isinstance(verdict, str) and verdict in ("reject", "ignore"):
                 faults.setdefault(place, ("a label that its annotator did not accept", verdict))
@@ -180,6 +196,11 @@ class Cleaner:
             if label and not distinct[label]:
                 faults.setdefault(place, ("a label that is not the task's", label))
         return [distinct[label] for label in labels]
+
+
+def is_null(text: str | None) -> bool:
+    """Whether a cell holds what a database writes for no value."""
+    return text in ("NULL", "null", "\\N")
 
 
 def names_of(column: str | Sequence[str]) -> list[str]:

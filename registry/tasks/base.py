@@ -1,7 +1,9 @@
 """What a kind of task decides: its columns, its model, its loss, its answers, its metric and its defaults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from registry.errors import InputError
@@ -9,6 +11,7 @@ from registry.rows.reader import Reader
 from registry.rows.sources import Source
 from registry.tables.cells import cell_text
 from registry.tables.fields import Cleaner
+from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
@@ -74,7 +77,7 @@ class Kind(ABC):
     """What `tvec init` calls a task that was given no name."""
     default_base = "google-t5/t5-small"
     defaults: Mapping[str, Any] = {}
-    """The keys of `params.yaml` that a new task starts with, beside those of every kind."""
+    """Its own defaults for keys of `params.yaml`."""
     imported_tokens = 128
     """How much of a text an imported model reads, unless that is given."""
 
@@ -86,6 +89,20 @@ class Kind(ABC):
         """A reader of rows with their answers. With `optional`, a row without one is kept."""
         answers = [self.answer] if self.answer else []
         return Reader(source, [] if optional else answers, answers if optional else [], labels, self.cleaner)
+
+    def relabelled(self, rows: Iterable[Row], name: Callable[[str], str | None]) -> list[Row]:
+        """Rows with each label under its `name`. One without a name is left out, and so is a row that it answers."""
+        answer = cache(lambda label: self.cleaner.renamed(label, name))
+        renamed = ({**row, "label": answer(row["label"])} if "label" in row else row for row in rows)
+        return [row for row in renamed if row.get("label") != ""]
+
+    def label_counts(self, rows: Iterable[Row]) -> Counter[str]:
+        """How many rows have each label, by `same_label`."""
+        return Counter(same_label(label) for row in rows for label in self.cleaner.labels_in(row.get("label", "")))
+
+    def rows_with(self, rows: Iterable[Row], label: str) -> list[Row]:
+        """The rows that have a label."""
+        return [row for row in rows if same_label(label) in map(same_label, self.cleaner.labels_in(row["label"]))]
 
     def check_labels(self, labels: Sequence[str]) -> None:
         """Refuse labels that it cannot answer with."""

@@ -34,7 +34,7 @@ class Classification(Labelled):
         """Each text with its label: as tokens, or for a head, as the number of its output."""
         labels, sources = model.spec.labels, model.sources([row["text"] for row in rows])
         answers = [[number] for number in range(len(labels))] if model.runner.has_classifier else _as_tokens(model)
-        return list(map(Example, sources, (answers[n] for n in self.training_truth(labels, rows).argmax(1))))
+        return list(map(Example, sources, (answers[n] for n in self.truth(labels, rows).argmax(1))))
 
     def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:
         """With True, every label counts alike. With a number, a row's weight is `(rows + 5) ** -strength`.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from registry.errors import InputError, some
+from registry.errors import InputError
 from registry.tasks.base import Example, Kind, Metric, Row
 from registry.values.labels import same_label
 from registry.weights.tensor import Array
@@ -29,7 +29,6 @@ class Labelled(Kind):
     checked_by = "accuracy"
     task_name = "classify"
     default_base = "sentence-transformers/all-MiniLM-L6-v2"
-    defaults = {"label_case": "own"}
     baseline_name: str
     """What a model has to beat, in a few words."""
 
@@ -52,6 +51,10 @@ class Labelled(Kind):
     @abstractmethod
     def log_likelihood(self, logits: Array, truth: Array) -> Array:
         """For each text, the logarithm of the probability of that whole answer."""
+
+    def confidence(self, logits: Array) -> Array:
+        """For each text, the probability of the answer that is given."""
+        return np.asarray(np.exp(self.log_likelihood(logits, self.chosen(logits))))
 
     @abstractmethod
     def baseline(self, truth: Array) -> Array:
@@ -94,12 +97,6 @@ class Labelled(Kind):
         for mark, row in zip(marks, rows, strict=True):
             mark[[numbers[same_label(label)] for label in self.cleaner.labels_in(row["label"])]] = True
         return marks
-
-    def training_truth(self, labels: Sequence[str], rows: Sequence[Row]) -> Array:
-        """The same for rows to train on, which may have no other label."""
-        if unknown := self.columns(labels, rows)[len(labels) :]:
-            raise InputError(f"The data has the label {some(unknown)}, but the task has only {some(labels, 20)}.")
-        return self.truth(labels, rows)
 
     def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
         return self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows]))

@@ -3,16 +3,15 @@
 import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.tables.fields import Cleaner, items_in, text_in
+from registry.tables.fields import Cleaner, is_null, items_in, text_in
 from registry.tasks.base import Example, Row
 from registry.tasks.labelled import Labelled
-from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
@@ -34,18 +33,19 @@ class LabelSets(Cleaner):
     def labels_in(answer: str) -> list[str]:
         return list(json.loads(answer)) if answer else []
 
+    @staticmethod
+    def joined(labels: Iterable[str]) -> str:
+        return json.dumps(sorted(set(labels)), ensure_ascii=False)
+
     def label_texts(self, cells: list[Any]) -> Sequence[str | None]:
         return [found if not isinstance(found, list) else json.dumps(found) for found in map(_labels_of, cells)]
 
     def spellings(self, text: str) -> list[str]:
         return [Cleaner.spellings(self, label)[0] for label in json.loads(text)]
 
-    def word(self, spelling: str) -> str:
-        return super().word(spelling if self.labels else same_label(spelling))
-
     def answer(self, text: str) -> str:
         """A label that is not the task's is left out, and its row is kept."""
-        return json.dumps(sorted(set(map(self.word, self.spellings(text))) - {""}), ensure_ascii=False)
+        return self.joined(filter(None, map(self.word, self.spellings(text))))
 
 
 def _labels_of(cell: Any) -> list[str] | str | None:
@@ -55,8 +55,8 @@ def _labels_of(cell: Any) -> list[str] | str | None:
         flags = {name: _FLAGS.get(str(text).lower()) for name, text in texts.items()}
         return None if None in flags.values() else [n for n in flags if flags[n]] if any(texts.values()) else ""
     if (items := items_in(cell)) is None:
-        if not (text := text_in(cell)):
-            return text
+        if not (text := text_in(cell)) or is_null(text):
+            return text and ""
         if text.startswith("["):  # As pandas writes a list, or an array, into a CSV.
             with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
                 return _labels_of(list(ast.literal_eval(re.sub(r"'\s+'", "', '", text))))
@@ -80,7 +80,7 @@ class MultiLabel(Labelled):
         return any(isinstance(cell, dict) or len(items_in(cell) or ()) > 1 for cell in cells["label"])
 
     def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
-        targets = self.training_truth(model.spec.labels, rows).astype(int).tolist()
+        targets = self.truth(model.spec.labels, rows).astype(int).tolist()
         return list(map(Example, model.sources([row["text"] for row in rows]), targets))
 
     def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:

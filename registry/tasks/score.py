@@ -12,9 +12,8 @@ from registry.tasks.bootstrap import Estimate, decimals, resampled, score
 from registry.tasks.labelled import Labelled, correct, distinct_answers, parts_of
 from registry.values.display import Result
 from registry.values.documents import digest
+from registry.values.version import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
-
-LEAST_TO_COMPARE = 20
 
 
 @dataclass(frozen=True, repr=False)

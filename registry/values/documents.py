@@ -105,3 +105,10 @@ def canonical(value: object) -> bytes:
 def digest(value: object) -> str:
     """SHA-256 of a JSON value."""
     return hashlib.sha256(canonical(value)).hexdigest()
+
+
+def overlaid(under: Any, over: Any) -> Any:
+    """Nested settings, with those of `over` in the place of those of `under`."""
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {name: overlaid(under.get(name), value) for name, value in over.items()}

@@ -1,7 +1,6 @@
 """Measured choices, which `resolve` prefers to its defaults for as long as they hold."""
 
 import hashlib
-from collections.abc import Iterable
 from datetime import date
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -76,14 +75,6 @@ class Evidence(Document):
             self.scope, f"tuning for {self.period}"
         )
 
-    def saw(self, terms: Iterable[Term]) -> bool:
-        """Whether all these terms' vectors were measured."""
-        return all((term.task, term.period, term.vector) in self._seen for term in terms)
-
     def withdrawal(self) -> "Evidence":
         """The record that cancels it."""
         return Evidence.model_validate(self.model_dump() | {"withdraws": self.id, "details": {}})
-
-    @cached_property
-    def _seen(self) -> set[tuple[str, str, str]]:
-        return {(m.task, m.period, m.vector) for m in self.measured}

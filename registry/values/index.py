@@ -57,11 +57,6 @@ class Index(Document):
         kept = [version for version in self.versions if not version.retired]
         return list(dict.fromkeys([*(v.base for v in kept), *(v.vector for v in kept)]))
 
-    @cached_property
-    def row_records(self) -> list[str]:
-        """The blobs that describe the versions' rows. Those of a retired version still speak for its descendants."""
-        return list(dict.fromkeys(blob for version in self.versions for blob in version.origin.blobs))
-
     def ancestry(self, versions: Iterable[Version]) -> list[Version]:
         """These versions and all that they were finetuned from, as far as this index has them."""
         waiting, found = list(versions), dict[str, Version]()

@@ -37,7 +37,7 @@ class LabelMap(Value):
     """The present name for each former one, by `same_label`. Two with one name are merged."""
     retired: tuple[str, ...] = ()
     blends: dict[str, Blend] = {}
-    """For each merged label, by its present name."""
+    """One for each set of merged labels that some head has. It is found by the keys of its weights."""
 
     def __bool__(self) -> bool:
         return bool(self.names or self.retired)
@@ -45,6 +45,10 @@ class LabelMap(Value):
     def name(self, label: str) -> str:
         """What a label is called now."""
         return self.names.get(same_label(label), label)
+
+    def served_name(self, label: str) -> str | None:
+        """The name that models give a label now, or None if it is retired."""
+        return None if self.is_retired(label) else self.name(label)
 
     def is_retired(self, label: str) -> bool:
         """Whether no model gives it any more."""

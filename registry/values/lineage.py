@@ -1,27 +1,45 @@
 """How a version came to be. It is stored, and shown to programs, as a dict; this is the typed view of that."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ConfigDict
 
 from registry.values.documents import Value
-from registry.values.names import Digest
+
+_BINS = 25
+"""How many bins of confidence there are while the doubt, `1 - confidence`, falls by a factor of e."""
 
 
 class Profile(Value):
-    """A summary of some rows, from which no text can be read back."""
+    """What a classifier said of some rows, summed up so that nothing can be learnt of any one text."""
+
+    model_config = ConfigDict(extra="ignore")
 
     rows: int
-    words: tuple[float, ...]
-    """The mean of the texts' word vectors."""
     accuracy: float | None = None
-    """In percent. This and the rest are for classifiers."""
+    """In percent."""
     temperature: float = 1
     """What the logits are divided by, so that confidence matches accuracy."""
     confidence: float = 0
     """The mean probability of the chosen label at that temperature, in percent."""
     shares: dict[str, float] = {}
     """How often each label was chosen, in percent."""
+    agreement: float | None = None
+    """How closely its probabilities followed the true labels: 0 is chance."""
+    calibration: tuple[tuple[float, int, int], ...] = ()
+    """For each bin of confidence: its lower end, the number of rows, and how many of those were answered rightly."""
+
+
+def calibration_of(confidences: Iterable[float], right: Iterable[bool]) -> list[list[float]]:
+    """A profile's `calibration`, from each row's confidence and whether its answer was right."""
+    bins = defaultdict[float, list[bool]](list)
+    for confidence, is_right in zip(confidences, right, strict=True):
+        number = math.floor(-_BINS * math.log(max(1 - confidence, 1e-4)))
+        bins[round(1 - math.exp(-number / _BINS), 6)].append(is_right)
+    return [[start, len(answers), sum(answers)] for start, answers in sorted(bins.items())]
 
 
 class Lineage(Value):
@@ -37,7 +55,7 @@ class Lineage(Value):
     """For one that went on from its own period's vector: the earlier period's that that one started from."""
     amended: bool = False
     stands_for: tuple[str, ...] = ()
-    """Vectors that later periods started from, and whose place in the chain this one has taken."""
+    """Vectors whose place it has taken: the one that it replaced, and the one that the next period started from."""
     checkpoint: str | None = None
     """For an imported vector, the folder or hub name that it was read from."""
     base_model: str | None = None
@@ -57,11 +75,12 @@ class Lineage(Value):
     """The same for each label of its head."""
     pace: float = 1
     """How much it counts beside a period of the usual size."""
-    fingerprints: Digest | None = None
-    """The blob with a hash of each of its period's rows."""
-    reference: Digest | None = None
-    """The blob with what it said of held-out rows."""
+    batch: str | None = None
+    """The id of the newest batch among its rows."""
     profile: Profile | None = None
+    """Of the vector alone, on the held-out rows of its period."""
+    future_profile: Profile | None = None
+    """On the same rows, of the sum that was served for later dates."""
     metric: str = ""
     scores: dict[str, float] = {}
     """On the test split of each period."""
@@ -76,11 +95,8 @@ class Lineage(Value):
     """When a pipeline last registered it as news."""
     staged: str | None = None
     """Why it did not go live then."""
-
-    @property
-    def blobs(self) -> list[str]:
-        """Those that it names."""
-        return list(filter(None, (self.fingerprints, self.reference)))
+    withdrawn: str | None = None
+    """Why it was retired, if no person did that."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were given, as they are stored."""

@@ -12,6 +12,9 @@ from registry.values.lineage import Lineage
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import Period, PeriodName
 
+LEAST_TO_COMPARE = 20
+"""On fewer rows than this, a score says nothing."""
+
 
 class Series(Value):
     """The vectors of one domain, task, base and variant."""
@@ -94,6 +97,11 @@ class Version(Value):
         return later.link in self.ids or later.link in self.origin.stands_for
 
     @property
+    def registered(self) -> str:
+        """When it last arrived in the registry."""
+        return self.origin.registered or self.created
+
+    @property
     def score(self) -> float | None:
         """On the test split of its own period."""
         return self.origin.scores.get(self.period)
@@ -166,13 +174,13 @@ class Versions(Result, list[Version]):
         rows = super().shown()
         for version, row in zip(self, rows, strict=True):
             if interval := version.origin.interval:
-                row["score"] = (
-                    f"{row['score']} ({interval[0]:.1f} to {interval[1]:.1f}) on {version.origin.test_rows} rows"
-                )
+                enough = (version.origin.test_rows or 0) >= LEAST_TO_COMPARE
+                doubt = "{:.1f} to {:.1f}".format(*interval) if enough else "too few rows to tell"
+                row["score"] = f"{row['score']} ({doubt}) on {version.origin.test_rows} rows"
         return rows
 
     def notes(self) -> list[str]:
-        newest = {v.series: v.comparison for v in self if v.comparison and not v.retired}
+        newest = {v.series: v.comparison for v in self if v.comparison and v.current}
         return [*(f"Flagged, {v.task} {v.period}: {flag}" for v in self for flag in v.flags), *newest.values()]
 
 

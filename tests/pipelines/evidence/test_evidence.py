@@ -10,12 +10,12 @@ from statistics import mean
 import mlflow
 import numpy as np
 import pytest
+from pipelines.evidence.fit_weights import WeightFitter
+from pipelines.evidence.mixture import slopes
 
 from pipelines.data.samples import Sample
 from pipelines.evidence import backtest
-from pipelines.evidence.fit_weights import WeightFitter
 from pipelines.evidence.inputs import registered
-from pipelines.evidence.mixture import slopes
 from pipelines.scoring.search import best, search
 from registry import Registry
 from registry.api import backend_of

@@ -25,7 +25,7 @@ def vectors(periods, task="news", **fields):
 
 
 def plan(versions, period, evidence=(), task="news", **options):
-    return planner.plan(Query.of(task, period, **options), Index().with_versions(versions), lambda _: evidence)
+    return planner.Planner(Index().with_versions(versions), lambda _: evidence).plan(Query.of(task, period, **options))
 
 
 def terms(found):

@@ -1,0 +1,82 @@
+"""The check before training: whether a batch can be trusted. The served model has never seen it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from pandas import DataFrame
+
+from pipelines.data.samples import Sample
+from pipelines.data.split import Summary
+from pipelines.data.table import is_revision
+from pipelines.evidence.inputs import registered
+from pipelines.gate import doubt_of_labels
+from pipelines.upkeep.series import Upkeep
+from registry.errors import some
+from registry.values.labels import same_label
+from registry.values.period import Period
+from registry.values.version import LEAST_TO_COMPARE
+
+_MOST_SCORED = 1000
+_ROWS_FOR_A_PERIOD = 100
+"""A period with this many rows in a batch is checked on its own."""
+
+
+def reason_to_hold(upkeep: Upkeep, changes: DataFrame, before: DataFrame, whole: Collection[str]) -> str | None:
+    """What is suspect about some changes to the rows that were kept `before`, if anything is."""
+    if not upkeep.versions:
+        return None
+    rows = changes[~changes["deleted"]]
+    covered = before["period"].isin(whole).sum()
+    if changes["deleted"].sum() - (~rows["known"]).sum() > covered / 2:
+        return f"It deletes {changes['deleted'].sum()} of {covered} rows. Check that the table is complete."
+    if reason := _reused_ids(rows, before):
+        return reason
+    if upkeep.kind.answer != "label" or not upkeep.current:
+        return None
+    rows = rows.assign(label=upkeep.kind.cleaner.renamed_column(rows["label"], upkeep.label_key))
+    rows = rows[rows["label"] != ""]
+    # A few corrections are of the model's own mistakes, and often all to one label, so only many are judged.
+    if rows["known"].sum() < before["period"].isin(rows["period"]).sum() / 10:
+        rows = rows[~rows["known"]]
+    if len(rows) < LEAST_TO_COMPARE:
+        return None
+    return _odd_labels(upkeep, rows, before) or _wrong_labels(upkeep, rows)
+
+
+def _reused_ids(rows: DataFrame, before: DataFrame) -> str | None:
+    """An export that numbers its rows from the start would overwrite the kept ones."""
+    pairs = rows[rows["id"] != ""].merge(before[["key", "text", "date"]], on="key", suffixes=("", "_before"))
+    pairs = pairs[pairs["date"] != pairs["date_before"]]
+    replaced = len(pairs) - sum(map(is_revision, pairs["text"], pairs["text_before"]))
+    if replaced < max(5, len(rows) / 2):
+        return None
+    return f"{replaced} of its rows have the id of a kept row, with another date and text. Check that ids are unique."
+
+
+def _odd_labels(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | None:
+    cleaner = upkeep.kind.cleaner
+    kept = Summary.of(before, cleaner).labels
+    known = set(map(upkeep.label_key, (*kept, *upkeep.head_labels(), *upkeep.task.labels)))
+    counts = rows["label"].value_counts()
+    unknown = counts[[not known.issuperset(map(same_label, cleaner.labels_in(answer))) for answer in counts.index]]
+    if unknown.sum() > len(rows) / 2:
+        return (
+            f"{unknown.sum()} of its {len(rows)} rows have a label that the series has never had, such as "
+            f"{some(map(repr, unknown.index), 3):.200}. Check the column, or declare a rename with `tvec labels`."
+        )
+    usual = (before["answer"] == counts.index[0]).mean() if len(before) else 1 / 2
+    if len(counts) == 1 and usual ** len(rows) < 1e-4:
+        return f"All of its {len(rows)} rows have the label {counts.index[0]!r:.80}."
+    return None
+
+
+def _wrong_labels(upkeep: Upkeep, rows: DataFrame) -> str | None:
+    study = replace(registered(upkeep.backend, upkeep.query), scorer=upkeep.scorer)
+    planner = upkeep.backend.planner(upkeep.history.index)
+    is_large = rows.groupby("period")["period"].transform("size") >= _ROWS_FOR_A_PERIOD
+    for _, own in rows.groupby(rows["period"].where(is_large, "")):
+        served = planner.plan(replace(upkeep.query, period=Period.parse(own["period"].mode()[0])))
+        sample = Sample(own.sort_values("text_hash")[["text", "label"]][:_MOST_SCORED].to_dict("records"))
+        if doubt := doubt_of_labels(study, served, [sample]):
+            return f"{doubt} Check that each label of {served.period} is on its own row."
+    return None
