@@ -20,6 +20,7 @@ from benchmarks import (
     quality,
     ray_tasks,
     serving,
+    vetting,
 )
 from benchmarks.harness import HOME
 from registry.weights.architecture import quietly
@@ -31,7 +32,7 @@ JOBS = {
         *(learning.sizes, learning.training, learning.scoring, learning.busy),
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
-        *(coverage.coverage, living.living, natural.natural),
+        *(coverage.coverage, living.living, vetting.vetting, natural.natural),
         *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet),
     )
 }

@@ -17,31 +17,39 @@ import numpy as np
 
 import pipelines
 from benchmarks.harness import HOME, cve_rows, shared
+from pipelines.upkeep.series import Upkeep
 from registry import Registry, RegistryWarning
+from registry.api import backend_of
 from registry.files import read_json, write_json
+from registry.planning.query import Query
 from registry.values.display import table
+from registry.values.documents import digest
 
 FOLDER, YEARS = HOME / "living", range(2012, 2021)
 ROWS, THIN, JUDGED = 1000, {2015: 50, 2018: 200}, 1000
 LATE, WRONG = 0.1, 0.03
+SEEDS = (42, 1, 2)
+"""Training once is repeated with each, to show the noise. The first is the default, and is also played forward."""
 RENAMES = {2016: {"CWE-79": "cross-site scripting"}, 2019: {"CWE-119": "memory", "CWE-787": "memory"}}
 """Declared before that year's rows arrive. The second is a merge."""
 Rows = list[dict[str, str]]
 
 
 def living(work: Path) -> Iterator[str]:
-    """For each step, the served model's accuracy on the next year's rows, before and after."""
+    """For each step, the served model's accuracy on the next year's rows, before and after. Then both ways' ends."""
+    runs: dict[str, Callable[[], dict[str, Any]]] = {f"played forward {SEEDS[0]}": partial(_forward, SEEDS[0])}
+    runs |= {f"trained once {seed}": partial(_once, seed) for seed in SEEDS}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
-        found = shared(FOLDER, {"forward": _forward, "once": _once})
-    steps = found["forward"]["steps"]
+        found = shared(FOLDER, runs)
     rows = [
         (s["name"], s["did"], f"{s['before']:.1f}", f"{s['after']:.1f}", f"{s['after'] - s['before']:+.1f}")
-        for s in steps
+        for s in found[f"played forward {SEEDS[0]}"]["steps"]
     ]
     yield from table(["step", "did", "doing nothing", "served", "gain"], rows).splitlines()
-    for name, end in (("played forward", found["forward"]), ("trained once", found["once"])):
+    for name, end in found.items():
         yield f"{name}: accuracy {end['accuracy']:.1f}, macro F1 {end['macro_f1']:.1f}, {end['labels']} labels"
+    yield f"different tables of kept rows among all runs: {len({end['kept'] for end in found.values()})}"
 
 
 @cache
@@ -72,9 +80,11 @@ def _arrivals() -> dict[int, Rows]:
     return {year: _named(rows, year) for year, rows in sorted(found.items())}
 
 
-def _forward() -> dict[str, Any]:
-    registry, path, arrivals = Registry(FOLDER / "forward"), FOLDER / "progress.json", _arrivals()
-    progress: dict[str, Any] = read_json(path) if path.exists() else {"steps": [], "waiting": []}
+def _forward(seed: int) -> dict[str, Any]:
+    registry = Registry(FOLDER / f"forward-{seed}")
+    path = FOLDER / f"progress-{seed}.json"
+    arrivals = _arrivals()
+    progress: dict[str, Any] = read_json(path) if path.exists() else {"steps": []}
 
     def take(name: str, year: int, action: Callable[[], str]) -> None:
         if name in (step["name"] for step in progress["steps"] if "after" in step):
@@ -87,20 +97,15 @@ def _forward() -> dict[str, Any]:
         write_json(path, progress)
 
     def update(year: int) -> str:
-        rows = [*progress["waiting"], *arrivals[year]]
-        report = pipelines.update("weakness", rows, registry=registry)
-        progress["waiting"] = [row for row in rows if row["date"][:4] in report.waiting]
-        return "; ".join(
-            f"{p.period} {p.action} {p.new}+{p.corrected}{' staged' * (p.status == 'staged')}" for p in report.periods
-        )
+        report = pipelines.update("weakness", arrivals[year], registry=registry)
+        steps = (f"{p.period} {p.action} {p.new}+{p.corrected} {p.status}" for p in report.periods)
+        return "; ".join([*steps, *(f"batch {number} held" for number in report.held)])
 
     def relabel(year: int) -> str:
-        return (
-            pipelines.relabel("weakness", rename=RENAMES[year], registry=registry).notes()[0].partition(" No vector")[0]
-        )
+        return pipelines.relabel("weakness", rename=RENAMES[year], registry=registry).notes()[0]
 
     if not progress["steps"]:
-        pipelines.train(arrivals[YEARS[0]], task="weakness", registry=registry)
+        pipelines.train(arrivals[YEARS[0]], task="weakness", registry=registry, training={"seed": seed})
     for year in list(arrivals)[1:]:
         if year in RENAMES:
             take(f"labels of {year}", year, partial(relabel, year))
@@ -108,9 +113,10 @@ def _forward() -> dict[str, Any]:
     return {"steps": progress["steps"], **_end(registry)}
 
 
-def _once() -> dict[str, Any]:
-    registry, rows = Registry(FOLDER / "once"), [row for year in YEARS for row in _years()[year][0]]
-    pipelines.train(_named(rows, YEARS.stop), task="weakness", registry=registry)
+def _once(seed: int) -> dict[str, Any]:
+    registry = Registry(FOLDER / f"once-{seed}")
+    rows = [row for year in YEARS for row in _years()[year][0]]
+    pipelines.train(_named(rows, YEARS.stop), task="weakness", registry=registry, training={"seed": seed})
     return _end(registry)
 
 
@@ -125,4 +131,10 @@ def _accuracy(registry: Registry, rows: Sequence[dict[str, str]], year: int) -> 
 def _end(registry: Registry) -> dict[str, Any]:
     found = registry.resolve("weakness", YEARS.stop)
     score = found.score(_named(_years()[YEARS.stop][1], YEARS.stop))
-    return {"accuracy": score.accuracy, "macro_f1": score.score, "labels": len(found.task.labels if found.task else ())}
+    kept = Upkeep.of(backend_of(registry), Query("weakness"), FOLDER).used_rows
+    return {
+        "accuracy": score.accuracy,
+        "macro_f1": score.score,
+        "labels": len(found.task.labels if found.task else ()),
+        "kept": digest(sorted(kept[["date", "text", "label", "split"]].to_numpy().tolist())),
+    }

@@ -52,7 +52,7 @@ _ENCODER = {
     "data": {"max_rows": {"train": 400, "validation": 160, "test": 400}},
     "training": {"precision": "fp32"},
 }
-_ENCODER = {
+_ENCODER_TRAINING = {
     "lora": {"rank": 8, "targets": None}, "epochs": 2, "learning_rate": 3e-3, "head_learning_rate": 1e-2,
     "balance": True, "token_dropout": None, "identity_pooler": False,
 }  # fmt: skip
@@ -108,7 +108,7 @@ def spread(values: list[Any]) -> str | None:
 def trainer_for(name: str, seed: int, **training: object) -> Trainer:
     """A series with this benchmark's settings, its data split and its base fetched."""
     config = config_of(SERIES[name]["base"])
-    settings = (_ENCODER if is_encoder(config) else {}) | {"seed": seed, **training}
+    settings = (_ENCODER_TRAINING if is_encoder(config) else {}) | {"seed": seed, **training}
     fields = overlaid(SERIES[name], {"name": name, "domain": "bench", "training": settings})
     task, folder = settled(Task.model_validate(fields), config), FOLDER / name
     with FileLock(FOLDER / f"{name}.lock"):

@@ -10,7 +10,7 @@ import typer
 from pipelines.experiments.analogy import STALE
 from pipelines.experiments.score_tables import parse_number
 from pipelines.scoring.search import search
-from registry.cli.shell import Json, emit, run
+from registry.cli.shell import Printed, command, run
 from registry.errors import InputError, some, warn
 from registry.tables.cells import cell_text, column_key
 from registry.tables.read import read_table
@@ -20,7 +20,7 @@ _POINT = ("a1", "a2", "a3")
 _SWEEP = ("model", "task", "source_period", "target_period")
 
 
-def main(file: Path, budget: int = 24, as_json: Json = False) -> None:
+def main(file: Path, budget: int = 24) -> Printed:
     """Print the share of each sweep's best score that the search reaches. Higher scores are better."""
     sweeps: dict[tuple[str, ...], dict[tuple[float, ...], float]] = defaultdict(dict)
     for record in read_table(file, [*_POINT, "score"]):
@@ -43,10 +43,10 @@ def main(file: Path, budget: int = 24, as_json: Json = False) -> None:
         start = int(np.abs(points - STALE).sum(1).argmin())
         shares.append(max(search(points, start, scores.__getitem__, budget).values()) / max(scores))
     found = {"sweeps": len(shares), "budget": budget, "mean": statistics.mean(shares), "worst": min(shares)}
-    emit(as_json, found, "{sweeps} sweeps, {budget} evaluations: mean {mean:.4f}, worst {worst:.4f}".format(**found))
+    return Printed(found, "{sweeps} sweeps, {budget} evaluations: mean {mean:.4f}, worst {worst:.4f}".format(**found))
 
 
 if __name__ == "__main__":
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(main)
+    app.command()(command(main))
     run(app)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from pipelines.compacting import Compaction, compact_series
 from pipelines.data.periods import length_of
@@ -16,7 +16,7 @@ from pipelines.evidence import backtest as backtesting
 from pipelines.evidence import staleness
 from pipelines.evidence import tune as tuning
 from pipelines.evidence.check_result import Check
-from pipelines.evidence.inputs import entry_of, registered, trainer_of, with_data, with_splits
+from pipelines.evidence.inputs import entry_of, registered, splits_of, trainer_of, with_splits
 from pipelines.evidence.results import Backtest, Tuning
 from pipelines.project import params
 from pipelines.project.layout import Project
@@ -27,6 +27,7 @@ from pipelines.upkeep import update as updating
 from pipelines.upkeep.series import Upkeep, scratch_of, turn_at
 from pipelines.upkeep.summary import Batches, UpdateReport
 from registry.api import Registry, backend_of
+from registry.backend import Backend
 from registry.errors import InputError
 from registry.files import StrPath
 from registry.planning.query import Query
@@ -40,6 +41,14 @@ from registry.values.version import Versions
 Where = Registry | StrPath | None
 _FOR_PROJECTS = ("name", "test_periods", "experiments", "backtest", "variants", "label_map")
 Columns = Mapping[str, str | Sequence[str]] | None
+
+
+class Place(TypedDict, total=False):
+    """The keywords that say where a series is: in which registry, and if its task has several, which one."""
+
+    registry: Where
+    domain: str | None
+    base: str | None
 
 
 def train(
@@ -82,9 +91,7 @@ def update(
     max_drop: float | None = None,
     columns: Columns = None,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
+    **series: Unpack[Place],
 ) -> UpdateReport:
     """Take in the whole table or only its new rows, with or without labels, and keep the task's model up to date.
 
@@ -92,30 +99,25 @@ def update(
     lacks are deleted. What is trained goes live unless it is worse than the served model. Rows without labels are
     checked for a drop of more than `max_drop`. The result has `trained`, `promoted`, `held` and `stale`.
     """
-    backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
-    with turn_at(backend, task) as folder:
-        return updating.update(backend, asked, rows, _reading(data, columns), folder, whole, dry_run, max_drop)
+    with _changing(task, series) as upkeep:
+        return updating.update(upkeep, rows, _reading(data, columns), whole, dry_run, max_drop)
 
 
-def batches(task: str, *, domain: str | None = None, base: str | None = None, registry: Where = None) -> Batches:
+def batches(task: str, **series: Unpack[Place]) -> Batches:
     """List what arrived when, what became of it, and the versions that it made."""
-    with _looking_at(task, domain, base, registry) as upkeep:
+    with _looking_at(task, series) as upkeep:
         return Batches.of(upkeep)
 
 
-def undo(
-    task: str, batch: int | None = None, *, domain: str | None = None, base: str | None = None, registry: Where = None
-) -> UpdateReport:
+def undo(task: str, batch: int | None = None, **series: Unpack[Place]) -> UpdateReport:
     """Leave out a batch or a change of labels, by default the last. What had learnt from it is replaced at once."""
-    with _changing(task, domain, base, registry) as upkeep:
+    with _changing(task, series) as upkeep:
         return decisions.undo(upkeep, batch)
 
 
-def accept(
-    task: str, batch: int, *, domain: str | None = None, base: str | None = None, registry: Where = None
-) -> UpdateReport:
+def accept(task: str, batch: int, **series: Unpack[Place]) -> UpdateReport:
     """Take in a batch that was held or undone, and train what it needs."""
-    with _changing(task, domain, base, registry) as upkeep:
+    with _changing(task, series) as upkeep:
         return decisions.accept(upkeep, batch)
 
 
@@ -125,12 +127,10 @@ def forget(
     *,
     columns: Columns = None,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
+    **series: Unpack[Place],
 ) -> UpdateReport:
     """Erase the kept rows that have these texts or ids, and train again every vector that has learnt from them."""
-    with _changing(task, domain, base, registry) as upkeep:
+    with _changing(task, series) as upkeep:
         return decisions.forget(upkeep, rows, _reading(data, columns))
 
 
@@ -142,9 +142,7 @@ def relabel(
     restore: Sequence[str] | str = (),
     file: StrPath | None = None,
     dry_run: bool = False,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
+    **series: Unpack[Place],
 ) -> labels.Labels:
     """List a classifier's labels, after renaming, retiring or restoring some. Two names that become one are merged.
 
@@ -155,21 +153,27 @@ def relabel(
     typed = valid(labels.LabelRules, {"rename": rename or {}, "retire": retired, "restore": restored})
     filed = labels.LabelRules.in_file(Path(file)) if file else labels.LabelRules()
     changes = (rename or retire or restore or file) and not dry_run
-    with (_changing if changes else _looking_at)(task, domain, base, registry) as upkeep:
+    with (_changing if changes else _looking_at)(task, series) as upkeep:
         return labels.relabel(upkeep, typed, filed, dry_run)
 
 
+def _located(
+    task: str, registry: Where = None, domain: str | None = None, base: str | None = None
+) -> tuple[Backend, Query]:
+    return backend_of(registry), Query.of(task=task, domain=domain, base=base)
+
+
 @contextmanager
-def _changing(task: str, domain: str | None, base: str | None, registry: Where) -> Iterator[Upkeep]:
-    backend = backend_of(registry)
+def _changing(task: str, series: Place) -> Iterator[Upkeep]:
+    backend, query = _located(task, **series)
     with turn_at(backend, task) as folder:
-        yield Upkeep.of(backend, Query.of(task=task, domain=domain, base=base), folder)
+        yield Upkeep.of(backend, query, folder)
 
 
 @contextmanager
-def _looking_at(task: str, domain: str | None, base: str | None, registry: Where) -> Iterator[Upkeep]:
+def _looking_at(task: str, series: Place) -> Iterator[Upkeep]:
     with TemporaryDirectory() as folder:
-        yield Upkeep.of(backend_of(registry), Query.of(task=task, domain=domain, base=base), Path(folder))
+        yield Upkeep.of(*_located(task, **series), Path(folder))
 
 
 def _reading(data: Any, columns: Columns) -> Any:
@@ -184,10 +188,8 @@ def backtest(
     max_rows: int = 1000,
     budget: int = 24,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
     project: StrPath | None = None,
+    **series: Unpack[Place],
 ) -> Backtest:
     """Hide each trained period in turn, find which way of resolving it works best, and have `resolve` follow that.
 
@@ -195,27 +197,28 @@ def backtest(
     and `data` takes the keys of `data` in `params.yaml`, such as `columns`. With the folder of a `project`, its cached
     scores are used. Without `rows`, it takes the project's splits, or else the series' kept rows.
     """
-    backend, folder = backend_of(registry), None if project is None else Project(Path(project))
-    settings = valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
-    asked = Query.of(task=task, domain=domain, base=base)
-    series = registered(backend, asked, folder)
-    caps = dict.fromkeys(("validation", "test"), max_rows)
-    backend.location.check_writable()
+    backend, asked = _located(task, **series)
+    folder = None if project is None else Project(Path(project))
+    valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
+    known = registered(backend, asked, folder)
     with turn_at(backend, task, "backtest") as name:
+        upkeep = Upkeep.of(backend, asked, name)
         if rows is not None:
-            study = with_data(series, series.source(rows, data), name, settings.rows)
-        elif folder and (entry := entry_of(folder, series.vectors[0].series)):
-            relabel = partial(series.kind.relabelled, name=series.changes.served_name)
-            study = with_splits(series, Splits(folder.splits(entry), caps, series.seen, relabel=relabel))
-        elif (upkeep := Upkeep.of(backend, asked, name)).kept.batches:
-            study = with_splits(series, replace(upkeep.splits, most=caps, seen=series.seen))
+            splits = splits_of(known, known.source(rows, data), name / "given", max_rows)
+        elif folder and (entry := entry_of(folder, upkeep.series)):
+            splits = Splits(
+                folder.splits(entry), relabel=partial(known.kind.relabelled, name=known.changes.served_name)
+            )
+        elif upkeep.kept.batches:
+            splits = upkeep.splits
         else:
             if folder and (folder.root / "params.yaml").exists():
                 folder.task(task)  # It says what is wrong with the project.
             raise InputError(f"Neither a project nor kept rows of {task} are here. Give its dated text with --data.")
+        study = with_splits(known, splits, max_rows)
         # Finetunes are kept until the backtest is done, so that one which is interrupted can go on.
         trainer = partial(trainer_of, study, name / "base", scratch := scratch_of(backend, task, "backtest"))
-        found = backtesting.backtest(study, trainer, settings.budget, settings.retrain)
+        found = backtesting.backtest(study, trainer, budget, retrain)
         shutil.rmtree(scratch, ignore_errors=True)
     record_evidence(backend, found)
     return Backtest.of(found)
@@ -228,19 +231,19 @@ def tune(
     max_rows: int = 1000,
     budget: int = 24,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
     project: StrPath | None = None,
+    **series: Unpack[Place],
 ) -> Tuning:
     """Fit the weights for one period, such as "topic, 2027-Q1", to some of its rows.
 
     They are recorded only if held-out rows confirm that they beat the current plan.
     """
-    backend, asked = backend_of(registry), Query.of(query, domain=domain, base=base)
-    limits = valid(params.BacktestSettings, {"rows": max_rows, "budget": budget})
-    series = registered(backend, asked, None if project is None else Project(Path(project)))
-    return tuning.tune(backend, asked, series, series.source(rows, data), limits.rows, limits.budget)
+    asked = Query.of(query)
+    backend, named = _located(str(asked.task), **series)
+    asked = replace(asked, domain=named.domain, base=named.base)
+    valid(params.BacktestSettings, {"rows": max_rows, "budget": budget})
+    study = registered(backend, asked, None if project is None else Project(Path(project)))
+    return tuning.tune(backend, asked, study, study.source(rows, data), max_rows, budget)
 
 
 def check(
@@ -253,9 +256,7 @@ def check(
     max_rows: int = 1000,
     to_label: int = 0,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
+    **series: Unpack[Place],
 ) -> Check:
     """Say from raw text how far each of its periods has moved, what that has probably cost, and what to do.
 
@@ -263,12 +264,15 @@ def check(
     is true if an estimated drop is over `max_drop`. Labels on a few random rows narrow the estimate; without any, it
     cannot see a change in what they mean. The result's `to_label` has that many rows to label next.
     """
-    backend, asked = backend_of(registry), Query.of(task=task, domain=domain, base=base)
-    study, most = registered(backend, asked), valid(params.BacktestSettings, {"rows": max_rows}).rows
-    source, known = study.source(rows, data), None if reference is None else study.source(reference, data)
+    valid(params.BacktestSettings, {"rows": max_rows})
+    study = registered(*_located(task, **series))
+    source = study.source(rows, data)
+    known = None if reference is None else study.source(reference, data)
     texts = staleness.texts_by_period(study, source, by or length_of(study.vectors.newest.span))
-    with _looking_at(task, domain, base, registry) as upkeep:
-        checker = staleness.Checker(backend.planner(), asked, study, upkeep.splits, max_drop, most, known)
+    with _looking_at(task, series) as upkeep:
+        checker = staleness.Checker(
+            upkeep.backend.planner(), upkeep.query, study, upkeep.splits, max_drop, max_rows, known
+        )
         found = checker.check(texts)
     return replace(found, to_label=checker.to_label(source, texts, to_label)) if to_label > 0 else found
 
@@ -281,15 +285,14 @@ def compact(
     tolerance: float = 0.5,
     max_rows: int = 1000,
     data: Mapping[str, Any] | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    registry: Where = None,
+    **series: Unpack[Place],
 ) -> Compaction:
     """Derive from each dense vector a form of `size` times its bytes, as a new version.
 
     That becomes current if it loses at most `tolerance` percent of the score on these rows, alone and in a sum.
     """
-    backend, most = backend_of(registry), valid(params.BacktestSettings, {"rows": max_rows}).rows
+    valid(params.BacktestSettings, {"rows": max_rows})
+    backend, asked = _located(task, **series)
     with turn_at(backend, task):
-        study = registered(backend, Query.of(task=task, domain=domain, base=base))
-        return compact_series(backend, study, study.source(rows, data), size, tolerance, most)
+        study = registered(backend, asked)
+        return compact_series(backend, study, study.source(rows, data), size, tolerance, max_rows)

@@ -35,14 +35,28 @@ if TYPE_CHECKING:
 Prefer = Literal["ours", "theirs"] | None
 
 
-class Which(TypedDict, total=False):
+class InSeries(TypedDict, total=False):
+    """The keywords that pick one of a task's series."""
+
+    domain: str | None
+    base: str | None
+    variant: str | None
+
+
+class Which(InSeries, total=False):
     """The keywords that pick a series and a period."""
 
     task: str | None
     period: PeriodLike | None
-    domain: str | None
-    base: str | None
-    variant: str | None
+
+
+class How(InSeries, total=False):
+    """The keywords of a query."""
+
+    task: str | None
+    method: str | None
+    as_of: PeriodLike | None
+    coefficients: Sequence[float] | str | None
 
 
 class Registry:
@@ -63,29 +77,21 @@ class Registry:
         query: str | None = None,
         period: PeriodLike | None = None,
         *,
-        task: str | None = None,
-        domain: str | None = None,
-        base: str | None = None,
-        variant: str | None = None,
-        method: str | None = None,
-        as_of: PeriodLike | None = None,
-        coefficients: Sequence[float] | str | None = None,
         device: object = None,
         dtype: object = None,
+        **how: Unpack[How],
     ) -> Resolved:
         """The model for a task and a period: `resolve("PoliAff, 2018")` or `resolve(task=..., period=...)`.
 
         The period may be `today`, which is the default, or `latest`. "PoliAff, 2018@3" is that version, current or not.
+        The other keywords are `domain`, `base`, `variant`, `method`, `as_of` and `coefficients`.
         """
         query, version = (
             selection.split_version(query, None) if isinstance(query, str) and "@" in query else (query, None)
         )
-        asked = Query.of(
-            query, period, task=task, domain=domain, base=base, variant=variant,
-            method=method, as_of=as_of, coefficients=coefficients,
-        )  # fmt: skip
+        asked = Query.of(query, period, **how)
         if version is not None:
-            if method not in (None, "exact") or as_of or coefficients:
+            if asked.method not in (None, "exact") or asked.as_of or asked.coefficients:
                 raise InputError("A version is loaded as it is. Leave out the method, coefficients and as_of.")
             index = self._location.read().index
             plan = self._backend.planner(index).plan_of(selection.one_version(index, asked, version))
@@ -114,18 +120,14 @@ class Registry:
         adapter: bool = False,
         max_rank: int | None = None,
         dtype: object = None,
-        domain: str | None = None,
-        base: str | None = None,
-        variant: str | None = None,
+        **series: Unpack[InSeries],
     ) -> dict[str, Path]:
         """Write a model or an adapter for each period, by default each that has a vector, into `folder/TASK-PERIOD`."""
-        asked = Query.of(task=task, domain=domain, base=base, variant=variant)
+        asked = Query.of(task=task, **series)
         if periods is None:
             periods = [version.period for version in self._backend.planner().choices(asked).vectors]
         listed = periods.split(",") if isinstance(periods, str) else periods
-        models = [
-            self.resolve(task, period, domain=domain, base=base, variant=variant, dtype=dtype) for period in listed
-        ]
+        models = [self.resolve(task, period, dtype=dtype, **series) for period in listed]
         paths = {found.plan.period: Path(folder) / f"{found.plan.task}-{found.plan.period}" for found in models}
         for found in models:
             path = paths[found.plan.period]
@@ -316,22 +318,13 @@ def resolve(
     query: str | None = None,
     period: PeriodLike | None = None,
     *,
-    task: str | None = None,
-    domain: str | None = None,
-    base: str | None = None,
-    variant: str | None = None,
-    method: str | None = None,
-    as_of: PeriodLike | None = None,
-    coefficients: Sequence[float] | str | None = None,
     device: object = None,
     dtype: object = None,
+    **how: Unpack[How],
 ) -> Resolved:
     """`Registry.resolve` on the default registry."""
     default = _default(Location().address, os.environ.get("TVEC_STORE"), os.environ.get("AWS_ENDPOINT_URL"))
-    return default.resolve(
-        query, period, task=task, domain=domain, base=base, variant=variant,
-        method=method, as_of=as_of, coefficients=coefficients, device=device, dtype=dtype,
-    )  # fmt: skip
+    return default.resolve(query, period, device=device, dtype=dtype, **how)
 
 
 @lru_cache(maxsize=4)

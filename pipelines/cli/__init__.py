@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import typer
 
 from pipelines.cli import adding, measuring, projects, serving, stages, studies, upkeep
-from registry.cli import evidence, models, sharing, shell, versions
+from registry.cli import evidence, models, options, sharing, shell, versions
 
 _EXTRAS = {
     "ray": "ray",
     **dict.fromkeys(("datasets", "dvc", "python_calamine", "rouge_score", "ruamel", "umap"), "pipeline"),
 }
-_COMMANDS: list[Callable[..., None]] = [
+_COMMANDS: list[Callable[..., object]] = [
     *(upkeep.train, upkeep.update, upkeep.batches, upkeep.undo, upkeep.accept, upkeep.forget, upkeep.labels),
     *(models.resolve, models.build, models.export, models.merge, adding.add),
     *(
@@ -44,9 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run `tvec` with these arguments, or with those of the process."""
     gc.set_threshold(100_000)  # By default, a fifth of importing torch or MLflow goes to looking for garbage.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(shell.before_any_command)
+    app.callback()(options.before_any_command)
     for command in _COMMANDS:
-        app.command(command.__name__.partition("_")[0])(command)
+        app.command(command.__name__.partition("_")[0])(shell.command(command))
     app.command(hidden=True)(stages.stage)
     try:
         shell.run(app, arguments)

@@ -5,12 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from registry.cli.shell import (
-    Json,
-    Where,
-    emit,
-    opened,
-)
+from registry.cli.options import Opened
+from registry.cli.shell import Printed
 from registry.errors import InputError, say
 from registry.values.display import table
 
@@ -23,22 +19,23 @@ def analyze(
     scores: Annotated[Path, Argument(help=SCORES)],
     metric: Metric = None,
     higher: Direction = None,
-    as_json: Json = False,
-) -> None:
+) -> Printed:
     """TD score, seasonality and correlation with cosine, from any table of scores."""
     from pipelines.experiments.score_tables import read_matrix
 
     found = read_matrix(scores, metric, higher).summary()
     flat = found | {f"seasonality.{name}": value for name, value in found["seasonality"].items()}
     rows = [(n, f"{v:.3f}" if isinstance(v, float) else v) for n, v in flat.items() if n != "seasonality"]
-    emit(as_json, found, table(rows[0], rows[1:]))
+    return Printed(found, table(rows[0], rows[1:]))
 
 
 def report(
+    registry: Opened,
     scores: Annotated[Path | None, Argument(help=f"{SCORES} Default: this project's results.")] = None,
     out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
-    metric: Metric = None, higher: Direction = None, registry: Where = None, as_json: Json = False,
-) -> None:  # fmt: skip
+    metric: Metric = None,
+    higher: Direction = None,
+) -> Printed:
     """Write one HTML page that says what has gone stale and what to do, and log it to MLflow."""
     from pipelines.experiments.score_tables import read_matrix
     from pipelines.report import page, sections
@@ -50,18 +47,18 @@ def report(
         from pipelines.stages.register import log_report
         from registry.api import backend_of
 
-        project, backend = Project(), backend_of(opened(registry))
+        project, backend = Project(), backend_of(registry)
         page.write_report(project, out, backend)
         log_report(backend, project, out)
-    emit(as_json, {"out": str(out)}, f"Wrote {out}")
+    return Printed({"out": str(out)}, f"Wrote {out}")
 
 
 def soup(
     task: Annotated[str, Argument(help="A task of this project that has run the experiment `soups`.")],
+    registry: Opened,
     out: Annotated[Path | None, Option(help="Write the model here.")] = None,
     greedy: Annotated[bool, Option("--greedy/--uniform", help="Which soup.")] = True,
-    registry: Where = None, as_json: Json = False,
-) -> None:  # fmt: skip
+) -> object:
     """Print the plan of a task's soup; with --out, build it."""
     from pipelines.project.layout import Project
     from registry.files import read_json
@@ -69,7 +66,7 @@ def soup(
     project = Project()
     if "soups" not in project.task(task).experiments or not (path := project.results(task) / "soups.json").is_file():
         raise InputError(f"Add `soups` to tasks.{task}.experiments in params.yaml, and run `dvc repro`.")
-    found = opened(registry).build(read_json(path)["values"]["plans"]["greedy" if greedy else "uniform"])
+    found = registry.build(read_json(path)["values"]["plans"]["greedy" if greedy else "uniform"])
     if out:
         say(f"Wrote {found.save(out)}")
-    emit(as_json, found.plan.to_dict(), found.plan)
+    return found.plan

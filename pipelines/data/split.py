@@ -75,7 +75,7 @@ def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
     if data.balance:
         rank = rows.groupby(["period", "split", rows["label"].map(same_label)]).cumcount()
         rows = rows.loc[rank.sort_values(kind="stable").index]
-    caps = rows["split"].map({name: cap or len(rows) for name, cap in data.max_rows})
+    caps = rows["split"].map({name: cap or len(rows) for name, cap in data.max_rows}).astype(int)
     return rows[rows.groupby(["period", "split"]).cumcount() < caps]
 
 

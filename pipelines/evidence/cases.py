@@ -129,8 +129,6 @@ def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int = 24) 
     """Every period that can be hidden as a gap, or as the future. Each method gets a `budget` of settings."""
     # A hidden period keeps its lm vector only if the registry has one for a real period of this scope.
     lm_is_ahead = any(Choices(version.span, study.vectors).scope == scope for version in study.lm)
-    # `update` can give a series that was trained here one, from raw text.
-    lm_is_ahead |= scope == "future" and bool(study.task)
     ancestry, lm_ancestry, periods = Ancestry(study.vectors), Ancestry(study.lm), set(study.periods)
     for hidden in tqdm(
         [v for v in study.vectors if v.span in periods], f"Backtesting ({scope})", leave=False, disable=None

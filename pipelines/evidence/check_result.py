@@ -77,9 +77,9 @@ class Check(Result):
         return any(reading.drop is not None and reading.drop > limit for reading in self.periods)
 
     @property
-    def is_past_its_limit(self) -> bool:
-        """Whether a command exits with 3. That takes a `max_drop`."""
-        return self.max_drop is not None and self.stale
+    def exit_status(self) -> int:
+        """3 if the model is staler than a `max_drop` that was given."""
+        return 3 if self.max_drop is not None and self.stale else 0
 
     def to_dict(self) -> dict[str, Any]:
         periods = [asdict(r) | {"estimate": r.estimate and r.estimate._asdict()} for r in self.periods]

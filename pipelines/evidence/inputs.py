@@ -1,7 +1,7 @@
 """A registered series as a study, on a user's data."""
 
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from pipelines.data.samples import HalvedSplits, Splits
@@ -19,7 +19,7 @@ from registry.errors import InputError, some, warn
 from registry.files import cache_folder, write_json
 from registry.planning.query import Query
 from registry.rows.file_names import SPLITS
-from registry.rows.settings import MaxRows
+from registry.rows.settings import Data, MaxRows
 from registry.rows.sources import Source
 from registry.tasks.model import spec_of
 from registry.values.version import Series
@@ -49,8 +49,9 @@ def entry_of(project: Project, series: Series) -> str | None:
     return None
 
 
-def with_splits(study: SeriesScorer, splits: Splits) -> Study:
-    """The study on these splits. It names the periods that have too few rows to be hidden."""
+def with_splits(study: SeriesScorer, splits: Splits, most: int) -> Study:
+    """The study on up to `most` unseen rows of these held-out splits. It names the periods that have none."""
+    splits = replace(splits, most=dict.fromkeys(("validation", "test"), most), seen=study.seen)
     periods = [v.span for v in study.vectors if splits.has(v.period, "test") and splits.has(v.period, "validation")]
     if without := [v.period for v in study.vectors if v.span not in periods]:
         warn(f"There is no data for {some(without)}, so these are not hidden.")
@@ -61,24 +62,13 @@ def with_splits(study: SeriesScorer, splits: Splits) -> Study:
     )
 
 
-def with_data(study: SeriesScorer, source: Source, folder: Path, most: int) -> Study:
-    """The study on a user's data, which is split into `folder`.
-
-    Data that the vectors may have been trained on is split as it was for training, so that only held-out rows are
-    scored.
-    """
-    trained_here = any(version.origin.data_hash for version in study.vectors)
-    caps = study.task.data.max_rows if study.task else MaxRows(train=2 * most)
-    held_out = {part: min(getattr(caps, part) or most, most) for part in ("validation", "test")}
-    capped = source.but(
-        max_rows=MaxRows(train=caps.train, **held_out), balance=bool(study.task and study.task.data.balance)
-    )
-    capped = capped.but(repeats=study.task.data.repeats) if study.task else capped
-    reader = study.reader(capped)
+def splits_of(study: SeriesScorer, source: Source, folder: Path, most: int) -> Splits:
+    """A user's data, split into `folder` as it was for training, so that only held-out rows are scored."""
+    data = study.task.data if study.task else Data(max_rows=MaxRows(train=2 * most))
+    reader = study.reader(source.but(max_rows=data.max_rows, balance=data.balance, repeats=data.repeats))
     rows = latest_rows(reader, read_rows(reader, [version.span for version in study.vectors]))
     write_splits(assign_splits(rows, reader.data), reader, folder)
-    is_split = trained_here or (rows["split"] != "").any()
-    return with_splits(study, Splits(folder, seen=study.seen) if is_split else HalvedSplits(folder, held_out))
+    return Splits(folder) if study.task or (rows["split"] != "").any() else HalvedSplits(folder)
 
 
 def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:

@@ -68,7 +68,7 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
     findings = None
     where: dict[str, Any] = {"path": "data.csv"}
     if source:
-        reader = task_kind.reader(source.but(max_rows=task.data.max_rows))
+        reader = task_kind.reader(source.but(max_rows=task.data.max_rows), task.label_map)
         rows = read_splits(reader, task.all_periods or by)
         periods = task.periods or _large_enough(Summary.of(rows, task_kind.cleaner), task.data.least_rows)
         task = task.model_copy(update={"periods": periods})

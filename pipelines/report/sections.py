@@ -1,7 +1,6 @@
 """Gather what the page says of each task."""
 
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.values.display import beside_baselines
 from registry.values.evidence import Evidence
+from registry.values.labels import same_label
 from registry.values.period import Period
 
 
@@ -90,11 +90,10 @@ def _recorded(project: Project, entry: str, backend: Backend) -> list[Evidence]:
 
 
 def _shares(project: Project, entry: str) -> dict[Period, dict[str, float]]:
-    shares, spelled = {}, {label.lower(): label for label in project.spec(entry).labels}
-    labels_in = kind(project.task(entry).kind).cleaner.labels_in
+    shares = {}
+    spelled = {same_label(label): label for label in project.spec(entry).labels}
     for period in project.task(entry).all_periods:
         splits = Splits(project.splits(entry), dict.fromkeys(SPLITS, 10_000))
-        parts = (splits.sample(period.name, part).rows for part in SPLITS if splits.has(period.name, part))
-        if counts := Counter(label for rows in parts for row in rows for label in labels_in(row["label"])):
+        if counts := kind(project.task(entry).kind).label_counts(splits.rows(period.name, *SPLITS)):
             shares[period] = {spelled.get(label, label): 100 * n / counts.total() for label, n in counts.items()}
     return shares

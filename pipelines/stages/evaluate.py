@@ -47,7 +47,7 @@ def backtest(project: Project, entry: str) -> None:
     from pipelines.evidence.results import Backtest, BacktestOutput
 
     study, settings = Study.of(project, entry, with_lm=True), project.task(entry).backtest or BacktestSettings()
-    study = with_splits(study, replace(study.splits, most=dict.fromkeys(("validation", "test"), settings.rows)))
+    study = with_splits(study, study.splits, settings.rows)
     drafts = study.scorer.objects
     found = []
     if len(study.vectors) > 1:

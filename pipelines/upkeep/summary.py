@@ -13,9 +13,6 @@ from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import Result, beside_baselines
 from registry.values.version import Version
 
-STALE = 3
-"""The exit status for a model that has gone stale."""
-
 
 @dataclass(frozen=True)
 class ListedBatch:
@@ -168,7 +165,7 @@ class UpdateReport(Result):
         """4 if something waits for a person's decision, or else 3 if the model is staler than `max_drop`, or else 0."""
         if self.held or self._with("staged", "held"):
             return HeldError.exit_status
-        return STALE if self.check and self.check.is_past_its_limit else 0
+        return self.check.exit_status if self.check else 0
 
     def to_dict(self) -> dict[str, Any]:
         names = "task dry_run trained promoted staged waiting held stale exit_status unlabelled"

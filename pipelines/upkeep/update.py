@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pandas import DataFrame
@@ -16,16 +15,12 @@ from pipelines.project.record import settling_version
 from pipelines.upkeep.intake import take_in
 from pipelines.upkeep.labels import remarks_on_labels
 from pipelines.upkeep.needs import NEARLY_ALL
-from pipelines.upkeep.series import Upkeep, turn_at
+from pipelines.upkeep.series import Upkeep
 from pipelines.upkeep.summary import Batches, UpdatedPeriod, UpdateReport
 from pipelines.upkeep.sync import Sync
-from registry.backend import Backend
 from registry.errors import InputError, NoRowsError, some
-from registry.planning.query import Query
-from registry.rows.settings import READING
 from registry.rows.sources import Source
 from registry.tables.memory import Table
-from registry.values.names import LM
 from registry.values.period import Period
 
 _CHECKED_ROWS = 1000
@@ -33,11 +28,9 @@ _CHECKED_PERIODS = 3
 
 
 def update(
-    backend: Backend, query: Query, table: Table, data: Mapping[str, Any] | None, folder: Path,
-    whole: bool = False, dry_run: bool = False, max_drop: float | None = None,
-) -> UpdateReport:  # fmt: skip
+    upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None, whole: bool, dry_run: bool, max_drop: float | None
+) -> UpdateReport:
     """The rows are kept before anything is trained, so a call that is killed loses only the step under way."""
-    upkeep = Upkeep.of(backend, query, folder)
     task = upkeep.task
     check_max_drop(max_drop, upkeep.kind)
     source = Source.inheriting(table, data, task.data.model_dump())
@@ -72,7 +65,6 @@ def update(
         remarks += remarks_on_labels(upkeep)
     if dry_run or raw.empty or not upkeep.current:
         return replace(report, remarks=remarks)
-    remarks += _language_learnt(upkeep, source, table)
     return replace(report, remarks=remarks, check=_checked(upkeep, raw, rows, max_drop))
 
 
@@ -104,19 +96,6 @@ def _lacking_rows(upkeep: Upkeep, rows: DataFrame) -> list[str]:
         f"The table looks whole, but lacks {len(lacking)} kept rows of {some(lacking['period'].unique())}. They stay. "
         "If they were deleted on purpose, give the whole table with --whole."
     ]
-
-
-def _language_learnt(upkeep: Upkeep, source: Source, table: Table) -> list[str]:
-    """Train `lm` on the table's text too, if a backtest has chosen the analogy."""
-    evidence = upkeep.backend.planner().evidence(upkeep.series)
-    if next((each.method for each in evidence if each.scope == "future"), None) != "analogy":
-        return []
-    query = replace(upkeep.query, task=LM)
-    reading = source.data.model_dump(include=set(READING))
-    with turn_at(upkeep.backend, LM) as folder:
-        done = update(upkeep.backend, query, table if source.table is None else source.table, reading, folder)
-    learnt = f"A backtest confirmed the analogy, so `lm` has learnt the text of {some(done.promoted)}."
-    return [learnt] if done.promoted else []
 
 
 def _checked(upkeep: Upkeep, raw: DataFrame, labelled: DataFrame, max_drop: float | None) -> Check | None:

@@ -1,32 +1,64 @@
 """Commands that take models out."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from registry.cli.shell import Base, Domain, Dtype, Json, Period, Query, Task, Variant, Where, emit, opened, which
+from registry.cli.options import AnySeries, Dtype, Int8, Opened, Query, Task, Which
+from registry.cli.shell import Printed
 from registry.errors import InputError, say
 
-if TYPE_CHECKING:
-    from registry.resolved import Resolved
-
 Adapter = Annotated[bool, Option("--adapter", help="Write one PEFT adapter.")]
-Delta = Annotated[bool, Option("--delta", help="Write the summed vector as one safetensors file.")]
-Onnx = Annotated[bool, Option("--onnx", help="Write an encoder for onnxruntime.")]
-Int8 = Annotated[bool, Option("--int8", help="With ONNX: quantise the weights, for speed.")]
 MaxRank = Annotated[int | None, Option(help="Truncate the adapter to this rank, and print the error.")]
 
 
-def resolve(
-    query: Query = None,
+def _writer(
     out: Annotated[Path | None, Option(help="Write the model here.")] = None,
     adapter: Adapter = False,
-    delta: Delta = False,
     max_rank: MaxRank = None,
-    onnx: Onnx = False,
+    delta: Annotated[bool, Option("--delta", help="Write the summed vector as one safetensors file.")] = False,
+    onnx: Annotated[bool, Option("--onnx", help="Write an encoder for onnxruntime.")] = False,
     int8: Int8 = False,
     dtype: Dtype = None,
+) -> Callable[[Any], Any]:
+    """The function that writes a model as these options say, and returns its plan."""
+    if adapter + delta + onnx > 1:
+        raise InputError(
+            "Give --adapter or --delta, not both." if not onnx else "Give --onnx without --adapter and --delta."
+        )
+    if int8 and not onnx:
+        raise InputError("--int8 applies to ONNX. Add --onnx.")
+    _check_rank(max_rank, adapter)
+    if (adapter or delta or onnx) and not out:
+        raise InputError("Say where to write it with --out.")
+
+    def write(resolved: Any) -> Any:
+        found = resolved.to(dtype=dtype)
+        if adapter:
+            found.save_adapter(out, max_rank=max_rank)
+        elif onnx:
+            found.save_onnx(out, int8=int8)
+        elif delta:
+            found.save_delta(out)
+        elif out:
+            found.save(out)
+        if out:
+            say(f"Wrote {out}")
+        return found.plan
+
+    return write
+
+
+Write = Annotated[Any, _writer]
+
+
+def resolve(
+    write: Write,
+    which: Which,
+    registry: Opened,
+    query: Query = None,
     method: Annotated[
         str | None, Option(help="exact, soup, interpolate, recent, analogy, nearest, scale or fitted.")
     ] = None,
@@ -34,60 +66,33 @@ def resolve(
     coefficients: Annotated[
         str | None, Option(help="A1,A2,A3 of an analogy, or the one of `scale` or `recent`.")
     ] = None,
-    task: Task = None,
-    period: Period = None,
-    domain: Domain = None,
-    base: Base = None,
-    variant: Variant = None,
-    registry: Where = None,
-    as_json: Json = False,
-) -> None:
+) -> object:
     """Print the plan for a task and a period; with --out, build it."""
-    found = opened(registry).resolve(
-        query,
-        method=method,
-        as_of=as_of,
-        coefficients=coefficients,
-        dtype=dtype,
-        **which(task, period, domain, base, variant),
-    )
-    _write(found, out, adapter, delta, max_rank, onnx, int8)
-    emit(as_json, found.plan.to_dict(), found.plan)
+    return write(registry.resolve(query, method=method, as_of=as_of, coefficients=coefficients, **which))
 
 
 def build(
-    plan: Annotated[Path, Argument(help="What `tvec resolve --json` printed.")],
-    out: Annotated[Path, Option(help="Write the model here.")],
-    adapter: Adapter = False,
-    delta: Delta = False,
-    max_rank: MaxRank = None,
-    onnx: Onnx = False,
-    int8: Int8 = False,
-    dtype: Dtype = None,
-    registry: Where = None,
-    as_json: Json = False,
-) -> None:
-    """Build a saved plan, whatever was registered since."""
-    found = opened(registry).build(plan).to(dtype=dtype)
-    _write(found, out, adapter, delta, max_rank, onnx, int8)
-    emit(as_json, found.plan.to_dict(), found.plan)
+    plan: Annotated[Path, Argument(help="What `tvec resolve --json` printed.")], write: Write, registry: Opened
+) -> object:
+    """Build a saved plan into --out, whatever was registered since."""
+    return write(registry.build(plan))
 
 
 def export(
-    task: Annotated[str, Argument(help="The task.")],
+    task: Task,
+    series: AnySeries,
+    registry: Opened,
     out: Annotated[Path, Option(help="Gets a folder TASK-PERIOD for each period.")],
     periods: Annotated[str | None, Option(help="As in 2019,2020,today. Default: each that has a vector.")] = None,
-    adapter: Adapter = False, max_rank: MaxRank = None, dtype: Dtype = None,
-    domain: Domain = None, base: Base = None, variant: Variant = None, registry: Where = None, as_json: Json = False,
-) -> None:  # fmt: skip
+    adapter: Adapter = False,
+    max_rank: MaxRank = None,
+    dtype: Dtype = None,
+) -> Printed:
     """Write a model for each period; with --adapter, as vLLM's resolver for a folder of LoRA adapters expects."""
-    if max_rank is not None and not adapter:
-        raise InputError("--max-rank applies to an adapter. Add --adapter.")
-    paths = opened(registry).export(
-        task, out, periods, adapter=adapter, max_rank=max_rank, dtype=dtype, domain=domain, base=base, variant=variant
-    )
-    emit(
-        as_json, {period: str(path) for period, path in paths.items()}, "\n".join(f"Wrote {p}" for p in paths.values())
+    _check_rank(max_rank, adapter)
+    paths = registry.export(task, out, periods, adapter=adapter, max_rank=max_rank, dtype=dtype, **series)
+    return Printed(
+        {period: str(path) for period, path in paths.items()}, "\n".join(f"Wrote {p}" for p in paths.values())
     )
 
 
@@ -95,8 +100,7 @@ def merge(
     checkpoints: Annotated[list[str], Argument(help="Full finetunes of one base: folders or hub names.")],
     out: Annotated[Path, Option(help="Write the model here.")],
     weights: Annotated[str | None, Option(help="As in 0.4,0.6. They sum to 1. Default: equal ones.")] = None,
-    as_json: Json = False,
-) -> None:
+) -> Printed:
     """Write a weighted mean of some checkpoints, without a registry."""
     from registry.files import new_folder
     from registry.planning.query import numbers_in
@@ -110,30 +114,9 @@ def merge(
         raise InputError(f"{out} is one of the checkpoints. Name a new folder.")
     with new_folder(out, EXPORT_MARKER) as temporary:
         write_mean(folders, shares, temporary)
-    emit(as_json, {"out": str(out), "checkpoints": checkpoints, "weights": shares}, f"Wrote {out}")
+    return Printed({"out": str(out), "checkpoints": checkpoints, "weights": shares}, f"Wrote {out}")
 
 
-def _write(
-    found: "Resolved", out: Path | None, adapter: bool, delta: bool, max_rank: int | None, onnx: bool, int8: bool
-) -> None:
-    if adapter + delta + onnx > 1:
-        raise InputError(
-            "Give --adapter or --delta, not both." if not onnx else "Give --onnx without --adapter and --delta."
-        )
-    if int8 and not onnx:
-        raise InputError("--int8 applies to ONNX. Add --onnx.")
+def _check_rank(max_rank: int | None, adapter: bool) -> None:
     if max_rank is not None and not adapter:
         raise InputError("--max-rank applies to an adapter. Add --adapter.")
-    if out is None:
-        if adapter or delta or onnx:
-            raise InputError("Say where to write it with --out.")
-        return
-    if adapter:
-        found.save_adapter(out, max_rank=max_rank)
-    elif onnx:
-        found.save_onnx(out, int8=int8)
-    elif delta:
-        found.save_delta(out)
-    else:
-        found.save(out)
-    say(f"Wrote {out}")

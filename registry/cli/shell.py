@@ -1,78 +1,78 @@
-"""What all commands share: their options, their output, and how a mistake is reported."""
+"""How a function becomes a command: its groups of options, its output, and how a mistake is reported."""
 
+import inspect
 import io
 import json
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from registry.errors import InputError, RegistryError, RegistryWarning, say
 
-if TYPE_CHECKING:
-    from registry.api import Registry, Which
-
-Where = Annotated[
-    str | None,
-    typer.Option(
-        "--registry",
-        help="A folder, an s3:// URL or an MLflow server. Default: TVEC_REGISTRY, else the nearest mlruns/.",
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Query = Annotated[str | None, typer.Argument(help='A task and a period, as in "PoliAff, 2018".')]
-Task = Annotated[str | None, typer.Option(help="The task.")]
-Period = Annotated[str | None, typer.Option(help="Such as 2015, 2015-Q1, 2015-03, 2015-03-14, 2006-2008 or today.")]
-Domain = Annotated[str | None, typer.Option(help="The domain.")]
-Base = Annotated[str | None, typer.Option(help="The base model's name, where a task has several.")]
-Variant = Annotated[str | None, typer.Option(help="Such as online or all-periods.")]
-TextColumn = Annotated[list[str] | None, typer.Option("--text", help="The column of texts. Repeat it to join several.")]
-LabelColumn = Annotated[list[str] | None, typer.Option("--label", help="The column of labels, or one for each label.")]
-SummaryColumn = Annotated[str | None, typer.Option("--summary", help="The column of summaries.")]
-Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: that of the finetunes.")]
-Encoding = Annotated[str, typer.Option(help="Of a text file.")]
-
-_shared: dict[str, str | None] = {}
+_JSON = inspect.Parameter(
+    "as_json",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--json", help="Print JSON.")],
+)
 
 
-def before_any_command(registry: Where = None) -> None:
-    """Time vectors: the right model for any date."""
-    _shared["registry"] = registry
+class Printed(NamedTuple):
+    """What a command gives back, where its result has no `to_dict` to say that."""
+
+    json: Any
+    text: object
+    exit_status: int = 0
 
 
-def opened(where: str | None) -> "Registry":
-    """The registry that `--registry` names, before or after the command."""
-    from registry.api import Registry
+def command(function: Callable[..., Any]) -> Callable[..., None]:
+    """A function as typer takes it: with its groups of options written out, and printing what it returns."""
+    prints = inspect.signature(function).return_annotation is not None
 
-    return Registry(where or _shared.get("registry"))
+    def run_and_print(as_json: bool = False, **options: Any) -> None:
+        result = _call(function, options)
+        if prints:
+            if not isinstance(result, Printed):
+                result = Printed(result.to_dict(), result, getattr(result, "exit_status", 0))
+            if as_json or result.text:
+                print(json.dumps(result.json, indent=2, allow_nan=False) if as_json else result.text)
+            raise typer.Exit(result.exit_status)
+
+    parameters = [*_options_of(function), _JSON] if prints else _options_of(function)
+    vars(run_and_print)["__signature__"] = inspect.Signature(parameters)
+    run_and_print.__doc__ = function.__doc__
+    return run_and_print
 
 
-def which(task: str | None, period: str | None, domain: str | None, base: str | None, variant: str | None) -> "Which":
-    """The options that pick a series and a period, as keywords."""
-    return {"task": task, "period": period, "domain": domain, "base": base, "variant": variant}
+def _group_of(parameter: inspect.Parameter) -> Callable[..., Any] | None:
+    return next(filter(inspect.isfunction, getattr(parameter.annotation, "__metadata__", ())), None)
 
 
-def named(**columns: str | list[str] | None) -> dict[str, Any]:
-    """The columns that were named by a flag."""
-    return {role: name[0] if len(name) == 1 else name for role, name in columns.items() if name}
+def _options_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """A function's options in order, with those of a group in its place."""
+    options = []
+    for parameter in inspect.signature(function).parameters.values():
+        group = _group_of(parameter)
+        options += _options_of(group) if group else [parameter.replace(kind=parameter.KEYWORD_ONLY)]
+    return options
+
+
+def _call(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    groups = {name: _group_of(parameter) for name, parameter in inspect.signature(function).parameters.items()}
+    return function(**{name: _call(group, options) if group else options[name] for name, group in groups.items()})
 
 
 def check_new(path: Path | None) -> None:
     """Refuse to write over a file, to which a person may have added."""
     if path and path.exists():
         raise InputError(f"{path} exists. Name a new file.")
-
-
-def emit(as_json: bool, result: Any, text: object) -> None:
-    """Print a command's result."""
-    print(json.dumps(result, indent=2, allow_nan=False) if as_json else text)
 
 
 def megabytes(size: int) -> str:

@@ -56,7 +56,9 @@ class Source(NamedTuple):
     @staticmethod
     def inheriting(table: Table, given: Mapping[str, Any] | None, recorded: Mapping[str, Any]) -> "Source":
         """A table that is read as a series' earlier ones were, but for the settings that are `given`."""
-        return Source.of(table, overlaid({key: recorded[key] for key in READING if key in recorded}, given or {}))
+        past = {key: recorded[key] for key in READING if key in recorded}
+        past["columns"] = {role: name for role, name in past.get("columns", {}).items() if name != role}
+        return Source.of(table, overlaid(past, given or {}))
 
     def but(self, **settings: object) -> "Source":
         """With some of its data settings changed."""
