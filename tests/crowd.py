@@ -32,9 +32,7 @@ def fill(uri):
                 domain="crowd", task=f"task{series}", base=digest(0), base_name="t5", period=period, vector=digest(own)
             )
             rows["ModelVersion"].append(own | {"last_updated_time": 1, "source": f"tvec://vectors/{version.vector}"})
-            rows["ModelVersionTag"] += [
-                own | {"key": key, "value": value} for key, value in tags_of(version, True).items()
-            ]
+            rows["ModelVersionTag"] += [own | {"key": key, "value": value} for key, value in tags_of(version).items()]
             rows["RegisteredModelAlias"].append(own | {"alias": period})
     with sqlalchemy.create_engine(uri).begin() as connection:
         for table, values in rows.items():

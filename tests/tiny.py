@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+from pathlib import Path
 
 import peft
 import torch
@@ -11,7 +12,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from pipelines.upkeep.series import Upkeep
 from registry import Registry
+from registry.api import backend_of
+from registry.planning.query import Query
 
 WORDS = ["<pad>", "</s>", "<unk>", "left", "right", "far", "say", ":", *(f"w{n}" for n in range(56))]
 TOKENS = torch.tensor([[9, 12, 30, 17, 44, 1], [20, 21, 8, 60, 33, 1]])
@@ -214,3 +218,21 @@ def topics(year, labels=("tax", "farm", "army"), rows=240, seed=0):
         for label in (labels[number % len(labels)] for number in range(rows))
         for cues in [WORDS[8 + 2 * names.index(label) :][:2]]
     ]
+
+
+def with_ids(rows):
+    return [row | {"ticket": f"{row['date']} {row['text']}".replace(" ", "-")} for row in rows]
+
+
+def misjoined(rows):
+    """Each row with the label of the row before it."""
+    return [row | {"label": rows[number - 1]["label"]} for number, row in enumerate(rows)]
+
+
+def upkeep_of(registry):
+    """The only series of a registry."""
+    return Upkeep.of(backend_of(registry), Query(registry.history()[0].task), Path("work"))
+
+
+def kept_rows(registry):
+    return sorted(map(tuple, upkeep_of(registry).table[["date", "text", "label"]].to_numpy().tolist()))

@@ -52,7 +52,8 @@ def _imported_training(manifest: Manifest) -> dict[str, Any]:
     name, first = next(iter(adapted.items()))
     rank = manifest.stored[f"{name}/A"].shape[0]
     targets = [name.removesuffix(".weight") for name in adapted]
-    return {"lora": {"rank": rank, "alpha": first.scale * rank, "targets": targets}, "identity_pooler": False}
+    own_pooler = any(name.endswith("pooler.dense.weight") for name in manifest.stored)
+    return {"lora": {"rank": rank, "alpha": first.scale * rank, "targets": targets}, "identity_pooler": own_pooler}
 
 
 @lru_cache(maxsize=8)

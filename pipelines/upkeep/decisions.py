@@ -92,7 +92,7 @@ def _named(upkeep: Upkeep, number: int | None) -> ListedBatch:
 
 def _check_any_left(upkeep: Upkeep, batch: ListedBatch) -> None:
     others = [other for other in upkeep.kept.batches.values() if other.state == "accepted" and other.id != batch.id]
-    if not others and all(version.origin.batch == batch.id for version in upkeep.versions):
+    if not others and any(version.origin.batch and not version.origin.amended for version in upkeep.current):
         raise InputError(f"Batch {batch.batch} has all the rows of {upkeep.task.name}, so no model would be left.")
 
 

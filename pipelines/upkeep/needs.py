@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from pipelines.data.table import hashed
 from pipelines.project.record import recorded_task
+from pipelines.training.trainer import RECENT_PERIODS
 from pipelines.upkeep.series import Upkeep
 from registry.files import file_digest
 from registry.rows.kept import RecordHeader, RowRecord
 from registry.values.period import Period
 from registry.values.timeline import Timeline
-from registry.values.version import Version
+from registry.values.version import LEAST_TO_COMPARE, Version
 
 Action: TypeAlias = Literal["train", "retrain", "amend", "restore", "retire", "wait"]
 NEARLY_ALL = 0.9
@@ -68,6 +69,8 @@ class Needs:
                 return Need("restore" if again else "wait", difference, version, blocked)
         anchor = current and self._anchor(current)
         least = 1 if period in self.upkeep.task.periods else self.upkeep.task.data.least_rows
+        if not (self.exact or tainted or difference.deleted):
+            least = max(least, self.rows_to_judge(period))
         if len(rows) >= least and (rows["split"] == "train").any():
             return Need("amend" if anchor else "retrain" if current else "train", difference, anchor, blocked)
         return Need("retire" if (tainted or difference.deleted) and not anchor else "wait", difference, current)
@@ -129,6 +132,15 @@ class Needs:
     def least_changes(self, period: str) -> int:
         """How many of a period's rows have to be new or corrected for it to be trained."""
         return max(self.upkeep.task.data.least_rows, round(_WORTH_TRAINING * len(self.upkeep.rows_of(period))))
+
+    def rows_to_judge(self, period: str) -> int:
+        """About how many rows a period needs before the gate has enough held-out ones, with the periods before it."""
+        upkeep = self.upkeep
+        past = [v.period for v in upkeep.current if v.span.end <= Period.parse(period).start][-RECENT_PERIODS:]
+        held_out = sum((upkeep.rows_of(each)["split"] != "train").sum() for each in (period, *past))
+        if not upkeep.current or held_out >= LEAST_TO_COMPARE:
+            return 0
+        return min(len(upkeep.rows_of(period)) + 5 * int(LEAST_TO_COMPARE - held_out), 10 * LEAST_TO_COMPARE)
 
     @property
     def _undone(self) -> set[str]:

@@ -65,6 +65,8 @@ class Sync:
             return UpdatedPeriod.of(period, need, "held", version, reason=need.blocked)
         changed = self.needs.difference(version) if version else need.difference
         missing = self.needs.least_changes(period) - changed.new - changed.corrected
+        if changed.matters:
+            missing = max(missing, self.needs.rows_to_judge(period) - len(self.upkeep.rows_of(period)))
         return UpdatedPeriod.of(period, need._replace(difference=changed), "waiting", None, missing=max(missing, 1))
 
     def chain(self) -> Timeline:

@@ -47,6 +47,7 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
 
     parameters = [*_options_of(function), _JSON] if prints else _options_of(function)
     vars(run_and_print)["__signature__"] = inspect.Signature(parameters)
+    run_and_print.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run_and_print.__doc__ = function.__doc__
     return run_and_print
 

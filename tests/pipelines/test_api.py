@@ -67,7 +67,7 @@ def test_dvc_repro_gives_the_same_vectors_and_trains_only_what_changed(chain, en
 def test_one_more_period_trains_only_that_period(rows, train, chain, capfd):
     before, every = chain.list(), tiny.labelled(range(2012, 2017))
     train([row for row in every if int(row["date"][:4]) in rows])
-    assert {line[:13] for line in capfd.readouterr().err.split("\r") if line.startswith("Training")} == {
+    assert {line[:13] for line in capfd.readouterr().err.splitlines() if line.startswith("Training")} == {
         "Training 2016"
     }
     assert [(v.vector, v.number) for v in chain.history()[:4]] == [(v.vector, v.number) for v in before]
@@ -123,16 +123,8 @@ def test_a_model_that_gives_one_answer_is_flagged_and_staged(train, reg, tvec):
     assert "same answer" in tvec("history").out
     assert "same answer" in tvec("show", "side, 2012@1").out
     assert 'tvec promote "side, 2012@1"' in tvec("resolve", "side").error
-    with pytest.warns(RegistryWarning, match="trained on 199 of these 240 rows"):
+    with pytest.warns(RegistryWarning, match="Left out 199 of 240 rows"):
         assert reg.resolve("side, 2012@1").score(rows).flags == ("It gives the same answer for every text.",)
-
-
-def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chain):
-    same = tiny.labelled([2016])
-    flipped = [row | {"label": {"Left": "Right", "Right": "Left"}[row["label"]]} for row in same]
-    with pytest.warns(RegistryWarning, match="2016 is staged.*no different beyond noise"):
-        assert not train(same, promote="better")[0].current
-    assert train(flipped, promote="better", training=tiny.FAST | {"epochs": 8})[0].current
 
 
 @pytest.mark.parametrize(
@@ -141,6 +133,7 @@ def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chai
         ({"training": {"epoch": 2}}, "Did you mean 'epochs'"),
         ({"kind": "lm"}, "is an encoder, which can classify but not do lm"),
         ({"experiments": ["soups"]}, "is for projects"),
+        ({"variants": ["online"]}, "is for projects"),
         ({"by": "decade"}, "cannot be split by 'decade'"),
         ({"text": "body"}, "Write columns={'text': ...}"),
     ],
@@ -148,7 +141,7 @@ def test_a_project_may_ask_that_a_new_vector_beats_the_current_model(train, chai
 def test_a_mistake_is_named_before_any_training(keys, message, train):
     with pytest.raises(RegistryError, match=message):
         train(ROWS, **keys)
-    assert not Path("mlruns").exists()
+    assert list(Path().glob("mlruns*")) == []
 
 
 def test_a_result_says_the_same_as_json_as_a_frame_and_in_print(chain):

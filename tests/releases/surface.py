@@ -1,6 +1,5 @@
-"""Describes what programs can depend on: Python signatures, commands and flags, and the keys of JSON output."""
+"""What each release stored and printed, and the commands and flags that there are now."""
 
-import inspect
 import json
 import re
 import tarfile
@@ -8,8 +7,6 @@ from pathlib import Path
 
 import typer
 
-import pipelines
-import registry
 from pipelines.cli import main
 
 FIRST_SESSION = [
@@ -59,28 +56,9 @@ def pinned(release, name):
 
 
 def unpack(release, folder):
-    """Write the project that a release made. The second's has what it pushed to S3, under `bucket/`."""
+    """Write the project that a release made. The later ones have what it pushed to S3, under `bucket/`."""
     with tarfile.open(Path(__file__).parent / release / "project.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-
-
-def functions():
-    """The parameters of each public function and method: name, kind and default. An attribute has none."""
-
-    def parameters(member):
-        if not inspect.isfunction(member):
-            return []
-        listed = inspect.signature(member).parameters.values()
-        return [[p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)] for p in listed]
-
-    found = {}
-    for name in registry.__all__:
-        found[name] = parameters(owner := getattr(registry, name))
-        if inspect.isclass(owner):
-            members = dict.fromkeys(getattr(owner, "model_fields", ())) | vars(owner)
-            found |= {f"{name}.{n}": parameters(m) for n, m in members.items() if not n.startswith(("_", "model_"))}
-    found["Registry"] = parameters(registry.Registry.__init__)
-    return found | {f"pipelines.{name}": parameters(getattr(pipelines, name)) for name in pipelines.__all__}
 
 
 def commands(monkeypatch):

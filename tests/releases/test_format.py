@@ -69,12 +69,14 @@ def test_it_gains_a_ledger_by_being_read(old, tmp_path):
     assert (Registry("old").recover(), Registry("old").evidence()) == (before, evidence)
 
 
-def test_its_models_keep_their_tags_and_an_edited_one_is_mended(old):
-    client, first = old._location.catalog.client, old.list()[0]
-    tags = client.get_model_version(first.name, "1").tags
-    client.delete_model_version_tag(first.name, "1", "base_id")
+def test_a_write_gives_its_models_the_present_tags_and_mends_an_edited_one(old):
+    client = old._location.catalog.client
+    before, evidence = old.history(), old.evidence()
+    client.delete_model_version_tag(before[0].name, "1", "base_id")
     with pytest.warns(RegistryWarning, match="tags of version 1 .* were edited"):
-        assert old.resolve("news, 2012").plan.base == first.base
+        assert old.resolve("news, 2012").plan.base == before[0].base
     old.recover()
-    assert client.get_model_version(first.name, "1").tags == tags
-    assert client.get_registered_model(first.name).tags["time_vectors_format"] == "1"
+    assert client.get_model_version(before[0].name, "1").tags.keys() == {"period", "domain", "task", "details"}
+    assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "2"
+    assert old.history() == before
+    assert old.evidence() == evidence

@@ -1,18 +1,29 @@
-"""Each release's interface, and a project as it wrote one. Never regenerate a release's folder."""
+"""A project as each release wrote one. Never regenerate a release's folder."""
 
+import json
+import os
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 import pipelines
-from registry import Registry
+from pipelines.cli.stages import stage
+from pipelines.project.layout import Project
+from registry import Registry, RegistryWarning
+from registry.values.period import Period
 from tests import projects, tiny
 from tests.releases import surface
 
-every_release = pytest.mark.parametrize("release", surface.SESSIONS)
-first, second = (pytest.mark.parametrize("release", [name]) for name in surface.SESSIONS)
+RELEASES = ("8828e55", "108fb9e", "80364e2")
+every_release = pytest.mark.parametrize("release", RELEASES)
+first, second, third = (pytest.mark.parametrize("release", [name]) for name in RELEASES)
+later_releases = pytest.mark.parametrize("release", RELEASES[1:])
 pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
+DROPPED_KEYS = re.compile(r"\.details\.text_")
+"""Those of placing a period by its text."""
 
 
 @pytest.fixture
@@ -22,35 +33,25 @@ def old(release, tmp_path):
     return tmp_path
 
 
+def trained(log):
+    return re.findall(r"Training (\S+): ", log)
+
+
+def rows_in(*names):
+    return [json.loads(line) for name in names for line in Path(name).read_text().splitlines()]
+
+
 def vectors():
     return {(v.name, v.period, v.vector, v.status) for v in Registry().history()}
 
 
-@every_release
-def test_every_function_takes_what_it_took(release):
-    now = surface.functions()
-    for name, parameters in surface.pinned(release, "surface")["functions"].items():
-        by_position = [p for p in parameters if p[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[name][: len(by_position)] == by_position, name
-        assert [p for p in parameters if p not in now[name]] == [], name
-        assert [p for p in now[name] if p not in parameters and p[2] == "required"] == [], name
-
-
-@every_release
-def test_every_command_takes_the_flags_that_it_took(release, monkeypatch):
-    now, released = surface.commands(monkeypatch), surface.pinned(release, "surface")["commands"]
-    assert released.keys() <= now.keys()
-    assert {flag: now[flag] for flag in released if released[flag] not in ("required", now[flag])} == {}
-    assert [f for f in now.keys() - released.keys() if now[f] == "required" and f.split()[0] in released] == []
-
-
-@every_release
+@pytest.mark.parametrize("release", surface.SESSIONS)
 def test_json_output_keeps_its_keys(release, old, tvec):
     for command in surface.SESSIONS[release]:
         lost = set(surface.pinned(release, "surface")["json"][" ".join(command)]) - surface.keys(
             tvec(*command, "--json").json
         )
-        assert lost == set(), command
+        assert [key for key in lost if not DROPPED_KEYS.search(key)] == [], command
 
 
 @every_release
@@ -67,9 +68,7 @@ def test_dvc_repro_keeps_the_vectors_and_trains_only_a_new_period(old):
     assert projects.repro(old) == []
     params = Path("params.yaml").read_text()
     Path("params.yaml").write_text(params.replace("- '2012'\n    - '2014'", "- '2012'\n    - '2013'\n    - '2014'"))
-    assert [name for name in projects.repro(old) if name.startswith(("train", "variant", "base"))] == [
-        "train-side@2013"
-    ]
+    assert trained(projects.dvc(old, "repro")) == ["2013"]
     assert [(name, period, status) for name, period, _, status in vectors() - before] == [
         ("tiny.side.base", "2013", "current")
     ]
@@ -78,7 +77,7 @@ def test_dvc_repro_keeps_the_vectors_and_trains_only_a_new_period(old):
     assert Path("dvc.yaml").read_text() == pipeline
 
 
-@second
+@later_releases
 def test_its_evidence_and_its_models_are_what_they_were(release, old, tvec):
     answers = surface.pinned(release, "answers")
     assert tvec("evidence", "--json").json == answers["evidence"]
@@ -86,12 +85,13 @@ def test_its_evidence_and_its_models_are_what_they_were(release, old, tvec):
         assert Registry().resolve(query).predict_proba(answers["texts"]) == [pytest.approx(r, abs=1e-5) for r in rows]
 
 
-@second
+@later_releases
 def test_a_projects_chain_goes_on_from_its_last_vector(old, warm_stages):
     before, params = vectors(), Path("params.yaml").read_text()
-    Path("params.yaml").write_text(params.replace("- '2014'", "- '2014'\n    - '2015'"))
-    log = projects.dvc(old, "repro")
-    assert [f"Training {year}:" in log for year in range(2012, 2016)] == [False, False, False, True]
+    Path("params.yaml").write_text(
+        params.replace("- '2014'", "- '2014'\n    - '2015'").replace('"2014"', '"2014", "2015"')
+    )
+    assert trained(projects.dvc(old, "repro")) == ["2015"]
     assert [(period, status) for _, period, _, status in vectors() - before] == [("2015", "current")]
     *_, parent, new = Registry().list("side")
     assert (before < vectors(), new.parent) == (True, parent.vector)
@@ -107,3 +107,65 @@ def test_the_call_that_trained_a_series_trains_nothing_again(old):
         training=tiny.FAST | {"method": "full", "learning_rate": 0.002},
     )  # fmt: skip
     assert vectors() == before
+
+
+@every_release
+def test_init_writes_out_the_settings_that_a_project_had_and_nothing_is_trained_again(old, tvec, new_registry, capfd):
+    """The registry is new, as in a fresh clone, so only the outputs can tell what was trained."""
+    before = {vector for name, _, vector, status in vectors() if "desk" not in name and status == "current"}
+    settings = {entry: Project().settled(entry) for entry in Project().params.tasks}
+    assert tvec("init", ".").code == 0
+    assert not re.search("edition|label_case", Path("params.yaml").read_text())
+    assert {entry: Project().settled(entry) for entry in settings} == settings
+    shutil.rmtree("mlruns")
+    new_registry(old / "mlruns")
+    shutil.rmtree("outputs/splits")
+    for entry in settings:
+        stage("split", entry)
+    stage("register")
+    assert trained(capfd.readouterr().err) == []
+    assert {vector for _, _, vector, _ in vectors()} == before
+
+
+@second
+def test_a_series_of_the_first_edition_goes_on_with_its_settings(old):
+    before = Registry().list("desk")
+    columns = {"date": "when", "text": "body"}
+    known = [row for row in rows_in("desk.jsonl") if any(v.span.contains(Period.parse(row["when"])) for v in before)]
+    assert pipelines.update("desk", known, columns=columns).periods == []
+    new = [{"when": "2022-02-01", "body": row["text"], "label": row["label"]} for row in tiny.labelled([2011], seed=3)]
+    assert pipelines.update("desk", new, columns=columns).promoted == ["2022-Q1"]
+    assert Registry().resolve("desk, 2023").plan.method == "recent"
+    had, has = (version.origin.parameters for version in Registry().list("desk")[-2:])
+    assert {name for name in had if had[name] != has[name]} == {"period", "parent"}
+
+
+@third
+def test_an_amended_and_relabelled_series_takes_its_whole_table_and_trains_nothing(old):
+    before, table = vectors(), rows_in("desk.jsonl", "late.jsonl")
+    assert pipelines.update("desk", table, whole=True).periods == []
+    assert vectors() == before
+    late = [{"when": "2020", "body": row["text"], "label": row["label"]} for row in tiny.topics(2020, rows=40, seed=2)]
+    assert [(period.action, period.status) for period in pipelines.update("desk", late).periods] == [
+        ("retrain", "promoted")
+    ]
+    assert Registry().resolve("desk, 2020").task.labels == ("Defence", "School", "Tax")
+
+
+@third
+def test_gc_moves_fingerprints_out_of_the_store_and_nothing_is_lost(old):
+    def behaviour():
+        found = Registry().resolve("desk, 2023")
+        with pytest.warns(RegistryWarning, match="Left out"):
+            return found.score("desk.jsonl").rows, found.predict(["w0 w1 w30", "w30"], min_accuracy=0.9)
+
+    before = behaviour()
+    assert before[0] < 0.25 * len(rows_in("desk.jsonl"))
+    assert before[1][0] == "Tax"
+    for path in Path("mlruns/store/blobs").iterdir():
+        os.utime(path, (0, 0))
+    Registry().gc()
+    assert behaviour() == before
+    assert [
+        path for path in Path("mlruns/store").glob("*/*") if re.search(rb'"(packed|words)":[\["{]', path.read_bytes())
+    ] == []

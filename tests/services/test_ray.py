@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import pipelines
 from benchmarks import cluster
 from benchmarks.servers import running, wait_for
 from registry import Registry
@@ -21,12 +22,14 @@ pytestmark = [pytest.mark.services, pytest.mark.xdist_group("processes")]
 
 def fields(base):
     chained = {"kind": "lm", "periods": projects.YEARS[:2], "training": {"start": "previous", "replay": 0.5}}
+    chained["data"] = {"max_rows": {"validation": 4, "test": 4}}  # Too few to pass the gate.
     return projects.params(base, lm={"periods": projects.YEARS, "experiments": ["interpolation"]}, chain=chained)
 
 
+@pytest.mark.filterwarnings("ignore:chain 2013 is staged")
 @pytest.mark.skipif(not cluster.can_isolate(), reason="a network namespace cannot be made here")
-def test_a_run_survives_a_killed_worker_and_driver_and_matches_the_sequential_one(bases, tmp_path):
-    alone = projects.run_stages(projects.write(tmp_path / "alone", fields(bases["gpt2"])), until="experiment")
+def test_a_run_survives_a_killed_worker_and_driver_and_matches_the_sequential_one(bases, reg, tmp_path):
+    alone = projects.run_stages(projects.write(tmp_path / "alone", fields(bases["gpt2"])))
     spread = projects.write(tmp_path / "spread", fields(bases["gpt2"]), dvc=True)
     done = cluster.isolated("tests.services.test_ray", spread.root, tmp_path)
     assert done.returncode == 0, done.stderr[-5000:]
@@ -44,8 +47,14 @@ def test_a_run_survives_a_killed_worker_and_driver_and_matches_the_sequential_on
     assert [(v.period, v.status) for v in Registry(spread.root / "mlruns").history("lm")] == [
         (year, "current") for year in projects.YEARS
     ]
-    chains = [json.loads((p.results("chain") / "metrics.json").read_text())["perplexity"] for p in (alone, spread)]
-    assert chains[1]["2013"] == pytest.approx(chains[0]["2013"], rel=1e-5)
+    keys = fields(bases["gpt2"])
+    chain = keys["tasks"]["chain"]
+    chain["training"] = keys["training"] | chain["training"]
+    pipelines.train(alone.root / "data.jsonl", task="chain", base=bases["gpt2"], registry=reg, **chain)
+    registries = [reg, *(Registry(project.root / "mlruns") for project in (alone, spread))]
+    outcomes = [[(v.vector, v.status) for v in registry.history("chain")] for registry in registries]
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert [status for _, status in outcomes[0]] == ["current", "kept"]
     assert len(list(tmp_path.glob("127.0.0.*/bases/*"))) == 2
 
 

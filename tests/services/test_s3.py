@@ -1,4 +1,5 @@
 import itertools
+import re
 import shutil
 import subprocess
 from functools import partial
@@ -7,8 +8,11 @@ from pathlib import Path
 import botocore.client
 import pytest
 
+import pipelines
 from registry import Registry, RegistryError, RegistryWarning
 from registry.errors import ConflictError
+from registry.operations import gc
+from registry.store.s3 import Bucket
 from tests import processes, projects, tiny
 from tests.releases import surface
 
@@ -17,6 +21,12 @@ pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
 
 def state(registry):
     return sorted((v.period, v.vector, v.status) for v in registry.history())
+
+
+def upload_release(release, s3, url, folder):
+    surface.unpack(release, folder / "old")
+    for path in filter(Path.is_file, (bucket := folder / "old/bucket").rglob("*")):
+        s3.upload_file(str(path), "team", f"{url.rpartition('/')[2]}/{path.relative_to(bucket)}")
 
 
 @pytest.fixture
@@ -244,13 +254,72 @@ def test_a_fresh_clone_pulls_from_dvc_and_trains_nothing(bases, url, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The (newest )?vector used")
-def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(s3, url, reg, tmp_path):
-    surface.unpack("108fb9e", tmp_path / "old")
-    for path in filter(Path.is_file, (bucket := tmp_path / "old/bucket").rglob("*")):
-        s3.upload_file(str(path), "team", f"{url.rpartition('/')[2]}/{path.relative_to(bucket)}")
-    answers = surface.pinned("108fb9e", "answers")
+@pytest.mark.parametrize("release", ["108fb9e", "80364e2"])
+def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(release, s3, url, reg, tmp_path):
+    upload_release(release, s3, url, tmp_path)
+    answers = surface.pinned(release, "answers")
     reg.pull(url)
     assert state(reg) == sorted((v["period"], v["vector"], v["status"]) for v in answers["history"])
     for where in (Registry(url), reg):
         assert {query: where.resolve(query).plan.to_dict() for query in answers["plans"]} == answers["plans"]
         assert where.verify() == []
+
+
+def test_a_push_and_a_gc_clear_the_hashes_that_an_earlier_release_pushed(s3, url, tmp_path, monkeypatch):
+    def leaks():
+        bucket = Bucket(url)
+        return [key for key in bucket.listing() if re.search(rb'"(packed|words)":[\["{]', bucket.read(key, 1 << 24))]
+
+    def answers():
+        return Registry(url).resolve("desk, 2021").predict(["w0 w1 w30", "w30"], min_accuracy=0.9)
+
+    upload_release("80364e2", s3, url, tmp_path)
+    monkeypatch.setattr(gc, "STALE_SECONDS", -60)
+    before = answers()
+    Registry(url).gc()
+    assert len(leaks()) > 10
+    Registry(tmp_path / "old/mlruns").push(url)
+    Registry(url).gc()
+    assert leaks() == []
+    assert answers() == before
+
+
+def test_machines_share_their_rows_through_a_prefix(reg, other, url, encoder, monkeypatch):
+    monkeypatch.setenv("TVEC_ROWS", f"{url}-rows")
+    pipelines.train(tiny.topics(2020), task="desk", base=encoder, training=tiny.FAST)
+    reg.push(url)
+    other.pull(url)
+    late = tiny.topics(2020, rows=24, seed=1)
+    assert pipelines.update("desk", late[:12]).waiting == ["2020"]
+    assert [period.action for period in pipelines.update("desk", late[12:], registry=other).periods] == ["retrain"]
+    assert list(Path().glob("*-rows")) == []
+
+
+@pytest.mark.parametrize("newer", ["ours", "theirs"])
+def test_rows_that_lost_a_conflict_are_learnt_again(newer, chain, other, url):
+    chain.push(url)
+    other.pull(url)
+    for seed, registry in enumerate((chain, other) if newer == "ours" else (other, chain)):
+        pipelines.update("side", tiny.labelled([2016], seed=seed + 1), registry=registry)
+    chain.push(url)
+    other.pull(url, prefer="theirs")
+    assert pipelines.update("side", [], registry=other).promoted == ["2016"]
+    assert other.list()[-1].parent == chain.list()[-1].vector
+    other.push(url)
+    chain.pull(url)
+    assert pipelines.update("side", []).periods == []
+
+
+def test_two_changes_of_labels_conflict_until_one_is_chosen(chain, other, url):
+    chain.push(url)
+    other.pull(url)
+    pipelines.relabel("side", rename={"Left": "Port"})
+    pipelines.relabel("side", rename={"Left": "Red"}, registry=other)
+    chain.push(url)
+    for exchange in (other.push, other.pull):
+        with pytest.raises(ConflictError, match="changed the labels of side"):
+            exchange(url)
+    other.push(url, prefer="ours")
+    for registry in (chain, other):
+        registry.pull(url)
+        assert registry.resolve("side, 2015").task.labels == ("Red", "Right")

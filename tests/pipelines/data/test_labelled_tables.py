@@ -88,10 +88,13 @@ def test_a_series_of_weeks(reg, encoder, tvec):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda n, row: {"label": "Left#Right" if n % 4 == 0 else row["label"]}, "'left#right' look like several"),
+        (lambda n, row: {"label": "Left#Right" if n % 4 == 0 else row["label"]}, "'Left#Right' look like several"),
         (lambda n, row: {"label": round(n / 47 % 1, 1) + n % 2}, "look like numbers on a scale"),
         (lambda n, row: {"label": "NA" if n % 9 == 0 else row["label"]}, "NA may stand for a missing one"),
-        (lambda n, row: {"answer": "reject" if n % 9 == 0 else "accept"}, "14 rows with a label that its annotator"),
+        (
+            lambda n, row: {"answer": "accept" if n % 9 else "reject", "_task_hash": n},
+            "14 rows with a label that its annotator",
+        ),
         (lambda n, row: {"text": ROWS[n % 100]["text"]}, "Conflicting labels"),
         (lambda n, row: {"label": None, "topic": row["label"]}, "language modelling. If one of .*topic"),
         (lambda n, row: {"text": "w9 " * 200 + row["text"]}, "100% of the texts are cut at 128 tokens"),
@@ -102,6 +105,12 @@ def test_what_is_doubtful_is_named_before_any_training(change, message, encoder)
         pipelines.train(
             [row | change(n, row) for n, row in enumerate(ROWS)], task="side", base=encoder, input_tokens=128
         )
+
+
+def test_a_column_named_answer_drops_rows_only_in_prodigys_exports(tvec):
+    path = tiny.write_jsonl(Path("rows.jsonl"), [row | {"answer": "reject"} for row in ROWS])
+    counts = tvec("split", path, "--out", "out", "--json").json
+    assert sum(sum(splits.values()) for splits in counts.values()) == len(ROWS)
 
 
 def test_several_columns_of_text_are_named_once(reg, encoder):

@@ -194,7 +194,7 @@ def test_dropped_rows_and_thin_or_empty_periods_are_named(split):
 
 
 def test_labels_that_may_be_one_are_named(split):
-    assert "'left', 'left.' differ only in punctuation" in split("date,text,label\n2015,a,Left\n2015,b,left.\n").err
+    assert "'Left', 'left.' differ only in punctuation" in split("date,text,label\n2015,a,Left\n2015,b,left.\n").err
 
 
 def test_appending_a_year_changes_no_earlier_file_and_repeats_stay_in_the_earliest(split, clean):

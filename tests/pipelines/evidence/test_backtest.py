@@ -7,7 +7,6 @@ import pytest
 
 import pipelines
 from pipelines.data.samples import Sample
-from pipelines.evidence import fit_weights
 from pipelines.evidence.decision import confirmed
 from pipelines.evidence.inputs import registered
 from pipelines.project.params import Evaluation
@@ -118,13 +117,15 @@ def test_unsure_tuning_records_nothing_and_evidence_can_be_withdrawn(chain, tvec
 
 
 def test_evidence_that_lapses_says_so(chain):
-    pipelines.backtest("side", ROWS, max_rows=20)
-    chain.retire("side, 2012")
+    """It runs on the kept rows."""
+    pipelines.backtest("side", max_rows=20)
+    for year in (2012, 2013, 2014):
+        chain.retire("side", period=year)
     with pytest.warns(RegistryWarning, match="backtest of the future has lapsed, since the vector for side 2012"):
         assert chain.resolve("side").plan.evidence is None
 
 
-def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project, monkeypatch):
+def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project):
     def lm_terms():
         rows = table(pipelines.backtest("side", "data.jsonl", max_rows=8, budget=1), "future").values()
         return {
@@ -137,21 +138,7 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project, 
 
     assert ("2014", "2014") in lm_terms()
     Registry().retire("lm, 2015")
-    fitted, ranked, weights, counts = set(), set(), fit_weights.WeightFitter.weights, Scorer.counts
-
-    def fit(self, approach, texts, budget):
-        fitted.update(row["text"] for row in texts.rows)
-        return weights(self, approach, texts, budget)
-
-    def count(self, asked):
-        ranked.update(row["text"] for trial in asked if trial.spec.kind != "lm" for row in trial.sample.rows)
-        return counts(self, asked)
-
-    monkeypatch.setattr(fit_weights.WeightFitter, "weights", fit)
-    monkeypatch.setattr(Scorer, "counts", count)
     assert all(period < hidden for hidden, period in lm_terms())
-    assert fitted
-    assert not fitted & ranked
 
 
 def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):

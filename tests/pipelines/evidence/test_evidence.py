@@ -1,8 +1,8 @@
 """backtest and tune."""
 
-import json
 import random
 import re
+import shutil
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -10,22 +10,11 @@ from statistics import mean
 import mlflow
 import numpy as np
 import pytest
-from pipelines.evidence.fit_weights import WeightFitter
-from pipelines.evidence.mixture import slopes
 
-from pipelines.data.samples import Sample
 from pipelines.evidence import backtest
-from pipelines.evidence.inputs import registered
 from pipelines.scoring.search import best, search
 from registry import Registry
-from registry.api import backend_of
-from registry.planning.query import Query
-from registry.planning.rules import term
-from registry.tasks import lm
-from registry.values.evidence import Evidence
-from registry.values.version import now
-from registry.weights.merge.layout import Merge, Part
-from tests import tiny
+from tests import projects, tiny
 from tests.pipelines import oracle
 
 # The tiny base is random, so its finetunes move far from it.
@@ -74,7 +63,8 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     assert tvec("report").code == 0
     assert "Backtest of gaps" in Path("report.html").read_text()
     assert Registry().gc().files == []
-    Registry().add(project.vectors("lm") / "all-periods", task="lm", domain="tiny", period=2012)
+    for year in projects.YEARS:
+        Registry().add(project.vectors("lm") / "all-periods", task="lm", domain="tiny", period=year)
     lapsed = tvec("resolve", "lm, 2019", "--json")
     assert (lapsed.json["evidence"], "has lapsed" in lapsed.err) == (None, True)
 
@@ -107,12 +97,13 @@ def test_a_method_replaces_nearest_only_when_other_data_confirms_it(cases, wins)
     assert backtest.decided(cases, backtest.PLAIN[:2]) == backtest.PLAIN[wins]
 
 
-def test_a_backtest_takes_a_file_and_tuning_on_raw_text_follows_it(project, tvec):
+def test_a_backtest_takes_a_file(project, tvec):
     Path("params.yaml").unlink()
+    shutil.rmtree("mlruns-rows")
     assert "--data" in tvec("backtest", "side").error
     found = tvec("backtest", "side", "--data", "data.jsonl", "--rows", "12", "--budget", "2", "--json").json["future"]
     table = {row["method"]: row["score"] for row in found["details"]["table"]}
-    assert {"scale", "analogy", "lm loss of mixtures", "geometry of its lm vector"} <= set(table)
+    assert {"scale", "analogy"} <= set(table)
     assert found["examples"] == 24
     for method, back in (("nearest", 1), ("hidden vector", 0)):
         models = {year: oracle.model(project, (1, f"side/{year - back}")) for year in (2013, 2014)}
@@ -120,50 +111,18 @@ def test_a_backtest_takes_a_file_and_tuning_on_raw_text_follows_it(project, tvec
             oracle.macro_f1(model, oracle.rows(project, "side", str(year))[:12]) for year, model in models.items()
         ]
         assert table[method] == pytest.approx(mean(scores))
-    newest = Registry().evidence("side")[0]
-    for approach, recorded in ((None, False), ("vote", True)):
-        details = newest.details | {"text_approach": approach}
-        backend_of(None).record([Evidence.model_validate(newest.model_dump() | {"details": details, "created": now()})])
-        tuned = tvec("tune", "side, 2015", "--data", texts(2015), "--budget", "2", "--json").json
-        assert (tuned["recorded"], tuned["plan"]["method"] == "fitted") == (recorded, recorded)
+    assert "no column 'label'" in tvec("tune", "side, 2015", "--data", texts(2015)).error
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_slopes_are_those_of_finite_differences(lora, project):
-    folders = [project.vectors("lm") / year for year in ("2012", "2014")]
-    if lora:
-        folders = [tiny.save_adapter(project.base, project.root / str(seed), seed, size=0.2) for seed in range(2)]
-    for year, folder in enumerate(folders, 2000):
-        Registry().add(folder, task="other", kind="lm", period=year, base=project.base)
-    study, rows, weights = registered(backend_of(None), Query.of("other")), tiny.corpus([2013], 6), np.array([0.3, 0.5])
-    model = study.model(list(map(term, study.vectors, weights)))
-    merges = [Merge([Part(study.scorer.objects.open(version.vector))]) for version in study.vectors]
-
-    def loss(at):
-        return np.log(oracle.perplexity(tiny.summed(project.base, zip(at, folders, strict=True)), rows))
-
-    wanted = [(loss(weights + step) - loss(weights - step)) / 0.02 for step in 0.01 * np.eye(2)]
-    assert slopes(model, merges, lm.KIND.examples(model, rows), "fp32") == pytest.approx(wanted, rel=0.01, abs=1e-4)
-
-
-@pytest.mark.parametrize("approach", ["mixture", "vote", "geometry"])
-def test_text_is_placed_by_its_looks_and_not_by_the_calendar(approach, project):
-    Registry().add(project.vectors("lm") / "2012", task="lm", domain="tiny", period=2030)
-    backend, query = backend_of(None), Query.of("side, 2030")
-    weights = WeightFitter(registered(backend, query), backend.planner().choices(query)).weights(
-        approach, Sample(tiny.corpus([2012], 40, 3)).texts(), 16
-    )
-    assert weights[0] > 0.7
-    assert weights.sum() == pytest.approx(1)
-
-
-def test_tuning_on_raw_text_beats_the_stale_model_on_text_it_never_saw(project, tvec):
-    found = tvec("tune", "lm, 2020", "--data", texts(2012), "--json").json
+def test_tuning_a_language_model_beats_the_stale_model_on_text_it_never_saw(project, tvec):
+    """The closest vector is one that never saw the text of 2015."""
+    Registry().add(project.vectors("lm") / "2012", task="lm", domain="tiny", period=2019)
+    found = tvec("tune", "lm, 2018", "--data", texts(2015), "--json").json
     assert (found["plan"]["method"], found["plan"]["evidence"]["examples"]) == ("fitted", 40)
-    unseen, stale = oracle.rows(project, "lm", "2012"), oracle.model(project, (1, "lm/2015"))
-    assert oracle.perplexity(Registry().resolve("lm, 2020").model, unseen) < 0.7 * oracle.perplexity(stale, unseen)
-    assert tvec("resolve", "lm, 2020", "--method", "nearest", "--json").json["evidence"] is None
-    assert tvec("resolve", "lm, 2020", "--as-of", "2019", "--json").json["evidence"] is None
+    unseen, stale = oracle.rows(project, "lm", "2015"), oracle.model(project, (1, "lm/2012"))
+    assert oracle.perplexity(Registry().resolve("lm, 2018").model, unseen) < 0.7 * oracle.perplexity(stale, unseen)
+    assert tvec("resolve", "lm, 2018", "--method", "nearest", "--json").json["evidence"] is None
+    assert tvec("resolve", "lm, 2018", "--as-of", "2017", "--json").json["evidence"] is None
 
 
 def test_tuning_on_labels_keeps_the_current_plan_unless_held_out_rows_confirm_a_gain(project, tvec):
@@ -185,17 +144,16 @@ def test_what_cannot_be_tuned(period, rows, message, project, tvec):
     assert message in tvec("tune", f"side, {period}", "--data", texts(2014, rows)).error
 
 
-def test_the_search_benchmark_replays_a_sweep(capsys):
+def test_the_search_benchmark_replays_a_sweep():
     from benchmarks import search as replay
 
     rows = [f"m,t,2012,2013,{a1},{a2},0,{10 - (a1 - 1.5) ** 2 - a2}" for a1 in (0.5, 1, 1.5) for a2 in (0, 1)]
     Path("sweeps.csv").write_text("\n".join(["model,task,source_period,target_period,a1,a2,a3,score", *rows]))
     for budget, share in ((1, 0.975), (6, 1)):
-        replay.main(Path("sweeps.csv"), budget, True)
-        assert json.loads(capsys.readouterr().out)["worst"] == share
+        assert replay.main(Path("sweeps.csv"), budget).json["worst"] == share
 
     rows = [rows[0].upper(), rows[1].upper(), *rows[2:], "Total,,,,6,3,0,54.5"]
     Path("sweeps.csv").write_text("\n".join(["model,task,source_period,target_period,a1,a2,a3,score", *rows]))
     with pytest.warns(match="one row are left out.*total"):
-        replay.main(Path("sweeps.csv"), 1, True)
-    assert json.loads(capsys.readouterr().out) == {"sweeps": 1, "budget": 1, "mean": 0.975, "worst": 0.975}
+        found = replay.main(Path("sweeps.csv"), 1)
+    assert found.json == {"sweeps": 1, "budget": 1, "mean": 0.975, "worst": 0.975}

@@ -35,17 +35,6 @@ def test_it_learns_and_its_probabilities_are_those_of_the_pipeline(kind, method,
         assert ours == pytest.approx({answer["label"]: answer["score"] for answer in wanted}, abs=1e-5)
 
 
-def test_a_wide_encoder_of_the_first_edition_learns_from_a_random_head_that_its_periods_share(reg, tmp_path):
-    base = tiny.save_encoder("distilbert", tmp_path / "wide", hidden_size=400, initializer_range=0.02)
-    pipelines.train(ROWS, task="side", base=base, training={"start": "base", "precision": "fp32", "edition": 1})
-    assert reg.resolve("side, 2013").predict(TEXTS) == [row["label"] for row in UNSEEN]
-    scaled = [reg.resolve("side", year, method="scale", coefficients=[0.0]) for year in (2011, 2014)]
-    assert [found.plan.terms[0].period for found in scaled] == ["2012", "2013"]
-    first, second = (found.model.classifier.weight for found in scaled)
-    assert torch.equal(first, second)
-    assert first.abs().min() > 0
-
-
 def test_a_head_is_scaled_from_where_all_heads_started(chain):
     whole = chain.resolve("side, 2015").model.state_dict()
     half = chain.resolve("side, 2017", method="scale", coefficients=[0.5]).model.state_dict()
@@ -108,8 +97,8 @@ def test_the_quick_pass_through_lora_has_the_gradients_of_peft(encoder):
 
 @pytest.mark.parametrize(
     ("training", "shown"),
-    [({}, {40: 40, 100: 64, 200: 100}), ({"token_dropout": 0}, {}), ({"edition": 1}, {})],
-    ids=["default", "turned off", "first edition"],
+    [({}, {40: 40, 100: 64, 200: 100}), ({"token_dropout": 0}, {})],
+    ids=["default", "turned off"],
 )
 def test_each_epoch_sees_another_part_of_a_long_text_and_a_series_keeps_its_choice(training, shown, reg, tmp_path):
     base, seen = tiny.save_encoder("bert", tmp_path / "long", max_position_embeddings=256), []
@@ -127,7 +116,7 @@ def test_each_epoch_sees_another_part_of_a_long_text_and_a_series_keeps_its_choi
     with warnings.catch_warnings(action="ignore", category=RegistryWarning), patch.object(Learner, "step", noted):
         pipelines.train(rows("2012"), task="side", base=base, input_tokens=256, training=training | {"epochs": 2})
         seen.clear()
-        pipelines.update("side", later := rows("2013"))
+        pipelines.train(later := rows("2013"), task="side", promote="always")
     whole = transformers.AutoTokenizer.from_pretrained(base)([row["text"] for row in later]).input_ids
     assert set(map(len, seen)) == {shown.get(size, size) for size in (40, 100, 200)}
     for source, times in Counter(seen).items():

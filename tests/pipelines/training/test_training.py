@@ -170,7 +170,7 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
         str(store),
         trainer.base.manifest.id,
         job,
-        pack(store, trainer.splits, trainer.splits.rglob("*")),
+        pack(store, trainer.splits.folder, trainer.splits.folder.rglob("*")),
         None,
     )
     wanted = read_run(trained(project)).losses

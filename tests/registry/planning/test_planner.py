@@ -180,14 +180,19 @@ def test_the_newest_evidence_wins_and_tuning_beats_a_backtest():
     ("known", "options"),
     [
         (KNOWN, {"method": "interpolate"}),
-        (KNOWN + vectors([2012], vector=digest("retrained")), {}),
-        (KNOWN + vectors([2016]), {}),
+        (KNOWN + vectors([2012, 2014], vector=digest("retrained")), {}),
     ],
-    ids=["forced", "a measured vector was replaced", "the default terms changed"],
+    ids=["forced", "most measured vectors were replaced"],
 )
 def test_evidence_gives_way(known, options):
     found = plan(known, 2015, [evidence("gap", "nearest")], **options)
     assert (found.method, found.evidence) == ("interpolate", None)
+
+
+@pytest.mark.parametrize("later", [vectors([2016, 2020]), vectors([2018], vector=digest("retrained"))])
+def test_a_backtests_method_lasts_when_a_period_arrives_or_is_retrained(later):
+    recorded = [evidence("gap", "nearest"), evidence("future", "scale", coefficients=[0.8])]
+    assert [plan(KNOWN + later, period, recorded).method for period in (2015, 2022)] == ["nearest", "scale"]
 
 
 def test_as_of_hides_evidence_that_saw_later_data():

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 from pathlib import Path
 
 import numpy
@@ -15,7 +14,7 @@ from starlette.testclient import TestClient
 import pipelines
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.server import application
-from registry import Registry, RegistryError
+from registry import RegistryError
 from registry.api import backend_of
 from registry.planning.query import Query
 from tests import tiny
@@ -48,7 +47,7 @@ def _tags(encoder, new_registry, tmp_path_factory):
 
 @pytest.fixture
 def tags(_tags, tmp_path):
-    return Registry(shutil.copytree(_tags, tmp_path / "mlruns"))
+    return tiny.copy_registry(_tags, tmp_path / "mlruns")
 
 
 def test_lists_are_learnt_and_scored_as_scikit_learn_does(tags):

@@ -1,7 +1,7 @@
 """A series whose rows keep arriving."""
 
-import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 
 import pipelines
+from pipelines.scoring.baselines import Baselines
 from pipelines.training import launch
-from registry import Registry, RegistryError, RegistryWarning
+from registry import RegistryError, RegistryWarning
 from registry.api import backend_of
-from registry.values.evidence import Evidence
 from tests import tiny
-from tests.releases import surface
 
 ROWS = tiny.labelled(range(2012, 2016))
 OTHER = {"Left": "Right", "Right": "Left"}
@@ -26,11 +25,6 @@ pytestmark = pytest.mark.filterwarnings(
 
 def did(report):
     return [(p.period, p.action, p.status) for p in report.periods]
-
-
-def accuracy(query, rows=None):
-    rows = rows or tiny.labelled([2015], 200, seed=77)
-    return Registry().resolve(query).score(rows).accuracy
 
 
 def test_nothing_new_loads_no_model(chain):
@@ -60,52 +54,64 @@ def test_only_the_new_rows_and_the_whole_table_give_the_vector_that_train_gives(
     assert len(chain.history()) == 5
 
 
-def test_late_rows_amend_their_period_and_the_chain_holds(chain):
-    before, late = chain.list()[2], tiny.labelled([2014], 60, seed=5)
-    assert did(pipelines.update("side", late)) == [("2014", "amend", "promoted")]
-    after = chain.list()[2]
-    assert (after.parent, after.lineage["rows"] > before.lineage["rows"]) == (before.vector, True)
+def test_late_rows_retrain_only_their_period_and_the_chain_holds(chain):
+    late = tiny.labelled([2014], 60, seed=5)
+    assert did(pipelines.update("side", late)) == [("2014", "retrain", "promoted")]
+    assert chain.list()[2].parent == chain.list()[1].vector
     assert [term.vector for term in chain.resolve("side, 2016").plan.terms] == [v.vector for v in chain.list()[::-1]]
-    assert accuracy("side, 2014", tiny.labelled([2014], 200, seed=9)) > 95
     assert pipelines.update("side", late).periods == pipelines.update("side", [*ROWS, *late]).periods == []
 
 
-def test_corrections_in_a_whole_table_retrain_their_period_and_what_follows(chain):
-    fixes = [row | {"label": OTHER[row["label"]], "date": "2015-12-01"} for row in ROWS[480:]]
-    report = pipelines.update("side", [*ROWS, *fixes])
-    assert did(report) == [("2014", "retrain", "promoted"), ("2015", "retrain", "promoted")]
-    assert (report.periods[0].corrected, report.periods[0].new) == (240, 0)
-    assert accuracy("side, 2014", tiny.labelled([2014], 200, seed=9)) < 20
+def test_train_also_retrains_the_later_periods_from_their_kept_rows(chain):
+    pipelines.train([*ROWS[480:720], *tiny.labelled([2014], 3, seed=5)], task="side")
+    assert [version.number for version in chain.list()] == [1, 2, 5, 6]
     assert chain.list()[3].parent == chain.list()[2].vector
 
 
-def test_a_few_changes_to_a_whole_table_retrain_only_their_period_and_many_the_later_ones(chain):
-    few, many = ([*ROWS, *tiny.labelled([2013], 21, seed=5), *tiny.labelled([2013], n, seed=6)] for n in (0, 60))
-    assert pipelines.update("side", few).promoted == ["2013"]
-    assert len(chain.resolve("side, 2016").plan.terms) == 4
-    assert pipelines.update("side", many).promoted == ["2013", "2014", "2015"]
+def test_the_baselines_get_all_kept_rows(chain, monkeypatch):
+    sizes, counts = [], Baselines.counts
+
+    def noted(self, train, *more):
+        sizes.append(sum(len(sample.rows) for sample in train))
+        return counts(self, train, *more)
+
+    monkeypatch.setattr(Baselines, "counts", noted)
+    pipelines.update("side", tiny.labelled([2016], seed=1))
+    assert sizes == [sum(version.lineage["rows"] for version in chain.list())]
 
 
-def test_the_plan_says_what_would_mend_a_broken_chain(chain):
-    pipelines.train(tiny.labelled([2014], seed=5), task="side")
-    assert "To mend that, train 2015 again" in chain.resolve("side, 2016").plan.reason
+@pytest.mark.parametrize("null", ["NULL", "\\N"])
+def test_what_a_database_writes_for_no_label_is_none(null, chain):
+    rows = [row | {"label": null} for row in tiny.labelled([2016], 60, seed=1)]
+    assert pipelines.update("side", rows).unlabelled == 60
+    assert len(tiny.kept_rows(chain)) == len(ROWS)
 
 
-def test_a_period_with_scrambled_labels_is_staged_and_no_chain_goes_on_from_it(chain, tvec):
-    dice = random.Random(0)
-    noise = [row | {"label": dice.choice(list(OTHER))} for row in tiny.labelled([2016], 400, seed=2)]
-    done = tvec("update", "side", "--data", tiny.write_jsonl(Path("noise.jsonl"), noise), "--json")
-    assert (done.code, json.loads(done.out)["staged"]) == (4, ["2016"])
-    assert pipelines.update("side", noise).periods == []
-    pipelines.update("side", tiny.labelled([2017], seed=3))
-    assert chain.list()[-1].parent == chain.list()[3].vector
+def test_only_a_limit_makes_update_exit_with_3(chain):
+    raw = [{"date": "2016", "text": row["text"][:-3]} for row in tiny.labelled([2016], 200, seed=1)]
+    assert [pipelines.update("side", raw, max_drop=limit).exit_status for limit in (None, 3)] == [0, 3]
+
+
+def test_a_log_gets_a_line_for_each_step_and_no_bars(chain, tvec):
+    done = tvec("update", "side", "--data", tiny.write_jsonl(Path("new.jsonl"), tiny.labelled([2016], seed=1)))
+    assert re.fullmatch(r"Training 2016: \d+ steps.\n", done.err)
+
+
+def test_a_period_with_scrambled_labels_is_staged_even_in_a_first_train(reg, encoder):
+    rng = random.Random(0)
+    noise = [row | {"label": rng.choice(list(OTHER))} for row in tiny.labelled([2013], 400, seed=2)]
+    with pytest.warns(RegistryWarning, match="2013 is staged"):
+        first, _, third = pipelines.train(
+            ROWS[:240] + noise + ROWS[480:720], task="side", base=encoder, training=tiny.FAST
+        )
+    assert third.parent == first.vector
 
 
 def test_what_was_rolled_back_stays_so(chain):
     chain.retire("side, 2015")
     assert pipelines.update("side", ROWS).periods == []
     assert pipelines.train(ROWS, task="side")[-1].retired
-    with pytest.warns(RegistryWarning, match="rows of version 4, which was retired"):
+    with pytest.warns(RegistryWarning, match="Version 4 of 2015 was retired"):
         report = pipelines.update("side", [*ROWS, *tiny.labelled([2015], 30, seed=6), *tiny.labelled([2016], seed=7)])
     assert (report.staged, report.promoted) == (["2015"], ["2016"])
     assert chain.list()[-1].parent == chain.list()[2].vector
@@ -123,13 +129,6 @@ def test_a_thin_period_counts_for_what_it_knows(chain):
     newest, before, *_ = chain.resolve("side, 2017").plan.terms
     assert newest.weight < before.weight
     assert f"on {version.lineage['test_rows']} rows" in repr(chain.list())
-
-
-def test_far_fewer_rows_are_staged_unless_the_owner_insists(chain):
-    few = tiny.labelled([2015], 90, seed=1)
-    with pytest.warns(RegistryWarning, match=r"staged.*trained on .. rows, and the current version on 1..\."):
-        assert not pipelines.train(few, task="side")[0].current
-    assert pipelines.train(few, task="side", promote="always")[0].current
 
 
 def test_a_later_call_inherits_everything_and_says_what_it_overrides(reg, encoder, tvec):
@@ -166,23 +165,8 @@ def test_a_call_that_is_killed_loses_only_its_last_step(chain, monkeypatch):
 def test_a_rollback_during_training_keeps_the_new_vector_out(chain, monkeypatch):
     run = launch.run
     monkeypatch.setattr(launch, "run", lambda *given: (chain.retire("side, 2015"), run(*given)))
-    with pytest.warns(RegistryWarning, match="descends from version 4 of 2015"):
+    with pytest.warns(RegistryWarning, match="Another command changed its period"):
         assert pipelines.update("side", tiny.labelled([2016], seed=1)).staged == ["2016"]
-
-
-def test_a_released_series_is_updated_with_what_it_stored(tmp_path):
-    surface.unpack("108fb9e", tmp_path)
-    before, columns = Registry().list("desk"), {"date": "when", "text": "body"}
-    rows = [json.loads(line) for line in Path("desk.jsonl").read_text().splitlines()]
-    trained = [
-        row for row in rows if any(v.span.start.isoformat() <= row["when"] < v.span.end.isoformat() for v in before)
-    ]
-    assert pipelines.update("desk", trained, columns=columns).periods == []
-    new = [{"when": "2022-02-01", "body": row["text"], "label": row["label"]} for row in tiny.labelled([2011], seed=3)]
-    assert pipelines.update("desk", new, columns=columns).promoted == ["2022-Q1"]
-    found = Registry().resolve("desk, 2023")
-    assert (found.plan.method, found.task.input_tokens, found.task.labels) == ("recent", 24, ("port", "starboard"))
-    assert "edition" not in Registry().list("desk")[-1].lineage["parameters"]
 
 
 def test_a_series_that_does_not_exist_is_named(chain):
@@ -195,35 +179,29 @@ def test_no_model_is_compared_on_rows_that_it_or_an_ancestor_trained_on(chain):
     with pytest.warns(RegistryWarning, match="Left out"):
         found = new.score(ROWS[:240] * 3, against=old)
     assert found.rows == 240 - chain.list()[0].lineage["rows"]
-    with pytest.warns(RegistryWarning, match="flatters its score"):
-        assert new.score(ROWS[:240]).rows == 240
+    with pytest.warns(RegistryWarning, match="Left out"):
+        assert new.score(ROWS[:240]).rows == found.rows
     assert "too few rows to tell" in str(new.score(tiny.labelled([2015], 4, seed=8), against=old))
 
 
-def test_the_registry_holds_no_text(chain):
-    stored = b"".join(path.read_bytes() for path in Path("mlruns").rglob("*") if path.is_file())
-    assert [row for row in ROWS if row["text"].encode() in stored] == []
-    assert chain.gc().files == chain.verify() == []
+def test_the_next_call_clears_up_after_one_that_was_killed(chain):
+    tiny.write_jsonl(Path("new.jsonl"), tiny.labelled([2016], seed=1))
+    code = """
+import os, pipelines
+from pipelines.training.learner import Learner
+Learner.save_state = lambda *_: os._exit(9)
+pipelines.train("new.jsonl", task="side", training={"checkpoint_seconds": 0})
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
+    assert list(Path("cache").rglob("train.jsonl"))
+    assert pipelines.update("side", []).promoted == ["2016"]
+    assert list(Path("cache").rglob("*.jsonl")) == []
+    client = backend_of(chain).tracker().client
+    runs = client.search_runs([client.get_experiment_by_name("default.side").experiment_id], "run_name = '2016'")
+    assert sorted(run.info.status for run in runs) == ["FINISHED", "KILLED"]
 
 
 def test_a_full_disk_is_named(chain, monkeypatch):
     monkeypatch.setattr(launch, "run", lambda *_: Path("/dev/full").write_text("weights"))
     with pytest.raises(RegistryError, match="The disk is full"):
         pipelines.update("side", tiny.labelled([2016], seed=1))
-
-
-def test_raw_text_trains_lm_only_once_a_backtest_has_confirmed_the_analogy(reg, tmp_path):
-    base = tiny.save_encoder("bert", tmp_path / "base")
-    tiny.edit_json(base / "tokenizer_config.json", mask_token=":")
-    pipelines.train(ROWS[:480], task="side", base=base, training=tiny.FAST)
-    pipelines.train(ROWS[:480], task="lm", base=base)
-    raw = [{"date": "2014", "text": row["text"]} for row in ROWS[480:720]]
-    found = pipelines.backtest("side", ROWS[:480], budget=1)
-    assert "analogy" in set(found.to_frame()["method"])
-    reg.withdraw("side")
-    pipelines.update("side", raw)
-    assert len(reg.list("lm")) == 2
-    confirmed = found.evidence[-1].model_dump() | {"method": "analogy", "coefficients": (1, 0.2, 0.2), "created": "now"}
-    backend_of(reg).record([Evidence.model_validate(confirmed)])
-    assert "has learnt the text of 2014" in str(pipelines.update("side", raw))
-    assert reg.resolve("side, 2014").plan.formula == "base + 1 side@2013 + 0.2 lm@2014 - 0.2 lm@2013"

@@ -38,7 +38,7 @@ def _grown(encoder, new_registry, tmp_path_factory):
 @pytest.fixture
 def grown(_grown):
     """Three years, of which the last has a new label."""
-    return Registry(shutil.copytree(_grown, "mlruns"))
+    return tiny.copy_registry(_grown, "mlruns")
 
 
 def recalls(found, rows=FRESH):
@@ -103,21 +103,67 @@ def test_rows_may_use_either_name_and_nothing_is_trained_again(grown):
     assert found.task.labels == ("farm", "school", "tax", "war")
 
 
-def test_a_rename_that_nobody_declared_is_learnt(grown):
-    def renamed(rows):
-        return [row | {"label": "war"} if row["label"] == "army" else row for row in rows]
+def test_a_rename_changes_no_weight(grown):
+    other = tiny.copy_registry("mlruns", "other")
+    pipelines.relabel("desk", rename={"army": "war"})
+    for registry in (grown, other):
+        pipelines.update("desk", tiny.topics(2023, FOUR), registry=registry)
+    weights = [[term.weight for term in registry.resolve("desk, 2024").plan.terms] for registry in (grown, other)]
+    assert weights[0] == weights[1]
 
-    pipelines.update("desk", renamed(tiny.topics(2023, FOUR)))
-    assert min(recalls(grown.resolve("desk, 2024"), renamed(FRESH)).values()) > 90
+
+@pytest.mark.parametrize("way", ["undo", "restore"])
+def test_a_merge_is_undone_also_after_training_on_it(way, grown):
+    pipelines.relabel("desk", rename={"farm": "tax"})
+    pipelines.update("desk", tiny.topics(2023, FOUR))
+    pipelines.undo("desk", 3) if way == "undo" else pipelines.relabel("desk", restore="farm")
+    assert min(recalls(found := grown.resolve("desk, 2023")).values()) > 90
+    assert found.plan.method == "exact"
 
 
-def test_a_retired_label_is_never_given_and_its_rows_count_as_errors(grown):
+@pytest.mark.parametrize("rows", ["kept", "gone"])
+def test_a_second_merge_leaves_the_earlier_periods_as_they_were(rows, grown):
+    pipelines.relabel("desk", rename={"tax": "misc", "farm": "misc"})
+    before = grown.resolve("desk, 2020").predict_proba(TEXTS)
+    if rows == "gone":
+        shutil.rmtree("mlruns-rows")
+    pipelines.relabel("desk", rename={"school": "misc"})
+    assert grown.resolve("desk, 2020").predict_proba(TEXTS) == before
+    wanted = ["army" if row["label"] == "army" else "misc" for row in FRESH]
+    assert np.mean(np.equal(grown.resolve("desk, 2022").predict(TEXTS), wanted)) > 0.9
+
+
+def test_rules_from_a_file_also_cover_labels_that_are_yet_to_come(grown, tvec):
+    Path("rules.yaml").write_text("rename:\n  army: war\n  Navy: war\nretire: [spam]\n")
+    assert "army is now war" in tvec("labels", "desk", "--file", "rules.yaml", "--dry-run").out
+    assert not grown.resolve("desk, 2022").plan.labels
+    for _ in range(2):
+        assert tvec("labels", "desk", "--file", "rules.yaml").code == 0
+    assert len(pipelines.batches("desk").batches) == 3
+    names = {"army": "navy", "school": "spam"}
+    pipelines.update(
+        "desk", [row | {"label": names.get(row["label"], row["label"])} for row in tiny.topics(2023, FOUR)]
+    )
+    assert grown.resolve("desk, 2023").task.labels == ("farm", "school", "tax", "war")
+
+
+def test_a_label_becomes_a_class_with_its_third_row(grown):
+    rare = tiny.topics(2023, ("sea",), 3)
+    assert "no class until they have 3 rows: sea" in str(pipelines.update("desk", tiny.topics(2023, FOUR) + rare[:2]))
+    assert "sea" not in grown.resolve("desk, 2023").task.labels
+    assert pipelines.relabel("desk").to_frame().set_index("label").loc["sea", "status"] == "waiting"
+    pipelines.update("desk", tiny.topics(2024, FOUR) + tiny.topics(2024, ("sea",), 1))
+    assert "sea" in grown.resolve("desk, 2024").task.labels
+
+
+def test_a_retired_label_is_never_given_and_its_rows_are_not_scored(grown):
     pipelines.relabel("desk", retire="farm")
     score = grown.resolve("desk, 2021@2").score(FRESH)
-    assert (score.rows, score.accuracy <= 50, score.confusions[0]["label"] in ("farm", "school")) == (120, True, True)
-    assert len(score.errors) == round(120 - 1.2 * score.accuracy)
-    assert "farm" not in set(score.errors["prediction"])
-    assert TEXTS[1] not in str(score.to_dict())
+    assert score.rows == 90
+    assert score.confusions[0]["label"] == "school"
+    assert len(score.errors) == round(90 - 0.9 * score.accuracy)
+    assert "farm" not in grown.resolve("desk, 2021@2").predict(TEXTS)
+    assert TEXTS[3] not in str(score.to_dict())
     pipelines.relabel("desk", restore="farm")
     assert recalls(grown.resolve("desk, 2023"))["farm"] > 90
 
@@ -169,6 +215,8 @@ def unsure(reg, encoder):
 def test_it_abstains_to_reach_the_accuracy_that_was_asked_for(unsure, tvec):
     rows, found = hard(tiny.topics(2020, rows=900, seed=1), 1), unsure.resolve("desk, 2020")
     answers = found.predict(rows, min_accuracy=0.95)
+    pulled = Registry(shutil.copytree("mlruns", "pulled"))
+    assert pulled.resolve("desk, 2020").predict(rows, min_accuracy=0.95) == answers
     right = [answer == row["label"] for answer, row in zip(answers, rows, strict=True) if answer]
     assert found.score(rows).accuracy < 85
     assert (np.mean(right) > 0.94, answers.answered) == (True, pytest.approx(2 / 3, abs=0.08))
