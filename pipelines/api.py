@@ -202,14 +202,13 @@ def backtest(
     valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
     known = registered(backend, asked, folder)
     with turn_at(backend, task, "backtest") as name:
-        upkeep = Upkeep.of(backend, asked, name)
         if rows is not None:
             splits = splits_of(known, known.source(rows, data), name / "given", max_rows)
-        elif folder and (entry := entry_of(folder, upkeep.series)):
+        elif folder and (entry := entry_of(folder, known.vectors.newest.series)):
             splits = Splits(
                 folder.splits(entry), relabel=partial(known.kind.relabelled, name=known.changes.served_name)
             )
-        elif upkeep.kept.batches:
+        elif known.task and (upkeep := Upkeep.of(backend, asked, name)).kept.batches:
             splits = upkeep.splits
         else:
             if folder and (folder.root / "params.yaml").exists():
@@ -265,14 +264,14 @@ def check(
     cannot see a change in what they mean. The result's `to_label` has that many rows to label next.
     """
     valid(params.BacktestSettings, {"rows": max_rows})
-    study = registered(*_located(task, **series))
+    backend, query = _located(task, **series)
+    study = registered(backend, query)
     source = study.source(rows, data)
     known = None if reference is None else study.source(reference, data)
     texts = staleness.texts_by_period(study, source, by or length_of(study.vectors.newest.span))
-    with _looking_at(task, series) as upkeep:
-        checker = staleness.Checker(
-            upkeep.backend.planner(), upkeep.query, study, upkeep.splits, max_drop, max_rows, known
-        )
+    with TemporaryDirectory() as folder:
+        kept = Upkeep.of(backend, query, Path(folder)).splits if study.task else Splits(Path(folder))
+        checker = staleness.Checker(backend.planner(), query, study, kept, max_drop, max_rows, known)
         found = checker.check(texts)
     return replace(found, to_label=checker.to_label(source, texts, to_label)) if to_label > 0 else found
 

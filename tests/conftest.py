@@ -158,5 +158,5 @@ def _warm(tmp_path_factory):
 
 @pytest.fixture
 def warm_stages(_warm, monkeypatch):
-    """DVC's stages start in a moment. The first release's project is run without this, on the installed command."""
+    """DVC's stages start in a moment. Ray's test runs the installed command."""
     monkeypatch.setenv("PATH", f"{_warm}{os.pathsep}{os.environ['PATH']}")

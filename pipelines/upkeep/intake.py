@@ -32,7 +32,7 @@ def take_in(upkeep: Upkeep, rows: DataFrame, command: str, whole: Collection[str
     given = _with_content(upkeep, given)
     changes = _changes(given, before, whole)
     batches = []
-    if trusted := upkeep.task.promote == "always":
+    if trusted := upkeep.rule == "always":
         implausible = changes[:0]
     else:
         for batch, contents in _repeated_batches(upkeep, given) if upkeep.versions else ():

@@ -189,7 +189,7 @@ class Needs:
 
     def _may_return(self, version: Version, current: Version | None, blocked: str | None) -> bool:
         """Whether a version that is not current goes to the gate again. A choice made by hand stands."""
-        if self.upkeep.task.promote == "always" and version.origin.staged:
+        if self.upkeep.rule == "always" and version.origin.staged:
             return True
         if blocked or version.origin.staged:
             return self.exact and not blocked and not self.upkeep.stage_reason
@@ -206,7 +206,7 @@ class Needs:
     def _blocked(self, versions: list[Version], current: Version | None) -> str | None:
         """A period that a person has retired or rolled back stays so, until they promote a version or undo its rows."""
         served = [v for v in versions if v.current or not (v.origin.staged or self.is_tainted(v))]
-        if not served or served[-1].current or self.upkeep.task.promote == "always":
+        if not served or served[-1].current or self.upkeep.rule == "always":
             return None
         last = served[-1]
         remedy = f"To lift that, undo the batch that was at fault, or run `{last.promotion()}`."

@@ -110,7 +110,9 @@ class Upkeep:
         drafts = self.project.drafts if self.project else Drafts()
         drafts.behind = self.backend.objects
         self.scorer = Scorer(drafts, self.scratch / "scores")
-        if self.task.promote == "never":
+        self.rule = self.task.promote
+        """What goes live in this call, which need not be what the series goes on to record."""
+        if self.rule == "never":
             self.stage_reason = "The task's `promote` is `never`."
 
     @staticmethod

@@ -102,7 +102,7 @@ class Sync:
         index = upkeep.history.index
         current = next((v for v in upkeep.current if v.period == period), None)
         # Whatever replaces a vector that has learnt from undone or forgotten rows goes live.
-        forced = upkeep.task.promote == "always" or bool(current and self.needs.is_tainted(current))
+        forced = upkeep.rule == "always" or bool(current and self.needs.is_tainted(current))
         run = None
         if need.action == "restore" and need.version:
             version = need.version
@@ -125,7 +125,7 @@ class Sync:
         verdict = Verdict(upkeep.stage_reason or need.blocked)
         if not (verdict.objection or forced):
             verdict = candidate.verdict(version.flags)
-            if upkeep.task.promote == "better" and not verdict.objection:
+            if upkeep.rule == "better" and not verdict.objection:
                 verdict = verdict._replace(objection=candidate.beats(self._opening))
         version = version.noting(Lineage(registered=now(), staged=verdict.objection, withdrawn=None))
         if self.registers:

@@ -52,7 +52,7 @@ def train(
         fetch_base(task.base, folder / "base", link=True)
     base_id = known.base if known else draft_base(folder / "base").manifest.id
     upkeep = Upkeep(backend, task, Series(domain=task.domain, task=task.name, base=base_id), folder)
-    if recorded and task.promote == "never":
+    if recorded and task.promote in ("always", "never"):
         # That is a decision about this call's vectors, so it is not recorded.
         upkeep.task = task.model_copy(update={"promote": recorded.promote})
     reader = upkeep.reader(source)

@@ -49,6 +49,7 @@ def update(
     raw = given[~has_answer & ~given["text_hash"].isin(rows["text_hash"])].drop_duplicates("text_hash")
     periods = {*upkeep.kept.log["period"].unique(), *rows["period"].unique()} if whole else ()
     covered = [period for period in periods if length_of(Period.parse(period)) == length_of(usual)]
+    remarks = [] if whole else _lacking_rows(upkeep.table, rows)
     batches = {batch.id for batch in take_in(upkeep, rows, "update", covered, save=not dry_run)}
     listed = [batch for batch in Batches.of(upkeep).batches if batch.id in batches]
     complete = all(batch.status == "accepted" for batch in listed)
@@ -57,7 +58,6 @@ def update(
     arrived = set(upkeep.kept.log.loc[upkeep.kept.log["batch"].isin(batches), "period"].unique())
     steps = [s for s in steps if s.status != "waiting" or (s.period in arrived and complete and s.new + s.corrected)]
     report = UpdateReport(task.name, steps, listed, len(raw), dry_run=dry_run)
-    remarks = [] if whole else _lacking_rows(upkeep, rows)
     if len(raw) and rows.empty:
         column = getattr(source.data.columns, str(upkeep.kind.answer))
         remarks.append(f"No row has a {upkeep.kind.answer} in the column {column!r}.")
@@ -81,15 +81,10 @@ def _planned(sync: Sync) -> list[UpdatedPeriod]:
     ]
 
 
-def _lacking_rows(upkeep: Upkeep, rows: DataFrame) -> list[str]:
+def _lacking_rows(kept: DataFrame, rows: DataFrame) -> list[str]:
     """A table with nearly all of the kept rows, or of some periods' rows, may be meant as the whole table."""
-    kept = upkeep.table
     is_given = kept["key"].isin(rows["key"])
     looks_whole = is_given.groupby(kept["period"]).transform("mean").clip(lower=is_given.mean()) >= NEARLY_ALL
-    # A large batch of new rows also makes up nearly all of its period, but brings none of the older ones.
-    is_old = kept["batch"] != max(upkeep.kept.batches, default="")
-    if not (is_given & is_old).any() and len(upkeep.kept.batches) > 1:
-        return []
     if (lacking := kept[looks_whole & ~is_given]).empty:
         return []
     return [

@@ -80,7 +80,8 @@ class MlflowCatalog(Catalog):
         # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
         kept = [t for r in states for t in r.troubles if not (t.fatal and not t.version and t.series in index.series)]
         kept += [trouble for trouble in troubles if not (trouble.version and index.find(trouble.version))]
-        self._last[key] = (states, troubles, snapshot := Snapshot(index, tuple(kept)))
+        aliased = {(state.model.name, number) for state in states for number in state.model.aliases.values()}
+        self._last[key] = (states, troubles, snapshot := Snapshot(index, tuple(kept), aliased))
         return snapshot
 
     def write(self, changes: Index) -> None:

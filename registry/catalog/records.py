@@ -26,6 +26,8 @@ class Snapshot:
 
     index: Index = field(default_factory=Index)
     troubles: tuple[Trouble, ...] = ()
+    aliased: Collection[tuple[str, int | None]] = ()
+    """The name and number of each version that has an alias in MLflow, ours or a user's."""
 
 
 class Catalog(ABC):

@@ -10,6 +10,7 @@ from registry.catalog.ledger import all_ledgers
 from registry.catalog.location import Location
 from registry.catalog.mlflow_tags import STORED
 from registry.catalog.pushed import INDEX_KEY, PushedCatalog
+from registry.catalog.records import Snapshot
 from registry.errors import DamagedError
 from registry.history import Records
 from registry.migration import private_blobs, public_lineage
@@ -46,7 +47,7 @@ def collect(location: Location, dry_run: bool) -> Collected:
         listing = store.listing()
         indexes = [snapshot.index, *(ledger.index for ledger in all_ledgers(store).values())]
         if writable and dry_run:
-            superseded = _superseded(snapshot.index)
+            superseded = _superseded(snapshot)
             indexes = [index.with_versions(filter(index.find, superseded)) for index in indexes]
         if (pushed := store.read(INDEX_KEY, Index.limit)) is not None:
             indexes.append(Index.unseal(pushed, f"The index in {store}", "Nothing is collected until it is restored."))
@@ -61,12 +62,13 @@ def collect(location: Location, dry_run: bool) -> Collected:
     return Collected(garbage, sum(listing[key].size for key in garbage))
 
 
-def _superseded(index: Index) -> list[Version]:
+def _superseded(snapshot: Snapshot) -> list[Version]:
     """As retired, the versions that a pipeline has trained and that are neither current nor among the latest few."""
     found = []
-    for versions in index.slots.values():
-        anchors = {version.parent for version in versions if version.current}
+    for versions in snapshot.index.slots.values():
+        anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids)}
         spare = [v for v in versions if v.origin.registered and v.status == "kept" and not v.ids & anchors]
+        spare = [v for v in spare if (v.name, v.number) not in snapshot.aliased]
         found += sorted(spare, key=lambda version: version.registered)[:-KEPT_VERSIONS]
     return [version.noting(Lineage(withdrawn="Later versions took its place.")).but(retired=True) for version in found]
 
@@ -75,7 +77,7 @@ def _tidy_catalog(location: Location) -> None:
     """Retire superseded versions, and leave hashes of rows only among the kept rows, for versions that need them."""
     records = Records(location.address, lambda: location.store)
     with location.editing() as (index, commit):
-        changed = index.with_versions(_superseded(index))
+        changed = index.with_versions(_superseded(location.catalog.read(fresh=True)))
         for version in changed.versions:
             if (lineage := public_lineage(version, [location.store])) != version.lineage:
                 if record := records.get(version):

@@ -179,4 +179,6 @@ def _seen(location: Location, remote: Bucket) -> Index:
 
 
 def _remember(location: Location, remote: Bucket, seen: Index) -> None:
-    location.origin.write(_seen_key(location, remote), seen.sealed())
+    """Only the standing of each version matters, so no lineage is kept."""
+    standings = Index(versions=tuple(version.but(lineage={}) for version in seen.versions))
+    location.origin.write(_seen_key(location, remote), standings.sealed())

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from registry.rows.fingerprints import is_held_out
+from registry.rows.sampling import is_held_out
 
 import pipelines
 from registry import RegistryError

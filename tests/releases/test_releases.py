@@ -22,8 +22,8 @@ every_release = pytest.mark.parametrize("release", RELEASES)
 first, second, third = (pytest.mark.parametrize("release", [name]) for name in RELEASES)
 later_releases = pytest.mark.parametrize("release", RELEASES[1:])
 pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
-DROPPED_KEYS = re.compile(r"\.details\.text_")
-"""Those of placing a period by its text."""
+DROPPED_KEYS = re.compile(r"\.details\.text_|\.coefficients\[\]")
+"""Those of placing a period by its text, and those that only some methods have."""
 
 
 @pytest.fixture
@@ -63,17 +63,15 @@ def test_the_registry_gives_the_answers_that_it_gave(release, old, tvec):
 
 
 @first
-def test_dvc_repro_keeps_the_vectors_and_trains_only_a_new_period(old):
+def test_dvc_repro_keeps_the_vectors_and_trains_only_a_new_period(old, warm_stages):
     before, pipeline = vectors(), Path("dvc.yaml").read_text()
     assert projects.repro(old) == []
     params = Path("params.yaml").read_text()
     Path("params.yaml").write_text(params.replace("- '2012'\n    - '2014'", "- '2012'\n    - '2013'\n    - '2014'"))
     assert trained(projects.dvc(old, "repro")) == ["2013"]
-    assert [(name, period, status) for name, period, _, status in vectors() - before] == [
-        ("tiny.side.base", "2013", "current")
-    ]
+    assert [(name, period) for name, period, _, _ in vectors() - before] == [("tiny.side.base", "2013")]
     assert before < vectors()
-    assert "parent" not in Registry().show("side, 2013")["lineage"]
+    assert "parent" not in Registry().show("side, 2013@3")["lineage"]
     assert Path("dvc.yaml").read_text() == pipeline
 
 
@@ -110,9 +108,10 @@ def test_the_call_that_trained_a_series_trains_nothing_again(old):
 
 
 @every_release
+@pytest.mark.filterwarnings("ignore:side .* is staged")
 def test_init_writes_out_the_settings_that_a_project_had_and_nothing_is_trained_again(old, tvec, new_registry, capfd):
     """The registry is new, as in a fresh clone, so only the outputs can tell what was trained."""
-    before = {vector for name, _, vector, status in vectors() if "desk" not in name and status == "current"}
+    before = {version.vector for version in Registry().list() if version.task in Project().params.tasks}
     settings = {entry: Project().settled(entry) for entry in Project().params.tasks}
     assert tvec("init", ".").code == 0
     assert not re.search("edition|label_case", Path("params.yaml").read_text())
@@ -166,6 +165,5 @@ def test_gc_moves_fingerprints_out_of_the_store_and_nothing_is_lost(old):
         os.utime(path, (0, 0))
     Registry().gc()
     assert behaviour() == before
-    assert [
-        path for path in Path("mlruns/store").glob("*/*") if re.search(rb'"(packed|words)":[\["{]', path.read_bytes())
-    ] == []
+    stored = [path for folder in ("blobs", "ledgers") for path in Path("mlruns/store", folder).iterdir()]
+    assert [path for path in stored if re.search(rb'"(packed|words)":[\["{]', path.read_bytes())] == []

@@ -6,6 +6,7 @@ import shutil
 import stat
 from pathlib import Path
 
+import mlflow
 import pandas
 import pytest
 
@@ -273,8 +274,14 @@ def test_an_imported_vector_goes_on_gently(export, desk, encoder):
 def test_gc_frees_superseded_versions_but_the_latest_three(desk):
     for night in range(5):
         pipelines.update("desk", more(2020, 24, seed=night + 1))
+    client = mlflow.MlflowClient(*[f"sqlite:///{Path('mlruns/mlflow.db').resolve()}"] * 2)
+    first = desk.history("desk, 2020")[0]
+    client.set_registered_model_alias(first.name, "champion", str(first.number))
+    desk.gc()
+    assert desk.history("desk, 2020")[0].status == "kept"
+    client.delete_registered_model_alias(first.name, "champion")
     planned = desk.gc(dry_run=True)
-    assert [version.status for version in desk.history("desk, 2020")] == ["kept"] * 5 + ["current"]
+    assert desk.history("desk, 2020")[0].status == "kept"
     assert desk.gc() == planned
     assert [version.status for version in desk.history("desk, 2020")] == ["retired"] * 2 + ["kept"] * 3 + ["current"]
     assert len(list(Path("mlruns-rows").glob("*/trained/*"))) == 5

@@ -117,3 +117,10 @@ def test_under_better_a_tie_is_staged(desk):
 def test_always_is_a_decision_about_one_call(desk):
     assert pipelines.train(with_ids(tiny.misjoined(topics(2021))), task="desk", promote="always")[0].current
     assert pipelines.update("desk", with_ids(topics(2021, seed=1))).exit_status == 4
+
+
+def test_always_leaves_a_recorded_rule_in_place(encoder):
+    pipelines.train(topics(2019), task="desk", base=encoder, training=tiny.FAST, promote="better")
+    assert pipelines.train(topics(2020), task="desk", promote="always")[0].current
+    with pytest.warns(RegistryWarning, match="2021 is staged.*no different beyond noise"):
+        assert pipelines.update("desk", topics(2021)).staged == ["2021"]

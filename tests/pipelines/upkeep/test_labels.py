@@ -121,8 +121,9 @@ def test_a_merge_is_undone_also_after_training_on_it(way, grown):
     assert found.plan.method == "exact"
 
 
-@pytest.mark.parametrize("rows", ["kept", "gone"])
-def test_a_second_merge_leaves_the_earlier_periods_as_they_were(rows, grown):
+@pytest.mark.parametrize(("rows", "accuracy"), [("kept", 0.9), ("gone", 0.85)])
+def test_a_second_merge_leaves_the_earlier_periods_as_they_were(rows, accuracy, grown):
+    """Without rows, the merge cannot be fitted to the head's own logits."""
     pipelines.relabel("desk", rename={"tax": "misc", "farm": "misc"})
     before = grown.resolve("desk, 2020").predict_proba(TEXTS)
     if rows == "gone":
@@ -130,7 +131,7 @@ def test_a_second_merge_leaves_the_earlier_periods_as_they_were(rows, grown):
     pipelines.relabel("desk", rename={"school": "misc"})
     assert grown.resolve("desk, 2020").predict_proba(TEXTS) == before
     wanted = ["army" if row["label"] == "army" else "misc" for row in FRESH]
-    assert np.mean(np.equal(grown.resolve("desk, 2022").predict(TEXTS), wanted)) > 0.9
+    assert np.mean(np.equal(grown.resolve("desk, 2022").predict(TEXTS), wanted)) > accuracy
 
 
 def test_rules_from_a_file_also_cover_labels_that_are_yet_to_come(grown, tvec):

@@ -188,9 +188,9 @@ def test_the_next_call_clears_up_after_one_that_was_killed(chain):
     tiny.write_jsonl(Path("new.jsonl"), tiny.labelled([2016], seed=1))
     code = """
 import os, pipelines
-from pipelines.training.learner import Learner
-Learner.save_state = lambda *_: os._exit(9)
-pipelines.train("new.jsonl", task="side", training={"checkpoint_seconds": 0})
+from pipelines.training import finetune
+finetune.write_file = lambda *_: os._exit(9)
+pipelines.update("side", "new.jsonl")
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
     assert list(Path("cache").rglob("train.jsonl"))
