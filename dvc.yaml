@@ -24,7 +24,6 @@ stages:
     deps:
     - outputs/settings/weakness.train.json
     - outputs/base
-    - outputs/splits/weakness/labels.json
     - outputs/settings/weakness.periods.json
     - outputs/splits/weakness
     outs:

@@ -55,10 +55,12 @@ def show_scores() -> None:
 
 
 def show_update() -> None:
-    """On a copy of the registry, so that the demo can be run again."""
+    """On a copy of the registry and its rows, so that the demo can be run again."""
     print("\nThe labels of 2020 arrive, and `update` takes them in:", flush=True)
     with TemporaryDirectory() as folder:
-        print(pipelines.update("weakness", SPLITS / "2020", registry=shutil.copytree("mlruns", f"{folder}/mlruns")))
+        for name in ("mlruns", "mlruns-rows"):
+            shutil.copytree(name, f"{folder}/{name}")
+        print(pipelines.update("weakness", SPLITS / "2020", registry=f"{folder}/mlruns"))
 
 
 warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

@@ -191,9 +191,10 @@ class Task(Section, TaskSpec):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_its_kind(cls, fields: Any) -> Any:
-        if not (isinstance(fields, dict) and fields.get("kind")):
-            return fields
-        own = kind(kind_name(str(fields["kind"])))
+        try:
+            own = kind(kind_name(str(fields["kind"])))
+        except (KeyError, TypeError, ValueError):
+            return fields  # The field's own check says what is wrong.
         return {"base": own.default_base, **own.defaults, **fields}
 
     @model_validator(mode="before")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ def recommendation(
 def decay(matrix: Matrix) -> Finding:
     """How each model scores after its own period."""
     sound, periods = matrix.unflagged(), matrix.tested
-    words = [_typical_loss(sound)]
+    words = [_typical_loss(sound), abrupt_break(sound)]
     if flagged := [period for period in matrix.trained if matrix.flags(period)]:
         words.append(f"The models of {some(flagged)} do not beat the baseline, so they say nothing of decay.")
     lines = {
@@ -116,6 +117,29 @@ def decay(matrix: Matrix) -> Finding:
     return Finding(
         title="How each model decays", sentence=" ".join(filter(None, words)), figures=[figure], tables=[table]
     )
+
+
+def abrupt_break(matrix: Matrix) -> str:
+    """Names each step between two periods that costs more than noise, and says whether those stand out."""
+    steps = {}
+    for before, after in pairwise(matrix.tested):
+        known = [t for t in matrix.trained if t <= before and {(t, before), (t, after)} <= matrix.cells.keys()]
+        if pairs := [(matrix.cells[t, before], matrix.cells[t, after]) for t in known]:
+            steps[before, after] = mean(_loss(matrix, *pair) for pair in pairs), _is_worse(matrix, *pairs[-1])
+    if len(steps) < 2:
+        return ""
+    worst, real = max(steps.values())
+    large = {step: loss for step, (loss, _) in steps.items() if loss >= worst / 2}
+    others = [abs(loss) for step, (loss, _) in steps.items() if step not in large]
+    if not (real or any(steps[step][1] for step in large)) or worst <= 0:
+        return "No step between two periods costs more than noise."
+    rest = f" No other step changes a score by more than {decimals(max(others))}." if others else ""
+    if len(large) == 1:
+        ((before, after),) = large
+        cost = f"earlier models lose {decimals(worst)} across it"
+        return f"There is an abrupt break between {before} and {after}: {cost}.{rest}"
+    named = (f"{decimals(loss)} from {before} to {after}" for (before, after), loss in large.items())
+    return f"Several steps are costly: earlier models lose {some(named, 12)}.{rest}"
 
 
 def backtest_table(evidence: Sequence[Evidence]) -> list[Finding]:

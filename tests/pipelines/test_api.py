@@ -131,7 +131,6 @@ def test_a_model_that_gives_one_answer_is_flagged_and_staged(train, reg, tvec):
     ("keys", "message"),
     [
         ({"training": {"epoch": 2}}, "Did you mean 'epochs'"),
-        ({"kind": "lm"}, "is an encoder, which can classify but not do lm"),
         ({"experiments": ["soups"]}, "is for projects"),
         ({"variants": ["online"]}, "is for projects"),
         ({"by": "decade"}, "cannot be split by 'decade'"),
@@ -142,6 +141,13 @@ def test_a_mistake_is_named_before_any_training(keys, message, train):
     with pytest.raises(RegistryError, match=message):
         train(ROWS, **keys)
     assert list(Path().glob("mlruns*")) == []
+
+
+def test_a_first_call_that_fails_in_training_registers_nothing_and_can_be_mended(train):
+    with pytest.raises(RegistryError, match="is an encoder, which can classify but not do lm"):
+        train(ROWS, kind="lm")
+    assert list(Path().glob("mlruns*")) == [Path("mlruns-rows")]
+    assert train(ROWS[:240])[0].score > 85
 
 
 def test_a_result_says_the_same_as_json_as_a_frame_and_in_print(chain):

@@ -141,7 +141,7 @@ def test_tuning_on_labels_keeps_the_current_plan_unless_held_out_rows_confirm_a_
 
 @pytest.mark.parametrize(("period", "rows", "message"), [(2013, 40, "has its own vector"), (2016, 4, "at least 10")])
 def test_what_cannot_be_tuned(period, rows, message, project, tvec):
-    assert message in tvec("tune", f"side, {period}", "--data", texts(2014, rows)).error
+    assert message in tvec("tune", f"side, {period}", "--data", texts(2014, rows, "label")).error
 
 
 def test_the_search_benchmark_replays_a_sweep():

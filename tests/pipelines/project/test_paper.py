@@ -11,6 +11,7 @@ from huggingface_hub import constants
 import registry
 from pipelines.project.layout import Project
 from pipelines.stages import prepare
+from registry.files import write_json
 from tests import tiny
 
 
@@ -102,6 +103,8 @@ def test_the_preset_reads_their_data_and_says_where_to_get_it(tvec):
     project.params.tasks["newscls"] = news.model_copy(
         update={"data": news.data.model_copy(update={"path": "data/newsroom.jsonl"})}
     )
+    write_json(project.base / "origin.json", {"model": "google-t5/t5-3b"})
+    write_json(project.base / "config.json", {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]})
     for entry, labels in (
         ("poliaff", ("0", "1")),
         ("wmt-monthly", ()),

@@ -7,7 +7,7 @@ import pytest
 
 from pipelines.project.scaffold import dvc, write_project
 
-PARAMS = "base: some/model\ndata: {builtin: cve}\ntasks: {lm: {periods: ['2015']}}\n"
+PARAMS = "base: some/model\ndata: {builtin: cve}\ntasks: {lm: {periods: ['2015'], training: {start: base}}}\n"
 
 
 @pytest.mark.parametrize(("folder", "has_its_own"), [("repo/kept", False), ("repo/scratch/new", True), ("alone", True)])

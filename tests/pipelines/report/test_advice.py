@@ -18,11 +18,12 @@ def matrix(rows, baseline=10, answers=5):
     return Matrix.of("macro_f1", True, cells)
 
 
-def test_a_stale_model():
+def test_a_stale_model_and_an_abrupt_break():
     found = matrix({2012: [85, 84, 82, 60], 2014: [80, 85, 83, 61], 2016: [75, 80, 85, 59]})
     assert "On 2018, the newest text, it scores 59.0 (56.0 to 62.0): it is stale." in advice.standing(found)
     sentence = advice.decay(found).sentence
     assert "a model scores 9.7 worse than on its own" in sentence
+    assert "abrupt break between 2016 and 2018: earlier models lose 23.3" in sentence
     assert advice.recommendation("topic", found, []).sentence.startswith("Train on 2018")
 
 
@@ -57,6 +58,11 @@ def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
         before = Path(name).read_bytes()
         assert "is not a report" in tvec("report", "--out", name).error
         assert Path(name).read_bytes() == before
+
+
+def test_every_large_step_is_named():
+    said = advice.abrupt_break(matrix({2012: [90, 86.4, 77.2, 67.7, 68.3]}))
+    assert "9.2 from 2014 to 2016, 9.5 from 2016 to 2018. No other step changes a score by more than 3.6." in said
 
 
 def test_the_advice_follows_the_registry_and_the_models_link_to_the_report(project, tvec):

@@ -274,7 +274,7 @@ def test_an_imported_vector_goes_on_gently(export, desk, encoder):
 def test_gc_frees_superseded_versions_but_the_latest_three(desk):
     for night in range(5):
         pipelines.update("desk", more(2020, 24, seed=night + 1))
-    client = mlflow.MlflowClient(*[f"sqlite:///{Path('mlruns/mlflow.db').resolve()}"] * 2)
+    client = mlflow.MlflowClient(desk._location.catalog.uri, desk._location.catalog.uri)
     first = desk.history("desk, 2020")[0]
     client.set_registered_model_alias(first.name, "champion", str(first.number))
     desk.gc()
