@@ -55,7 +55,7 @@ def _demo(encoder, bases, new_registry, tmp_path_factory):
     on_the_hub(root, kind("classification").default_base, encoder)
     on_the_hub(root, kind("lm").default_base, t5 := tiny.save_base("t5", root / "t5", d_ff=2000))
     periods = {"periods": ["2012", "2014", "2016", "2018"], "test_periods": ["2020"]}
-    weakness = {"kind": "classification", "training": tiny.FAST | {"start": "previous", "epochs": 1}}
+    weakness = {"kind": "classification", "training": {"epochs": 1, "precision": "fp32"}, "promote": "always"}
     lm = {"base": str(bases["gpt2"]), "data": {"max_rows": {"train": 16, "validation": 8, "test": 8}}}
     fields = projects.params(encoder, weakness=weakness | periods, lm=lm | periods) | {"domain": "cve", "training": {}}
     project = projects.write(root, fields)
