@@ -1,5 +1,6 @@
 """The `tvec` command."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Callable, Sequence
@@ -43,6 +44,7 @@ _COMMANDS: list[Callable[..., object]] = [
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `tvec` with these arguments, or with those of the process."""
     gc.set_threshold(100_000)  # By default, a fifth of importing torch or MLflow goes to looking for garbage.
+    atexit.register(gc.freeze)  # Nor is any looked for on the way out.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(options.before_any_command)
     for command in _COMMANDS:

@@ -65,7 +65,7 @@ class Summary:
 def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
     """The rows that are used, each with its `split`: 80, 10 and 10 in a hundred, unless its file's name gave one."""
     rows = rows.sort_values(["text_hash", "day"], kind="stable", ignore_index=True)
-    first_copy = rows[["origin", "split"]].groupby(rows["text_hash"]).transform("first")
+    first_copy = rows[["origin", "split"]].iloc[rows["text_hash"].searchsorted(rows["text_hash"])].set_axis(rows.index)
     splits = first_copy["split"]
     for tenth, name in enumerate(SPLITS[1:], 1):
         is_given = (first_copy["split"] == name).groupby(rows["period"]).transform("any")

@@ -5,9 +5,11 @@ Its columns are those of `COLUMNS`. A missing id, label, summary or split is an 
 
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
+from typing import Any
 
 import numpy as np
 import pandas
+import pyarrow
 from pandas import DataFrame
 
 from pipelines.data.periods import anchor_of, period_of
@@ -19,7 +21,7 @@ from registry.tables.fields import is_null
 from registry.values.labels import same_label
 from registry.values.period import Period
 
-COLUMNS = dict.fromkeys(("date", "period", "id", "text", "label", "summary", "split"), "str") | {
+COLUMNS = dict.fromkeys(("date", "period", "id", "text", "label", "summary", "split"), "large_string") | {
     "day": "int32",
     "text_hash": "uint64",
     "origin": "uint64",
@@ -27,12 +29,15 @@ COLUMNS = dict.fromkeys(("date", "period", "id", "text", "label", "summary", "sp
 """`day` is the first of the date, as an ordinal. `origin` is the hash of the row's first text, and gives its split."""
 
 
-def frame_of(columns: Mapping[str, Sequence[object]]) -> DataFrame:
+def frame_of(columns: Mapping[str, Sequence[Any]]) -> DataFrame:
     """Rows from some of their columns, of which `text` is one."""
-    hashes = np.array([text_hash(str(text)) for text in columns["text"]], np.uint64)
-    return DataFrame(dict.fromkeys(COLUMNS, "") | {"day": 0, "text_hash": hashes, "origin": hashes, **columns}).astype(
-        COLUMNS
-    )
+    return _arrow_table(columns).to_pandas()
+
+
+def _arrow_table(columns: Mapping[str, Sequence[Any]]) -> pyarrow.Table:
+    hashes = list(map(text_hash, columns["text"]))
+    blank = dict.fromkeys(COLUMNS, [""] * len(hashes)) | {"day": [0] * len(hashes)}
+    return pyarrow.table({**blank, "text_hash": hashes, "origin": hashes, **columns}, pyarrow.schema(COLUMNS))
 
 
 def read_rows(reader: Reader, periods: Sequence[Period] | str, first_year: int = 0) -> DataFrame:
@@ -121,9 +126,9 @@ def _read(reader: Reader, finest: Period) -> tuple[DataFrame, list[Period]]:
     parts = []
     for batch in reader.batches(finest=finest.length):
         ids = ["" if is_null(text) else text for text in map(cell_text, batch.rows.cells.get("id", ()))]
-        columns = {**batch.rows.fields, "day": batch.dates, "split": batch.split or "", "id": ids or ""}
-        parts.append(frame_of(columns))
-    rows = pandas.concat(parts, ignore_index=True)
+        columns = {**batch.rows.fields, "day": batch.dates, "split": [batch.split or ""] * len(batch.dates)}
+        parts.append(_arrow_table(columns | {"id": ids} if ids else columns))
+    rows = pyarrow.concat_tables(parts).to_pandas()
     if named and (rows["id"] == "").all():
         raise InputError(f"No row of {reader.data.origin} has an id in the column {named!r}. Name another with --id.")
     dates = reader.dates.periods()

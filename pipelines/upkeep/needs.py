@@ -53,6 +53,7 @@ class Needs:
     exact: bool = False
     """Whether any change at all is worth training for: of a row, of a setting, or of the vector to start from."""
     _tainted: dict[str, bool] = field(default_factory=dict)
+    _differences: dict[tuple[str, str], Difference] = field(default_factory=dict)
 
     def of(self, period: str, chain: Timeline) -> Need:
         """A period's need. `chain` has the vectors that it may start from."""
@@ -98,6 +99,7 @@ class Needs:
     def forget(self, version: Version) -> None:
         """Take note that a vector has a new record."""
         self._tainted.pop(version.vector, None)
+        self._differences.pop((version.period, version.vector), None)
 
     def in_hand(self, version: Version) -> bool:
         """Whether the rows that a version's period had are among the kept ones."""
@@ -111,6 +113,11 @@ class Needs:
 
     def difference(self, version: Version) -> Difference:
         """How its period's rows have changed since a version was trained. Without a record, all of them are new."""
+        if (key := (version.period, version.vector)) not in self._differences:
+            self._differences[key] = self._difference(version)
+        return self._differences[key]
+
+    def _difference(self, version: Version) -> Difference:
         upkeep = self.upkeep
         rows = upkeep.rows_of(version.period)
         if not (record := self._record(version)):

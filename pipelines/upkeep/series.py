@@ -1,7 +1,7 @@
 """One call's view of a series: its settings, its versions, its kept rows, and whose turn it is."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -185,11 +185,11 @@ class Upkeep:
 
     def rows_of(self, period: str) -> DataFrame:
         """One period's part of the used rows."""
-        return self.used_rows.iloc[self._places.get(period, [])]
+        return self._by_period[period] if period in self._by_period else self.used_rows[:0]
 
     @cached_property
-    def _places(self) -> dict[str, Sequence[int]]:
-        return dict(self.used_rows.groupby("period").indices)
+    def _by_period(self) -> dict[str, DataFrame]:
+        return dict(list(self.used_rows.groupby("period")))
 
     def origins_of(self, period: str) -> "pandas.Series":
         """What tells all of a period's kept rows apart, used or not, however they were revised."""
@@ -209,7 +209,7 @@ class Upkeep:
     @property
     def periods(self) -> list[str]:
         """Those that have kept rows or a version, in order of time."""
-        return sorted({*self._places, *(version.period for version in self.versions)}, key=Period.parse)
+        return sorted({*self._by_period, *(version.period for version in self.versions)}, key=Period.parse)
 
     @cached_property
     def splits(self) -> Splits:
@@ -246,5 +246,5 @@ class Upkeep:
     def read_again(self) -> None:
         """Take note that the registry, the batches or the labels have changed."""
         self.history = History(self.backend.index(), self.records)
-        for name in ("relabellings", "changes", "table", "used_rows", "_places", "splits", "trainer"):
+        for name in ("relabellings", "changes", "table", "used_rows", "_by_period", "splits", "trainer"):
             vars(self).pop(name, None)

@@ -16,7 +16,9 @@ ANY_TIME = Period.parse("1000-2999")
 
 def text_hash(text: str) -> int:
     """What identifies a text. Texts that differ only in their spacing are one."""
-    return xxh3_64_intdigest(" ".join(text.split()).encode())
+    if "  " in text or not text.isprintable():  # The space is the only white space that is printable.
+        text = " ".join(text.split())
+    return xxh3_64_intdigest(text.strip().encode())
 
 
 def is_held_out(text: str) -> bool:

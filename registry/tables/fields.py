@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -216,10 +215,10 @@ def _cells(batch: Batch, names: str | Sequence[str]) -> list[Any] | None:
 
 
 def _plain_texts(cells: list[Any], convert: Callable[[object], str | None]) -> Sequence[str | None]:
-    with suppress(TypeError):
-        if (joined := "".join(cells)).isascii() and "\r" not in joined:  # The usual batch, with nothing to tidy.
-            return list(map(str.strip, cells))
-    return list(map(convert, cells))
+    """Nearly every cell has nothing to tidy, and is spared the call."""
+    return [
+        cell.strip() if type(cell) is str and cell.isascii() and "\r" not in cell else convert(cell) for cell in cells
+    ]
 
 
 def _lone_label(cell: object) -> str | None:

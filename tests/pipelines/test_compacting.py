@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from registry.rows.sampling import is_held_out
 
 import pipelines
 from registry import RegistryError
+from registry.rows.sampling import is_held_out
 from tests import tiny
 
 ROWS = tiny.corpus([2014, 2016], 40)
