@@ -28,7 +28,7 @@ from registry.values.documents import digest
 FOLDER, YEARS = HOME / "living", range(2012, 2021)
 ROWS, THIN, JUDGED = 1000, {2015: 50, 2018: 200}, 1000
 LATE, WRONG = 0.1, 0.03
-SEEDS = (42, 1, 2)
+SEEDS = (42, 1)
 """Training once is repeated with each, to show the noise. The first is the default, and is also played forward."""
 RENAMES = {2016: {"CWE-79": "cross-site scripting"}, 2019: {"CWE-119": "memory", "CWE-787": "memory"}}
 """Declared before that year's rows arrive. The second is a merge."""
