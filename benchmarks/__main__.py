@@ -33,7 +33,7 @@ JOBS = {
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
         *(coverage.coverage, living.living, vetting.vetting, natural.natural),
-        *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet),
+        *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet, months.nights),
     )
 }
 

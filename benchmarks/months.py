@@ -1,15 +1,16 @@
-"""How `backtest` and a quiet `update` grow with a series, on a tiny model so that our own costs show."""
+"""How `backtest` and `update` grow with a series, on a tiny model so that our own costs show."""
 
 import random
 import statistics
 import warnings
 from collections.abc import Iterator
+from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 
 import pipelines
 from benchmarks.harness import cve_rows, process, seconds
-from registry import RegistryWarning
+from registry import Registry, RegistryWarning
 from registry.tables.write import write_table
 from registry.tasks import kind
 
@@ -60,6 +61,33 @@ def quiet(work: Path) -> Iterator[str]:
         process("tvec", "update", "side", "--data", table, "--registry", work / "mlruns").seconds for _ in range(5)
     ]
     yield f"{table.stat().st_size / 1e6:.0f} MB: {statistics.median(costs):.2f} s"
+
+
+def nights(work: Path) -> Iterator[str]:
+    """A year of `update` with ten rows a night, on top of a month. What is on disk and in memory as the rows grow."""
+    dice = random.Random(0)
+    registry = Registry(work / "mlruns")
+
+    def rows(day: date, count: int) -> list[dict[str, str]]:
+        sides = dice.choices(("left", "right"), k=count)
+        return [{"date": str(day), "text": f"{side} {dice.sample(range(99), 3)}", "label": side} for side in sides]
+
+    def sizes() -> str:
+        files = {name: (work / name).rglob("*") for name in ("mlruns/store", "mlruns", "mlruns-rows")}
+        return ", ".join(f"{name} {sum(f.stat().st_size for f in own) / 1e6:.1f} MB" for name, own in files.items())
+
+    with warnings.catch_warnings(action="ignore", category=RegistryWarning):
+        first = rows(date(2019, 12, 1), 300)
+        pipelines.train(first, task="side", by="month", base=_tiny_encoder(work / "base"), registry=registry)
+        for night in range(1, 366):
+            batch = rows(date(2019, 12, 31) + timedelta(night), 10)
+            pipelines.update("side", batch, registry=registry)
+            if night in (91, 365):
+                before = sizes()
+                registry.gc()
+                write_table(table := work / f"{night}.csv", batch)
+                cost = process("tvec", "update", "side", "--data", table, "--registry", work / "mlruns")
+                yield f"{night} nights, {len(registry.history())} versions: {before}; after gc {sizes()}; a call {cost}"
 
 
 def _tiny_encoder(folder: Path) -> Path:

@@ -17,7 +17,7 @@ from registry.errors import InputError, some, warn
 from registry.rows.reader import Reader
 from registry.rows.sampling import text_hash
 from registry.tables.cells import cell_text
-from registry.tables.fields import is_null
+from registry.tables.fields import id_in
 from registry.values.labels import same_label
 from registry.values.period import Period
 
@@ -125,8 +125,9 @@ def _read(reader: Reader, finest: Period) -> tuple[DataFrame, list[Period]]:
     reader.cleaner.columns = {"id": "id", **reader.cleaner.columns}
     parts = []
     for batch in reader.batches(finest=finest.length):
-        ids = ["" if is_null(text) else text for text in map(cell_text, batch.rows.cells.get("id", ()))]
-        columns = {**batch.rows.fields, "day": batch.dates, "split": [batch.split or ""] * len(batch.dates)}
+        ids = list(map(id_in if named else cell_text, batch.rows.cells.get("id", ())))
+        columns: dict[str, Sequence[Any]] = {"day": batch.dates, "split": [batch.split or ""] * len(batch.dates)}
+        columns |= batch.rows.fields
         parts.append(_arrow_table(columns | {"id": ids} if ids else columns))
     rows = pyarrow.concat_tables(parts).to_pandas()
     if named and (rows["id"] == "").all():

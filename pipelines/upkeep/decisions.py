@@ -10,8 +10,8 @@ from registry.errors import InputError, some
 from registry.rows.kept import RECORDS, RowRecord, write_parquet
 from registry.rows.sampling import text_hash
 from registry.rows.sources import Source, parts
-from registry.tables.cells import cell_text, no_columns
-from registry.tables.fields import Cleaner, names_of
+from registry.tables.cells import no_columns
+from registry.tables.fields import Cleaner, id_in, names_of
 from registry.tables.memory import Table
 from registry.values.version import now
 
@@ -105,7 +105,7 @@ def _texts_and_ids(source: Source) -> tuple[set[int], set[str]]:
     for part in parts(source, [] if "id" in columns else names_of(columns["text"]), dated=False):
         for rows in cleaner.batches(part.batches, part.name):
             texts.update(map(text_hash, filter(None, rows.fields.get("text", ()))))
-            ids.update(map(cell_text, rows.cells.get("id", ())))
+            ids.update(map(id_in, rows.cells.get("id", ())))
     if not (texts or ids):
         raise no_columns(source.data.origin, cleaner.names(columns), ())
     return texts, ids

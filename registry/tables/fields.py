@@ -202,6 +202,16 @@ def is_null(text: str | None) -> bool:
     return text in ("NULL", "null", "\\N")
 
 
+def id_in(cell: object) -> str:
+    """A row's id, or an empty string. What stands for no value is none, or all such rows would count as one."""
+    text = cell_text(cell)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+\d+", text):
+        raise InputError(f"The id {text} has lost digits, as in a spreadsheet. Export the ids as text.")
+    if is_null(text) or text.lower() in ("nan", "na", "n/a", "#n/a", "<na>", "none", "-"):
+        return ""
+    return text.removesuffix(".0") if text.removesuffix(".0").isdigit() else text
+
+
 def names_of(column: str | Sequence[str]) -> list[str]:
     """A field's one column or its several, as a list."""
     return [column] if isinstance(column, str) else list(column)

@@ -287,3 +287,13 @@ def test_gc_frees_superseded_versions_but_the_latest_three(desk):
     assert len(list(Path("mlruns-rows").glob("*/trained/*"))) == 5
     assert desk.verify() == []
     assert pipelines.update("desk", more(2020, 24, seed=9)).promoted == ["2020"]
+
+
+def test_ids_are_read_as_tools_export_them(desk):
+    rows = [row | {"ticket": str(number)} for number, row in enumerate(topics(2020, rows=6, seed=1))]
+    pipelines.update("desk", rows)
+    assert not pipelines.update("desk", [row | {"ticket": row["ticket"] + ".0"} for row in rows]).batches
+    unnamed = [row | {"ticket": "n/a"} for row in topics(2020, rows=3, seed=2)]
+    assert pipelines.update("desk", rows + unnamed).batches[0].new == 3
+    with pytest.raises(RegistryError, match=r"The id 1.23E\+15 has lost digits"):
+        pipelines.update("desk", [rows[0] | {"ticket": "1.23E+15"}])
