@@ -192,7 +192,7 @@ class UpdateReport(Result):
         for p in self.periods:
             if p.reason:
                 notes.append(f"{p.period} is {p.status} as version {p.version}. {p.reason}")
-            if p.baselines and p.action != "restore":
+            if p.baselines and p.action in ("train", "retrain"):
                 notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines)}")
             if p.action == "amend":
                 notes.append(
