@@ -110,7 +110,9 @@ def inside(project, logs):
         shutil.rmtree(project / ".tvec/scores")
         with running(["tvec", "repro", "--ray", "local"], logs / "local.log", cwd=project) as driver:
             assert driver.wait() == 0, (logs / "local.log").read_text()
-        assert len(list(project.glob(".tvec/ray/results/*"))) == len(delivered()) - 5
+        local = {f"results/{path.name}" for path in project.glob(".tvec/ray/results/*")}
+        assert len(delivered().keys() - local) == 5
+        assert len(local - delivered().keys()) == 2  # On the cluster, the gate had scored the chain's own periods.
 
 
 if __name__ == "__main__":
