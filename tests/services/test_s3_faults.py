@@ -151,10 +151,13 @@ def test_a_service_that_ignores_conditions_is_found_out(add, reg, url, service):
         reg.push(url)
 
 
-def test_labels_and_the_records_of_rows_travel(chain, url, new_registry):
-    pipelines.relabel("side", rename={"Left": "port"})
+def test_labels_travel_and_a_pulled_version_is_known_by_its_very_rows(chain, url, new_registry):
     chain.push(url)
     (other := new_registry(Path("other"))).pull(url)
+    assert pipelines.update("side", tiny.labelled(range(2012, 2016)), registry=other).periods == []
+    pipelines.relabel("side", rename={"Left": "port"})
+    chain.push(url)
+    other.pull(url)
     assert (
         Registry(url).resolve("side, 2013").task.labels == other.resolve("side, 2013").task.labels == ("port", "Right")
     )
