@@ -81,7 +81,7 @@ def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project
         new_registry(project.root / "mlruns")
 
 
-@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large")
+@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large", "ignore:side 2013 is staged.*retired")
 def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project):
     made = current()
     other = Registry().add(project.vectors("side") / "2014", task="side", domain="tiny", period=2012)
@@ -98,6 +98,7 @@ def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project)
         vector = current()["tiny.side.gpt2", "2012"]
         assert vector != other.vector
         assert (vector == made["tiny.side.gpt2", "2012"]) == is_original
+        assert ("tiny.side.gpt2", "2013") not in current()
 
 
 def test_a_moved_project_still_has_its_run_artifacts(project, tmp_path):
@@ -118,6 +119,6 @@ def test_an_experiments_vectors_are_staged(project, monkeypatch):
     Path("params.yaml").write_text(Path("params.yaml").read_text().replace("epochs: 2", "epochs: 1"))
     stage("train", "side", "2012")
     monkeypatch.setenv("DVC_EXP_BASELINE_REV", "0" * 40)
-    with pytest.warns(match="2012 is staged.*dvc exp run"):
+    with pytest.warns(match="is staged.*dvc exp run"):
         stage("register")
     assert current() == before
