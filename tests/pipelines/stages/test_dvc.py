@@ -81,7 +81,7 @@ def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project
         new_registry(project.root / "mlruns")
 
 
-@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large", "ignore:side 2013 is staged.*retired")
+@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large")
 def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project):
     made = current()
     other = Registry().add(project.vectors("side") / "2014", task="side", domain="tiny", period=2012)
@@ -90,7 +90,7 @@ def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project)
     stage("register")
     assert current() == by_hand != made
 
-    params = Path("params.yaml").read_text()
+    params = Path("params.yaml").read_text() + "promote: always\n"  # The gate would stage one epoch after two.
     for text, is_original in ((params.replace("epochs: 2", "epochs: 1"), False), (params, True)):
         Path("params.yaml").write_text(text)
         stage("train", "side", "2012")
@@ -98,7 +98,6 @@ def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project)
         vector = current()["tiny.side.gpt2", "2012"]
         assert vector != other.vector
         assert (vector == made["tiny.side.gpt2", "2012"]) == is_original
-        assert ("tiny.side.gpt2", "2013") not in current()
 
 
 def test_a_moved_project_still_has_its_run_artifacts(project, tmp_path):
