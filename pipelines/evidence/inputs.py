@@ -7,7 +7,7 @@ from pathlib import Path
 from pipelines.data.samples import HalvedSplits, Splits
 from pipelines.data.split import assign_splits, write_splits
 from pipelines.data.table import latest_rows, read_rows
-from pipelines.project.bases import ORIGIN
+from pipelines.project.bases import write_stored_base
 from pipelines.project.layout import Project
 from pipelines.project.record import recorded_task, settling_version
 from pipelines.scoring.scorer import Scorer
@@ -16,7 +16,7 @@ from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend
 from registry.errors import InputError, some, warn
-from registry.files import cache_folder, write_json
+from registry.files import cache_folder
 from registry.planning.query import Query
 from registry.rows.file_names import SPLITS
 from registry.rows.settings import Data, MaxRows
@@ -24,7 +24,6 @@ from registry.rows.sources import Source
 from registry.tasks.model import spec_of
 from registry.values.version import Series
 from registry.weights.ingest.draft import Drafts
-from registry.weights.merge.export import write_base
 
 
 def registered(backend: Backend, query: Query, project: Project | None = None) -> SeriesScorer:
@@ -76,9 +75,7 @@ def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:
     if not study.task:
         return None
     drafts = study.scorer.objects
-    folder.mkdir()
-    write_base(drafts.open(study.vectors[0].base), folder)
-    write_json(folder / ORIGIN, study.task.base.model_dump())
+    write_stored_base(drafts.open(study.vectors[0].base), study.task.base, folder)
     trainable = tuple(version.period for version in study.vectors if study.splits.has(version.period, "train"))
     task = study.task.model_copy(update={"periods": trainable})
     found = study.kind.label_counts(row for period in trainable for row in study.splits.rows(period, *SPLITS))

@@ -12,6 +12,8 @@ from registry.rows.settings import MaxRows
 from registry.tasks.base import Kind
 from registry.values.documents import overlaid
 from registry.weights.ingest.checkpoint import fetch
+from registry.weights.merge.export import write_base
+from registry.weights.reader import StoredModel
 
 ORIGIN = "origin.json"
 """Says where a fetched base came from."""
@@ -108,6 +110,13 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
     snapshot = files[0].parent
     revision = snapshot.name if snapshot.parent.name == "snapshots" else None
     write_json(folder / ORIGIN, {"model": base.model, "revision": revision})
+
+
+def write_stored_base(stored: StoredModel, base: Base, folder: Path) -> None:
+    """Put a base from the registry in a new folder, as if it had been fetched."""
+    folder.mkdir()
+    write_base(stored, folder)
+    write_json(folder / ORIGIN, base.model_dump())
 
 
 def _named_as_generator(config: dict[str, Any]) -> bool:

@@ -79,6 +79,7 @@ def relabel(upkeep: Upkeep, typed: LabelRules, filed: LabelRules, dry_run: bool)
     undoings = [change.undoing() for change in undone]
     before = label_map_of([*(change for change, gone in upkeep.relabellings if not gone), *undoings])
     known = {same_label(name): name for name in _label_rows(upkeep, before)}
+    seen = set(known)
     known |= {
         same_label(name): name
         for name in map(before.name, (*renames, *typed.rename.values()))
@@ -88,7 +89,6 @@ def relabel(upkeep: Upkeep, typed: LabelRules, filed: LabelRules, dry_run: bool)
     def present(label: str) -> str:
         return known.get(same_label(before.name(label)), before.name(label))
 
-    seen = {same_label(name) for name in _label_rows(upkeep, before)}
     for label in (*typed.rename, *typed.retire, *typed.restore):
         if same_label(present(label)) not in (seen if label in typed.rename else known):
             raise InputError(

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from pipelines.data.samples import Splits
 from pipelines.data.split import Summary, assign_splits, write_period
-from pipelines.project.bases import ORIGIN
+from pipelines.project.bases import write_stored_base
 from pipelines.project.params import Task
 from pipelines.project.record import recorded_task, settling_version
 from pipelines.project.splitting import labels_found
@@ -24,7 +24,7 @@ from pipelines.training.trainer import Trainer
 from pipelines.upkeep.batches import KeptRows
 from registry.backend import Backend
 from registry.errors import ResolveError, explaining_a_full_disk, some
-from registry.files import cache_folder, write_json
+from registry.files import cache_folder
 from registry.history import History, Records
 from registry.planning.query import Query
 from registry.rows.kept import RecordHeader, RowRecord
@@ -41,7 +41,6 @@ from registry.values.relabelling import Relabelling, label_changes
 from registry.values.timeline import Timeline
 from registry.values.version import Series, Version
 from registry.weights.ingest.draft import Drafts
-from registry.weights.merge.export import write_base
 
 
 @contextmanager
@@ -236,9 +235,7 @@ class Upkeep:
         spec = task.spec(labels_found(task, counts, self.changes, self.head_labels(), task.name))
         base = self.folder / "base"
         if not (self.project or base.exists()):
-            base.mkdir()
-            write_base(self.backend.objects.open(self.series.base), base)
-            write_json(base / ORIGIN, task.base.model_dump())
+            write_stored_base(self.backend.objects.open(self.series.base), task.base, base)
         trainer = self.project or Trainer(task, spec, base, self.splits, self.scratch, self.scorer.objects)
         watcher = partial(live, self.backend, task, self.scratch)
         return replace(trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes)
