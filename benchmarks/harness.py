@@ -1,6 +1,7 @@
 """Timing, and the models and texts that the benchmarks share."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -158,3 +159,18 @@ def cve_rows() -> list[dict[str, str]]:
 
     rows = (row for part in parts(Source(Data(builtin="cve")), []) for batch in part.batches for row in batch.rows)
     return sampled(row | {"date": row["date"][:10]} for row in rows if row["label"].startswith("CWE-"))
+
+
+def corpus_path(name: str) -> str | None:
+    """The path of a corpus that does not come with an extra, from a variable such as `TVEC_BENCH_ARXIV`."""
+    return os.environ.get(f"TVEC_BENCH_{name.upper()}")
+
+
+def corpus_rows(name: str) -> list[dict[str, str]]:
+    """The rows of such a corpus, each text once, at random."""
+    from registry.rows.sampling import sampled
+    from registry.tables.read import read_table
+
+    if not (path := corpus_path(name)):
+        raise SystemExit(f"Set TVEC_BENCH_{name.upper()} to the path of that corpus.")
+    return sampled(record.cells for record in read_table(Path(path), ["text"]))

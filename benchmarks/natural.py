@@ -2,7 +2,7 @@
 
 The last three periods are each hidden as the future. Results are kept under `.tvec/bench/natural`, so an interrupted
 run goes on where it stopped, and several processes may share the work. `TVEC_BENCH_RUNS` is a pattern that picks some
-runs, and arXiv needs `TVEC_BENCH_ARXIV`, the path of that corpus.
+runs. arXiv and Party need the paths of their corpora, in `TVEC_BENCH_ARXIV` and `TVEC_BENCH_PARTY`.
 """
 
 import os
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pipelines
-from benchmarks.harness import HOME, cve_rows, shared
+from benchmarks.harness import HOME, corpus_path, corpus_rows, cve_rows, shared
 from benchmarks.quality import spread, staleness_line
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
@@ -28,8 +28,6 @@ from pipelines.upkeep.series import Upkeep
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
-from registry.rows.sampling import sampled
-from registry.tables.read import read_table
 from registry.tasks.bootstrap import score
 from registry.tasks.labelled import correct
 from registry.values.display import table
@@ -50,30 +48,33 @@ class Corpus(NamedTuple):
     """For each year."""
     judged: int
     """The rows of a hidden year that are scored."""
-    base: str | None = None
 
 
+FIRST_YEARS = {"cve": 2016, "arxiv": 2014, "party": 2021}
 CORPORA = {
     "cve-500": Corpus("cve", 20, 500, 1000),
     "arxiv-500": Corpus("arxiv", 14, 500, 1000),
+    "party-500": Corpus("party", None, 500, 1000),
     "cve-tail": Corpus("cve", None, 1000, 1000),
     "cve-all": Corpus("cve", 20, None, 2000),
-    "arxiv-all": Corpus("arxiv", 14, None, 2000),
-    "cve-500-mpnet": Corpus("cve", 20, 500, 1000, "sentence-transformers/all-mpnet-base-v2"),
-    "cve-500-roberta": Corpus("cve", 20, 500, 1000, "FacebookAI/roberta-base"),
+    "party-all": Corpus("party", None, None, 2000),
 }
 
 
 def natural(work: Path) -> Iterator[str]:
-    """Macro F1 and accuracy as the mean of the three futures, and the minutes that training for the last one took."""
+    """Macro F1 and accuracy as means over the hidden years, and the minutes that training took."""
     runs: dict[str, Callable[[], dict[str, Any]]] = {}
     for name, corpus in CORPORA.items():
-        small = corpus.rows == 500 and not corpus.base
-        runs |= {f"{name} ours {seed}": partial(_ours, name, seed) for seed in range(3 if small else 1)}
-        runs |= {f"{name} baselines": partial(_baselines, name)} if not corpus.base else {}
-        runs |= {f"{name} retrained {seed}": partial(_retrained, name, seed) for seed in range(3 * small)}
-        runs |= {f"{name} analogy": partial(_analogy, name), f"{name} check": partial(_checked, name)} if small else {}
-    wanted = re.compile(os.environ.get("TVEC_BENCH_RUNS") or ("" if os.environ.get("TVEC_BENCH_ARXIV") else "^cve"))
+        if corpus.source != "cve" and not corpus_path(corpus.source):
+            continue
+        is_small = corpus.rows == 500
+        runs |= {f"{name} ours {seed}": partial(_ours, name, seed) for seed in range(3 if is_small else 1)}
+        runs[f"{name} baselines"] = partial(_baselines, name)
+        if is_small:
+            runs[f"{name} recent"] = partial(_recent, name)
+            runs[f"{name} gap"] = partial(_gap, name)
+            runs[f"{name} check"] = partial(_checked, name)
+    wanted = re.compile(os.environ.get("TVEC_BENCH_RUNS", ""))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
         results = shared(FOLDER, {name: run for name, run in runs.items() if wanted.search(name)})
@@ -93,13 +94,8 @@ def natural(work: Path) -> Iterator[str]:
 def _years(name: str) -> dict[int, tuple[Rows, Rows]]:
     """For each year: the rows to train on, and those to score when it is hidden."""
     corpus = CORPORA[name]
-    if corpus.source == "cve":
-        rows, first = cve_rows(), 2016
-    else:
-        rows, first = (
-            sampled(record.cells for record in read_table(Path(os.environ["TVEC_BENCH_ARXIV"]), ["text"])),
-            2014,
-        )
+    first = FIRST_YEARS[corpus.source]
+    rows = cve_rows() if corpus.source == "cve" else corpus_rows(corpus.source)
     rows = [
         {key: row[key] for key in ("date", "text", "label")} for row in rows if 0 <= int(row["date"][:4]) - first < 5
     ]
@@ -119,11 +115,9 @@ def _before(name: str, hidden: int) -> Rows:
     return [row for year, (rows, _) in _years(name).items() if year < hidden for row in rows]
 
 
-def _trained(name: str, seed: int, task: str, rows: Rows, base: str | None = None) -> tuple[Registry, float]:
+def _trained(name: str, seed: int, task: str, rows: Rows) -> tuple[Registry, float]:
     registry = Registry(FOLDER / f"{name}-{seed}")
-    versions = pipelines.train(
-        rows, task=task, registry=registry, training={"seed": seed}, base=base or CORPORA[name].base
-    )
+    versions = pipelines.train(rows, task=task, registry=registry, training={"seed": seed})
     return registry, sum(version.lineage["seconds"] for version in versions) / 60
 
 
@@ -142,41 +136,19 @@ def _ours(name: str, seed: int) -> dict[str, Any]:
     return {"resolved": [*_scored(name, lambda year: registry.resolve("topic", year, as_of=year - 1)), minutes]}
 
 
-def _retrained(name: str, seed: int) -> dict[str, Any]:
-    done = {
-        year: _trained(name, seed, f"before{year}", [row | {"date": str(year - 1)} for row in _before(name, year)])
-        for year in _hidden(name)
-    }
-    return {
-        "retrained on all the past": [
-            *_scored(name, lambda year: done[year][0].resolve(f"before{year}", year)),
-            done[max(done)][1],
-        ]
-    }
-
-
-def _analogy(name: str) -> dict[str, Any]:
-    """With its default coefficients, and an `lm` vector from the raw text of each year, the hidden one too."""
+def _recent(name: str) -> dict[str, Any]:
     registry, _ = _chain(name)
-    base = registry.list("topic")[0].origin.parameters["base"]
-    _, minutes = _trained(
-        name,
-        0,
-        "lm",
-        [row for year, (rows, _) in _years(name).items() if year >= _hidden(name)[0] - 1 for row in rows],
-        base=base,
-    )
+    figures = _scored(name, lambda year: registry.resolve("topic", year, as_of=year - 1, method="recent"))
+    return {"averaged as `recent`": [*figures, 0]}
 
-    def moved(year: int) -> Any:
-        plan = registry.resolve("topic", year - 1).plan
-        shifts = [
-            registry.resolve("lm", y).plan.terms[0].model_copy(update={"weight": w})
-            for y, w in ((year, 0.2), (year - 1, -0.2))
-        ]
-        return registry.build(plan.model_copy(update={"terms": (*plan.terms, *shifts)}))
 
-    nearest = _scored(name, lambda year: registry.resolve("topic", year - 1))
-    return {"the newest vector": [*nearest, 0], "that, moved by the analogy": [*_scored(name, moved), minutes]}
+def _gap(name: str) -> dict[str, Any]:
+    """The second year, from a chain of only the first and the third."""
+    first, gap, third = list(_years(name))[:3]
+    registry, _ = _trained(name, 0, "gap", [*_years(name)[first][0], *_years(name)[third][0]])
+    periods = {"interpolated": gap, "the vector before": first, "the vector after": third}
+    scores = {model: registry.resolve("gap", period).score(_years(name)[gap][1]) for model, period in periods.items()}
+    return {f"in a gap: {model}": [found.score, found.accuracy, 0] for model, found in scores.items()}
 
 
 def _baselines(name: str) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import date, timedelta
+from datetime import date
 from functools import cached_property
+
+import numpy as np
 
 from pipelines import gate
 from pipelines.data.samples import Sample
@@ -14,8 +16,9 @@ from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from pipelines.tracking import replay
+from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.training.jobs import Run
-from pipelines.training.trainer import RECENT_PERIODS, Trainer
+from pipelines.training.trainer import Trainer
 from registry.backend import Backend
 from registry.errors import warn
 from registry.history import History
@@ -42,8 +45,9 @@ class Candidate:
 
     @cached_property
     def study(self) -> Study:
-        """The version with its splits, in which no held-out row is one that the series has trained on."""
-        seen = self.history.seen([*self._current, self.version])
+        """The version with its splits, in which no held-out row is one that a compared model has learnt from."""
+        so_far = [self.version, *(version for version in self._current if version.span <= self.version.span)]
+        seen = np.append(self.history.seen(so_far), self.history.seen(self._current, by_later_heads=False))
         trainer = self.trainer
         return Study(
             vectors=Timeline([self.version]),
@@ -63,15 +67,12 @@ class Candidate:
         version = self.version
         lineage = Lineage(metric=study.metric.name).to_dict()
         if isinstance(study.kind, Labelled) and (held_out := study.splits.held_out(version.period)):
-            newest = self._timeline_with_it.newest == version
-            future = self._terms_with_it(Period.parse(version.span.end + timedelta(1))) if newest else alone(version)
             lineage["profile"] = profile_of(study, alone(version), held_out)
-            lineage["future_profile"] = profile_of(study, future, held_out)
         # The rows that a vector was amended with are no fair sample of its period, so they give it no score.
         if not version.origin.amended and study.splits.has(version.period, "test"):
             lineage |= scores_in(study.matrix([(version, version.span)]), version).to_dict()
             lineage["test_rows"] = len(study.sample(version.period, "test").rows)
-            lineage["baselines"] = study.baseline_scores(baselines_from, version.period) if baselines_from else {}
+            lineage |= study.beside_baselines(version, baselines_from, version.period).to_dict()
         return Lineage.model_validate(lineage)
 
     def verdict(self, flags: Sequence[str]) -> Verdict:

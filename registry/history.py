@@ -57,11 +57,21 @@ class History:
         own = (v for v in self.index.versions if (v.domain, v.task) == (plan.domain, plan.task))
         return sorted((v for v in own if (v.period, v.vector) in weights), key=lambda v: -weights[v.period, v.vector])
 
-    def seen(self, versions: Iterable[Version]) -> Array:
-        """The hashes of the texts that these versions, or any that they descend from, were trained on."""
-        records = filter(None, map(self.records.get, self.index.ancestry(versions))) if self.records else ()
-        trained = (record.rows["text_hash"].to_numpy()[record.rows["trained"].to_numpy()] for record in records)
-        return np.concatenate([np.zeros(0, np.uint64), *trained])
+    def lineage_records(self, versions: Iterable[Version]) -> list[RowRecord]:
+        """The records of these versions and of all that they descend from, as far as they are known."""
+        return list(filter(None, map(self.records.get, self.index.ancestry(versions)))) if self.records else []
+
+    def seen(self, versions: Iterable[Version], by_later_heads: bool = True) -> Array:
+        """The hashes of the texts that these versions, or any that they descend from, have learnt from.
+
+        Without `by_later_heads`, a text counts only if the vector of its own period has learnt from it.
+        """
+        found = [np.zeros(0, np.uint64)]
+        for record in self.lineage_records(versions):
+            found.append(record.rows["text_hash"].to_numpy()[record.rows["trained"].to_numpy()])
+            if by_later_heads:
+                found.append(np.array(record.header.earlier_texts, np.uint64))
+        return np.concatenate(found)
 
     def unrecorded(self, versions: Iterable[Version]) -> list[Version]:
         """Those that were trained by a pipeline, on rows that are not known here."""
@@ -75,9 +85,8 @@ class History:
             if sum(profile.rows for profile in found) >= rows or not self.records:
                 break
             origin = Lineage.model_validate(migration.public_lineage(version, [self.records.store()]))
-            profile = (plan.method == "recent" and origin.future_profile) or origin.profile
-            if profile and profile.accuracy is not None:
-                found.append(profile)
+            if origin.profile and origin.profile.accuracy is not None:
+                found.append(origin.profile)
         return found
 
 

@@ -61,7 +61,7 @@ def public_lineage(version: Version, stores: Sequence[Store]) -> dict[str, Any]:
         return lineage
     profile = lineage["profile"] = {key: value for key, value in lineage["profile"].items() if key != "words"}
     reference = _blob(version, "reference", stores)
-    for key, outputs in zip(("profile", "future_profile"), reference.get("outputs", ()), strict=False):
+    for outputs in reference.get("outputs", ())[:1]:
         logits = np.frombuffer(b64decode(outputs["packed"]), "<f4").reshape(-1, len(outputs["labels"]))
         logits = logits[: len(reference["answers"])].astype(float)
         if version.origin.parameters.get("kind") in _SIGMOID_KINDS:
@@ -73,7 +73,7 @@ def public_lineage(version: Version, stores: Sequence[Store]) -> dict[str, Any]:
         labels = np.char.lower(outputs["labels"])
         answers = zip(said, reference["answers"], strict=True)
         right = [set(labels[marks]) == set(map(str.lower, answer)) for marks, answer in answers]
-        lineage[key] = profile | {"calibration": calibration_of(confidence.tolist(), right)}
+        lineage["profile"] = profile | {"calibration": calibration_of(confidence.tolist(), right)}
     return lineage
 
 
@@ -161,7 +161,7 @@ def set_aside_finetunes(vectors: Path, aside: Path) -> None:
 
 def is_earlier_result(ran: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     """Whether an earlier release trained with these flat parameters, as far as it had them."""
-    incidental = ("edition", "labels", "lora_targets", "start", "identity_pooler")
+    incidental = ("edition", "labels", "lora_targets", "start", "identity_pooler", "head_rows")
     return _is_earlier_run(ran) and all(wanted.get(n) == ran.get(n) for n in {*ran, *wanted} if n not in incidental)
 
 

@@ -116,7 +116,7 @@ def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
                     assert done.code == int((re.findall(r"exits with (\d)", line) or [0])[0]), line + done.err
                     if ">" in arguments:
                         Path(arguments[-1]).write_text(done.out)
-    assert answers == {"loop.md": ["recent", "exact", "recent"], "serving.md": ["interpolate"]}.get(page, [])
+    assert answers == {"loop.md": ["nearest", "exact", "nearest"], "serving.md": ["interpolate"]}.get(page, [])
 
 
 def test_the_manual_has_every_command_and_flag_and_no_other(monkeypatch):

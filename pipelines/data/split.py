@@ -63,14 +63,23 @@ class Summary:
 
 
 def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
-    """The rows that are used, each with its `split`: 80, 10 and 10 in a hundred, unless its file's name gave one."""
+    """The rows that are used, each with its `split`, unless its file's name gave one.
+
+    A tenth go to each held-out split, until that is full. The others are for training.
+    """
     rows = rows.sort_values(["text_hash", "day"], kind="stable", ignore_index=True)
-    first_copy = rows[["origin", "split"]].iloc[rows["text_hash"].searchsorted(rows["text_hash"])].set_axis(rows.index)
+    first = rows["text_hash"].searchsorted(rows["text_hash"])
+    first_copy = rows[["origin", "split"]].iloc[first].set_axis(rows.index)
     splits = first_copy["split"]
     for tenth, name in enumerate(SPLITS[1:], 1):
         is_given = (first_copy["split"] == name).groupby(rows["period"]).transform("any")
         is_free = (splits == "") | ((splits == "train") & ~is_given)
-        splits = splits.mask(is_free & (first_copy["origin"] % 10 == tenth), name)
+        is_drawn = is_free & (first_copy["origin"] % 10 == tenth)
+        # Rows beyond the cap are spared only if training has no cap of its own, and so has a use for them.
+        if (cap := getattr(data.max_rows, name)) and not data.max_rows.train:
+            place = first_copy["origin"][is_drawn].groupby(rows["period"]).rank(method="dense").reindex(rows.index)
+            is_drawn &= ~(place.to_numpy()[first] > cap)
+        splits = splits.mask(is_drawn, name)
     rows = without_repeats(rows.assign(split=splits.replace("", "train")), data.repeats)
     if data.balance:
         rank = rows.groupby(["period", "split", rows["label"].map(same_label)]).cumcount()

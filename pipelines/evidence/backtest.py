@@ -18,7 +18,6 @@ from pipelines.evidence.cases import (
     INTERPOLATE,
     NEAREST,
     PLAIN,
-    RECENT,
     Case,
     GetTrainer,
     Option,
@@ -27,7 +26,7 @@ from pipelines.evidence.cases import (
 )
 from pipelines.evidence.decision import confirmed
 from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
-from pipelines.scoring.baselines import FROZEN, TFIDF, Baselines, closest
+from pipelines.scoring.baselines import BASELINES, Baselines, closest
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from registry.errors import InputError, warn
@@ -80,9 +79,7 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
 def incumbent(study: Study, scope: Scope) -> Option:
     """What stays unless another option is confirmed. Only vectors that build on each other are merged on trust."""
     halves = [term(version, 0.5) for version in study.vectors[-2:]]
-    if not study.vectors.newest.link or not study.can_build(halves):
-        return NEAREST
-    return INTERPOLATE if scope == "gap" else RECENT
+    return INTERPOLATE if scope == "gap" and study.vectors.newest.link and study.can_build(halves) else NEAREST
 
 
 def options_in(cases: Sequence[Case], options: Sequence[Option]) -> list[Option]:
@@ -177,9 +174,17 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Backte
         for name in dict.fromkeys(option.name for option in plain)
     }
     picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
-    table = (
-        [_baseline(cases, kind), *_linear(cases, scope)] if isinstance(kind := cases[0].study.kind, Labelled) else []
-    )
+    table: list[MethodRow] = []
+    lead = None
+    if isinstance(kind := cases[0].study.kind, Labelled):
+        table.append(_baseline(cases, kind))
+        linear = _linear(cases, scope)
+        unpriced = {"examples": None, "seconds": None}
+        table += [_row(name, cases, [()] * len(cases), own).model_copy(update=unpriced) for name, own in linear.items()]
+        if linear:
+            best = max((np.mean(own, 0) for own in linear.values()), key=lambda draws: draws[0])
+            ours = np.mean([case.test(case.terms(pick)) for case, pick in zip(cases, picks[CHOSEN], strict=True)], 0)
+            lead = Estimate.of(best - ours)[1:]
     for name, options in tqdm(picks.items(), "Comparing", leave=False, delay=1, disable=None):
         table.append(_row(name, cases, [case.terms(option) for case, option in zip(cases, options, strict=True)]))
     if found := trainer():
@@ -189,7 +194,7 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Backte
         else:
             warn("Retraining is left out, since the data lacks the training rows of some periods.")
     table.append(_trained_row(OWN, cases, [case.hidden for case in cases]))
-    return BacktestDetails(periods=[case.hidden.period for case in cases], table=table)
+    return BacktestDetails(periods=[case.hidden.period for case in cases], table=table, baseline_lead=lead)
 
 
 def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
@@ -205,11 +210,11 @@ def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
     return _row(kind.baseline_name, cases, [()] * len(cases), draws)
 
 
-def _linear(cases: Sequence[Case], scope: Scope) -> list[MethodRow]:
-    """They are trained on the closest periods: for the future only earlier ones, and for a gap on both sides."""
+def _linear(cases: Sequence[Case], scope: Scope) -> dict[str, list[Draws]]:
+    """Each linear model's score in each case. It learns from the earlier periods, and for a gap from later ones too."""
     study, draws = cases[0].study, defaultdict[str, list[Draws]](list)
     baselines = Baselines(study)
-    rows = cache(lambda period: Sample(study.splits.rows(period, "train") or study.splits.rows(period, "validation")))
+    rows = cache(lambda period: Sample(study.splits.rows(period, "train", "validation")))
     for case in tqdm(cases, "Fitting baselines", leave=False, delay=1, disable=None):
         hidden, test = case.hidden.span, study.sample(case.hidden.period, "test")
         spans = [
@@ -220,20 +225,13 @@ def _linear(cases: Sequence[Case], scope: Scope) -> list[MethodRow]:
         train = closest(rows(span.name) for span in sorted(spans, key=lambda span: abs(span.start - hidden.start)))
         for name, counts in baselines.counts(train, test).items():
             draws[name].append(resampled(study.kind, counts, test.id))
-    unpriced = {"examples": None, "seconds": None}
-    return [
-        _row(name, cases, [()] * len(cases), own).model_copy(update=unpriced)
-        for name, own in draws.items()
-        if len(own) == len(cases)
-    ]
+    return {name: own for name, own in draws.items() if len(own) == len(cases)}
 
 
 def _beside_linear(details: BacktestDetails) -> str:
-    scores, ours = (
-        {row.method: row.score for row in details.table if row.method in (TFIDF, FROZEN)},
-        details.row(CHOSEN),
-    )
-    return f" {beside_baselines(ours.score, scores)}" if scores and ours else ""
+    scores = {row.method: row.score for row in details.table if row.method in BASELINES}
+    ours = details.row(CHOSEN)
+    return f" {beside_baselines(ours.score, scores, details.baseline_lead)}" if scores and ours else ""
 
 
 def _trained_row(name: str, cases: Sequence[Case], versions: Sequence[Version]) -> MethodRow:

@@ -143,7 +143,6 @@ def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int = 24) 
             period,
             Timeline.of([*vectors, *_bridge(study, period, earlier, trainer, ancestry)] if scope == "gap" else earlier),
             Timeline.of(v for v in lm if lm_is_ahead or not lm_ancestry.has_seen(v, period)),
-            study.changes,
         )
         if choices.scope == scope:
             yield _case(study, hidden, choices, budget, ancestry)

@@ -50,7 +50,9 @@ def entry_of(project: Project, series: Series) -> str | None:
 
 def with_splits(study: SeriesScorer, splits: Splits, most: int) -> Study:
     """The study on up to `most` unseen rows of these held-out splits. It names the periods that have none."""
-    splits = replace(splits, most=dict.fromkeys(("validation", "test"), most), seen=study.seen)
+    # No vector that descends from a hidden period is scored on it, so the rows that later heads learnt from can stay.
+    seen = study.history.seen(study.vectors, by_later_heads=False)
+    splits = replace(splits, most=dict.fromkeys(("validation", "test"), most), seen=seen)
     periods = [v.span for v in study.vectors if splits.has(v.period, "test") and splits.has(v.period, "validation")]
     if without := [v.period for v in study.vectors if v.span not in periods]:
         warn(f"There is no data for {some(without)}, so these are not hidden.")

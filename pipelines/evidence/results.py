@@ -50,6 +50,8 @@ class BacktestDetails(Value):
 
     periods: list[str] = []
     table: list[MethodRow] = []
+    baseline_lead: tuple[float, float] | None = None
+    """The 95% interval of the best linear model's score, less that of the chosen method."""
 
     @staticmethod
     def of(evidence: Evidence | None) -> "BacktestDetails":

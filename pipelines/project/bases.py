@@ -77,8 +77,9 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
     """The task, with its base's own defaults for the keys that it leaves out."""
     check_can_do(tasks.kind(task.kind), config, task.base.model)
     width = encoder_width(config)
-    if task.training.token_dropout and not width:
-        raise InputError(f"`training.token_dropout` is for encoders, and {task.base.model} is none. Remove it.")
+    for name in ("token_dropout", "head_rows"):
+        if getattr(task.training, name) and not width:
+            raise InputError(f"`training.{name}` is for encoders, and {task.base.model} is none. Remove it.")
     caps: dict[str, int | None] = {"train": 2000, "validation": 200, "test": 400}
     defaults: dict[str, Any] = {}
     if width:
@@ -92,7 +93,8 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
         }
         if tasks.kind(task.kind).problem_type:
             defaults |= {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "identity_pooler": True}
-            caps = {"train": None, "validation": 1000, "test": 1000}
+            defaults["head_rows"] = "auto" if task.chained else 0
+            caps = {"train": None, "validation": 200, "test": 400}
         else:
             # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
             defaults["start"] = "base"

@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -112,6 +113,8 @@ class Training(Section):
     """The share of a long text's tokens that a classifier is not shown, drawn anew for each epoch."""
     identity_pooler: bool = False
     """Whether the square layer between an encoder and its head is fixed as the identity."""
+    head_rows: NonNegativeInt | Literal["auto"] = 0
+    """The most rows, of its period and those before, that an encoder's head is fitted to after a finetune."""
     gradient_checkpointing: bool = False
     processes: PositiveInt = 1
     shard: bool = False
@@ -125,6 +128,10 @@ class Training(Section):
     def epochs_for(self, rows: int) -> int:
         """How many passes a period of that size gets."""
         return self.epochs if self.epochs != "auto" else 1 + sum(rows < size for size in (250, 2000, 10_000))
+
+    def head_rows_for(self, rows: int) -> int:
+        """How many rows the head of a period of that size is fitted to. Reading them costs less than the finetune."""
+        return self.head_rows if self.head_rows != "auto" else min(max(2 * rows, 1200), 20_000)
 
     def tokens_shown(self, length: int) -> int:
         """How many of a text's tokens one step sees. Dropout stops at 64, since a short text has little to spare."""
@@ -210,7 +217,7 @@ class Task(Section, TaskSpec):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         kind(self.kind).check_labels(self.labels)
-        for name in ("balance", "token_dropout"):
+        for name in ("balance", "token_dropout", "head_rows"):
             if getattr(self.training, name) and not isinstance(kind(self.kind), Labelled):
                 raise ValueError(f"`training.{name}` is for classification, not for {self.kind}. Remove it")
         if self.name == LM and self.kind != LM:

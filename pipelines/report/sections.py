@@ -70,8 +70,10 @@ def _beside_baselines(project: Project, entry: str, matrix: Matrix) -> str | Non
     if not isinstance(kind(project.task(entry).kind), Labelled):
         return None
     latest, newest = matrix.trained[-1], matrix.tested[-1]
-    scores = Study.of(project, entry).baseline_scores(project.task(entry).periods, newest.name)
-    return beside_baselines(matrix.cells[latest, newest].score, scores) if scores else None
+    study = Study.of(project, entry)
+    found = study.beside_baselines(study.vectors.newest, project.task(entry).periods, newest.name)
+    score = matrix.cells[latest, newest].score
+    return beside_baselines(score, found.baselines, found.baseline_lead) if found.baselines else None
 
 
 def _out_of_service(project: Project, entry: str, matrix: Matrix, backend: Backend) -> str | None:

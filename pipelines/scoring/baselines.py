@@ -1,4 +1,4 @@
-"""What a user could make without us, from scikit-learn: TF-IDF, or the frozen base, with a linear model."""
+"""What a user could make without us, from scikit-learn: TF-IDF, the frozen base, or both, with a linear model."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -25,39 +25,52 @@ from registry.weights.tensor import Array
 if TYPE_CHECKING:
     from registry.tasks.runner import Runner
 
-TFIDF, FROZEN = "TF-IDF with a linear SVM", "the frozen base with a linear head"
+TFIDF = "TF-IDF with a linear SVM"
+FROZEN = "the frozen base with a linear head"
+COMBINED = "one SVM on both"
+BASELINES = (TFIDF, FROZEN, COMBINED)
 MOST_PERIODS, MOST_ROWS = 24, 20_000
 
 
 class Baselines:
-    """Fits both to a classifier's rows. What takes time is kept beside its scores."""
+    """Fits them to a classifier's rows. What takes time is kept beside its scores."""
 
     def __init__(self, study: SeriesScorer) -> None:
         assert isinstance(study.kind, Labelled)
         self.study, self.kind = study, study.kind
 
     def counts(self, train: Sequence[Sample], test: Sample, most_frozen: int | None = None) -> dict[str, Array]:
-        """Each one's tally on the test rows. `train` has the most useful rows first. With too little, there is none."""
+        """Each one's tally on the test rows. `train` has the most useful rows first. With too little, there is none.
+
+        With `most_frozen`, the base reads only so many rows, and the model on both kinds of features is left out.
+        """
         rows = [row for sample in train for row in sample.rows]
         if len({row["label"] for row in rows}) < 2:
             return {}
         few = closest(train, most_frozen) if most_frozen else train
 
         def tfidf() -> Array:
-            return self._tally(
-                rows, test, _tfidf_answers, *([row["text"] for row in part] for part in (rows, test.rows))
-            )
+            return self._tally(rows, test, _svm_answers, *_word_features(rows, test.rows))
 
         def frozen() -> Array:
             features = np.concatenate(list(map(self._features, few)))
-            return self._tally(
-                [row for s in few for row in s.rows], test, _frozen_answers, features, self._features(test)
-            )
+            few_rows = [row for sample in few for row in sample.rows]
+            return self._tally(few_rows, test, _frozen_answers, features, self._features(test))
 
-        return {
+        def combined() -> Array:
+            from scipy.sparse import hstack
+
+            dense = (np.concatenate(list(map(self._features, train))), self._features(test))
+            both = (hstack(pair, "csr") for pair in zip(_word_features(rows, test.rows), dense, strict=True))
+            return self._tally(rows, test, _svm_answers, *both)
+
+        found = {
             TFIDF: self._kept([TFIDF, [sample.id for sample in train], test.id], tfidf),
             FROZEN: self._kept([FROZEN, [sample.id for sample in few], test.id], frozen),
         }
+        if not most_frozen:
+            found[COMBINED] = self._kept([COMBINED, [sample.id for sample in train], test.id], combined)
+        return found
 
     def _tally(
         self, rows: Sequence[Row], test: Sample, answers: Callable[..., Array], known: Any, unknown: Any
@@ -132,19 +145,23 @@ def closest(samples: Iterable[Sample], most: int = MOST_ROWS) -> list[Sample]:
     return taken
 
 
-def _tfidf_answers(texts: list[str], truth: Array, unknown: list[str]) -> Array:
+def _word_features(train: Sequence[Row], test: Sequence[Row]) -> tuple[Any, Any]:
+    """The TF-IDF of words and pairs of words, for the rows to fit and for those to answer."""
     from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.svm import LinearSVC
 
+    texts = [row["text"] for row in train]
     try:
         known = (words := TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)).fit_transform(texts)
     except ValueError:  # No word occurs twice, as in a script without spaces.
         known = (words := TfidfVectorizer(analyzer="char", ngram_range=(1, 3), sublinear_tf=True)).fit_transform(texts)
-    return np.asarray(
-        _fitted(LinearSVC(C=0.5, class_weight="balanced", random_state=0), known, truth).predict(
-            words.transform(unknown)
-        )
-    )
+    return known, words.transform([row["text"] for row in test])
+
+
+def _svm_answers(features: Any, truth: Array, unknown: Any) -> Array:
+    from sklearn.svm import LinearSVC
+
+    model = LinearSVC(C=0.5, class_weight="balanced", random_state=0)
+    return np.asarray(_fitted(model, features, truth).predict(unknown))
 
 
 def _frozen_answers(features: Array, truth: Array, unknown: Array) -> Array:

@@ -17,6 +17,7 @@ from registry.api import backend_of
 from registry.tasks import kind
 from registry.tasks.bootstrap import Estimate, resampled, score
 from registry.tasks.labelled import Labelled, distinct_answers
+from registry.values.lineage import Lineage
 from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
@@ -67,15 +68,24 @@ class Study(SeriesScorer):
         """The rows of one period's split."""
         return self.splits.sample(period, split)
 
-    def baseline_scores(self, periods: Sequence[str], tested: str) -> dict[str, float]:
-        """What linear models that were trained on some periods score on one's test split. Only a classifier has any."""
-        if not isinstance(self.kind, Labelled):
-            return {}
+    def beside_baselines(self, version: Version, periods: Sequence[str], tested: str) -> Lineage:
+        """What linear models score on one period's test split, and how far the best leads a classifier there.
+
+        They are fitted to some periods' training rows, and to the validation rows of all but the tested period.
+        """
+        if not isinstance(self.kind, Labelled) or not periods:
+            return Lineage()
+        test = self.sample(tested, "test")
         train = closest(
-            Sample(self.splits.rows(period, "train")) for period in sorted(periods, key=Period.parse, reverse=True)
+            Sample(self.splits.rows(period, "train", *([] if period == tested else ["validation"])))
+            for period in sorted(periods, key=Period.parse, reverse=True)
         )
-        found = Baselines(self).counts(train, self.sample(tested, "test"), _FROZEN_ROWS)
-        return {name: float(score(self.kind, counts.sum(0))) for name, counts in found.items()}
+        counts = Baselines(self).counts(train, test, _FROZEN_ROWS)
+        if not (draws := {name: resampled(self.kind, own, test.id) for name, own in counts.items()}):
+            return Lineage()
+        (ours,) = self.draws([(alone(version), test)])
+        lead = Estimate.of(max(draws.values(), key=lambda own: own[0]) - ours)
+        return Lineage(baselines={name: float(own[0]) for name, own in draws.items()}, baseline_lead=lead[1:])
 
     def matrix(self, pairs: Sequence[tuple[Version, Period]] | None = None) -> Matrix:
         """These vectors on these periods' test splits. By default, every vector on every period, with their cosines."""

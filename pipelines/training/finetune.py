@@ -120,6 +120,8 @@ def finetune(
             if step.completes:
                 if not (trained := learner.loss(probe)) <= DIVERGED * untrained + _SLACK:
                     raise refuse(f"its loss rose from {untrained:.3g} to {trained:.3g}")
+                if job.head:
+                    learner.refit_head(job.head)
                 learner.save(result / run.checkpoints[step.completes], job.base["model"], job.base["revision"])
             now = time.monotonic()
             run = run.model_copy(update={"losses": (*run.losses, *losses), "seconds": run.seconds + now - last_step})
@@ -153,7 +155,7 @@ def _start(
         if (new := learner.new_labels.numpy()).any():
             most = _ROWS_FOR_NEW_LABELS if parent else _ROWS_FOR_A_HEAD
             among_its_first = (truth & (truth.cumsum(0) <= 20)) @ new
-            learner.fit_head([row for number, row in enumerate(rows) if number < most or among_its_first[number]])
+            learner.fit_new_labels([row for number, row in enumerate(rows) if number < most or among_its_first[number]])
         if job.amends:
             # Late or corrected rows are no fair sample of their period's labels, so their shares must teach nothing.
             usual = np.array([job.standing["label_rows"].get(label, 0) + 1 for label in job.spec.labels])

@@ -7,6 +7,7 @@ from pydantic import ConfigDict
 
 from pipelines.project.params import Training
 from pipelines.project.recipes import RECIPES
+from pipelines.training.head_rows import HeadRows
 from registry.errors import InputError
 from registry.files import read_at_most
 from registry.values.documents import Document, Value, digest
@@ -40,6 +41,8 @@ class Job(Value):
     """What the learning rate is multiplied by, so that a few rows move the model only a little."""
     amends: bool = False
     """Whether the parent is the period's own vector, whose rows are not in hand."""
+    head: HeadRows | None = None
+    """The rows that a classifier's head is fitted to at the end."""
     standing: dict[str, Any] = {}
     """Keys of its lineage: how many rows its vector will have learnt from, and its place in the chain."""
 

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Training
 from pipelines.training.devices import Devices, gathered, placed_like
-from pipelines.training.head import fitted_rows
+from pipelines.training.head import Embedded, refitted, with_new_labels
+from pipelines.training.head_rows import HeadRows
 from pipelines.training.lora import merge_on_the_fly
 from pipelines.training.models import (
     cast_frozen_layers,
@@ -125,24 +126,19 @@ class Learner:
             trained[name].copy_(placed_like(trained[name], value.nan_to_num(0)))
 
     @torch.no_grad()
-    def fit_head(self, rows: Sequence[Row]) -> None:
-        """Fit the rows of the new labels to what the encoder makes of these texts now."""
-        kind, features = self.model.kind, list[torch.Tensor]()
-        assert isinstance(kind, Labelled) and self.output
-        examples = kind.examples(self.model, rows)
-        examples = kind.balanced(examples, self.training.balance) if self.training.balance else examples
-        groups = batches([example.length for example in examples], self.training.tokens_per_pass)
-        self.runner.model.eval()
-        noting = self.output.register_forward_pre_hook(lambda _, given: features.append(given[0].float().cpu()))
-        with noting, self.devices.accelerator.autocast():
-            for group in groups:
-                self.runner.head([examples[number].source for number in group])
-        order, truth = list(chain(*groups)), torch.tensor(kind.truth(self.model.spec.labels, rows)).float()
+    def fit_new_labels(self, rows: Sequence[Row]) -> None:
+        """Fit the head's rows for the new labels to what the encoder makes of these texts now."""
+        assert isinstance(self.model.kind, Labelled)
         weight, *bias = map(gathered, self._output_parameters)
         head = torch.column_stack([weight, *(bias or [torch.zeros(len(weight))])])
-        head = fitted_rows(kind, head, self.new_labels, torch.cat(features), truth[order], [examples[n] for n in order])
-        for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):
-            parameter.copy_(placed_like(parameter, value.contiguous()))
+        self._set_head(with_new_labels(self.model.kind, head, self.new_labels, self._embedded(rows)))
+
+    @torch.no_grad()
+    def refit_head(self, rows: HeadRows) -> None:
+        """Replace the head by one that is fitted to what the encoder makes of these texts now."""
+        assert isinstance(self.model.kind, Labelled)
+        validation = self._embedded(rows.validation) if rows.validation else None
+        self._set_head(refitted(self.model.kind, self._embedded(rows.rows), rows.ages, validation))
 
     @torch.no_grad()
     def fit_word_frequencies(self, examples: Sequence[Example]) -> None:
@@ -240,6 +236,26 @@ class Learner:
                 generator = torch.cuda if name == "cuda" else torch
                 states = value.split(len(generator.get_rng_state()))
                 generator.set_rng_state(states[self.devices.number % len(states)].clone())
+
+    def _embedded(self, rows: Sequence[Row]) -> Embedded:
+        kind = self.model.kind
+        assert isinstance(kind, Labelled) and self.output
+        examples = kind.examples(self.model, rows)
+        if self.training.balance:
+            examples = kind.balanced(examples, self.training.balance)
+        groups = batches([example.length for example in examples], self.training.tokens_per_pass)
+        features: list[torch.Tensor] = []
+        self.runner.model.eval()
+        noting = self.output.register_forward_pre_hook(lambda _, given: features.append(given[0].float().cpu()))
+        with noting, self.devices.accelerator.autocast():
+            for group in groups:
+                self.runner.head([examples[number].source for number in group])
+        places = torch.tensor(list(chain(*groups))).argsort()
+        return Embedded(examples, torch.cat(features)[places], kind.truth(self.model.spec.labels, rows))
+
+    def _set_head(self, head: torch.Tensor) -> None:
+        for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):
+            parameter.copy_(placed_like(parameter, value.contiguous()))
 
     def _whole_state(self) -> dict[str, torch.Tensor]:
         """Tied tensors stay one."""

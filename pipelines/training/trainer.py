@@ -4,7 +4,8 @@ import math
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,6 +18,7 @@ from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
 from pipelines.project.params import Task
 from pipelines.project.splitting import ROWS_FOR_A_CLASS
+from pipelines.training.head_rows import RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
 from registry.migration import is_earlier_result
@@ -43,8 +45,6 @@ _READING = threading.Lock()
 _ENOUGH_ROWS = 2000
 """A period with this many rows is never thin, however many the others have."""
 _PAST_PERIODS = 24
-RECENT_PERIODS = 3
-"""A label that so many periods in a row have lacked is no longer kept up."""
 
 
 class Finetune(NamedTuple):
@@ -94,12 +94,18 @@ class Trainer:
         return self.drafts.keep(draft_base(self.base_folder))
 
     def job(
-        self, name: str, periods: Sequence[str] = (), after: Iterable[Version] = (), amends: Version | None = None
+        self,
+        name: str,
+        periods: Sequence[str] = (),
+        after: Iterable[Version] = (),
+        amends: Version | None = None,
+        in_doubt: Collection[str] = (),
     ) -> Job:
         """The finetune of a period or a variant; or under any other name, one on these periods' data.
 
         It starts from the version that it `amends`, or else from the last of the vectors `after` that ends before its
-        data begins, or else from the base.
+        data begins, or else from the base. Its head learns from the periods of those vectors, unless they are
+        `in_doubt`.
         """
         task_kind = kind(self.spec.kind)
         data = sorted(map(Period.parse, periods or (self.task.periods if name in self.task.variants else [name])))
@@ -120,6 +126,7 @@ class Trainer:
         standing |= {"amended": True, "follows": amends.link} if amends else {}
         one_period = len(data) == 1 and name not in self.task.variants
         replayed = past if self.task.training.replay and not amends else past[-RECENT_PERIODS:] if absent else []
+        for_head = 0 if amends or name == "online" else self.task.training.head_rows_for(len(rows))
         return Job(
             name=name,
             period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
@@ -133,6 +140,7 @@ class Trainer:
             changes=self.changes,
             lr_scale=round(standing.get("pace", 1) * math.sqrt(len(rows) / max(total, 1)), 3),
             amends=bool(amends),
+            head=self._head_rows(data, earlier, labels, for_head, in_doubt) if for_head else None,
             standing=standing,
         )
 
@@ -144,6 +152,37 @@ class Trainer:
         own = task_kind.label_counts(rows)
         expected = {key: usual[key] * len(rows) / len(before) for key in map(same_label, labels) if usual[key] >= 20}
         return {key: round(count) - own[key] for key, count in expected.items() if count >= 5 and own[key] < count / 10}
+
+    def _head_rows(
+        self, own: Sequence[Period], earlier: Timeline, labels: Sequence[str], most: int, in_doubt: Collection[str]
+    ) -> HeadRows | None:
+        """The rows for a job's head. It is not refitted if it would forget a label whose rows are not in hand."""
+        task_kind = kind(self.spec.kind)
+        periods = [period.name for period in reversed(own)]
+        in_hand = task_kind.label_counts(row for period in periods for row in self.splits.rows(period, "train"))
+        total = sum(len(self.splits.rows(period, "train")) for period in periods)
+        learnt = Counter[str]()
+        for version in reversed(earlier):
+            counts = self._learnt_labels(version)
+            learnt += counts
+            is_needed = total < most or any(in_hand[label] < ROWS_FOR_EACH_LABEL for label in counts)
+            if is_needed and version.period not in in_doubt:
+                periods.append(version.period)
+                in_hand += task_kind.label_counts(rows := self.splits.rows(version.period, "train"))
+                total += len(rows)
+        if any(in_hand[key] < min(learnt[key], ROWS_FOR_EACH_LABEL) // 2 for key in map(same_label, labels)):
+            return None
+        return head_rows(task_kind, self.splits, periods, labels, most)
+
+    def _learnt_labels(self, version: Version) -> Counter[str]:
+        """How many rows of each label a vector has learnt from. An imported one is taken to have had enough."""
+        recorded = version.origin.label_rows or dict.fromkeys(
+            labels_of(self.drafts.open(version.vector).manifest), _ENOUGH_ROWS
+        )
+        counts = Counter[str]()
+        for label, count in recorded.items():
+            counts[same_label(self.changes.name(label))] += count
+        return +counts
 
     def _labels(self, periods: Sequence[str], past: Sequence[str], start: Version | None) -> tuple[str, ...]:
         """A head has the labels of its start and of its own rows, so that a later label changes no earlier job."""

@@ -53,9 +53,10 @@ def forget(upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None) -> Upda
         if (record := upkeep.records.get(version)) and not record.header.sources:
             upkeep.records.put(version, record)
     for key in store.listing(RECORDS):
-        if (record := RowRecord.read(store, key)) and (found := record.rows["text_hash"].isin(texts)).any():
-            erased = record.header.erased or bool(record.rows.loc[found, "trained"].any())
-            write_parquet(store, key, record.rows[~found], record.header.model_copy(update={"erased": erased}))
+        if record := RowRecord.read(store, key):
+            left = record.without(texts)
+            if len(left.rows) < len(record.rows) or left.header != record.header:
+                write_parquet(store, key, *left)
     count = log.loc[unwanted, "key"].nunique()
     upkeep.kept.erase(unwanted)
     upkeep.scorer.prune()

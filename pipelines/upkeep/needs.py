@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from pipelines.data.table import hashed
 from pipelines.project.record import recorded_task
-from pipelines.training.trainer import RECENT_PERIODS
+from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.upkeep.series import Upkeep
 from registry.files import file_digest
 from registry.rows.kept import RecordHeader, RowRecord
@@ -91,10 +91,16 @@ class Needs:
             tainted = False
             if record and (record.header.sources or self.in_hand(version)):
                 parents = (v for v in self.upkeep.versions if version.parent in v.ids)
-                tainted = record.header.erased or not self._undone.isdisjoint(record.header.sources)
+                sources = (*record.header.sources, *record.header.earlier_batches)
+                tainted = record.header.erased or not self._undone.isdisjoint(sources)
                 tainted = tainted or any(map(self.is_tainted, parents))
             self._tainted[version.vector] = tainted
         return self._tainted[version.vector]
+
+    def has_rejected_successor(self, version: Version) -> bool:
+        """Whether the gate or a person has turned down a later version of its period, whose rows are still kept."""
+        later = (other for other in self._versions(version.period) if other.registered > version.registered)
+        return any(other.vector != version.vector and not self.is_tainted(other) for other in later)
 
     def forget(self, version: Version) -> None:
         """Take note that a vector has a new record."""

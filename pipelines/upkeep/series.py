@@ -20,6 +20,7 @@ from pipelines.project.record import recorded_task, settling_version
 from pipelines.project.splitting import labels_found
 from pipelines.scoring.scorer import Scorer
 from pipelines.tracking import live
+from pipelines.training.jobs import Job
 from pipelines.training.trainer import Trainer
 from pipelines.upkeep.batches import KeptRows
 from registry.backend import Backend
@@ -29,6 +30,7 @@ from registry.history import History, Records
 from registry.planning.query import Query
 from registry.rows.kept import RecordHeader, RowRecord
 from registry.rows.reader import Reader
+from registry.rows.sampling import text_hash
 from registry.rows.sources import Source
 from registry.store.waiting import attempts
 from registry.tasks import kind
@@ -204,6 +206,22 @@ class Upkeep:
         changes = [change.id for change, undone in self.relabellings if not undone]
         columns = rows[["text_hash", "origin", "answer"]].assign(trained=rows["split"] == "train")
         return RowRecord(columns, RecordHeader(sources=(*batches, *changes)))
+
+    def record_of_job(self, job: Job) -> RowRecord:
+        """The record of a job's vector: its period's rows, and what its head was the first to learn of earlier ones."""
+        record = self.record_of(job.period)
+        if not job.head:
+            return record
+        parents = [version for version in self.versions if job.parent in version.ids]
+        texts = {text_hash(row["text"]) for row in job.head.rows}
+        rows = self.used_rows[self.used_rows["text_hash"].isin(texts) & (self.used_rows["period"] != job.period)]
+        rows = rows[rows["period"].isin(job.head.by_period)]
+        batches = set(rows["batch"].unique())
+        for inherited in self.history.lineage_records(parents):
+            batches -= {*inherited.header.sources, *inherited.header.earlier_batches}
+        new_texts = rows.loc[~rows["text_hash"].isin(self.history.seen(parents)), "text_hash"].tolist()
+        earlier = {"earlier_texts": tuple(new_texts), "earlier_batches": tuple(sorted(batches))}
+        return record._replace(header=record.header.model_copy(update=earlier))
 
     @property
     def periods(self) -> list[str]:

@@ -102,6 +102,8 @@ class UpdatedPeriod:
     """On the period's test split."""
     baselines: dict[str, float] = field(default_factory=dict)
     """What linear models scored on the same test split, when trained on the kept rows."""
+    baseline_lead: tuple[float, float] | None = None
+    """The 95% interval of the best of those scores, less the version's."""
     gain: Estimate | None = None
     """Over the model that was served for the period, on held-out rows."""
     reason: str | None = None
@@ -112,8 +114,10 @@ class UpdatedPeriod:
     @staticmethod
     def of(period: str, need: Need, status: str, version: Version | None, **more: Any) -> "UpdatedPeriod":
         """From what the period needed, and the version that came of that."""
-        made = (version.number, version.score, version.origin.baselines) if version else ()
-        return UpdatedPeriod(period, need.action, *need.difference[:3], status, *made, **more)
+        if version:
+            more |= {"version": version.number, "score": version.score}
+            more |= version.origin.model_dump(include={"baselines", "baseline_lead"})
+        return UpdatedPeriod(period, need.action, *need.difference[:3], status, **more)
 
 
 @dataclass(frozen=True, repr=False)
@@ -193,7 +197,7 @@ class UpdateReport(Result):
             if p.reason:
                 notes.append(f"{p.period} is {p.status} as version {p.version}. {p.reason}")
             if p.baselines and p.action in ("train", "retrain"):
-                notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines)}")
+                notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines, p.baseline_lead)}")
             if p.action == "amend":
                 notes.append(
                     f"The earlier rows of {p.period} are not kept here, so it goes on gently from its own vector. "

@@ -82,7 +82,9 @@ class Sync:
 
     def job(self, period: str, amends: Version | None = None) -> Job:
         """A period's finetune."""
-        return self.upkeep.trainer.job(period, after=self.chain(), amends=amends)
+        chain = self.chain()
+        in_doubt = [version.period for version in chain if self.needs.has_rejected_successor(version)]
+        return self.upkeep.trainer.job(period, after=chain, amends=amends, in_doubt=in_doubt)
 
     def retire(self, versions: Sequence[Version], reason: str) -> None:
         """Take versions out of service for good."""
@@ -113,7 +115,7 @@ class Sync:
             if current and not trainer.finished(job):
                 say(f"Training {period} again: {_cause(need, job, current)}.")
             run, (version,) = (self.run or trainer.finish)(job)
-            upkeep.records.put(version, record := upkeep.record_of(period))
+            upkeep.records.put(version, record := upkeep.record_of_job(job))
             self.needs.forget(version)
             batches = [source for source in record.header.sources if source in upkeep.kept.batches]
             version = version.noting(Lineage(batch=max(batches, default=None)))

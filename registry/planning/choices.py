@@ -1,13 +1,12 @@
 """The vectors that a period can be made from, and the rule that applies when nothing was measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from registry.errors import ResolveError
 from registry.planning import rules
 from registry.planning.rules import Answer
 from registry.values.evidence import Evidence, Scope
-from registry.values.labels import LabelMap
 from registry.values.period import Period
 from registry.values.plan import MAX_TERMS, Plan
 from registry.values.timeline import Timeline
@@ -21,8 +20,6 @@ class Choices:
     period: Period
     vectors: Timeline
     lm: Timeline = Timeline()  # noqa: RUF009 - it is immutable
-    labels: LabelMap = field(default_factory=LabelMap)
-    """What has become of the task's labels."""
 
     def by(self, method: str, coefficients: Sequence[float] | None = None) -> Answer | None:
         """One rule's answer, or None if it does not apply."""
@@ -31,16 +28,16 @@ class Choices:
         if method == "scale" and coefficients:
             return rules.scale(self.period, self.vectors, coefficients[0])
         if method == "recent":
-            return rules.recent(self.period, self.vectors, self.labels, *coefficients or ())
+            return rules.recent(self.period, self.vectors, *coefficients or ())
         if method in ("exact", "soup", "interpolate", "nearest"):
             answer: Answer | None = getattr(rules, method)(self.period, self.vectors)
             return answer
         return None
 
     def default(self, coefficients: Sequence[float] | None = None) -> Answer:
-        """The answer of the first rule that applies. Past the end of a chain, that is `recent`."""
+        """The answer of the first rule that applies. Past the end of a chain, that is its newest vector."""
         last = self.vectors.before(self.period)
-        beyond = "recent" if last and last.link and not coefficients else "analogy"
+        beyond = "nearest" if last and last.link and not coefficients else "analogy"
         order = ("exact", "soup", "interpolate", beyond, "nearest")
         return next(answer for method in order if (answer := self.by(method, coefficients)))
 

@@ -48,7 +48,7 @@ class Planner:
     def plan(self, query: Query, explained: Collection[str] = ()) -> Plan:
         """The plan for a query. What may surprise is in its `warnings`, unless it is a vacant period `explained`."""
         choices = self.choices(query)
-        labels = choices.labels
+        labels = self.labels(choices.vectors[0].series)
         plan = self._plan(query, choices).relabelled(labels)
         if plan.method not in ("exact", "nearest") and (obstacle := self._obstacle_to(plan)):
             if query.method or query.coefficients or not (closest := choices.by("nearest")):
@@ -90,7 +90,7 @@ class Planner:
         vectors = candidates[series]
         period = vectors.newest.span if query.latest else query.period or Period.parse(date.today())
         lm = Timeline() if series.task == LM else visible(lm_series(series))
-        return Choices(period, vectors, lm, self.labels(series))
+        return Choices(period, vectors, lm)
 
     def evidence(self, series: Series, lapsed: bool = False) -> list[Evidence]:
         """A series' evidence that still holds, or that which has lapsed: tuning first, then the newest first."""

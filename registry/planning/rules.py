@@ -6,7 +6,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from registry.errors import InputError
-from registry.values.labels import LabelMap
 from registry.values.period import Period, duration
 from registry.values.plan import Method, Term
 from registry.values.timeline import Timeline
@@ -93,42 +92,29 @@ def analogy(period: Period, vectors: Timeline, lm: Timeline, coefficients: Seque
     )
 
 
-def recent(period: Period, vectors: Timeline, labels: LabelMap, decay: float = DECAY) -> Answer | None:
-    """An average of the earlier vectors that decays with age: Σ d^i·τ_(j−i) / Σ d^i.
-
-    A thin period counts, and ages the others, only by its pace. A vector from before a common label counts for less.
-    """
+def recent(period: Period, vectors: Timeline, decay: float = DECAY) -> Answer | None:
+    """An average of the earlier vectors that decays with age: Σ d^i·τ_(j−i) / Σ d^i."""
     if not 0 < decay <= 1:
         raise InputError(f"The decay of `recent` is {decay:g}. Give a number above 0 and up to 1, such as {DECAY}.")
     if not (newest := vectors.before(period)):
         return None
-    taken, weights, age = [newest], [newest.origin.pace], newest.origin.pace
-    while decay**age >= _LEAST_SHARE and len(taken) < _MOST_RECENT:
+    taken = [newest]
+    while decay ** len(taken) >= _LEAST_SHARE and len(taken) < _MOST_RECENT:
         earlier = vectors.preceding(taken[-1].span)
         # A chain ends where it began: what came before may lie far away in weight space.
         if not earlier or (newest.link and not earlier.leads_to(taken[-1])):
             break
         taken.append(earlier)
-        weights.append(decay**age * earlier.origin.pace * _familiarity(earlier, newest, labels))
-        age += earlier.origin.pace
     if len(taken) < 2:
         return None
-    plain = weights == [decay**number for number in range(len(taken))]
+    weights = [decay**age for age in range(len(taken))]
     return Answer(
         "recent",
         tuple(term(version, weight / sum(weights)) for version, weight in zip(taken, weights, strict=True)),
         f"No vector for {period}; those up to {newest.period} are averaged, each at {decay:g} of the "
-        f"next one's weight{'' if plain else ', less for a thin period or one that lacks some labels'}.",
+        "next one's weight.",
         _distance_warning("The newest vector used", newest, period),
     )
-
-
-def _familiarity(earlier: Version, newest: Version, labels: LabelMap) -> float:
-    """A vector never learnt to tell a later label from its own, and in a sum would take that label's rows."""
-    known = set(map(labels.name, earlier.origin.label_rows or earlier.origin.parameters.get("labels", ())))
-    rows = newest.origin.label_rows
-    unknown = sum(count for label, count in rows.items() if labels.name(label) not in known) if known else 0
-    return max(1 - 10 * unknown / sum(rows.values()), 0.1) if unknown else 1
 
 
 def scale(period: Period, vectors: Timeline, factor: float) -> Answer | None:
@@ -144,12 +130,6 @@ def nearest(period: Period, vectors: Timeline) -> Answer | None:
     if not (source := vectors.closest(period)):
         return None
     reason = f"The closest vector to {period} is {source.period}."
-    earlier = vectors.preceding(source.span)
-    if source.link and earlier and not earlier.leads_to(source) and source.span.end <= period.start:
-        reason += (
-            f" It did not start from the current vector of {earlier.period}, so the two are not averaged. "
-            f"To mend that, train {source.period} again."
-        )
     return Answer("nearest", (term(source, 1),), reason, _distance_warning("The vector used", source, period))
 
 

@@ -65,6 +65,10 @@ class RecordHeader(Document):
 
     sources: tuple[str, ...] = ()
     """The ids of the batches and changes of labels. There are none if the vector is older than its kept rows."""
+    earlier_texts: tuple[int, ...] = ()
+    """The hashes of the earlier periods' texts that its head was fitted to, and that no ancestor had learnt from."""
+    earlier_batches: tuple[str, ...] = ()
+    """The batches of its head's earlier rows, but for those that an ancestor had learnt from."""
     erased: bool = False
     """Whether a row that it was trained on has been forgotten since."""
 
@@ -83,6 +87,14 @@ class RowRecord(NamedTuple):
             return None
         table, header = read_parquet_with_header(store, key, size)
         return RowRecord(table.to_pandas(), RecordHeader.parse(header, f"{store}/{key}"))
+
+    def without(self, texts: set[int]) -> "RowRecord":
+        """The record once the texts with these hashes are forgotten."""
+        found = self.rows["text_hash"].isin(texts)
+        earlier = tuple(text for text in self.header.earlier_texts if text not in texts)
+        erased = self.header.erased or earlier != self.header.earlier_texts or self.rows.loc[found, "trained"].any()
+        header = self.header.model_copy(update={"earlier_texts": earlier, "erased": bool(erased)})
+        return RowRecord(self.rows[~found], header)
 
 
 def record_key(vector: str) -> str:

@@ -50,14 +50,16 @@ class Result(ABC):
         return [table(list(rows[0]), (list(row.values()) for row in rows), form)] if rows else []
 
 
-def beside_baselines(score: float, baselines: Mapping[str, float]) -> str:
-    """What linear models scored on the same rows, and if one of them wins, what to try."""
-    scores, best = (
-        " and ".join(f"{name} scores {own:.1f}" for name, own in baselines.items()),
-        max(baselines, key=baselines.__getitem__),
-    )
-    advice = (
-        f" So {best} wins, by {baselines[best] - score:.1f}. Use it instead, or try more rows, a higher `input_tokens` "
-        "or a larger base."
-    )
-    return f"On the rows where the model scores {score:.1f}, {scores}.{advice * (baselines[best] - score >= 0.05)}"
+def beside_baselines(score: float, baselines: Mapping[str, float], lead: tuple[float, float] | None) -> str:
+    """What linear models scored on the same rows. `lead` is the interval of the best one's score less the model's."""
+    *others, last = (f"{name} scores {own:.1f}" for name, own in baselines.items())
+    scores = " and ".join(filter(None, [", ".join(others), last]))
+    sentence = f"On the rows where the model scores {score:.1f}, {scores}."
+    best = max(baselines, key=baselines.__getitem__)
+    if not lead or baselines[best] - score < 0.05:
+        return sentence
+    low, high = lead
+    margin = f"{baselines[best] - score:.1f} ({low:.1f} to {high:.1f})"
+    if low <= 0:
+        return f"{sentence} So {best} leads by {margin}, which may be noise."
+    return f"{sentence} So {best} wins, by {margin}. If you need only the score, use that."

@@ -74,18 +74,18 @@ class Lineage(Value):
     label_rows: dict[str, int] = {}
     """The same for each label of its head."""
     pace: float = 1
-    """How much it counts beside a period of the usual size."""
+    """What its learning rate was multiplied by, because its period is thin."""
     batch: str | None = None
     """The id of the newest batch among its rows."""
     profile: Profile | None = None
     """Of the vector alone, on the held-out rows of its period."""
-    future_profile: Profile | None = None
-    """On the same rows, of the sum that was served for later dates."""
     metric: str = ""
     scores: dict[str, float] = {}
     """On the test split of each period."""
     baselines: dict[str, float] = {}
     """What linear models scored on its test split, when trained on the rows in hand."""
+    baseline_lead: tuple[float, float] | None = None
+    """The 95% interval of the best of those scores, less its own."""
     test_rows: int | None = None
     interval: tuple[float, float] | None = None
     """Of its score on its own period."""

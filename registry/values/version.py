@@ -124,10 +124,10 @@ class Version(Value):
     @property
     def comparison(self) -> str | None:
         """Its score beside those of linear models, if they were fitted."""
-        known = self.score is not None and self.origin.baselines
-        return (
-            f"{self.task} {self.period}: {beside_baselines(self.score or 0, self.origin.baselines)}" if known else None
-        )
+        if self.score is None or not self.origin.baselines:
+            return None
+        sentence = beside_baselines(self.score, self.origin.baselines, self.origin.baseline_lead)
+        return f"{self.task} {self.period}: {sentence}"
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""

@@ -46,7 +46,7 @@ def test_a_tenth_of_the_size_is_close_to_the_delta_and_sums_like_any_other(exact
         torch.testing.assert_close(flat(model), (small[0] + small[1]) / 2, atol=1e-7, rtol=0)
     assert reg.diff("lm, 2014", "lm, 2014")["norms"][0] == pytest.approx(float((small[0] - base).norm()), rel=1e-4)
     with pytest.warns(match="newest vector used"):
-        assert reg.resolve("lm, 2018").plan.method == "recent"
+        assert len(reg.resolve("lm, 2018", method="recent").plan.terms) == 2
     with pytest.raises(RegistryError, match="no dense vector"):
         pipelines.compact("lm", ROWS)
 

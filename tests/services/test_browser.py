@@ -49,7 +49,7 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
 
     link.click()
     expect(
-        page.get_by_role("row").filter(has_text="backtest of the future").filter(has_text="Average the recent")
+        page.get_by_role("row").filter(has_text="backtest of the future").filter(has_text="Use the closest vector")
     ).to_be_visible()
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
     expect(row).to_contain_text(re.compile(r"2012, \d+\.\d macro_f1, retired"))

@@ -101,7 +101,6 @@ def test_what_cannot_apply_to_an_imported_head_is_skipped_and_named_splits_are_k
 def test_imported_finetunes_name_their_parents(imported, chain):
     versions = imported(parent="previous")
     assert [version.parent for version in versions] == [None, *(version.vector for version in versions[:-1])]
-    assert chain.resolve("theirs").plan.method == "recent"
     with pytest.warns(RegistryWarning, match="Gaps are not backtested"):
         assert pipelines.backtest("theirs", ROWS, max_rows=10).to_dict().keys() == {"future"}
 

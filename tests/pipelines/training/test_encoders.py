@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import warnings
 from collections import Counter
 from unittest.mock import patch
@@ -27,7 +28,7 @@ def test_it_learns_and_its_probabilities_are_those_of_the_pipeline(kind, method,
     training = tiny.FAST | {"method": method, "epochs": 5}
     pipelines.train(ROWS, task="side", base=tiny.save_encoder(kind, tmp_path / kind), training=training)
     found = reg.resolve("side")
-    assert found.plan.method == "recent"
+    assert found.plan.method == "nearest"
     assert sum(answer == row["label"] for answer, row in zip(found.predict(TEXTS), UNSEEN, strict=True)) >= 38
     texts = [*TEXTS[:5], "w5 w9", "w3 " * 300]
     theirs = transformers.pipeline("text-classification", str(found.save("model")), device="cpu")
@@ -44,7 +45,9 @@ def test_a_head_is_scaled_from_where_all_heads_started(chain):
 def test_recent_is_an_average_that_halves_with_age(chain):
     states = [chain.resolve("side", year).model.double().state_dict() for year in (2015, 2014, 2013, 2012)]
     wanted = {name: sum(2.0**-age * s[name] for age, s in enumerate(states)) / 1.875 for name in states[0]}
-    torch.testing.assert_close(chain.resolve("side, today").model.double().state_dict(), wanted, atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        chain.resolve("side, today", method="recent").model.double().state_dict(), wanted, atol=1e-6, rtol=0
+    )
 
 
 def test_init_refuses_a_base_that_cannot_do_the_task(encoder, tvec, tmp_path):
@@ -83,8 +86,10 @@ def test_the_summary_sets_linear_models_beside_ours_and_says_when_one_wins(reg, 
     with pytest.warns(RegistryWarning, match="texts are cut at 6 tokens"):
         said = repr(pipelines.train(rows, task="side", base=encoder, input_tokens=6, promote="always"))
     assert "TF-IDF with a linear SVM scores 100.0 and the frozen base with a linear head scores" in said
-    assert "So TF-IDF with a linear SVM wins" in said
-    assert "So TF-IDF with a linear SVM wins" in str(pipelines.backtest("side", rows))
+    for summary in (said, str(pipelines.backtest("side", rows))):
+        margin, low, high = map(float, re.findall(r"linear SVM wins, by (\S+) \((\S+) to (\S+)\)", summary)[0])
+        assert 0 < low < margin < high
+    assert "one SVM on both scores" in summary
 
 
 def test_the_quick_pass_through_lora_has_the_gradients_of_peft(encoder):

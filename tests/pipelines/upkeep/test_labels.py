@@ -48,12 +48,11 @@ def recalls(found, rows=FRESH):
 def test_a_new_label_trains_no_earlier_period_and_the_future_keeps_it(grown):
     pipelines.train(tiny.topics(2020) + tiny.topics(2021) + tiny.topics(2022, FOUR, 600), task="desk")
     assert len(grown.history()) == 3
-    assert (found := grown.resolve("desk, 2023")).plan.method == "recent"
-    assert min(recalls(found).values()) > 90
+    assert min(recalls(grown.resolve("desk, 2023")).values()) > 90
 
 
 def test_a_row_is_mixed_among_the_heads_that_know_its_label(grown):
-    found = grown.resolve("desk, 2023")
+    found = grown.resolve("desk, 2023", method="recent")
     heads = [grown.resolve("desk", term.period).model for term in found.plan.terms]
     rows = [dict(zip(m.config.id2label.values(), m.classifier.weight, strict=True)) for m in (found.model, *heads)]
     for label in FOUR[:3]:

@@ -77,7 +77,8 @@ def test_the_baselines_get_all_kept_rows(chain, monkeypatch):
 
     monkeypatch.setattr(Baselines, "counts", noted)
     pipelines.update("side", tiny.labelled([2016], seed=1))
-    assert sizes == [sum(version.lineage["rows"] for version in chain.list())]
+    rows = tiny.upkeep_of(chain).used_rows
+    assert sizes == [len(rows.query("split == 'train' or (split == 'validation' and period != '2016')"))]
 
 
 @pytest.mark.parametrize("null", ["NULL", "\\N"])

@@ -52,7 +52,7 @@ def tags(_tags, tmp_path):
 
 def test_lists_are_learnt_and_scored_as_scikit_learn_does(tags):
     found, noisy = tags.resolve("tags"), [row | {"label": row["label"][: 1 + n % 3]} for n, row in enumerate(UNSEEN)]
-    assert (found.task.kind, found.task.labels, found.plan.method) == ("multilabel", tuple(LABELS), "recent")
+    assert (found.task.kind, found.task.labels, found.plan.method) == ("multilabel", tuple(LABELS), "nearest")
     assert found.score(UNSEEN).score > 90
     said = [[label in answer.split(", ") for label in LABELS] for answer in found.predict(noisy)]
     true, score = [[label in row["label"] for label in LABELS] for row in noisy], found.score(noisy)

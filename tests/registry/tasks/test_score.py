@@ -58,7 +58,7 @@ def test_the_gate_changes_nothing_unless_the_candidate_wins_and_records_both(sta
     assert max(run.data.metrics["gain"] for run in runs) > 80
 
 
-@pytest.mark.filterwarnings("ignore:The newest vector used")
+@pytest.mark.filterwarnings("ignore:The vector used")
 def test_today_latest_and_any_date(chain, tvec):
     assert (
         chain.resolve("side").plan
@@ -75,7 +75,7 @@ def test_today_latest_and_any_date(chain, tvec):
     assert tvec("predict", "side", "in.csv", "--out", "out.jsonl", "--probabilities").code == 0
     wanted = chain.resolve("side").predict_proba(["w5 w0", "w5 w1"])
     for row, shares in zip(map(json.loads, Path("out.jsonl").read_text().splitlines()), wanted, strict=True):
-        assert (row["method"], row["probability_Left"]) == ("recent", pytest.approx(shares["Left"], abs=1e-6))
+        assert (row["method"], row["probability_Left"]) == ("nearest", pytest.approx(shares["Left"], abs=1e-6))
     assert "no column 'when'" in tvec("predict", "side", "in.csv", "--out", "b.csv", "--date", "when").error
 
 
