@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import (
     analysis,
+    chat,
     coverage,
     dates,
     decision,
@@ -32,7 +33,7 @@ JOBS = {
         *(learning.sizes, learning.training, learning.scoring, learning.busy),
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
-        *(coverage.coverage, living.living, vetting.vetting, natural.natural),
+        *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet, months.nights),
     )
 }

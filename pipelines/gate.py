@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,9 @@ def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Ver
         elif rows.own and gain.low <= 0 and (doubt := doubt_of_labels(study, served, rows.own)):
             objection = f"{doubt} The new one does no better. Check this period's labels."
         objection = _forgotten_label(study, new, served.terms, rows.absent) or objection
-    if not objection and gain.value < -LOSS * draws[1:].std():
+    # A perplexity's draws have a long tail, which widens their standard error however clear the loss is.
+    is_worse = gain.value < -LOSS * draws[1:].std() or np.mean(draws[1:] >= 0) < NormalDist().cdf(-LOSS)
+    if is_worse and not objection:
         objection = f"{worse}: a gain of {gain} in {study.metric.name}."
     return Verdict(objection, gain)
 

@@ -122,15 +122,20 @@ class Registry:
         dtype: object = None,
         **series: Unpack[InSeries],
     ) -> dict[str, Path]:
-        """Write a model or an adapter for each period, by default each that has a vector, into `folder/TASK-PERIOD`."""
+        """Write a model or an adapter for each period, by default each that has a vector, into `folder/TASK-PERIOD`.
+
+        An adapter's name also ends in a hash of its plan, since an engine keeps what it has once loaded by that name.
+        """
         asked = Query.of(task=task, **series)
         if periods is None:
             periods = [version.period for version in self._backend.planner().choices(asked).vectors]
         listed = periods.split(",") if isinstance(periods, str) else periods
         models = [self.resolve(task, period, dtype=dtype, **series) for period in listed]
-        paths = {found.plan.period: Path(folder) / f"{found.plan.task}-{found.plan.period}" for found in models}
+        paths = {}
         for found in models:
-            path = paths[found.plan.period]
+            plan = found.plan
+            name = f"{plan.task}-{plan.period}-{plan.model_id}" if adapter else f"{plan.task}-{plan.period}"
+            path = paths[plan.period] = Path(folder) / name
             found.save_adapter(path, max_rank=max_rank) if adapter else found.save(path)
         return paths
 

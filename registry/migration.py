@@ -119,6 +119,7 @@ def upgrade_params(params: Any, encoder_width: Callable[[Any], int | None]) -> N
                 added = {key: value for key, value in after[section].items() if before[section].get(key, ...) != value}
                 task.setdefault(section, {}).update(added)
             task.setdefault("prompt", "")
+            task.setdefault("chat_template", False)
             task.pop("label_case", None)
             task["training"].pop("edition", None)
         shared["training"].pop("edition", None)
@@ -132,7 +133,7 @@ def written_out(task: Mapping[str, Any], encoder_width: int | None) -> dict[str,
     first_edition = training.pop("edition", 1) == 1
     defaults: dict[str, Any] = {"start": "base", "identity_pooler": bool(classifies) and not first_edition}
     if not encoder_width:
-        defaults |= {"batch_size": 2, "accumulation": 8, "learning_rate": 8e-4}
+        defaults |= {"batch_size": 2, "accumulation": 8, "learning_rate": 8e-4, "min_steps": 0}
     elif classifies and first_edition:
         narrow = encoder_width <= 384
         rate = (3e-3 if narrow else 1e-3) if training.get("method", "lora") == "lora" else 1e-4
@@ -161,7 +162,7 @@ def set_aside_finetunes(vectors: Path, aside: Path) -> None:
 
 def is_earlier_result(ran: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     """Whether an earlier release trained with these flat parameters, as far as it had them."""
-    incidental = ("edition", "labels", "lora_targets", "start", "identity_pooler", "head_rows")
+    incidental = ("edition", "labels", "lora_targets", "start", "identity_pooler", "head_rows", "min_steps")
     return _is_earlier_run(ran) and all(wanted.get(n) == ran.get(n) for n in {*ran, *wanted} if n not in incidental)
 
 

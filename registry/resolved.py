@@ -18,14 +18,14 @@ from registry.onnx_export import write_onnx
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tables.memory import Table
-from registry.tasks import task_of
-from registry.tasks.model import TaskModel, Texts, texts_in
+from registry.tasks import kind, task_of
+from registry.tasks.model import TaskModel, Texts, conversations_in, texts_in
 from registry.tasks.score import Score, score_of
 from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.merge import export
-from registry.weights.merge.cautions import check_files, check_rounding
+from registry.weights.merge.cautions import NOTABLE_LOSS, check_files, check_rounding, rounding_loss
 from registry.weights.merge.export_adapter import write_adapter
 from registry.weights.merge.layout import Merge, Part
 from registry.weights.reader import Objects
@@ -108,17 +108,21 @@ class Resolved:
         columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
+        rouge: bool = False,
     ) -> Score:
         """Measure it on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
         `columns` names the column of `text`, `label` or `summary`. A row whose label the model does not know counts as
         a wrong answer. But if `labels` maps the data's labels to the model's, or training listed them, other rows are
-        dropped with a warning. So are rows with a retired label, and rows that either model was trained on.
+        dropped with a warning. So are rows with a retired label, and rows that either model was trained on. With
+        `rouge`, a chat model also writes each answer, for its ROUGE-L.
         """
         compared = [self, *filter(None, [against])]
         own, *others = models = [found._loaded() for found in compared]
         if len({model.kind for model in models}) > 1:
             raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
+        if rouge and not own.kind.converses:
+            raise InputError(f"ROUGE-L is added to the score of a chat model, and this task's kind is {own.kind.name}.")
         versions = [version for found in compared for version in found._versions]
         reading = {"columns": dict(columns or {})} | ({} if encoding == Data().encoding else {"encoding": encoding})
         source = Source.inheriting(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
@@ -132,12 +136,13 @@ class Resolved:
             return Resolved(plan, self._objects, History, self._device, self._dtype)._loaded().measure(sample)["counts"]
 
         rival = others[0].measure(sample)["counts"] if others else None
-        return score_of(own.kind, own.measure(sample)["counts"], sample, own.spec.labels, base, rival)
+        result = score_of(own.kind, own.measure(sample)["counts"], sample, own.spec.labels, base, rival)
+        return result.with_rouge(sample, own.predict([row["text"] for row in sample])) if rouge else result
 
     def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES, dtype: object = None) -> Path:
-        """Write an ordinary Hugging Face folder, with a model card."""
+        """Write an ordinary Hugging Face folder, with a model card. It is float32 if 16 bits would blur the delta."""
         with self._exporting(folder) as temporary:
-            export.write_model((self.to(dtype=dtype) if dtype else self)._checked, temporary, shard_bytes)
+            export.write_model(_checked((self.to(dtype=dtype) if dtype else self)._unrounded), temporary, shard_bytes)
         return Path(folder)
 
     def save_adapter(self, folder: StrPath, *, max_rank: int | None = None) -> Path:
@@ -179,27 +184,27 @@ class Resolved:
 
     def _texts(self, given: Texts) -> list[str]:
         """A table may have the columns that the series was trained from."""
+        read = conversations_in if self.task and kind(self.task.kind).converses else texts_in
         if isinstance(given, str) or (isinstance(given, list) and all(isinstance(text, str) for text in given)):
-            return texts_in(given)
+            return read(given)
         data: dict[str, Any] = next((version.origin.settings.get("data", {}) for version in self._known_versions()), {})
-        return texts_in(given, data.get("columns", {}).get("text", "text"))
+        return read(given, data.get("columns", {}).get("text", "text"))
 
     def _load(self, meanwhile: Callable[[], object] = lambda: None) -> Any:
         from registry.tasks.loading import device_named, explaining_memory
         from registry.weights.merge.load import load
 
         with explaining_memory(_LESS_MEMORY):
-            return load(self._checked, device_named(self._device), meanwhile)
+            return load(_checked(laid_out(self)), device_named(self._device), meanwhile)
 
     @cached_property
     def _merge(self) -> Merge:
         return merge_of(self.plan, self._objects, self._dtype)
 
     @cached_property
-    def _checked(self) -> Merge:
-        check_files(self._merge)
-        check_rounding(self._merge)
-        return self._merge
+    def _unrounded(self) -> Merge:
+        """The sum in float32 if its own type would lose much of the delta, and no type was asked for."""
+        return self._wide if not self._dtype and rounding_loss(self._merge) > NOTABLE_LOSS else self._merge
 
     def _as_wide_as(self, model: Any) -> Merge:
         """A float32 model gets the sum as it is, even if the vectors' own type is narrower."""
@@ -256,8 +261,17 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
 
 
 def laid_out(found: Resolved) -> Merge:
-    """The merge behind a model."""
-    return found._merge
+    """The merge behind a loaded model. It keeps its own type where the device has no room for float32."""
+    from registry.tasks.loading import device_named, fits_in_float32
+
+    count = sum(tensor.count for tensor in found._merge.tensors.values())
+    return found._unrounded if fits_in_float32(count, device_named(found._device)) else found._merge
+
+
+def _checked(merge: Merge) -> Merge:
+    check_files(merge)
+    check_rounding(merge)
+    return merge
 
 
 def task_in(merge: Merge) -> TaskSpec:

@@ -32,7 +32,7 @@ from hypothesis import settings  # noqa: E402
 
 from pipelines.cli import main  # noqa: E402
 from registry import Registry  # noqa: E402
-from tests import tiny, warm  # noqa: E402
+from tests import chats, tiny, warm  # noqa: E402
 
 # By default, forks share tqdm's lock, and one that is killed may never release it.
 tqdm.set_lock(threading.RLock())
@@ -160,3 +160,22 @@ def _warm(tmp_path_factory):
 def warm_stages(_warm, monkeypatch):
     """DVC's stages start in a moment. Ray's test runs the installed command."""
     monkeypatch.setenv("PATH", f"{_warm}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture(scope="session")
+def chat_base(tmp_path_factory):
+    return chats.save_base(tmp_path_factory.mktemp("chat") / "base")
+
+
+@pytest.fixture(scope="session")
+def _support(chat_base, new_registry, tmp_path_factory):
+    registry = new_registry(tmp_path_factory.mktemp("support") / "mlruns")
+    rows = chats.rows(2019) + chats.rows(2021)
+    pipelines.train(rows, task="support", base=chat_base, training=chats.FAST, target_tokens=8, registry=registry)
+    return registry._location.address
+
+
+@pytest.fixture
+def support(_support, tmp_path):
+    """A registry, in the working directory, with a chat model for 2019 and for 2021."""
+    return tiny.copy_registry(_support, tmp_path / "mlruns")

@@ -20,7 +20,7 @@ from benchmarks.servers import free_port, running, seaweedfs
 from registry import RegistryWarning
 from registry.tables.write import write_table
 from registry.tasks import kind
-from tests import projects, tiny
+from tests import chats, projects, tiny
 from tests.releases import surface
 
 ROOT, INSTALLED = Path(__file__).parents[1], Path(sys.executable).with_name("tvec")
@@ -29,7 +29,7 @@ BLOCKS = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL))
 }
-ELSEWHERE = re.compile(r"^(make|pip|python3|vllm|export) |--ray|--preset")
+ELSEWHERE = re.compile(r"^(make|pip|python3) |--ray|--preset")
 """These install software, or need a GPU, a cluster or the hub. The flags of ours are still checked."""
 
 
@@ -50,10 +50,12 @@ def on_the_hub(root, name, folder):
 
 
 @pytest.fixture(scope="module")
-def _demo(encoder, bases, new_registry, tmp_path_factory):
+def _demo(encoder, bases, chat_base, new_registry, tmp_path_factory):
     new_registry((root := tmp_path_factory.mktemp("demo")) / "mlruns")
     on_the_hub(root, kind("classification").default_base, encoder)
     on_the_hub(root, kind("lm").default_base, t5 := tiny.save_base("t5", root / "t5", d_ff=2000))
+    on_the_hub(root, kind("chat").default_base, chat_base)
+    tiny.write_jsonl(root / "chats.jsonl", chats.rows(2019, 40))
     periods = {"periods": ["2012", "2014", "2016", "2018"], "test_periods": ["2020"]}
     weakness = {"kind": "classification", "training": {"epochs": 1, "precision": "fp32"}, "promote": "always"}
     lm = {"base": str(bases["gpt2"]), "data": {"max_rows": {"train": 16, "validation": 8, "test": 8}}}
@@ -97,7 +99,7 @@ def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
             boto3.client("s3").create_bucket(Bucket="team")
         for language, code in BLOCKS[page]:
             if language == "python":
-                exec(code.replace("weakness.all-minilm-l6-v2", "weakness.bert"), names)
+                exec(code.replace("weakness.all-minilm-l6-v2", "weakness.bert").replace("5001", port), names)
             for line in code.replace("\\\n", "").replace("5001", port).splitlines() if language == "sh" else ():
                 program, *arguments = shlex.split(line, comments=True)
                 if ELSEWHERE.search(line):

@@ -22,7 +22,7 @@ def _caps(max_train: Cap = None, max_validation: Cap = None, max_test: Cap = Non
 
 
 def _spec(
-    kind: Annotated[str | None, Option(help="classification, multilabel, summarization or lm.")] = None,
+    kind: Annotated[str | None, Option(help="classification, multilabel, summarization, chat or lm.")] = None,
     prompt: Annotated[str | None, Option(help="What goes before the text, or around {text}.")] = None,
     labels: Annotated[str | None, Option(help="A classifier's answers, as in left,right.")] = None,
     input_tokens: Annotated[int | None, Option(help="Texts are cut to this length.")] = None,
@@ -40,7 +40,7 @@ Spec = Annotated[Any, _spec]
 
 def _task_keys(
     spec: Spec,
-    base: Annotated[str | None, Option(help="A hub name or a folder. Default: MiniLM or t5-small.")] = None,
+    base: Annotated[str | None, Option(help="A hub name or a folder. Default: one for the kind.")] = None,
     periods: Annotated[str | None, Option(help="As in 2019,2020. Default: all that have enough rows.")] = None,
     domain: Domain = None,
 ) -> dict[str, Any]:

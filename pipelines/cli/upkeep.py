@@ -1,7 +1,7 @@
 """Commands that keep a series alive: train it, update it on a schedule, decide on batches, and change labels."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -11,6 +11,8 @@ from registry.cli.options import DryRun, InSeries, Opened, Reading, Task, given
 from registry.cli.shell import Printed
 from registry.cli.versions import listed
 from registry.errors import InputError
+from registry.values.documents import overlaid
+from registry.values.names import suggestion
 
 
 def train(
@@ -24,10 +26,36 @@ def train(
     promote: Annotated[
         Literal["always", "baseline", "better", "never"] | None, Option(help="When a vector goes live.")
     ] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", help="Any key of a task in params.yaml, as in training.epochs=2.")
+    ] = None,
 ) -> Printed:
     """Train each period of a table, and keep its rows. Later calls, and `update`, inherit these settings."""
     keys |= given(promote=promote, data=reading | {"max_rows": caps})
+    for setting in settings or ():
+        keys = overlaid(keys, _nested(setting))
     return listed(pipelines.train(data, task=task, by=by, registry=registry, **keys))
+
+
+def _nested(setting: str) -> dict[str, Any]:
+    """`training.epochs=2` as `{"training": {"epochs": 2}}`. The value is read as params.yaml would be."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    from pipelines.project.params import Task
+
+    path, equals, text = setting.partition("=")
+    names = path.strip().split(".")
+    if not equals or names[0] not in Task.model_fields:
+        hint = suggestion(names[0], Task.model_fields) if equals else "Write it as in training.epochs=2."
+        raise InputError(f"--set cannot take {setting!r:.80}. {hint}")
+    try:
+        value: Any = text if names[-1] == "prompt" else YAML(typ="safe", pure=True).load(text)
+    except YAMLError:
+        raise InputError(f"The value in --set {setting!r:.80} is not valid YAML. Put it in quotes.") from None
+    for name in reversed(names):
+        value = {name: value}
+    return dict(value)
 
 
 def update(

@@ -21,7 +21,6 @@ from registry.errors import InputError, some, warn
 from registry.history import unseen
 from registry.planning.planner import Planner
 from registry.planning.query import Query
-from registry.rows.reader import Reader
 from registry.rows.sampling import all_rows, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Kind, Row
@@ -84,7 +83,9 @@ class Checker:
         plan = self._plan(period)
         metric = study.kind.checked_by
         fresh = unseen(rows, study.seen)
-        sample = Sample(sampled(fresh if len(fresh) >= LEAST_ROWS else rows, self.most)).texts()
+        chosen = sampled(fresh if len(fresh) >= LEAST_ROWS else rows, self.most)
+        sample = Sample(chosen).texts()
+        answered = Sample([row for row in chosen if (study.kind.answer or "text") in row])
         known = reference or self._held_out(plan)
         lead = study.history.versions(plan)[0]
         stored = study.history.profiles(plan, 1)
@@ -119,9 +120,9 @@ class Checker:
                 labels_moved=sum(abs(share - shares[label]) for label, share in after.shares.items()) / 2,
                 moved_labels=_moved(shares, before.rows, after.shares, after.rows, 3),
             )
-        elif metric == "perplexity":
+        elif metric == "perplexity" and len(answered.rows) >= LEAST_ROWS:
             then = study.scores([(plan.terms, known)])[0] if known else lead.score or 1
-            estimate = Estimate.of(study.draws([(plan.terms, sample)])[0])
+            estimate = Estimate.of(study.draws([(plan.terms, answered)])[0])
             reading = replace(reading, reference=then, estimate=estimate, drop=100 * (estimate.value / then - 1))
         limit = NOTABLE_DROP if self.max_drop is None else self.max_drop
         return replace(reading, advice=_advice(period, reading.drop, moved, limit, metric))
@@ -202,13 +203,14 @@ def _advice(period: Period, drop: float | None, moved: float | None, limit: floa
     if drop is not None and drop > limit:
         return f"Stale: {'label' if metric == 'accuracy' else 'collect'} some rows of {period}, and train."
     if moved and moved > NOTABLE_MOVE:
-        return "The text has moved: label some rows, and run `tvec score`." if metric != "perplexity" else "Nothing."
+        is_measured = metric == "perplexity" and drop is not None
+        return "Nothing." if is_measured else "The text has moved: label some rows, and run `tvec score`."
     return "Nothing."
 
 
 def texts_by_period(study: SeriesScorer, source: Source, by: str) -> dict[Period, list[Row]]:
     """The distinct texts of each period, with the labels that they have. Rows of a table without dates are today's."""
-    reader = study.reader(source, optional=True) if study.spec.labels else Reader(source)
+    reader = study.reader(source, optional=True)
     dated, found = rows_by_date(reader, Period.parse(date.today())), defaultdict[Period, list[Row]](list)
     for day, rows in dated.items():
         period = period_of(by, anchor_of(day).start, study.vectors[0].span.start.year)
@@ -225,7 +227,7 @@ def texts_by_period(study: SeriesScorer, source: Source, by: str) -> dict[Period
 
 
 def _reference_rows(study: SeriesScorer, source: Source, most: int) -> list[Row]:
-    rows = sampled(all_rows(study.reader(source) if study.spec.labels else Reader(source)), most)
+    rows = sampled(all_rows(study.reader(source, optional=not study.kind.checked_by)), most)
     if len(rows) < LEAST_ROWS:
         raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_ROWS}.")
     return list(rows)

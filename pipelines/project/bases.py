@@ -75,7 +75,8 @@ def encoder_width(config: dict[str, Any]) -> int | None:
 
 def settled(task: Task, config: dict[str, Any]) -> Task:
     """The task, with its base's own defaults for the keys that it leaves out."""
-    check_can_do(tasks.kind(task.kind), config, task.base.model)
+    task_kind = tasks.kind(task.kind)
+    check_can_do(task_kind, config, task.base.model)
     width = encoder_width(config)
     for name in ("token_dropout", "head_rows"):
         if getattr(task.training, name) and not width:
@@ -91,16 +92,27 @@ def settled(task: Task, config: dict[str, Any]) -> Task:
             "learning_rate": rate * (1e-3 if task.training.method == "lora" else 1.5e-4),
             "head_learning_rate": rate * 5e-3,
         }
-        if tasks.kind(task.kind).problem_type:
+        if task_kind.problem_type:
             defaults |= {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "identity_pooler": True}
             defaults["head_rows"] = "auto" if task.chained else 0
             caps = {"train": None, "validation": 200, "test": 400}
         else:
             # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
             defaults["start"] = "base"
+    elif task_kind.answer and "epochs" not in task.training.model_fields_set:
+        defaults["min_steps"] = 32
+    if task_kind.converses:
+        sizes = config.get("text_config") or config
+        rate = min(1, 1024 / (sizes.get("hidden_size") or sizes.get("n_embd") or 1024))
+        defaults["lora"] = {"rank": 16, "dropout": 0, "targets": "all-linear"}
+        defaults["learning_rate"] = rate * (5e-4 if task.training.method == "lora" else 5e-5)
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
     max_rows = MaxRows(**caps | task.data.max_rows.model_dump(exclude_unset=True))
-    return task.model_copy(update={"training": training, "data": task.data.model_copy(update={"max_rows": max_rows})})
+    changes: dict[str, Any] = {"training": training, "data": task.data.model_copy(update={"max_rows": max_rows})}
+    if "chat_template" not in task.model_fields_set:
+        is_decoder = not (width or config.get("is_encoder_decoder"))
+        changes["chat_template"] = is_decoder and task_kind.uses_template(task.prompt)
+    return task.model_copy(update=changes)
 
 
 def fetch_base(base: Base, folder: Path, link: bool = False) -> None:

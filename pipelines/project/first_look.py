@@ -1,60 +1,121 @@
-"""What a new task's rows suggest: how much of each text to read, and what may be wrong with its labels."""
+"""What a new task's rows suggest: how long its texts and answers may be, and what may be wrong with its labels."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 from pandas import DataFrame
 
 from pipelines.data.split import Summary
+from pipelines.project.bases import is_encoder
 from pipelines.project.params import Task
 from registry.errors import say, some, warn
+from registry.tables.conversations import turns_in
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.weights.architecture import quietly
-from registry.weights.ingest.checkpoint import locate
+from registry.weights.ingest.checkpoint import config_of, locate
+from registry.weights.tensor import Array
 
-USUAL_TOKENS, MOST_TOKENS = 128, 256
-_SAMPLE, _FITTING = 1000, 80
-"""The length is that at which this percentage of the texts are read whole."""
+_SAMPLE = 1000
+_STEP = 32
 
 
-def looked_at(task: Task, rows: DataFrame, choose_length: bool) -> Task:
-    """The task, with a length that suits its texts if that is left to us. What is doubtful is warned of."""
-    summary = Summary.of(rows, kind(task.kind).cleaner)
+class _Length(NamedTuple):
+    """How the length of a text or of an answer follows from the rows."""
+
+    percentile: int
+    """Of the rows' lengths."""
+    margin: float
+    """What that is multiplied by, for later rows."""
+    most: int
+
+
+_TEXT = _Length(80, 1, 256)
+_CONVERSATION = _Length(99, 1.5, 4096)
+_ANSWER = _Length(99, 1.25, 2048)
+
+
+def looked_at(task: Task, rows: DataFrame, given: Collection[str]) -> Task:
+    """The task, with lengths that suit its rows unless those keys were `given`. What is doubtful is warned of."""
+    task_kind = kind(task.kind)
+    summary = Summary.of(rows, task_kind.cleaner)
     _doubt_labels(task, summary)
     if (cap := task.data.max_rows.train) and (capped := [p for p, n in summary.counts.items() if n["train"] == cap]):
         say(f"{some(capped)}: only {cap} rows are trained on. Time grows in proportion to `data.max_rows.train`.")
-    if not kind(task.kind).answer:
+    sample = rows[rows["split"] == "train"].groupby("period").head(_SAMPLE // len(summary.counts) + 1)
+    are_short = sample["text"].str.len().max() <= task.input_tokens // 2
+    are_short &= sample["summary"].str.len().max() <= task.target_tokens // 2
+    if not task_kind.answer or (are_short and not task.chat_template):
         return task
-    texts = rows[rows["split"] == "train"].groupby("period").head(_SAMPLE // len(summary.counts) + 1)["text"].tolist()
-    if max(map(len, texts), default=0) <= task.input_tokens // 2:
-        return task
-    lengths, limit = _lengths(task, texts)
-    if (
-        choose_length
-        and (wanted := min(-(-int(np.percentile(lengths, _FITTING)) // 32) * 32, MOST_TOKENS, limit)) > USUAL_TOKENS
-    ):
-        cost = np.minimum(lengths, wanted).sum() / np.minimum(lengths, USUAL_TOKENS).sum()
-        warn(
-            f"The texts are long, so `input_tokens` is {wanted}. That takes {cost:.1f} times as long as {USUAL_TOKENS}."
+    from registry.tasks.loading import load_tokenizer
+
+    with quietly():
+        tokenizer = load_tokenizer(locate(task.base.model, task.base.revision))
+        config = config_of(task.base.model, task.base.revision)
+        room = min(
+            tokenizer.model_max_length, config.get("max_position_embeddings") or config.get("n_positions") or math.inf
         )
+        if task_kind.answer == "summary" and "target_tokens" not in given:
+            task = _with_answer_length(task, _answer_lengths(task, tokenizer, sample), room / 2)
+        if not (is_encoder(config) or config.get("is_encoder_decoder")):
+            room -= task.target_tokens
+        return _with_text_length(task, _text_lengths(task, tokenizer, sample), room, given)
+
+
+def _text_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
+    texts = rows["text"].tolist()
+    if not (task.chat_template and tokenizer.chat_template):
+        return np.array(list(map(len, tokenizer([text[:20_000] for text in texts]).input_ids)))
+    from registry.tasks.template import ChatTemplate
+
+    template = ChatTemplate(tokenizer, task.prompt)
+    return np.array([len(template.source(turns_in(text))) for text in texts])
+
+
+def _answer_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
+    """Each with the token that ends it. A conversation may have earlier answers too."""
+    answers = rows["summary"].tolist()
+    if kind(task.kind).converses:
+        answers += [turn["content"] for text in rows["text"] for turn in turns_in(text) if turn["role"] == "assistant"]
+    return np.array([len(ids) + 1 for ids in tokenizer(answers, add_special_tokens=False).input_ids])
+
+
+def _wanted(lengths: Array, rule: _Length, room: float) -> int:
+    return int(min(math.ceil(rule.margin * np.percentile(lengths, rule.percentile) / _STEP) * _STEP, rule.most, room))
+
+
+def _with_answer_length(task: Task, lengths: Array, room: float) -> Task:
+    wanted = int(min(max(_wanted(lengths, _ANSWER, room), task.target_tokens), room))
+    if wanted > task.target_tokens:
+        say(f"To fit the answers, `target_tokens` is {wanted}.")
+    return task.model_copy(update={"target_tokens": wanted})
+
+
+def _with_text_length(task: Task, lengths: Array, room: float, given: Collection[str]) -> Task:
+    converses = kind(task.kind).converses
+    wanted = _wanted(lengths, _CONVERSATION if converses else _TEXT, room)
+    if "input_tokens" not in given and wanted > task.input_tokens:
+        cost = np.minimum(lengths, wanted).sum() / np.minimum(lengths, task.input_tokens).sum()
+        if converses:
+            say(f"To fit the conversations, `input_tokens` is {wanted}.")
+        else:
+            warn(
+                f"The texts are long, so `input_tokens` is {wanted}. "
+                f"That takes {cost:.1f} times as long as {task.input_tokens}."
+            )
         task = task.model_copy(update={"input_tokens": wanted})
-    if (cut := np.mean(np.array(lengths) > task.input_tokens)) > 0.5:
+    elif "input_tokens" not in given and converses:
+        task = task.model_copy(update={"input_tokens": int(min(task.input_tokens, room))})
+    if (cut := np.mean(lengths > task.input_tokens)) > (0.05 if converses else 0.5):
         warn(
             f"{cut:.0%} of the texts are cut at {task.input_tokens} tokens; a typical one has "
             f"{np.median(lengths):.0f}. "
             "If what matters comes later, raise `input_tokens`, or remove what all texts start with."
         )
     return task
-
-
-def _lengths(task: Task, texts: Sequence[str]) -> tuple[list[int], int]:
-    from registry.tasks.loading import load_tokenizer
-
-    with quietly():
-        tokenizer = load_tokenizer(locate(task.base.model, task.base.revision))
-        return list(map(len, tokenizer([text[:20_000] for text in texts]).input_ids)), tokenizer.model_max_length
 
 
 def _doubt_labels(task: Task, summary: Summary) -> None:

@@ -66,7 +66,7 @@ class Project:
 
     def spec(self, entry: str) -> TaskSpec:
         """What the entry's vectors record of their task."""
-        return self.task(entry).spec(read_json(self.splits(entry) / "labels.json")["labels"])
+        return self.settled(entry).spec(read_json(self.splits(entry) / "labels.json")["labels"])
 
     def has_own_base(self, entry: str) -> bool:
         """Whether a task's base is not the project's."""

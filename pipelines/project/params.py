@@ -1,5 +1,6 @@
 """`params.yaml`, validated. docs/pipeline.md describes each key."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -42,6 +43,7 @@ Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better", "never"]
 
 _MOST_VALUES = 300_000
+_MOST_EPOCHS_FOR_STEPS = 6
 _SOURCES = ("path", "dataset", "builtin")
 
 
@@ -95,6 +97,8 @@ class Training(Section):
     method: Literal["lora", "full"] = "lora"
     lora: Lora = Lora()
     epochs: PositiveInt | Literal["auto"] = 1
+    min_steps: NonNegativeInt = 0
+    """A period that would get fewer steps gets more epochs, up to six."""
     batch_size: PositiveInt = 8
     accumulation: PositiveInt = 1
     learning_rate: PositiveFloat = 1e-3
@@ -127,7 +131,9 @@ class Training(Section):
 
     def epochs_for(self, rows: int) -> int:
         """How many passes a period of that size gets."""
-        return self.epochs if self.epochs != "auto" else 1 + sum(rows < size for size in (250, 2000, 10_000))
+        epochs = self.epochs if self.epochs != "auto" else 1 + sum(rows < size for size in (250, 2000, 10_000))
+        steps = math.ceil(max(rows, 1) / (self.batch_size * self.accumulation))
+        return max(epochs, min(math.ceil(self.min_steps / steps), _MOST_EPOCHS_FOR_STEPS))
 
     def head_rows_for(self, rows: int) -> int:
         """How many rows the head of a period of that size is fitted to. Reading them costs less than the finetune."""
@@ -247,7 +253,7 @@ class Task(Section, TaskSpec):
     def recorded(self) -> dict[str, Any]:
         """What a version's lineage keeps, so that later calls and backtests train as the version was trained."""
         fields = {"name", "domain", "base", "kind", "label_map", "training", "evaluation", "promote"}
-        fields |= {"prompt", "input_tokens", "target_tokens"}
+        fields |= {"prompt", "input_tokens", "target_tokens", "chat_template"}
         data = {"max_rows", "balance", "repeats", *READING}
         return self.model_dump(mode="json", include={**dict.fromkeys(fields, True), "data": data})
 

@@ -28,6 +28,7 @@ def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
         vector = objects.open(version.vector)
         keys = spec_of(vector).model_dump() | {"training": _imported_training(vector.manifest)}
     keys.pop("labels", None)
+    keys.setdefault("chat_template", False)
     keys |= migration.recorded_settings(version, is_encoder(base_config(objects, version.base)))
     model = flat.get("base") or version.origin.base_model or version.base_name
     keys |= {"name": version.task, "domain": version.domain}

@@ -76,7 +76,7 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
         summary = Summary.of(rows, task_kind.cleaner)
         check_listed(task, summary, task.name)
         doubt(summary, task.all_periods, task.data)
-        task = looked_at(task, rows, "input_tokens" not in keys) if config else task
+        task = looked_at(task, rows, keys) if config else task
         labels_found(task, summary.labels, LabelMap(), (), task.name)
         seconds = training_seconds(task, config, summary, rows.head(200).to_dict("records")) if config else None
         findings = DataSummary(task, summary, seconds)

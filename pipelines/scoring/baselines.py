@@ -123,7 +123,7 @@ class Baselines:
 
         with TemporaryDirectory() as name, quietly():
             write_base(self.study.scorer.objects.open(self.study.vectors[0].base), Path(name))
-            model = AutoModel.from_pretrained(name, trust_remote_code=False)
+            model = AutoModel.from_pretrained(name, trust_remote_code=False, use_kernels=False)
             return Runner(model.to(best_device()).eval(), load_tokenizer(Path(name)))
 
     def _kept(self, key: list[object], measure: Callable[[], Array]) -> Array:

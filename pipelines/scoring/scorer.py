@@ -1,5 +1,6 @@
 """Score plans on data. Each result is kept, by plan, data and settings, so nothing is measured twice."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -33,17 +34,10 @@ class Trial(NamedTuple):
     """Never `auto`, which means one thing on one machine and another on the next."""
 
     @property
-    def model_key(self) -> str:
-        """Equal for plans that give the same weights."""
-        terms = [(t.vector, t.weight, t.only, t.task == self.plan.task) for t in self.plan.terms if t.weight]
-        labels = [self.plan.labels.model_dump()] if self.plan.labels else []
-        return digest([self.plan.base, sorted(map(digest, terms)), *labels])
-
-    @property
     def key(self) -> str:
         """Equal for trials that give the same counts."""
         task = self.spec.model_dump(exclude={"labels"})  # The vectors have their own, whatever the series gains later.
-        return digest([self.model_key, task, self.sample.id, self.precision, RECIPES["score"]])
+        return digest([self.plan.model_id, task, self.sample.id, self.precision, RECIPES["score"]])
 
 
 class Scorer:
@@ -58,7 +52,7 @@ class Scorer:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
         paths = list(map(self._path, trials))
         missing = {path: trial for path, trial in zip(paths, trials, strict=True) if not path.exists()}
-        for trial, measured in self.measure_all(sorted(missing.values(), key=lambda trial: trial.model_key)):
+        for trial, measured in self.measure_all(sorted(missing.values(), key=lambda trial: trial.plan.model_id)):
             self._keep(trial, measured)
         return [load_file(path)["counts"] for path in paths]
 
@@ -87,12 +81,21 @@ class Scorer:
             return {name: np.ascontiguousarray(found) for name, found in model.measure(trial.sample.rows).items()}
 
     def model(self, plan: Plan, precision: Precision = "fp32", spec: TaskSpec | None = None) -> TaskModel:
-        """The loaded model, switched to a plan. For float32 so are its weights, whatever the base's type."""
-        half = any(weight.dtype == "F16" for weight in self.objects.open(plan.base).manifest.weights.values())
+        """The loaded model, switched to a plan. For float32 so are its weights, if the device has room for that."""
+        from registry.tasks.loading import best_device, fits_in_float32
+
+        weights = self.objects.open(plan.base).manifest.weights.values()
+        half = any(weight.dtype == "F16" for weight in weights)
         dtype = "float32" if precision == "fp32" or half else None  # Autocast does not take float16 to bf16.
+        if not fits_in_float32(sum(math.prod(weight.shape) for weight in weights), best_device()):
+            dtype = "bfloat16"
         if not self._live or self._live[0] != dtype:
             self._live = (dtype, LiveModel(dtype=dtype))
         return self._live[1].become(plan, self.objects, spec)
+
+    def unload(self) -> None:
+        """Let go of the loaded model, so that a finetune has the device to itself."""
+        self._live = None
 
     def _keep(self, trial: Trial, measured: dict[str, Array]) -> None:
         with new_file(self._path(trial)) as temporary:

@@ -30,7 +30,7 @@ def predict_file(
     min_accuracy: float | None = None,
 ) -> tuple[Counter[str], int]:
     """Write the rows with their predictions. Returns how many fell to each method, and how many were answered."""
-    writer, questions, rows = TableWriter(out), Questions(data, str(file), "line"), 0
+    writer, questions, rows = TableWriter(out), Questions(data, str(file), "line", predictor.converses), 0
     if out.exists() and file.exists() and out.samefile(file):
         raise InputError(f"{out} is the input. Name another file with --out.")
     check_ours(out, "predictions", _holds_predictions)

@@ -2,9 +2,10 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
+from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
@@ -60,6 +62,18 @@ class Predictor:
         (plan,) = self.backend.plans([replace(self.query, latest=True)])
         self.answer(["a"], [plan])
         return plan
+
+    @cached_property
+    def converses(self) -> bool:
+        """Whether its texts are conversations."""
+        (plan,) = self.backend.plans([replace(self.query, latest=True)])
+        return kind(self._spec(plan).kind).converses
+
+    @contextmanager
+    def holding(self, plan: Plan) -> Iterator[TaskModel]:
+        """A plan's model, which no other thread switches meanwhile."""
+        with self._lock:
+            yield self._live.become(plan, self.objects)
 
     def plans(self, dates: Iterable[Period]) -> dict[Period, Plan]:
         """The plan for each date, as the catalog stands now."""

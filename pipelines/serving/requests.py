@@ -14,6 +14,7 @@ from registry.errors import InputError, gist
 from registry.judging import check_accuracy
 from registry.rows.settings import Data
 from registry.tables.cells import Record
+from registry.tables.conversations import wanted_columns
 from registry.tables.read import read_table
 from registry.values.period import Period
 
@@ -31,14 +32,14 @@ class Asked(NamedTuple):
     min_accuracy: float | None
 
 
-def read_request(body: bytes, form: str, min_accuracy: float | None) -> Asked:
+def read_request(body: bytes, form: str, min_accuracy: float | None, converses: bool) -> Asked:
     """`min_accuracy` is the server's own, which a request may replace."""
-    records, options = (_csv_records(body), {}) if form == "text/csv" else _json_records(body)
+    records, options = (_csv_records(body, converses), {}) if form == "text/csv" else _json_records(body)
     if len(records) > MAX_ROWS:
         raise HTTPException(413, f"The request has too many rows: the limit is {MAX_ROWS}. Send it in parts.")
     if not records:
         raise InputError(f"The request has no rows. Send some, as in {_SHAPE}.")
-    reader = Questions(Data(), "The request", "line" if form == "text/csv" else "row")
+    reader = Questions(Data(), "The request", "line" if form == "text/csv" else "row", converses)
     questions, dates = list(map(reader.read, records)), reader.dates.periods()
     if (wanted := options.get("min_accuracy", min_accuracy)) is not None:
         with suppress(TypeError, ValueError):
@@ -47,11 +48,11 @@ def read_request(body: bytes, form: str, min_accuracy: float | None) -> Asked:
     return Asked(questions, [dates[q.date] for q in questions], options.get("probabilities") is not False, wanted)
 
 
-def _csv_records(body: bytes) -> list[Record]:
+def _csv_records(body: bytes, converses: bool) -> list[Record]:
     with TemporaryDirectory() as folder:
         (path := Path(folder) / "request.csv").write_bytes(body)
         try:
-            return list(islice(read_table(path, ["text"]), MAX_ROWS + 1))
+            return list(islice(read_table(path, wanted_columns("text") if converses else ["text"]), MAX_ROWS + 1))
         except InputError as error:
             raise InputError(str(error).replace(str(path), "The request")) from None
 

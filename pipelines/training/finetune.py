@@ -23,7 +23,7 @@ from pipelines.training.devices import own_accelerator_state
 from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
 from pipelines.training.rehearsal import rehearse
-from registry.errors import InputError, WeightsError, say
+from registry.errors import InputError, WeightsError, say, warn
 from registry.files import write_file
 from registry.tasks.base import Example, Kind, Row
 from registry.tasks.labelled import Labelled
@@ -182,6 +182,8 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
         examples = [e for rows in groups for e in task.examples(learner.model, rows)[: training.max_examples]]
         if not examples:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
+        if task.answer == "summary":
+            _doubt_cut_answers(period, examples, learner)
         if training.balance and isinstance(task, Labelled):
             examples = task.balanced(examples, training.balance)
         for _ in range(training.epochs_for(len(examples))):
@@ -190,6 +192,13 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
             steps += map(Step, batches_for(shown, size, shuffler))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
+
+
+def _doubt_cut_answers(period: str, examples: Sequence[Example], learner: Learner) -> None:
+    ends = learner.model.end_tokens
+    if (share := sum(example.target[-1] not in ends for example in examples) / len(examples)) > 0.05:
+        most = learner.model.spec.target_tokens
+        warn(f"{share:.0%} of the answers of {period} are cut at {most} tokens. To keep them, raise `target_tokens`.")
 
 
 def _thinned(example: Example, kept: int, dice: random.Random) -> Example:

@@ -1,5 +1,6 @@
 """One finetune in several processes of this machine, each with a GPU of its own."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -29,8 +30,11 @@ def run(
 ) -> None:  # fmt: skip
     """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
     count, gpus = job.training.processes, torch.cuda.device_count()
+    _free_the_gpu()
     if count == 1:
-        return finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
+        finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
+        _free_the_gpu()
+        return
     if 0 < gpus < count:
         raise InputError(f"training.processes is {count}, and this process sees {gpus} GPUs. Ask for one for each.")
     work.mkdir(parents=True, exist_ok=True)
@@ -40,7 +44,13 @@ def run(
         if parent:
             write_tensors(folder / _PARENT, start_of(parent, job))
         _torchrun(folder, count)
-    return None
+
+
+def _free_the_gpu() -> None:
+    """A model has cycles of references, so it outlives its last use until the collector runs."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def start_of(parent: StoredModel, job: Job) -> dict[str, Tensor]:

@@ -165,7 +165,7 @@ class Learner:
         """
         devices, accelerator = self.devices, self.devices.accelerator
         self.runner.model.train(self.training.dropout or self.training.gradient_checkpointing)
-        tokens, total = sum(e.weight * len(e.target) for e in examples), torch.zeros((), device=self.device)
+        tokens, total = sum(e.weight * len(e.scored) for e in examples), torch.zeros((), device=self.device)
         passes = self._own_passes(examples)
         for number, batch in enumerate(passes, 1):
             weights = torch.tensor([example.weight for example in batch]).to(self.device, non_blocking=True)
@@ -187,7 +187,7 @@ class Learner:
         self.runner.model.eval()
         with self.devices.accelerator.autocast():
             total = sum(float(self.model.kind.losses(self.model, batch).sum()) for batch in self._passes(examples))
-        return total / sum(len(example.target) for example in examples)
+        return total / sum(len(example.scored) for example in examples)
 
     def save(self, folder: Path, base_name: str | None, revision: str | None) -> None:
         """Write an ordinary checkpoint or adapter. A new head comes with its labels, its start and its tokenizer."""

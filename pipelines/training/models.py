@@ -83,7 +83,9 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
         usual = _plain_layers(model) or usual
     masked = type(model).__name__.endswith("ForMaskedLM")
     targets: list[str] | str | None = list(own) if isinstance(own := training.lora.targets, tuple) else own or usual
-    if targets == training.lora.targets == "all-linear" and (masked or head):
+    if targets == "all-linear" and isinstance(usual, list):
+        targets = usual
+    elif targets == training.lora.targets == "all-linear" and (masked or head):
         body = model.base_model.named_modules(prefix=model.base_model_prefix)
         targets = [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
     config = LoraConfig(
@@ -167,6 +169,7 @@ def _load(cls: Any, base: Path, device: torch.device, dtype: torch.dtype, **opti
                 trust_remote_code=False,
                 output_loading_info=True,
                 attn_implementation=attention,
+                use_kernels=False,  # On a GPU they would be fetched from the Hub.
                 **options,
             )
     except ValueError as error:

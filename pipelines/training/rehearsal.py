@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,6 +32,7 @@ def rehearse(job: Job, learner: Learner, base: Path, rows: Sequence[Row]) -> Non
     with torch.random.fork_rng(), TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
         model = learner.model
+        precision = learner.devices.accelerator.autocast()
         with _doing("trained", job), learner.devices.accelerator.autocast():
             if examples := model.kind.examples(model, rows)[:2]:
                 model.kind.losses(model, examples).sum().backward()
@@ -41,7 +42,8 @@ def rehearse(job: Job, learner: Learner, base: Path, rows: Sequence[Row]) -> Non
             merge = Merge([Part(draft_vector(Path(folder), draft_base(base), job.spec))], "F32")
             if sum(tensor.nbytes for tensor in merge.tensors.values()) < _LOADED_BYTES:
                 model = TaskModel.of(load(merge, torch.device("cpu")), learner.runner.tokenizer, job.spec)
-        with _doing("used to predict", job):
+                precision = nullcontext()
+        with _doing("used to predict", job), precision:
             model.runner.model.eval()
             model._replace(spec=model.spec.model_copy(update={"target_tokens": 2})).measure(rows)
     _rehearsed.add(key)

@@ -73,6 +73,8 @@ class Trainer:
     """A project's folders of finished results. New ones go into the first."""
     changes: LabelMap = field(default_factory=LabelMap)
     """What has become of the series' labels."""
+    make_room: Callable[[], None] = lambda: None
+    """Called before each finetune, to unload other models."""
 
     @staticmethod
     def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
@@ -126,12 +128,13 @@ class Trainer:
         standing |= {"amended": True, "follows": amends.link} if amends else {}
         one_period = len(data) == 1 and name not in self.task.variants
         replayed = past if self.task.training.replay and not amends else past[-RECENT_PERIODS:] if absent else []
+        epochs = self.task.training.epochs_for(max(total, usual))
         for_head = 0 if amends or name == "online" else self.task.training.head_rows_for(len(rows))
         return Job(
             name=name,
             period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
             spec=self.spec.model_copy(update={"labels": labels}),
-            training=self.task.training.model_copy(update={"epochs": self.task.training.epochs_for(max(total, usual))}),
+            training=self.task.training.model_copy(update={"epochs": epochs, "min_steps": 0}),
             base=self._origin,
             data={period.name: file_digest(self.splits.path(period.name, "train")) for period in data},
             parent=start.vector if start else None,
@@ -233,6 +236,7 @@ class Trainer:
             from pipelines.training import launch
 
             parent = self.drafts.open(job.parent) if job.parent else None
+            self.make_room()
             with self.watcher() as watch:
                 work = self.result(job).parent
                 launch.run(job, self.base_folder, self.splits.folder, work, self.git_commit, watch, parent)

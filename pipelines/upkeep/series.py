@@ -256,7 +256,9 @@ class Upkeep:
             write_stored_base(self.backend.objects.open(self.series.base), task.base, base)
         trainer = self.project or Trainer(task, spec, base, self.splits, self.scratch, self.scorer.objects)
         watcher = partial(live, self.backend, task, self.scratch)
-        return replace(trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes)
+        return replace(
+            trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes, make_room=self.scorer.unload
+        )
 
     def read_again(self) -> None:
         """Take note that the registry, the batches or the labels have changed."""

@@ -35,7 +35,7 @@ from registry.values.version import Series, Version, Versions
 from registry.weights.ingest.checkpoint import config_of
 from registry.weights.ingest.draft import draft_base
 
-_UNMIXABLE = ("kind", "prompt", "input_tokens", "target_tokens")
+_UNMIXABLE = ("kind", "prompt", "input_tokens", "target_tokens", "chat_template")
 """Vectors that differ in one of these are not summed."""
 
 
@@ -63,7 +63,7 @@ def train(
     summary = Summary.of(used, upkeep.kind.cleaner)
     periods = _large_enough(upkeep, summary)
     if not recorded:
-        upkeep.task = looked_at(task, used, "input_tokens" not in keys)
+        upkeep.task = looked_at(task, used, keys)
         labels_found(task, summary.labels, upkeep.changes, (), task.name)
     whole = list(summary.counts if known else {*summary.counts, *upkeep.kept.log["period"].unique()})
     refuse_held(upkeep, take_in(upkeep, rows, "train", whole, save=True))
@@ -145,11 +145,9 @@ def _settings(
     reading = {name: getattr(source.data, name) for name in READING}
     task = task.model_copy(update={"data": task.data.model_copy(update=reading)})
     if not recorded:
-        columns = [(role, getattr(source.data.columns, role)) for role in ("text", task_kind.answer) if role]
-        say(
-            f"{task.name} is {task.kind} on {task.base.model}, "
-            f"from {' and '.join(f'the {role} in {name!r}' for role, name in columns)}."
-        )
+        roles = [role for role in ("text", task_kind.answer) if role]
+        columns = " and ".join(f"the {role} in {getattr(source.data.columns, role)!r}" for role in roles)
+        say(f"{task.name} is {task.kind} on {task.base.model}{'' if task_kind.converses else f', from {columns}'}.")
     return task, source.but(repeats=task.data.repeats), recorded
 
 

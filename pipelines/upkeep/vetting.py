@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
 from pandas import DataFrame
 
 from pipelines.data.samples import Sample
@@ -12,11 +13,14 @@ from pipelines.evidence.inputs import registered
 from pipelines.gate import doubt_of_labels
 from pipelines.upkeep.series import Upkeep
 from registry.errors import some
+from registry.rows.sampling import is_held_out
 from registry.values.labels import same_label
 from registry.values.period import Period
 from registry.values.version import LEAST_TO_COMPARE
+from registry.weights.tensor import Array
 
 _MOST_SCORED = 1000
+_ANSWERS_SCORED = 32
 _ROWS_FOR_A_PERIOD = 100
 """A period with this many rows in a batch is checked on its own."""
 
@@ -31,8 +35,10 @@ def reason_to_hold(upkeep: Upkeep, changes: DataFrame, before: DataFrame, whole:
         return f"It deletes {changes['deleted'].sum()} of {covered} rows. Check that the table is complete."
     if reason := _reused_ids(rows, before):
         return reason
-    if upkeep.kind.answer != "label" or not upkeep.current:
+    if not (upkeep.kind.answer and upkeep.current):
         return None
+    if upkeep.kind.answer != "label":
+        return _unrelated_answers(upkeep, rows, before)
     rows = rows.assign(label=upkeep.kind.cleaner.renamed_column(rows["label"], upkeep.label_key))
     rows = rows[rows["label"] != ""]
     # A few corrections are of the model's own mistakes, and often all to one label, so only many are judged.
@@ -80,3 +86,27 @@ def _wrong_labels(upkeep: Upkeep, rows: DataFrame) -> str | None:
         if doubt := doubt_of_labels(study, served, [sample]):
             return f"{doubt} Check that each label of {served.period} is on its own row."
     return None
+
+
+def _unrelated_answers(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | None:
+    """Written answers fit their own texts better than other rows'. Those of a bad join fit both alike."""
+    kept = before[np.array(list(map(is_held_out, before["text"])), bool)].nlargest(_ANSWERS_SCORED, "day")
+    if min(len(rows), len(kept)) < LEAST_TO_COMPARE:
+        return None
+    study = replace(registered(upkeep.backend, upkeep.query), scorer=upkeep.scorer)
+    served = upkeep.backend.planner(upkeep.history.index).plan(replace(upkeep.query, latest=True))
+
+    def advantages(some_rows: DataFrame) -> Array:
+        own = some_rows.nsmallest(_ANSWERS_SCORED, "text_hash")[["text", "summary"]]
+        moved = own.assign(text=np.roll(own["text"].to_numpy(), len(own) // 2))
+        right, wrong = study.counts((served.terms, Sample(each.to_dict("records"))) for each in (own, moved))
+        return np.asarray(study.metric.sign * (right - wrong)[:, 0] / right[:, 1])
+
+    new = advantages(rows)
+    if new.mean() > 3 * new.std() / np.sqrt(len(new)):
+        return None
+    usual = advantages(kept)
+    error = np.sqrt(new.var() / len(new) + usual.var() / len(usual))
+    if new.mean() > min(usual.mean() / 3, usual.mean() - 3 * error):
+        return None
+    return "Its answers fit other rows' texts about as well as their own. Check that each is on its own row."

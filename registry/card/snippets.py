@@ -1,12 +1,16 @@
 """Python that runs an export with transformers or PEFT alone, and answers as `predict` does."""
 
+import pprint
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from registry.files import read_json
 from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
+from registry.tasks.base import GREEDY
 from registry.values.manifest import TaskSpec
+from registry.weights.ingest.checkpoint import chat_template_in, load_files
 
 _OPENING = """\
 folder = "."  # this folder, or its name on the Hub
@@ -26,6 +30,19 @@ _CUT_END = """\
 _CUT_START = """\
     prompt, ids = tokenizer([{before!r}, text], add_special_tokens=False).input_ids
     return opening + prompt + ids[-{most} :] + closing"""
+_TEMPLATE = """
+def source_of(text):
+    messages = [{{"role": "user", "content": {question}}}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+# The special token that the template puts after an answer.
+turns = [{{"role": "user", "content": "a"}}, {{"role": "assistant", "content": "answer"}}]
+after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("answer")[2]
+special = {{number for number, token in tokenizer.added_tokens_decoder.items() if token.special}}
+ids = tokenizer(after, add_special_tokens=False).input_ids
+end = next((token for token in ids if token in special), tokenizer.eos_token_id)
+"""
 _LIKELIEST = """
 @torch.no_grad()
 def likelihood(text, label):
@@ -40,9 +57,9 @@ answers = [max(labels, key=lambda label: likelihood(text, label)) for text in te
 _GENERATE = """
 def answer(text):
     source, ends = source_of(text), torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
-    ends += [tokenizer.eos_token_id]
-    made = model.generate(input_ids=torch.tensor([source]), max_new_tokens={most}, num_beams=1,
-                          do_sample=False, eos_token_id=ends)
+    ends += [{ends}]
+    greedy = {greedy}
+    made = model.generate(input_ids=torch.tensor([source]), max_new_tokens={most}, eos_token_id=ends, **greedy)
     return tokenizer.decode(made[0, {start}:], skip_special_tokens=True).strip()
 
 
@@ -121,15 +138,20 @@ def snippet(folder: Path, config: Mapping[str, object], adapter: Mapping[str, ob
     if task is None:
         return Usage(library, None, "It records no task, so how it is prompted is not known.", code)
     seq2seq = bool(config.get("is_encoder_decoder"))
-    code += "\n" + _source(task, seq2seq) + "\n"
+    templated = task.chat_template and not seq2seq and bool(chat_template_in(load_files(folder)))
+    code += "\n" + (_templated_source(task) if templated else _source(task, seq2seq)) + "\n"
+    end = "end" if templated else "tokenizer.eos_token_id"
     if not task.labels:
-        code += _GENERATE.format(most=task.target_tokens, start=0 if seq2seq else "len(source)")
+        start = 0 if seq2seq else "len(source)"
+        greedy = textwrap.indent(pprint.pformat(GREEDY, sort_dicts=False), " " * 13).lstrip()
+        ends = "tokenizer.eos_token_id, end" if templated else end
+        code += _GENERATE.format(most=task.target_tokens, start=start, greedy=greedy, ends=ends)
         return Usage(library, kind(task.kind).pipeline, None, code)
     note = (
         'This classifier answers in words, and has no classification head. **`pipeline("text-classification")` would '
         "give it a random one, and wrong answers.** Take the label that it finds likeliest:"
     )
-    return Usage(library, "text-generation", note, code + _likeliest(task, seq2seq))
+    return Usage(library, "text-generation", note, code + _likeliest(task, seq2seq, end))
 
 
 def _loading(cls: str, adapter: Mapping[str, object]) -> str:
@@ -155,6 +177,11 @@ def _with_head(config: Mapping[str, object], recorded: TaskSpec | None) -> str:
     return _PIPELINE.format(before=before, after=after, most=most, answer=kind(task.kind).card_answer)
 
 
+def _templated_source(task: TaskSpec) -> str:
+    before, _, after = task.prompt.partition("{text}")
+    return _TEMPLATE.format(question=" + ".join(filter(None, [before and repr(before), "text", after and repr(after)])))
+
+
 def _source(task: TaskSpec, seq2seq: bool) -> str:
     before, marked, after = task.prompt.partition("{text}")
     if kind(task.kind).reads_the_end:
@@ -164,11 +191,11 @@ def _source(task: TaskSpec, seq2seq: bool) -> str:
     return _SOURCE.format(closing="whole[start + len(body) :]" if seq2seq else "[]", cut=cut)
 
 
-def _likeliest(task: TaskSpec, seq2seq: bool) -> str:
+def _likeliest(task: TaskSpec, seq2seq: bool, end: str) -> str:
     if seq2seq:
         logits = "model(input_ids=torch.tensor([source]), labels=torch.tensor([target])).logits[0]"
         return _LIKELIEST.format(target="tokenizer(label).input_ids", logits=logits, labels=list(task.labels))
     space = '" " + ' if "{text}" in task.prompt and not task.prompt[-1].isspace() else ""
-    target = f"[*tokenizer({space}label, add_special_tokens=False).input_ids, tokenizer.eos_token_id]"
+    target = f"[*tokenizer({space}label, add_special_tokens=False).input_ids, {end}]"
     logits = "model(input_ids=torch.tensor([source + target[:-1]])).logits[0, len(source) - 1 :]"
     return _LIKELIEST.format(target=target, logits=logits, labels=list(task.labels))

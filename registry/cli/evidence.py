@@ -20,6 +20,7 @@ def score(
     ] = None,
     method: Annotated[str | None, Option(help="As for `tvec resolve`.")] = None,
     errors: Annotated[Path | None, Option(help="Write a classifier's wrong rows to this new table.")] = None,
+    rouge: Annotated[bool, Option("--rouge", help="Also have a chat model write each answer, for ROUGE-L.")] = False,
 ) -> Printed:
     """Measure a model on your rows, beside its baseline or another model."""
     from registry.tables.write import write_table
@@ -32,7 +33,7 @@ def score(
         rival = registry.resolve(plan.task, plan.period, domain=plan.domain, base=plan.base, variant=plan.variant)
     elif against:
         rival = registry.resolve(against, **series)
-    result = found.score(data, against=rival, **reading)
+    result = found.score(data, against=rival, rouge=rouge, **reading)
     if errors:
         write_table(errors, result.wrong_rows)
     return Printed(result.to_dict() | {"plan": plan.to_dict()}, f"{plan.formula}\n{result}")

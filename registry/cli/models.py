@@ -82,13 +82,13 @@ def export(
     task: Task,
     series: AnySeries,
     registry: Opened,
-    out: Annotated[Path, Option(help="Gets a folder TASK-PERIOD for each period.")],
+    out: Annotated[Path, Option(help="Gets a folder TASK-PERIOD for each; for an adapter, TASK-PERIOD-HASH.")],
     periods: Annotated[str | None, Option(help="As in 2019,2020,today. Default: each that has a vector.")] = None,
     adapter: Adapter = False,
     max_rank: MaxRank = None,
     dtype: Dtype = None,
 ) -> Printed:
-    """Write a model for each period; with --adapter, as vLLM's resolver for a folder of LoRA adapters expects."""
+    """Write a model for each period; with --adapter, a LoRA adapter for llama.cpp, Ollama or vLLM."""
     _check_rank(max_rank, adapter)
     paths = registry.export(task, out, periods, adapter=adapter, max_rank=max_rank, dtype=dtype, **series)
     return Printed(

@@ -30,7 +30,7 @@ from registry.values.timeline import Timeline
 from registry.values.version import Version, now
 from registry.weights.codecs import codec
 from registry.weights.ingest.adapter import named_base
-from registry.weights.ingest.checkpoint import is_adapter, locate
+from registry.weights.ingest.checkpoint import chat_template_in, is_adapter, load_files, locate
 from registry.weights.ingest.draft import Draft, draft_base, draft_vector
 from registry.weights.merge.agreement import disagreement, same_task
 from registry.weights.merge.export import write_base
@@ -85,7 +85,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
                 | ({"base_model": addition.base} if "/" in (addition.base or "") else {}),
             )
             parent = _parent(addition, version, index.with_versions(added)) if addition.parent else None
-            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec, _has_head(folder)))
+            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec, folder, base))
             _name_base(vector, addition.base)
             if vector.distance > IMPLAUSIBLE:
                 warn(
@@ -163,7 +163,9 @@ def _has_head(folder: Path) -> bool:
     )
 
 
-def _task_spec(location: Location, version: Version, given: Mapping[str, Any], has_head: bool) -> TaskSpec | None:
+def _task_spec(
+    location: Location, version: Version, given: Mapping[str, Any], folder: Path, base: Draft
+) -> TaskSpec | None:
     """What was given, completed from the series."""
     kept = [v for v in location.catalog.read().index.series.get(version.series, ()) if not v.retired]
     inherited = None
@@ -175,17 +177,24 @@ def _task_spec(location: Location, version: Version, given: Mapping[str, Any], h
     if "kind" in fields:
         fields["kind"] = kind_name(fields["kind"])
     if inherited and fields.get("kind", inherited.kind) == inherited.kind:
-        fields = inherited.model_dump() | fields
+        fields = dict(inherited) | fields
     if "labels" in fields or version.task == LM:
         fields.setdefault("kind", "classification" if "labels" in fields else LM)
+    has_head = _has_head(folder)
+    files = load_files(folder, base.source.files)
+    has_template = not has_head and chat_template_in(files) and not base.source.config.get("is_encoder_decoder")
+    if has_template and not (fields or kept):
+        fields["kind"] = "chat"
     if not fields:
         return None
     if "kind" not in fields:
         raise InputError(f"A prompt needs a kind of task. Give --kind with one of: {some(KINDS)}.")
-    fields.setdefault("input_tokens", AS_THE_TOKENIZER_SAYS if has_head else kind(fields["kind"]).imported_tokens)
+    task_kind = kind(fields["kind"])
+    fields = dict({"input_tokens": AS_THE_TOKENIZER_SAYS} if has_head else task_kind.imported) | fields
+    fields.setdefault("chat_template", bool(has_template) and task_kind.uses_template(fields.get("prompt", "")))
     typed = fields.get("labels", ())
     labels = tuple(str(label).strip() for label in (typed.split(",") if isinstance(typed, str) else typed))
-    kind(fields["kind"]).check_labels(labels)
+    task_kind.check_labels(labels)
     try:
         spec = TaskSpec.model_validate(fields | {"labels": labels})
     except ValidationError as error:

@@ -10,7 +10,7 @@ from registry.planning.query import Query
 from registry.planning.rules import Answer
 from registry.values.evidence import Evidence
 from registry.values.index import Index
-from registry.values.names import LM
+from registry.values.names import LM, paper_hint
 from registry.values.period import Period
 from registry.values.plan import COEFFICIENTS, Plan
 from registry.values.relabelling import SeriesRecord, label_map_of
@@ -73,7 +73,8 @@ class Planner:
         if query.task is None:
             query.needs_period()
         if not self.index.versions:
-            raise ResolveError("The registry is empty. Fill it with `tvec add`, `tvec pull` or `dvc repro`.")
+            remedy = paper_hint(query.task) or "Fill it with `tvec train`, `tvec add`, `tvec pull` or `dvc repro`."
+            raise ResolveError(f"The registry is empty. {remedy}")
 
         def visible(series: Series) -> Timeline:
             if not (as_of := query.as_of):

@@ -7,7 +7,7 @@ from datetime import date
 from typing import get_args
 
 from registry.errors import InputError, ResolveError, some
-from registry.values.names import fold, key, suggestion
+from registry.values.names import fold, key, paper_hint, suggestion
 from registry.values.period import Period, PeriodLike
 from registry.values.plan import Method
 from registry.values.version import Series, Version
@@ -76,7 +76,8 @@ class Query:
                 known = {getattr(series, field) for series in found} - {None}
                 found = [series for series in found if getattr(series, field) == wanted]
                 if not found:
-                    raise ResolveError(f"No vector has the {field} {wanted!r}. {suggestion(wanted, known)}")
+                    remedy = (field == "task" and paper_hint(wanted)) or suggestion(wanted, known)
+                    raise ResolveError(f"No vector has the {field} {wanted!r}. {remedy}")
         if self.base is not None:
             names = {series: everything[series][0].base_name for series in found}
             found = [series for series in found if names_base(self.base, names[series], series.base)]

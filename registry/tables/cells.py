@@ -14,6 +14,17 @@ BATCH_ROWS = 2048
 ABSENT = object()
 
 
+class AnyOf(str):
+    """The name of a wanted column, for which some others would do."""
+
+    names: tuple[str, ...]
+
+    def __new__(cls, *names: str) -> "AnyOf":
+        wanted = super().__new__(cls, names[0])
+        wanted.names = names
+        return wanted
+
+
 class Record(NamedTuple):
     """One row as it was read: its line, its cells, and what is wrong with it."""
 
@@ -61,6 +72,8 @@ def batched(rows: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
 
 def cell_in(cells: Any, name: str) -> Any:
     """A row's cell, whatever the case of its name, or `ABSENT`. Dots lead into nested fields: `tweet.created_at`."""
+    if isinstance(name, AnyOf):
+        return next((cell for own in name.names if (cell := cell_in(cells, own)) is not ABSENT), ABSENT)
     if isinstance(cells, list):
         cells = {str(number): cell for number, cell in enumerate(cells)}
     if not isinstance(cells, dict):

@@ -126,6 +126,11 @@ class Cleaner:
             raise (InputError if self.seen else NoRowsError)(f"{origin} has no usable row: it has {reasons}.")
 
     @staticmethod
+    def recognises(names: Iterable[str], text: str | Sequence[str]) -> bool:
+        """Whether a table with these columns has a form that only this cleaner reads. `text` is the named column."""
+        return False
+
+    @staticmethod
     def labels_in(answer: str) -> list[str]:
         """The labels of a cleaned row's `label`."""
         return [answer] if answer else []

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError, some
-from registry.tables.cells import BATCH_ROWS, Batch, cell_text, column_key, no_columns
+from registry.tables.cells import BATCH_ROWS, AnyOf, Batch, cell_text, column_key, no_columns
 from registry.tables.limits import LINE_LIMIT
 
 HEADER_ROWS = 50
@@ -13,7 +13,10 @@ HEADER_ROWS = 50
 
 def has_columns(cells: Sequence[Any], wanted: Sequence[str]) -> bool:
     """Whether a row could be the header."""
-    return set(map(column_key, wanted)) <= set(map(column_key, cells))
+    keys = set(map(column_key, cells))
+    return not any(
+        keys.isdisjoint(map(column_key, name.names if isinstance(name, AnyOf) else [name])) for name in wanted
+    )
 
 
 def header_among(rows: Sequence[Sequence[Any]], wanted: Sequence[str], path: Path) -> int:

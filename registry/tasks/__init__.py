@@ -1,6 +1,6 @@
 """The kinds of task. Each is one module here, and other code asks a kind what it needs, never what it is called."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from itertools import islice
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from registry.errors import InputError, some, warn
 from registry.tables.cells import column_key
+from registry.tables.conversations import wanted_columns
 from registry.tables.fields import names_of
 from registry.values.manifest import TaskSpec
 from registry.values.names import fold, suggestion
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from registry.rows.sources import Source
     from registry.tasks.base import Kind
 
-KINDS = ("multilabel", "classification", "summarization", "lm")
+KINDS = ("multilabel", "classification", "summarization", "chat", "lm")
 """Those that can be trained. Where the user names none, the first that suits the data is taken."""
 AS_THE_TOKENIZER_SAYS = 1 << 20
 """The `input_tokens` of an imported head, which reads as much of a text as `pipeline()` would."""
@@ -41,20 +42,28 @@ def kind_for(source: "Source") -> "Kind":
     """The kind of task that the first rows of some data suggest."""
     from registry.rows.reader import Reader
 
+    text = source.data.columns.text
+    names = _column_names(source, wanted_columns(text))
+    if found := next((found for found in map(kind, KINDS) if found.cleaner.recognises(names, text)), None):
+        return found
     batches = list(islice(Reader(source).batches(), 2))
     cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}
     found = next(found for found in map(kind, KINDS) if found.suits(cells))
     if not found.answer:
-        _doubt_language_modelling(source)
+        _doubt_language_modelling(source, names)
     return found
 
 
-def _doubt_language_modelling(source: "Source") -> None:
-    """It is what is left when no column of answers is found, which may only have another name."""
+def _column_names(source: "Source", wanted: Sequence[str]) -> list[str]:
     from registry.rows.sources import parts
 
+    batches = (batch for part in parts(source, wanted, dated=False) for batch in part.batches)
+    return next((list(batch.names()) for batch in batches), [])
+
+
+def _doubt_language_modelling(source: "Source", names: Sequence[str]) -> None:
+    """It is what is left when no column of answers is found, which may only have another name."""
     columns = source.data.columns
-    names = list(next(iter(next(parts(source, names_of(columns.text), dated=False)).batches)).names())
     for role in columns.model_fields_set & {"label", "summary"}:
         if getattr(columns, role) != role:
             raise InputError(f"No row has a {role} in {getattr(columns, role)!r}. The columns are: {some(names, 20)}.")

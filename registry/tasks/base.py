@@ -21,6 +21,18 @@ if TYPE_CHECKING:
     from registry.tasks.model import TaskModel
 
 Row: TypeAlias = Mapping[str, str]
+GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+}
+"""The settings of `generate` that give the likeliest token at each step, whatever a model's own config says."""
 
 
 class Example(NamedTuple):
@@ -30,11 +42,18 @@ class Example(NamedTuple):
     target: list[int]
     weight: float = 1
     """Of its loss, in training."""
+    earlier_answers: tuple[int, ...] = ()
+    """The places in the source that are scored as the target is, in a conversation."""
 
     @property
     def length(self) -> int:
         """In tokens."""
         return len(self.source) + len(self.target)
+
+    @property
+    def scored(self) -> tuple[int, ...]:
+        """The places of all the tokens that its loss is taken on."""
+        return (*self.earlier_answers, *range(len(self.source), self.length))
 
 
 class Metric(NamedTuple):
@@ -63,6 +82,8 @@ class Kind(ABC):
     """Whether a model that only reads text can do it."""
     generative = True
     """Whether a model that writes text can do it."""
+    converses = False
+    """Whether its texts are conversations."""
     reads_the_end = False
     """Whether a long text loses its start rather than its end."""
     checked_by: str | None = None
@@ -78,12 +99,16 @@ class Kind(ABC):
     default_base = "google-t5/t5-small"
     defaults: Mapping[str, Any] = {}
     """Its own defaults for keys of `params.yaml`."""
-    imported_tokens = 128
-    """How much of a text an imported model reads, unless that is given."""
+    imported: Mapping[str, int] = {}
+    """The lengths that an imported model gets, unless they are given."""
 
     def suits(self, cells: Mapping[str, Sequence[Any]]) -> bool:
         """Whether data with these cells under `label` and `summary` looks like a task of this kind."""
-        return self.answer is None or any(map(cell_text, cells[self.answer]))
+        return not self.converses and (self.answer is None or any(map(cell_text, cells[self.answer])))
+
+    def uses_template(self, prompt: str) -> bool:
+        """Whether a new task goes through a chat template. A prompt around `{text}` is a format of its own."""
+        return self.converses or bool(self.answer and "{text}" not in prompt)
 
     def reader(self, source: Source, labels: Mapping[str, str] | None = None, optional: bool = False) -> Reader:
         """A reader of rows with their answers. With `optional`, a row without one is kept."""

@@ -64,7 +64,7 @@ class Classification(Labelled):
         if model.spec.labels:
             return self.answers(model.spec.labels, self.chosen(self.logits(model, texts, prune=True)))
         warn("The vector records no labels, so it answers freely. To choose among some, add it again with --labels.")
-        return model.runner.generate(model.sources(texts), model.spec.target_tokens)
+        return model.generate(model.sources(texts))
 
     def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
         found = self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows], prune=True))
@@ -90,7 +90,7 @@ def _log_softmax(logits: Array) -> Array:
 def _as_tokens(model: "TaskModel") -> list[list[int]]:
     if len(labels := model.spec.labels) < 2:
         raise InputError("The vector records no labels. Add it again with --labels A,B.")
-    answers = model.runner.targets(model.spec.prompt, labels)
+    answers = model.targets(labels)
     if alike := [label for label, answer in zip(labels, answers, strict=True) if answers.count(answer) > 1]:
         raise InputError(f"The tokenizer cannot tell the labels {some(alike)} apart. Map them to words that it knows.")
     return answers

@@ -6,13 +6,11 @@ A decoder-only model predicts the whole window. An encoder fills in some tokens 
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from registry.tasks.base import Example, Kind, Metric, Row
-from registry.weights.tensor import Array
+from registry.tasks.base import Example, Row
+from registry.tasks.perplexity import ScoredByPerplexity
 
 if TYPE_CHECKING:
     from registry.tasks.model import TaskModel
@@ -21,58 +19,41 @@ if TYPE_CHECKING:
 _MASKED_SHARE = 0.15
 
 
-class LanguageModelling(Kind):
+class LanguageModelling(ScoredByPerplexity):
     """The text itself is the answer."""
 
     name = task_name = "lm"
-    metric = Metric("perplexity", higher_is_better=False)
-    checked_by = "perplexity"
     reads_the_end = for_encoders = True
 
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples_of(self, model: "TaskModel", rows: Sequence[Row]) -> list[list[Example]]:
         """Each window of each text."""
-        return [example for _, example in _windows(model, rows)]
+        runner = model.runner
+        prompt = _prompt(model)
+        size = model.spec.input_tokens + model.spec.target_tokens
+        if runner.masked and runner.head_tokens:
+            size = min(size, runner.head_tokens - len(runner.framed(prompt)))
+
+        def windows(ids: list[int]) -> Iterator[Example]:
+            for window in (ids[start : start + size] for start in range(0, len(ids), size)):
+                if runner.masked:
+                    yield _masked(runner, prompt, window)
+                elif not runner.seq2seq:
+                    yield Example(runner.framed(prompt), window)
+                # A short window is divided in the same proportion as a full one.
+                elif given := min(math.ceil(len(window) * model.spec.input_tokens / size), len(window) - 1):
+                    yield Example(runner.framed(prompt + window[:given]), window[given:])
+
+        return [list(windows(ids)) for ids in runner.tokens([row["text"] for row in rows])]
 
     def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
         """A continuation of each text."""
         (runner, spec), prompt = model, _prompt(model)
         ends = runner.tokens([text[-32 * spec.input_tokens :] for text in texts])
-        return runner.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends], spec.target_tokens)
-
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
-        """For each row: its negative log-likelihood, and its tokens."""
-        windows, counts = _windows(model, rows), np.zeros((len(rows), 2))
-
-        def work(batch: list[int]) -> None:
-            losses = self.losses(model, [windows[number][1] for number in batch])
-            for number, loss in zip(batch, losses.tolist(), strict=True):
-                row, example = windows[number]
-                counts[row] += (loss, len(example.target))
-
-        model.runner.in_passes([example.length for _, example in windows], work)
-        return {"counts": counts}
-
-    def score(self, totals: Array) -> Array:
-        return np.asarray(np.exp(totals[..., 0] / totals[..., 1]))
+        return model.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends])
 
 
 def _prompt(model: "TaskModel") -> list[int]:
     return model.runner.own_tokens([model.spec.prompt.partition("{text}")[0].rstrip()])[0]
-
-
-def _windows(model: "TaskModel", rows: Sequence[Row]) -> list[tuple[int, Example]]:
-    runner, spec = model
-    prompt, size, windows = _prompt(model), spec.input_tokens + spec.target_tokens, []
-    size = min(size, (runner.head_tokens or 1 << 20) - len(runner.framed(prompt))) if runner.masked else size
-    for row, ids in enumerate(runner.tokens([row["text"] for row in rows])):
-        for window in (ids[start : start + size] for start in range(0, len(ids), size)):
-            # A short window is divided in the same proportion as a full one.
-            given = min(-(-len(window) * spec.input_tokens // size), len(window) - 1) if runner.seq2seq else 0
-            if runner.masked:
-                windows.append((row, _masked(runner, prompt, window)))
-            elif given or not runner.seq2seq:
-                windows.append((row, Example(runner.framed(prompt + window[:given]), window[given:])))
-    return windows
 
 
 def _masked(runner: "Runner", prompt: list[int], window: list[int]) -> Example:

@@ -22,7 +22,7 @@ def load_model(folder: Path, **options: Any) -> Any:
             "Save the model and load it yourself."
         )
     with quietly():
-        return cls.from_pretrained(folder, attn_implementation=None, **options).eval()
+        return cls.from_pretrained(folder, attn_implementation=None, use_kernels=False, **options).eval()
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -51,6 +51,11 @@ def device_named(name: object) -> torch.device:
     except (RuntimeError, TypeError, AssertionError) as error:
         raise InputError(f"The device {name!r:.40} cannot be used: {gist(error)}") from None
     return device
+
+
+def fits_in_float32(parameters: int, device: torch.device) -> bool:
+    """Whether so many weights leave a GPU room to work. A CPU is taken to have enough."""
+    return device.type != "cuda" or 4 * parameters < 0.7 * torch.cuda.get_device_properties(device).total_memory
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from registry.errors import InputError, some
 from registry.tables.cells import column_key
+from registry.tables.conversations import question_in
 from registry.tables.fields import Several, names_of, text_in
+from registry.tables.memory import batches_of
 from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
 from registry.tasks.labelled import Labelled
 from registry.values.documents import parse_json
@@ -18,9 +20,10 @@ from registry.weights.tensor import Array
 if TYPE_CHECKING:
     from registry.tasks.base import Kind, Row
     from registry.tasks.runner import Runner
+    from registry.tasks.template import ChatTemplate
 
 Texts: TypeAlias = str | Iterable[Any]
-"""A text, a list of texts, or a table with the column `text`."""
+"""A text, a list of texts, or a table with the column `text`. For a chat model, also a list of conversations."""
 
 
 class TaskModel(NamedTuple):
@@ -49,14 +52,46 @@ class TaskModel(NamedTuple):
         most = min(most, self.runner.tokenizer.model_max_length) if most == AS_THE_TOKENIZER_SAYS else most
         return min(most, self.runner.head_tokens or most)
 
+    @property
+    def template(self) -> "ChatTemplate | None":
+        """The tokenizer's chat template, if it has one and the task uses it."""
+        runner = self.runner
+        if not (self.spec.chat_template and runner.tokenizer.chat_template and runner.is_decoder):
+            return None
+        from registry.tasks.template import ChatTemplate
+
+        return ChatTemplate(runner.tokenizer, self.spec.prompt)
+
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text as the model reads it: prompted, cut and tokenised."""
+        if template := self.template:
+            return [template.source([{"role": "user", "content": text}], self.most_tokens) for text in texts]
         return self.runner.sources(self.spec.prompt, texts, self.most_tokens)
+
+    def targets(self, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
+        """Each answer as the tokens to give, up to the one that ends it."""
+        if template := self.template:
+            return [template.target(answer)[:most] for answer in answers]
+        return self.runner.targets(self.spec.prompt, answers, most)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokens at which an answer stops. A finetune's own may be in its tokenizer or its template alone."""
+        usual = self.runner.model.generation_config.eos_token_id
+        ends = {*(usual if isinstance(usual, list) else [usual]), self.runner.tokenizer.eos_token_id}
+        if template := self.template:
+            ends.add(template.end_token)
+        return ends - {None}
+
+    def generate(self, sources: Sequence[list[int]]) -> list[str]:
+        """A greedy answer to each source."""
+        self.runner.check_generative()
+        return self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
 
     def predict(self, texts: Texts) -> list[str]:
         """An answer for each text."""
         with inferring():
-            return self.kind.predict(self, texts_in(texts))
+            return self.kind.predict(self, (conversations_in if self.kind.converses else texts_in)(texts))
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """Each label's probability, for each text."""
@@ -117,6 +152,25 @@ def texts_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
         if not isinstance(text, str):
             raise InputError(f"Text {number} is {text!r:.40}, not a string.")
     return texts
+
+
+def conversations_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
+    """The same for a chat model, which also takes lists of messages, and rows in any of the forms that it trains on."""
+    if isinstance(given, str | Mapping):
+        items: list[Any] = [given]
+    elif hasattr(given, "columns") or hasattr(given, "column_names"):
+        items = [record.cells for batch in batches_of(given) for record in batch.records()]
+    else:
+        items = list(given)
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        items = [items]
+    questions = []
+    for number, item in enumerate(items):
+        try:
+            questions.append(question_in(item, columns) if isinstance(item, Mapping) else question_in({"text": item}))
+        except InputError as error:
+            raise InputError(f"Conversation {number} has {error}.") from None
+    return questions
 
 
 def _listed(column: Any) -> list[Any]:

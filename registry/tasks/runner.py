@@ -1,15 +1,17 @@
 """Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from registry.errors import InputError
-from registry.tasks.base import Example
+from registry.tasks.base import GREEDY, Example
 
 TOKENS_PER_PASS = 2048
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
@@ -26,6 +28,7 @@ class Runner:
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
         self.masked = type(model).__name__.endswith("ForMaskedLM")
+        self.is_decoder = not (self.seq2seq or self.has_classifier or self.masked)
 
     def in_passes(self, lengths: Sequence[int], work: Callable[[list[int]], None], share: float = 1) -> None:
         """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
@@ -112,7 +115,7 @@ class Runner:
     def framed(self, ids: list[int]) -> list[int]:
         """With the tokenizer's special tokens. A decoder's input stays open at the end, and is never empty."""
         opening, closing = self._frame
-        if self.seq2seq or self.has_classifier or self.masked:
+        if not self.is_decoder:
             return opening + ids + closing
         start = self.tokenizer.bos_token_id
         return opening + ids or [self.tokenizer.eos_token_id if start is None else start]
@@ -131,8 +134,12 @@ class Runner:
             self.check_length(max(example.length for example in examples) - 1)
             # Padding is on the right, where a causal model cannot see it, so it needs no mask.
             ids, _ = self.padded([example.source + example.target[:-1] for example in examples])
-            wanted, _ = self.padded([[0] * (len(e.source) - 1) + [1] * len(e.target) for e in examples], filler=0)
-            logits = self.logits_at(wanted.bool(), input_ids=ids)
+            targets, _ = self.padded([example.source[1:] + example.target for example in examples])
+            scored = torch.zeros(ids.shape, dtype=torch.bool)
+            for row, example in zip(scored, examples, strict=True):
+                row[[place - 1 for place in example.scored]] = True
+            scored = scored.to(ids.device, non_blocking=True)
+            logits = self.logits_at(scored, input_ids=ids)
         return summed(logits, targets, scored)
 
     def classify(self, sources: Sequence[list[int]]) -> torch.Tensor:
@@ -164,44 +171,34 @@ class Runner:
             logits: torch.Tensor = self._forward(**({} if self.masked else {"use_cache": False}) | inputs).logits[0]
         return logits
 
-    @contextmanager
-    def head_only_at(self, wanted: torch.Tensor) -> Iterator[None]:
+    def head_only_at(self, wanted: torch.Tensor) -> AbstractContextManager[object]:
         """Compute logits only at some positions.
 
         The output layer is the largest in a small model, so it is spared padding and prompts.
         """
         if not self.masked:
-            self._check_generative()
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][wanted][None],)):
-            yield
+            self.check_generative()
+        return _changing_inputs(self.model.get_output_embeddings(), lambda inputs: (inputs[0][wanted][None],))
 
-    def generate(self, sources: Sequence[list[int]], most: int) -> list[str]:
-        """A greedy continuation of each source."""
-        self._check_generative()
+    def generate(self, sources: Sequence[list[int]], most: int, ends: Collection[int]) -> list[str]:
+        """A greedy continuation of each source, up to one of the tokens that end it."""
         answers = [""] * len(sources)
-        # A chat finetune's own end token may be in its tokenizer alone.
-        usual = self.model.generation_config.eos_token_id
-        ends = {*(usual if isinstance(usual, list) else [usual]), self.tokenizer.eos_token_id} - {None}
 
         def work(batch: list[int]) -> None:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
-            self.check_length(ids.shape[1] + (0 if self.seq2seq else most))
+            self.check_length(ids.shape[1] + (0 if self.seq2seq else 1))
+            room = most if self.seq2seq or not self.context_tokens else self.context_tokens - ids.shape[1]
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,
-                max_new_tokens=most,
-                do_sample=False,
-                num_beams=1,
-                num_return_sequences=1,
+                max_new_tokens=min(most, room),
                 pad_token_id=self.filler,
                 eos_token_id=sorted(ends) or None,
+                **GREEDY,
             )
-            texts = self.tokenizer.batch_decode(
-                output if self.seq2seq else output[:, ids.shape[1] :], skip_special_tokens=True
-            )
-            for number, text in zip(batch, texts, strict=True):
-                answers[number] = text.strip()
+            for number, made in zip(batch, output[:, 1 if self.seq2seq else ids.shape[1] :].tolist(), strict=True):
+                answer = list(takewhile(lambda token: token not in ends, made))
+                answers[number] = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
 
         self.in_passes([len(source) + most for source in sources], work, share=2)
         return answers
@@ -217,9 +214,14 @@ class Runner:
         ids_there, mask_there = (tensor.to(self.model.device, non_blocking=True) for tensor in found)
         return ids_there, mask_there
 
+    @property
+    def context_tokens(self) -> int | None:
+        """The most tokens that the model takes, if it has a limit."""
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
     def check_length(self, tokens: int) -> None:
         """Refuse an input that is longer than the model takes."""
-        if tokens > (limit := getattr(self.model.config, "max_position_embeddings", None) or tokens):
+        if tokens > (limit := self.context_tokens or tokens):
             raise InputError(
                 f"An example has {tokens} tokens and the model takes {limit}. Lower the task's input_tokens."
             )
@@ -269,11 +271,20 @@ class Runner:
         if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.training:
             return nullcontext()
         rest: torch.nn.Module = self.model.base_model.encoder.layer[-1].attention.output
-        return rest.register_forward_pre_hook(lambda _, given: tuple(part[:, :1] for part in given))
+        return _changing_inputs(rest, lambda inputs: tuple(part[:, :1] for part in inputs))
 
-    def _check_generative(self) -> None:
+    def check_generative(self) -> None:
+        """Refuse a model that produces no text."""
         if not self.model.can_generate():
             raise InputError(f"A {type(self.model).__name__} produces no text. Use `.model` and `.tokenizer` directly.")
+
+
+def _changing_inputs(module: torch.nn.Module, change: Callable[[Any], Any]) -> AbstractContextManager[object]:
+    """A context in which a module's inputs are changed, but not for other threads that share the model."""
+    owner = threading.get_ident()
+    return module.register_forward_pre_hook(
+        lambda _, inputs: change(inputs) if threading.get_ident() == owner else None
+    )
 
 
 _tokens_that_fit: dict[torch.device, int] = {}

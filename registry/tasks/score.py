@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from registry.tasks import summarization
 from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals, resampled, score
 from registry.tasks.labelled import Labelled, correct, distinct_answers, parts_of
@@ -37,6 +38,8 @@ class Score(Result):
     gain: Estimate | None = None
     """Over that model, paired row by row. Positive is better, whatever the metric."""
 
+    rouge_l: Estimate | None = None
+    """Of the answers that a chat model wrote, if that was asked for."""
     micro_f1: float | None = None
     baseline_name: str = "base model"
     confusions: list[dict[str, Any]] = field(default_factory=list)
@@ -56,9 +59,15 @@ class Score(Result):
         """Whether it beats its baseline, and beyond noise the model that it was compared with."""
         return not self.flags and (self.gain is None or (self.gain.low > 0 and self.rows >= LEAST_TO_COMPARE))
 
+    def with_rouge(self, rows: Sequence[Row], answers: Sequence[str]) -> "Score":
+        """The score, with the ROUGE-L of some answers to its rows."""
+        draws = resampled(summarization.KIND, summarization.rouge_counts(rows, answers), digest(rows))
+        return replace(self, rouge_l=Estimate.of(draws))
+
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "wrong_rows"}
-        return fields | {"gain": self.gain and self.gain._asdict(), "wins": self.wins}
+        estimates = {name: value._asdict() for name, value in vars(self).items() if isinstance(value, Estimate)}
+        return fields | estimates | {"wins": self.wins}
 
     def records(self) -> list[dict[str, Any]]:
         return [{"label": label, **figures} for label, figures in self.classes.items()]
@@ -73,6 +82,8 @@ class Score(Result):
                 f"it is {self.gain.verdict}" if self.rows >= LEAST_TO_COMPARE else "there are too few rows to tell"
             )
             lines.append(f"Against {decimals(self.against)}, {verdict}: a gain of {self.gain}.")
+        if self.rouge_l:
+            lines.append(f"The answers that it writes have a ROUGE-L of {self.rouge_l}.")
         if self.confusions:
             mistakes = (
                 f"{c['label'] or 'none'} taken for {c['prediction'] or 'none'} ({c['rows']})"

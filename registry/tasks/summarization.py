@@ -24,26 +24,30 @@ class Summarization(Kind):
     answer = "summary"
     task_name = "summarize"
     defaults = {"prompt": "summarize: "}
-    imported_tokens = 512
+    imported = {"input_tokens": 512}
 
     def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
-        targets = model.runner.targets(model.spec.prompt, [row["summary"] for row in rows], model.spec.target_tokens)
+        targets = model.targets([row["summary"] for row in rows], model.spec.target_tokens)
         return list(map(Example, model.sources([row["text"] for row in rows]), targets))
 
     def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
-        return model.runner.generate(model.sources(texts), model.spec.target_tokens)
+        return model.generate(model.sources(texts))
 
     def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
-        """For each row: its ROUGE-L F-measure, and 1."""
-        from rouge_score.rouge_scorer import RougeScorer
-
-        scorer = RougeScorer(["rougeL"], tokenizer=_Words())
-        pairs = zip(rows, self.predict(model, [row["text"] for row in rows]), strict=True)
-        return {"counts": np.array([(scorer.score(row["summary"], text)["rougeL"].fmeasure, 1) for row, text in pairs])}
+        return {"counts": rouge_counts(rows, self.predict(model, [row["text"] for row in rows]))}
 
     def score(self, totals: Array) -> Array:
         """The mean, in percent."""
         return np.asarray(100 * totals[..., 0] / totals[..., 1])
+
+
+def rouge_counts(rows: Sequence[Row], answers: Sequence[str]) -> Array:
+    """For each row: the ROUGE-L F-measure of its answer, and 1."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rougeL"], tokenizer=_Words())
+    pairs = zip(rows, answers, strict=True)
+    return np.array([(scorer.score(row["summary"], answer)["rougeL"].fmeasure, 1) for row, answer in pairs])
 
 
 class _Words:

@@ -31,6 +31,8 @@ class TaskSpec(Value):
     labels: tuple[str, ...] = ()
     input_tokens: Annotated[int, Field(ge=2, le=1 << 20)] = 128
     target_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 64
+    chat_template: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether a decoder's texts go through its tokenizer's chat template, if that has one."""
 
 
 class Blob(Value):

@@ -14,6 +14,8 @@ from registry.errors import InputError, some
 MAX_NAME = 60
 LM = "lm"
 DEFAULT_DOMAIN = "default"
+PAPER_TASKS = ("newssum", "newscls", "poliaff", "aic")
+"""Those for which the paper's authors have released models."""
 
 
 @lru_cache(maxsize=4096)
@@ -43,6 +45,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {some(choices, 20)}." if choices else "There is none to choose from."
+
+
+def paper_hint(task: str | None) -> str | None:
+    """How to get a task's vectors, if it is one of the paper's."""
+    if task not in PAPER_TASKS:
+        return None
+    return f"To fetch the paper's models, run `tvec add --preset paper --task {task}`."
 
 
 Key = Annotated[str, AfterValidator(key)]

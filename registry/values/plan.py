@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from registry.values.documents import MIB, Document, Value
+from registry.values.documents import MIB, Document, Value, digest
 from registry.values.labels import LabelMap
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import PeriodName
@@ -69,6 +69,12 @@ class Plan(Document):
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values, which `Registry.build` takes."""
         return self.model_dump(mode="json")
+
+    @property
+    def model_id(self) -> str:
+        """A short hash that is equal for plans that give the same model, whatever their dates."""
+        terms = [(term.vector, term.weight, term.only, term.task == self.task) for term in self.terms if term.weight]
+        return digest([self.base, sorted(map(digest, terms)), self.labels.model_dump()])[:12]
 
     @property
     def formula(self) -> str:

@@ -126,8 +126,10 @@ def _adapted_config(
 
     heads = getattr(modeling_auto, f"{_HEADS.get(str(options.get('task_type')))}_NAMES", {})
     name = heads.get(config.get("model_type")) or (options.get("auto_mapping") or {}).get("base_model_class")
+    text = config.get("text_config") or {}
+    if all(re.match(r"model\.(layers|embed_tokens)\.|lm_head\.", key) for key in saved):
+        name = heads.get(text.get("model_type")) or name
     if name and (cls := model_class({"architectures": [name]})):
-        text = config.get("text_config") or {}
         if cls.config_class.model_type != text.get("model_type") or text["model_type"] == config.get("model_type"):
             config = {**config, "architectures": [name]}
         elif not any("language_model." in key for key in saved):  # It adapts only the text part of a model in parts.

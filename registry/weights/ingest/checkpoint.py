@@ -2,11 +2,13 @@
 
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from registry.errors import WeightsError, gist, some
 from registry.files import read_at_most, read_json
+from registry.values.documents import parse_json
 from registry.weights.reader import FILE_LIMIT
 from registry.weights.tensor import DTYPES, NUMPY, InMemory, Tensor
 from registry.weights.tensorfile import quantised, read_tensors
@@ -81,6 +83,16 @@ def fetch(source: str, revision: str | None = None) -> list[Path]:
     load_tensors(folder)
     weights = [*folder.glob("model*.safetensors*")] or [*folder.glob("pytorch_model*.bin*")]
     return [*weights, *(folder / name for name in load_files(folder) if "/" not in name)]
+
+
+def chat_template_in(files: Mapping[str, bytes]) -> str | None:
+    """The chat template among a checkpoint's files, if it has one."""
+    if "chat_template.jinja" in files:
+        return files["chat_template.jinja"].decode(errors="replace")
+    holders = (
+        parse_json(files[name], name) for name in ("tokenizer_config.json", "chat_template.json") if name in files
+    )
+    return next((str(fields["chat_template"]) for fields in holders if fields.get("chat_template")), None)
 
 
 def is_adapter(folder: Path) -> bool:

@@ -90,6 +90,9 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
 def counterparts(base: Checkpoint, architecture: Architecture) -> dict[str, str]:
     """For each name in this architecture, the base's tensor."""
     names = {**base.architecture.ties, **{name: name for name in base.tensors}}
+    if base.architecture.model and "text_config" in base.config and "text_config" not in architecture.settings:
+        # A model that also sees images holds its text-only form as a part.
+        names = {name.replace("language_model.", "", 1): own for name, own in names.items()}
     found = {architecture.place(name)[0]: own for name, own in names.items() if own in base.tensors}
     return {alias: found[first] for alias, first in architecture.ties.items() if first in found} | found
 

@@ -37,7 +37,7 @@ def disagreement(first: Manifest, second: Manifest, changes: LabelMap = _UNCHANG
     if modules := sorted({name for name, _ in _modules(first) ^ _modules(second)}):
         return f"their sentence-transformers modules differ, in {some(modules)}."
     if not same_task(first.task, second.task):
-        tasks = [manifest.task.model_dump() if manifest.task else {"kind": None} for manifest in (first, second)]
+        tasks = [dict(manifest.task or {"kind": None}) for manifest in (first, second)]
         return f"their tasks differ in {some(differing_settings(*tasks))}. Add one again with the other's settings."
     return None
 

@@ -10,7 +10,7 @@ from registry.weights.merge.layout import Merge, Part
 from registry.weights.merge.sums import Sum
 from registry.weights.tensor import NUMPY
 
-_NOTABLE_LOSS = 0.1
+NOTABLE_LOSS = 0.05
 _PROMPTING = ("chat_template", "eos_token", "bos_token")
 
 
@@ -29,7 +29,16 @@ def check_files(merge: Merge) -> None:
 
 
 def check_rounding(merge: Merge) -> None:
-    """Warn if much of the change from the base is lost in a 16-bit type, by a sample of some tensors."""
+    """Warn if much of the change from the base is lost in a 16-bit type."""
+    if (share := rounding_loss(merge)) > NOTABLE_LOSS:
+        warn(
+            f"Rounding to {NUMPY[merge.dtype].name} changes the delta by about {share:.0%}. "
+            "To keep all of it, ask for the dtype float32."
+        )
+
+
+def rounding_loss(merge: Merge) -> float:
+    """By what share a 16-bit type changes the delta, in a sample of some tensors."""
     summed = (t for t in merge.tensors.values() if t.dtype in ("BF16", "F16") and (t.dense or t.updates) and t.count)
     lost = change = 0.0
     for total in islice(summed, 0, 40, 5):
@@ -37,11 +46,7 @@ def check_rounding(merge: Merge) -> None:
             exact = Sum(total.name, "F32", total.pivot, total.dense, total.updates).chunk(0).copy()
             lost += float(np.square(exact.astype(NUMPY[total.dtype]).astype(np.float32) - exact).sum())
             change += float(np.square(exact - base.chunk(0).astype(np.float32)).sum())
-    if change and (share := (lost / change) ** 0.5) > _NOTABLE_LOSS:
-        warn(
-            f"Rounding to {NUMPY[merge.dtype].name} changes the delta by about {share:.0%}. "
-            "To keep all of it, ask for the dtype float32."
-        )
+    return float(np.sqrt(lost / change)) if change else 0.0
 
 
 def _conventions(part: Part) -> dict[str, object]:

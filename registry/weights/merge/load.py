@@ -34,6 +34,7 @@ def load(merge: Merge, device: torch.device, meanwhile: Callable[[], object] = l
             None,
             config=cls.config_class.from_dict(fields),
             state_dict=state,
+            use_kernels=False,
             dtype=getattr(torch, NUMPY[merge.dtype].name),
         )
     del state, computing

@@ -1,17 +1,22 @@
+import gc
 import json
 import random
 import shutil
 import subprocess
 import sys
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import pipelines
 from pipelines.cluster import worker
 from pipelines.cluster.transfer import finished, pack, store_at, unpack
 from pipelines.project.params import Training
+from pipelines.training import rehearsal
 from pipelines.training.finetune import finetune
 from pipelines.training.jobs import read_run
 from pipelines.training.learner import Learner
@@ -19,7 +24,8 @@ from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
 from registry.tasks.base import Example
 from registry.tasks.runner import batches
-from tests import projects, tiny
+from registry.weights.merge import load as loading
+from tests import chats, projects, tiny
 
 
 def prepared(root, base, kind="lm", **training):
@@ -188,3 +194,45 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
     worker.finetune(*arguments)
     unpack(store, finished(store, job.key), tmp_path / "delivered")
     assert (len(steps), read_run(tmp_path / "delivered").losses) == (9, pytest.approx(wanted))
+
+
+def test_no_model_would_fetch_kernels_from_the_hub(support, chat_base):
+    assert not Learner(chat_base, Training()).runner.model.use_kernels
+    assert not support.resolve("support, 2019").model.use_kernels
+
+
+def test_a_base_too_large_to_load_twice_is_rehearsed_in_bf16(reg, encoder, monkeypatch):
+    monkeypatch.setattr(rehearsal, "_LOADED_BYTES", 0)
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    training = tiny.FAST | {"precision": "bf16"}
+    assert pipelines.train(tiny.labelled([2012]), task="side", base=encoder, training=training)[0].current
+
+
+def test_no_other_model_is_loaded_while_a_period_trains(reg, encoder, monkeypatch):
+    loaded, alive, load, step = weakref.WeakSet(), [], loading.load, Learner.step
+
+    def noted_load(*given):
+        loaded.add(model := load(*given))
+        return model
+
+    def noted_step(learner, examples, rate):
+        if learner not in learners:
+            learners.add(learner)
+            gc.collect()
+            alive.append(len(loaded) + len(learners))
+        return step(learner, examples, rate)
+
+    learners = weakref.WeakSet()
+    monkeypatch.setattr(loading, "load", noted_load)
+    monkeypatch.setattr(Learner, "step", noted_step)
+    pipelines.train(tiny.labelled([2012, 2013]), task="side", base=encoder, training=tiny.FAST)
+    pipelines.update("side", tiny.labelled([2014], seed=1))
+    assert alive == [1, 1, 1]
+
+
+def test_threads_can_share_a_model(support):
+    found = support.resolve("support, 2019")
+    samples = [chats.rows(2019, 2 + number, seed=3) for number in range(8)]
+    wanted = [found.score(rows).score for rows in samples]
+    with ThreadPoolExecutor(4) as pool:
+        assert [score.score for score in pool.map(found.score, samples)] == pytest.approx(wanted)

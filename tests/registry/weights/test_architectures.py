@@ -107,3 +107,20 @@ def test_add_resolve_save_adapter_apply_and_predict(name, method, reg, tmp_path)
         out = found.save_adapter(tmp_path / "adapter")
         tiny.assert_same_logits(peft.PeftModel.from_pretrained(tiny.load(base), out).eval(), wanted)
     assert answers_of_the_card(out) == found.predict(TEXTS)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_text_only_finetune_of_a_base_that_also_sees_images(method, keep, mix, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 64, "head_dim": 8, "num_key_value_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=sizes | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.save_pretrained(base := tmp_path / "base")
+    part = transformers.Gemma3ForCausalLM(config.text_config).eval()
+    part.model.load_state_dict(whole.model.language_model.state_dict())
+    tuned = tiny.nudged(part, 1) if method == "full" else tiny.adapted(part, 1, task_type="CAUSAL_LM")
+    vector = keep(tuned, base)
+    tiny.assert_same_logits(mix((1, vector)).model, tuned)
+    tiny.assert_same_logits(mix((0, vector)).model, part)

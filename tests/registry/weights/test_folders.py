@@ -195,16 +195,16 @@ def test_a_tokenizer_of_bytes_needs_no_vocabulary(keep, mix):
     assert mix((1, keep(tiny.nudged(tiny.load(base), 1), base, labels="no,yes"))).predict("é")[0] in ("no", "yes")
 
 
-def test_a_small_delta_on_a_bf16_base_is_whole_in_float32_and_its_rounding_is_named(llama, keep, mix):
+def test_a_small_delta_on_a_bf16_base_stays_whole_unless_that_type_is_asked_for(llama, keep, mix):
     (start := tiny.load(llama).bfloat16()).save_pretrained(base := Path("base").resolve())
     source = tiny.adapted(start.float(), 1, size=0.0001)
     found = mix((1, keep(source, base)))
     wanted = source.merge_and_unload()
     with pytest.warns(RegistryWarning, match="Rounding to bfloat16 changes the delta"):
-        found.save("narrow")
+        found.save("narrow", dtype=torch.bfloat16)
     for ours in (
-        found.to(dtype="float32").model,
-        tiny.load(found.save("out", dtype=torch.float32)),
+        found.model,
+        tiny.load(found.save("out")),
         found.apply(tiny.load(llama)),
     ):
         tiny.assert_same_weights(ours, wanted, tolerance=1e-8)

@@ -1,0 +1,105 @@
+"""Completions from the server's own model, in OpenAI's formats."""
+
+import asyncio
+import threading
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from pipelines.serving.completions.generation import Ending, Generation, Piece, Token
+from pipelines.serving.completions.requests import ChatRequest, CompletionRequest
+from pipelines.serving.predicting import Predictor
+from registry.values.plan import Plan
+
+
+class LocalCompleter:
+    """Answers one request at a time. The others wait their turn."""
+
+    def __init__(self, predictor: Predictor, most_waiting: int) -> None:
+        self._predictor = predictor
+        self._most_waiting = most_waiting
+        self._waiting = 0
+        self._turn = asyncio.Lock()
+
+    async def replies(self, request: CompletionRequest, plan: Plan) -> AsyncGenerator[dict[str, Any], None]:
+        """The chunks of a stream, or the one whole reply."""
+        is_chat = isinstance(request, ChatRequest)
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        opening = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if is_chat else "text_completion",
+            "created": int(time.time()),
+        }
+        pieces: list[Piece] = []
+        async with aclosing(self._generated(request, plan)) as events:
+            async for event in events:
+                if isinstance(event, Ending):
+                    ending = event
+                    break
+                if request.stream:
+                    yield opening | {"choices": [_choice(request, [event], None, is_first=not pieces)]}
+                pieces.append(event)
+        counts = {"prompt_tokens": ending.read, "completion_tokens": ending.written}
+        usage = {"usage": counts | {"total_tokens": ending.read + ending.written}}
+        if not request.stream:
+            yield opening | {"choices": [_choice(request, pieces, ending.reason, is_first=True)]} | usage
+            return
+        yield opening | {"choices": [_choice(request, [], ending.reason, is_first=not pieces)]}
+        if request.stream_options.include_usage:
+            yield opening | {"choices": []} | usage
+
+    async def _generated(self, request: CompletionRequest, plan: Plan) -> AsyncGenerator[Piece | Ending, None]:
+        if self._waiting >= self._most_waiting:
+            raise HTTPException(503, "The server is busy. Try again shortly.", {"Retry-After": "1"})
+        loop = asyncio.get_running_loop()
+        pieces = asyncio.Queue[Piece | None]()
+        cancelled = threading.Event()
+
+        def emit(piece: Piece) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        def work() -> Ending:
+            with self._predictor.holding(plan) as model:
+                return Generation(model, request, emit, cancelled).run()
+
+        self._waiting += 1
+        try:
+            async with self._turn:
+                done = loop.run_in_executor(None, work)
+                done.add_done_callback(lambda _: pieces.put_nowait(None))
+                while (piece := await pieces.get()) is not None:
+                    yield piece
+                yield done.result()
+        finally:
+            cancelled.set()
+            self._waiting -= 1
+
+
+def _choice(request: CompletionRequest, pieces: Sequence[Piece], reason: str | None, is_first: bool) -> dict[str, Any]:
+    text = "".join(piece.text for piece in pieces)
+    tokens = [token for piece in pieces for token in piece.tokens]
+    choice: dict[str, Any] = {"index": 0, "finish_reason": reason, "logprobs": None}
+    if isinstance(request, ChatRequest):
+        message = {"role": "assistant", "content": text} if is_first else {"content": text}
+        choice["delta" if request.stream else "message"] = message
+        if request.logprobs:
+            choice["logprobs"] = {"content": list(map(_with_alternatives, tokens))}
+        return choice
+    if request.alternatives is not None:
+        choice["logprobs"] = {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [dict(token.alternatives) for token in tokens],
+        }
+    return choice | {"text": text}
+
+
+def _with_alternatives(token: Token) -> dict[str, Any]:
+    def entry(text: str, logprob: float) -> dict[str, Any]:
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+    return entry(token.text, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
