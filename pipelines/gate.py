@@ -1,7 +1,7 @@
 """The gate: whether what would be served with a new vector is no worse than what is served now."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -24,13 +24,29 @@ _RECALL_LOST = 0.2
 _ROWS_FOR_USUAL_AGREEMENT = 300
 
 
+class AbsentLabel(NamedTuple):
+    """A common label that a period lacks."""
+
+    label: str
+    sample: Sample
+    """Held-out rows of it, from the periods before."""
+    share: float
+    """How many rows it would usually have, for each row of the period."""
+
+
 class HeldOut(NamedTuple):
     """The rows that a period's models are judged on."""
 
     own: Sequence[Sample]
     """The period's own, and where those are few, some from the periods before."""
-    absent: Mapping[str, Sample]
-    """From the periods before, those of each common label that it lacks."""
+    absent: Sequence[AbsentLabel]
+
+    @property
+    def samples(self) -> list[Sample]:
+        """The period's own rows, and those of each absent label at its usual share."""
+        count = sum(len(sample.rows) for sample in self.own)
+        added = [row for label in self.absent for row in label.sample.rows[: math.ceil(label.share * count)]]
+        return [*self.own, Sample(added)] if added else list(self.own)
 
 
 class Verdict(NamedTuple):
@@ -42,7 +58,7 @@ class Verdict(NamedTuple):
 
 def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Verdict:
     """Set a new model beside the served one, for one date."""
-    samples = [*rows.own, *rows.absent.values()]
+    samples = rows.samples
     if (count := sum(len(sample.rows) for sample in samples)) < LEAST_TO_COMPARE:
         return Verdict(f"There are only {count} held-out rows: too few to tell whether it is worse.")
     new_counts = study.pooled(new, samples)
@@ -58,7 +74,7 @@ def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Ver
             objection = f"{worse}: by {-100 * change.mean():.1f} points of accuracy."
         elif rows.own and gain.low <= 0 and (doubt := doubt_of_labels(study, served, rows.own)):
             objection = f"{doubt} The new one does no better. Check this period's labels."
-        objection = _forgotten_label(study, new, served.terms, rows.absent) or objection
+        objection = _forgotten_label(study, new, served.terms, rows) or objection
     # A perplexity's draws have a long tail, which widens their standard error however clear the loss is.
     is_worse = gain.value < -LOSS * draws[1:].std() or np.mean(draws[1:] >= 0) < NormalDist().cdf(-LOSS)
     if is_worse and not objection:
@@ -90,15 +106,27 @@ def _usual(past: Sequence[Profile]) -> float:
     return float(np.average([profile.agreement or 0 for profile in past], weights=[profile.rows for profile in past]))
 
 
-def _forgotten_label(study: SeriesScorer, new: Terms, old: Terms, absent: Mapping[str, Sample]) -> str | None:
-    for label, sample in absent.items():
-        after, before = (correct(study.pooled(terms, [sample])) for terms in (new, old))
-        if before.mean() - after.mean() > _RECALL_LOST and _is_loss(after.astype(float) - before):
-            return (
-                f"The period has almost no row of {label!r}, whose recall would fall from {100 * before.mean():.0f} "
-                f"to {100 * after.mean():.0f}. If that label was renamed or is gone, say so with `tvec labels`."
+def _forgotten_label(study: SeriesScorer, new: Terms, old: Terms, rows: HeldOut) -> str | None:
+    """Labels also die out. So their lost recall is let pass if it would cost under half of what the period gains."""
+
+    def rights(samples: Sequence[Sample]) -> list[Array]:
+        return [correct(study.pooled(terms, samples)).astype(float) for terms in (old, new)]
+
+    objections = []
+    cost = 0.0
+    for absent in rows.absent:
+        before, after = rights([absent.sample])
+        if before.mean() - after.mean() > _RECALL_LOST and _is_loss(after - before):
+            cost += absent.share * (before.mean() - after.mean())
+            objections.append(
+                f"The period has almost no row of {absent.label!r}, whose recall would fall from "
+                f"{100 * before.mean():.0f} to {100 * after.mean():.0f}. "
+                "If that label was renamed or is gone, say so with `tvec labels`."
             )
-    return None
+    if not objections:
+        return None
+    before, after = rights(rows.own)
+    return None if cost < (after.mean() - before.mean()) / 2 else objections[0]
 
 
 def _is_loss(change: Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipelines import gate
 from pipelines.data.samples import Sample
-from pipelines.gate import HeldOut, Verdict
+from pipelines.gate import AbsentLabel, HeldOut, Verdict
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.profile import profile_of
 from pipelines.scoring.scorer import Scorer
@@ -134,11 +134,11 @@ class Candidate:
         if count < LEAST_TO_COMPARE and earlier:
             own.append(Sample(earlier[: 3 * LEAST_TO_COMPARE - count]))
         train = splits.rows(version.period, "train")
-        absent = {}
+        absent = []
         for label, shortfall in self.trainer.absent_labels(train, past, self.trainer.spec.labels).items():
             wanted = max(shortfall * count // len(train), LEAST_TO_COMPARE)
             if rows := self.study.kind.rows_with(earlier, label)[:wanted]:
-                absent[label] = Sample(rows)
+                absent.append(AbsentLabel(label, Sample(rows), shortfall / len(train)))
         return HeldOut(own, absent)
 
 

@@ -124,3 +124,11 @@ def test_always_leaves_a_recorded_rule_in_place(encoder):
     assert pipelines.train(topics(2020), task="desk", promote="always")[0].current
     with pytest.warns(RegistryWarning, match="2021 is staged.*no different beyond noise"):
         assert pipelines.update("desk", topics(2021)).staged == ["2021"]
+
+
+def test_a_rare_label_that_dies_out_does_not_hold_back_a_far_better_model(reg, encoder):
+    usual = ("tax", "farm") * 5 + ("army",)
+    pipelines.train(topics(2019, usual, 1100), task="desk", base=encoder, training=tiny.FAST)
+    rows = topics(2020, ("tax", "farm", "school") * 3 + ("army",) * 2, 1100)
+    assert pipelines.update("desk", [row | {"label": row["label"].replace("army", "tax")} for row in rows]).promoted
+    assert reg.resolve("desk, 2020").score(topics(2021)).classes["army"]["recall"] < 50
