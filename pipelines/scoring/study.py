@@ -1,7 +1,7 @@
 """A series with its splits: what evaluation, the experiments and backtests work on."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -76,8 +76,9 @@ class Study(SeriesScorer):
         if not isinstance(self.kind, Labelled) or not periods:
             return Lineage()
         test = self.sample(tested, "test")
+        whole = replace(self.splits, seen=None)
         train = closest(
-            Sample(self.splits.rows(period, "train", *([] if period == tested else ["validation"])))
+            Sample(whole.rows(period, "train", *([] if period == tested else ["validation"])))
             for period in sorted(periods, key=Period.parse, reverse=True)
         )
         counts = Baselines(self).counts(train, test, _FROZEN_ROWS)

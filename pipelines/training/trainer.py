@@ -3,7 +3,6 @@
 import math
 import shutil
 import subprocess
-import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -33,6 +32,7 @@ from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
+from registry.weights.architecture import LOADING
 from registry.weights.ingest.draft import Draft, Drafts, draft_base, draft_vector
 from registry.weights.merge.heads import labels_of
 
@@ -40,8 +40,6 @@ Watcher = Callable[[], AbstractContextManager[Callable[[Run], None]]]
 """For each finetune, gives the function that is shown its record after every step."""
 
 
-_READING = threading.Lock()
-"""Reading a checkpoint changes settings that transformers keeps for the whole process."""
 _ENOUGH_ROWS = 2000
 """A period with this many rows is never thin, however many the others have."""
 _PAST_PERIODS = 24
@@ -253,7 +251,7 @@ class Trainer:
         facts |= run.model_dump(include={"parent"}, exclude_none=True)
         spec = self.spec.model_copy(update={"labels": tuple(run.parameters.get("labels", self.spec.labels))})
         for period, checkpoint in run.checkpoints.items():
-            with _READING:
+            with LOADING:
                 draft = self.drafts.keep(draft_vector(folder / checkpoint, self.base, spec))
             versions.append(
                 Version(

@@ -9,7 +9,7 @@ import torch
 
 from registry.errors import InputError, WeightsError, gist
 from registry.files import read_json
-from registry.weights.architecture import model_class, quietly
+from registry.weights.architecture import LOADING, model_class, quietly
 from registry.weights.ingest.checkpoint import has_vocabulary
 
 
@@ -21,7 +21,7 @@ def load_model(folder: Path, **options: Any) -> Any:
             f"transformers has no class {config.get('architectures')}, and a model's own code is never run. "
             "Save the model and load it yourself."
         )
-    with quietly():
+    with LOADING, quietly():
         return cls.from_pretrained(folder, attn_implementation=None, use_kernels=False, **options).eval()
 
 

@@ -5,6 +5,7 @@ The model is built on the meta device, so this takes no memory and needs no tabl
 
 import json
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -20,6 +21,9 @@ _INCIDENTAL = re.compile(
     r"|initializer|init_std|gradient_checkpointing|^output_|return_dict|architectures|finetuning_task|name_or_path"
     r"|^(max|min)_length$|num_beams|early_stopping|penalty|ngram|chunk_size"
 )
+
+LOADING = threading.RLock()
+"""Held while a model is built or loaded, for which transformers changes settings of the whole process."""
 
 
 class Architecture:
@@ -183,7 +187,7 @@ def _built(text: str) -> Architecture:
     # An attention implementation can name code on the hub.
     config = {key: value for key, value in config.items() if not key.endswith("_implementation")}
     try:
-        with quietly(), torch.device("meta"):
+        with LOADING, quietly(), torch.device("meta"):
             return Architecture(cls(cls.config_class.from_dict(config)))
     except Exception as error:  # Each architecture validates its config in its own way.
         raise WeightsError(f"transformers cannot build a {cls.__name__} from this config: {gist(error)}") from None

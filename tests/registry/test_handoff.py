@@ -33,7 +33,9 @@ def test_the_cards_snippet_answers_as_predict_does(model, task, bases, keep, mix
 def test_export_writes_a_folder_with_a_card_for_each_period(chain, tvec, encoder):
     pipelines.backtest("side", tiny.labelled(range(2012, 2016)), max_rows=20)
     written = tvec("export", "side", "--periods", "2013,2017", "--adapter", "--out", "served", "--json").json
-    assert written == {"2013": "served/side-2013", "2017": "served/side-2017"}
+    assert written == {
+        year: f"served/side-{year}-{chain.resolve('side', year).plan.model_id}" for year in ("2013", "2017")
+    }
     for period, folder in written.items():
         # What vLLM's resolver asks of CACHE_DIR/NAME before it loads the adapter.
         config = json.loads(Path(folder, "adapter_config.json").read_text())

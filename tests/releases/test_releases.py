@@ -58,7 +58,9 @@ def test_json_output_keeps_its_keys(release, old, tvec):
 def test_the_registry_gives_the_answers_that_it_gave(release, old, tvec):
     answers = surface.pinned(release, "answers")
     assert tvec("history", "--json").json == answers["history"]
-    assert {query: tvec("resolve", query, "--json").json for query in answers["plans"]} == answers["plans"]
+    for query, plan in answers["plans"].items():
+        was_the_default = plan["method"] == "recent" and not plan["evidence"]
+        assert tvec("resolve", query, "--json", *(["--method", "recent"] if was_the_default else [])).json == plan
     assert Registry().verify() == []
 
 
@@ -134,7 +136,7 @@ def test_a_series_of_the_first_edition_goes_on_with_its_settings(old):
     assert pipelines.update("desk", known, columns=columns).periods == []
     new = [{"when": "2022-02-01", "body": row["text"], "label": row["label"]} for row in tiny.labelled([2011], seed=3)]
     assert pipelines.update("desk", new, columns=columns).promoted == ["2022-Q1"]
-    assert Registry().resolve("desk, 2023").plan.method == "recent"
+    assert Registry().list("desk")[-1].parent == before[-1].vector
     had, has = (version.origin.parameters for version in Registry().list("desk")[-2:])
     assert {name for name in had if had[name] != has[name]} == {"period", "parent"}
 

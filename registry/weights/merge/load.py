@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from registry.errors import WeightsError
-from registry.weights.architecture import model_class, quietly
+from registry.weights.architecture import LOADING, model_class, quietly
 from registry.weights.layouts import module_folder
 from registry.weights.merge.apply import note_loaded, to_torch
 from registry.weights.merge.export import config_of, one_blas_thread
@@ -29,7 +29,7 @@ def load(merge: Merge, device: torch.device, meanwhile: Callable[[], object] = l
         computing = pool.submit(_state, merge)
         meanwhile()
         state = computing.result()
-    with quietly():
+    with LOADING, quietly():
         model = cls.from_pretrained(
             None,
             config=cls.config_class.from_dict(fields),

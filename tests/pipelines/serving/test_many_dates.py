@@ -86,7 +86,8 @@ def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a
     async def ask(texts):
         gatherer = Gatherer(predictor, most_waiting=4)
         asked = [
-            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", None)) for text in texts
+            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", None, False))
+            for text in texts
         ]
         asyncio.get_running_loop().call_later(0.1, free.set)
         return await asyncio.gather(*asked, return_exceptions=True)

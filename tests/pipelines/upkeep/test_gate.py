@@ -23,7 +23,7 @@ def spoilt_for_training(rows):
     """Two labels are swapped in most training rows. That is too few to hold the batch, and ruins a model."""
     rng, following = random.Random(0), {"tax": "farm", "farm": "tax", "army": "army"}
     return [
-        row | {"label": following[row["label"]]} if not is_held_out(row["text"]) and rng.random() < 0.6 else row
+        row | {"label": following[row["label"]]} if not is_held_out(row["text"]) and rng.random() < 0.7 else row
         for row in rows
     ]
 
@@ -34,7 +34,7 @@ def outcome(registry):
 
 @pytest.mark.filterwarnings("ignore:desk 2020 is staged")
 def test_train_update_and_dvc_repro_give_the_same_vectors_and_verdicts(encoder, new_registry, tvec, warm_stages):
-    years = [topics(2019), spoilt_for_training(topics(2020, rows=480)), topics(2021)]
+    years = [topics(2019), spoilt_for_training(topics(2020, rows=960)), topics(2021)]
     rows = [row for year in years for row in year]
     once, stepwise = new_registry(Path("once")), new_registry(Path("stepwise"))
     pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST, registry=once)

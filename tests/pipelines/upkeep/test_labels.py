@@ -257,7 +257,7 @@ def test_the_rows_to_label_bias_no_later_estimate(unsure, tvec):
 def test_check_names_what_moved_in_the_served_model(grown):
     rows = [{"date": "2023", "text": f"{row['text']} blockade"} for row in tiny.topics(2023, ("army",) * 3 + FOUR)]
     (reading,) = pipelines.check("desk", rows).periods
-    assert reading.model == grown.resolve("desk, 2023").plan.formula.removeprefix("base + ")
+    assert reading.model == "2022"
     assert (next(iter(reading.moved_labels)), next(iter(reading.moved_words))) == ("army", "blockade")
 
 

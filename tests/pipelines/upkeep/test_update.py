@@ -58,7 +58,8 @@ def test_late_rows_retrain_only_their_period_and_the_chain_holds(chain):
     late = tiny.labelled([2014], 60, seed=5)
     assert did(pipelines.update("side", late)) == [("2014", "retrain", "promoted")]
     assert chain.list()[2].parent == chain.list()[1].vector
-    assert [term.vector for term in chain.resolve("side, 2016").plan.terms] == [v.vector for v in chain.list()[::-1]]
+    whole_chain = chain.resolve("side, 2016", method="recent").plan.terms
+    assert [term.vector for term in whole_chain] == [version.vector for version in chain.list()[::-1]]
     assert pipelines.update("side", late).periods == pipelines.update("side", [*ROWS, *late]).periods == []
 
 
@@ -89,7 +90,8 @@ def test_what_a_database_writes_for_no_label_is_none(null, chain):
 
 
 def test_only_a_limit_makes_update_exit_with_3(chain):
-    raw = [{"date": "2016", "text": row["text"][:-3]} for row in tiny.labelled([2016], 200, seed=1)]
+    without_cues = [row | {"text": row["text"][:-3]} for row in tiny.labelled([2016], 200, seed=1)]
+    raw = [row if number < 18 else row | {"label": None} for number, row in enumerate(without_cues)]
     assert [pipelines.update("side", raw, max_drop=limit).exit_status for limit in (None, 3)] == [0, 3]
 
 
@@ -118,7 +120,7 @@ def test_what_was_rolled_back_stays_so(chain):
     assert chain.list()[-1].parent == chain.list()[2].vector
 
 
-def test_a_thin_period_counts_for_what_it_knows(chain):
+def test_a_thin_period_with_wrong_labels_does_little_harm(chain):
     wrong = [
         row | {"label": OTHER[row["label"]] if n % 3 == 0 else row["label"]}
         for n, row in enumerate(tiny.labelled([2016], 40, seed=1))
@@ -127,8 +129,7 @@ def test_a_thin_period_counts_for_what_it_knows(chain):
     assert version.lineage["pace"] == pytest.approx(
         (version.lineage["rows"] / max(v.lineage["rows"] for v in chain.list())) ** 0.5, abs=1e-3
     )
-    newest, before, *_ = chain.resolve("side, 2017").plan.terms
-    assert newest.weight < before.weight
+    assert chain.resolve("side, 2017").score(tiny.labelled([2016], 100, seed=2)).accuracy > 90
     assert f"on {version.lineage['test_rows']} rows" in repr(chain.list())
 
 
@@ -148,7 +149,8 @@ def test_a_later_call_inherits_everything_and_says_what_it_overrides(reg, encode
     shutil.rmtree(encoder)
     assert tvec("update", "desk", "--data", table(2013), "--json").json["promoted"] == ["2013-Q1"]
     assert "changes from" not in tvec("train", "desk", "--data", table(2014)).err
-    assert (len(reg.resolve("desk, 2015").plan.terms), reg.resolve("desk, 2015").task.input_tokens) == (3, 20)
+    assert len(reg.resolve("desk, 2015", method="recent").plan.terms) == 3
+    assert reg.resolve("desk, 2015").task.input_tokens == 20
     assert tvec("score", "desk, 2014-Q1", "--data", table(2015), "--json").json["rows"] == 240
     assert (
         "input_tokens changes from 20 to 24" in tvec("train", "desk", "--data", table(2015), "--input-tokens", 24).err
@@ -179,7 +181,7 @@ def test_no_model_is_compared_on_rows_that_it_or_an_ancestor_trained_on(chain):
     new, old = chain.resolve("side, 2015"), chain.resolve("side, 2014")
     with pytest.warns(RegistryWarning, match="Left out"):
         found = new.score(ROWS[:240] * 3, against=old)
-    assert found.rows == 240 - chain.list()[0].lineage["rows"]
+    assert found.rows == chain.list()[0].lineage["test_rows"]
     with pytest.warns(RegistryWarning, match="Left out"):
         assert new.score(ROWS[:240]).rows == found.rows
     assert "too few rows to tell" in str(new.score(tiny.labelled([2015], 4, seed=8), against=old))

@@ -208,13 +208,14 @@ def chained(*periods):
 @pytest.mark.parametrize(
     ("known", "options", "weights"),
     [
-        (chained(2012, 2013, 2014), {}, {"2014": 4 / 7, "2013": 2 / 7, "2012": 1 / 7}),
-        (chained(2012, 2013, 2014), {"as_of": 2013}, {"2013": 2 / 3, "2012": 1 / 3}),
-        ([*vectors([2011]), *chained(2013, 2014)], {}, {"2014": 2 / 3, "2013": 1 / 3}),
+        (chained(2012, 2013, 2014), {}, {"2014": 1}),
+        (chained(2012, 2013, 2014), {"method": "recent"}, {"2014": 4 / 7, "2013": 2 / 7, "2012": 1 / 7}),
+        (chained(2012, 2013, 2014), {"method": "recent", "as_of": 2013}, {"2013": 2 / 3, "2012": 1 / 3}),
+        ([*vectors([2011]), *chained(2013, 2014)], {"method": "recent"}, {"2014": 2 / 3, "2013": 1 / 3}),
         (vectors([2013, 2014]), {}, {"2014": 1}),
         (vectors([2013, 2014]), {"method": "recent", "coefficients": [0.25]}, {"2014": 0.8, "2013": 0.2}),
     ],
-    ids=["a chain", "as of", "it ends where the chain began", "no chain", "forced"],
+    ids=["by default", "a chain", "as of", "it ends where the chain began", "no chain", "forced"],
 )
-def test_the_future_of_a_chain_is_an_average_that_decays(known, options, weights):
+def test_the_future_is_the_newest_vector_or_an_average_that_decays(known, options, weights):
     assert {t.period: t.weight for t in plan(known, 2020, **options).terms} == pytest.approx(weights)

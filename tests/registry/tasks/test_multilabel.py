@@ -81,6 +81,7 @@ def test_a_column_for_each_label_gives_the_same_vectors(tags, encoder, new_regis
     assert tvec("score", "tags, 2014", "--data", "wide.csv", *flags, "--json").json["micro_f1"] > 90
 
 
+@pytest.mark.filterwarnings("ignore:The delta of")
 def test_exports_the_server_and_an_import_agree(tags, encoder):
     found = tags.resolve("tags, 2016")
     for folder in (found.save("model"), found.save_adapter("adapter")):

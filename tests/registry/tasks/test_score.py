@@ -1,6 +1,8 @@
+
 """Scoring a user's rows, and the gate on promotion."""
 
 import json
+import warnings
 from pathlib import Path
 
 import mlflow
@@ -20,7 +22,9 @@ def staged(chain, encoder):
     """Version 5, for 2015: a model that gives the opposite answers."""
     folder = chain.resolve("side, 2015").save("opposite")
     tiny.rewrite(folder, lambda tensors: {n: t.flip(0) if "classifier" in n else t for n, t in tensors.items()})
-    return chain.add(folder, task="side", period=2015, base=encoder, promote=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The delta of")  # A tiny model learns at a rate that moves it far.
+        return chain.add(folder, task="side", period=2015, base=encoder, promote=False)
 
 
 def test_a_score_is_that_of_scikit_learn(chain):
