@@ -11,7 +11,7 @@ from registry.rows.kept import RECORDS, RowRecord, write_parquet
 from registry.rows.sampling import text_hash
 from registry.rows.sources import Source, parts
 from registry.tables.cells import no_columns
-from registry.tables.fields import Cleaner, id_in, names_of
+from registry.tables.fields import Cleaner, id_in
 from registry.tables.memory import Table
 from registry.values.version import now
 
@@ -42,7 +42,7 @@ def accept(upkeep: Upkeep, number: int) -> UpdateReport:
 
 def forget(upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None) -> UpdateReport:
     """Erase every revision of some rows, known by text or id, and retire each vector that has learnt from them."""
-    texts, ids = _texts_and_ids(Source.inheriting(table, data, upkeep.task.data.model_dump()))
+    texts, ids = _texts_and_ids(Source.inheriting(table, data, upkeep.task.data.model_dump()), upkeep.kind.cleaner)
     log = upkeep.kept.log
     ids |= set(log.loc[log["text_hash"].isin(texts), "id"])
     unwanted = log["text_hash"].isin(texts) | log["id"].isin(ids - {""})
@@ -97,13 +97,13 @@ def _check_any_left(upkeep: Upkeep, batch: ListedBatch) -> None:
         raise InputError(f"Batch {batch.batch} has all the rows of {upkeep.task.name}, so no model would be left.")
 
 
-def _texts_and_ids(source: Source) -> tuple[set[int], set[str]]:
+def _texts_and_ids(source: Source, cleaner_class: type[Cleaner]) -> tuple[set[int], set[str]]:
     """The hashes of a table's texts, and its ids. It needs only one of the two columns."""
     columns = source.data.columns.model_dump(include={"text", "id"}, exclude_none=True)
-    cleaner = Cleaner(columns, needs=[], may_have=["text"])
+    cleaner = cleaner_class(columns, needs=[], may_have=["text"])
     texts: set[int] = set()
     ids: set[str] = set()
-    for part in parts(source, [] if "id" in columns else names_of(columns["text"]), dated=False):
+    for part in parts(source, [] if "id" in columns else cleaner.names(["text"]), dated=False):
         for rows in cleaner.batches(part.batches, part.name):
             texts.update(map(text_hash, filter(None, rows.fields.get("text", ()))))
             ids.update(map(id_in, rows.cells.get("id", ())))

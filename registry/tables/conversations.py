@@ -36,14 +36,16 @@ class Conversations(Cleaner):
     """Reads a conversation out of each row, whichever form it has."""
 
     @staticmethod
-    def recognises(names: Iterable[str], text: str | Sequence[str]) -> bool:
-        """Whether a table with these columns holds conversations, and no column of texts comes first."""
+    def recognises(names: Iterable[str], columns: Mapping[str, Any]) -> bool:
+        """Texts with labels or summaries come first. A `text` without either may be the conversation, spelt out."""
         keys = set(map(column_key, names))
-        named = set(map(column_key, names_of(text)))
-        if text != "text" or named <= keys:
-            return named <= keys.intersection(CONVERSATION_COLUMNS)
-        is_paired = not (keys.isdisjoint(_PROMPT_COLUMNS) or keys.isdisjoint(_ANSWER_COLUMNS))
-        return is_paired or not keys.isdisjoint(CONVERSATION_COLUMNS)
+        found = {role for role, own in columns.items() if own and keys.issuperset(map(column_key, names_of(own)))}
+        if columns["text"] != "text":
+            return "text" in found and set(map(column_key, names_of(columns["text"]))) <= set(CONVERSATION_COLUMNS)
+        if "text" in found and found & {"label", "summary"}:
+            return False
+        has_answers = "summary" in found or not keys.isdisjoint(_ANSWER_COLUMNS)
+        return (has_answers and not keys.isdisjoint(_PROMPT_COLUMNS)) or not keys.isdisjoint(CONVERSATION_COLUMNS)
 
     def names(self, roles: Iterable[str]) -> list[str]:
         return wanted_columns(self.columns["text"]) if "text" in roles else []
@@ -115,13 +117,13 @@ def turns_in(value: Any, role: str = "user") -> list[Message]:
     """The turns of a list of messages, or of that list as text. Any other text is one turn with this role."""
     items = items_in(_parsed(value))
     if items and all(isinstance(item, Mapping) and not {"role", "from"}.isdisjoint(item) for item in items):
-        return list(map(_message, items))
+        return [turn for turn in map(_message, items) if turn["content"] or turn["role"] != "system"]
     return [{"role": role, "content": content}] if (content := _content(value)) else []
 
 
 def text_of(turns: Sequence[Message]) -> str:
     """Some turns as one text, which `turns_in` reads. A lone question stays as it is."""
-    if not any(turn["role"] == "user" for turn in turns):
+    if not any(turn["role"] == "user" and turn["content"] for turn in turns):
         return ""
     if len(turns) == 1 and isinstance(_parsed(turns[0]["content"]), str):
         return turns[0]["content"]

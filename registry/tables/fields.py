@@ -126,8 +126,8 @@ class Cleaner:
             raise (InputError if self.seen else NoRowsError)(f"{origin} has no usable row: it has {reasons}.")
 
     @staticmethod
-    def recognises(names: Iterable[str], text: str | Sequence[str]) -> bool:
-        """Whether a table with these columns has a form that only this cleaner reads. `text` is the named column."""
+    def recognises(names: Iterable[str], columns: Mapping[str, Any]) -> bool:
+        """Whether a table with these names has a form that only this cleaner reads. `columns` has each field's."""
         return False
 
     @staticmethod

@@ -42,9 +42,9 @@ def kind_for(source: "Source") -> "Kind":
     """The kind of task that the first rows of some data suggest."""
     from registry.rows.reader import Reader
 
-    text = source.data.columns.text
-    names = _column_names(source, wanted_columns(text))
-    if found := next((found for found in map(kind, KINDS) if found.cleaner.recognises(names, text)), None):
+    columns = source.data.columns.model_dump()
+    names = _column_names(source, wanted_columns(columns["text"]))
+    if found := next((found for found in map(kind, KINDS) if found.cleaner.recognises(names, columns)), None):
         return found
     batches = list(islice(Reader(source).batches(), 2))
     cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}

@@ -19,7 +19,11 @@ from registry.planning.query import Query
 from tests import chats
 from tests.clients import client_of
 
-pytestmark = [pytest.mark.services, pytest.mark.filterwarnings("ignore:The vector used")]
+pytestmark = [
+    pytest.mark.services,
+    pytest.mark.xdist_group("processes"),
+    pytest.mark.filterwarnings("ignore:The vector used"),
+]
 HEADS = 4
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
 

@@ -102,6 +102,8 @@ def inside(project, logs):
         before = delivered()
         for leftover in (project / ".tvec/training", project / "outputs/vectors"):
             shutil.rmtree(leftover, ignore_errors=True)
+        # No process here reaps a killed DVC, so its lock would seem to be held.
+        (project / ".dvc/tmp/rwlock").unlink(missing_ok=True)
         with running(command, logs / "second.log", cwd=project) as driver:
             assert driver.wait() == 0, (logs / "second.log").read_text()
         assert before.items() < delivered().items()

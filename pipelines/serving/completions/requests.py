@@ -117,10 +117,10 @@ class ChatRequest(CompletionRequest):
         if not all("role" in message for message in self.messages):
             raise ValueError("each message needs a role")
         try:
-            last = self.turns[-1]
+            roles = [turn["role"] for turn in self.turns]
         except InputError as error:
             raise ValueError(f"the messages have {error}") from None
-        if last["role"] != "user":
+        if roles[-1:] != ["user"]:
             raise ValueError("the last message has to be a user's")
         return self
 

@@ -11,12 +11,15 @@ import torch
 import transformers
 
 import pipelines
+from pipelines.project.dvcfile import to_yaml
+from pipelines.project.layout import Project
+from pipelines.project.params import read_yaml
 from registry import RegistryError, RegistryWarning
-from registry.rows.sampling import all_rows
+from registry.rows.sampling import all_rows, is_held_out
 from registry.rows.sources import Source
 from registry.tables.conversations import turns_in
 from registry.tasks import kind, kind_for
-from tests import chats, tiny
+from tests import chats, projects, tiny
 from tests.chats import assistant, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vector used", "ignore:Thin")
@@ -29,7 +32,7 @@ FORMS = {
     "an unanswered end": {"messages": [*TALK, user("Thanks")]},
     "sharegpt": {"conversations": [{"from": SHAREGPT[turn["role"]], "value": turn["content"]} for turn in TALK]},
     "completion": {"prompt": TALK[:-1], "completion": TALK[-1:]},
-    "alpaca": {"system": "Be brief.", "instruction": "Sort it.", "input": "2, 1", "output": "1, 2"},
+    "alpaca": {"system": "Be brief.", "instruction": "Sort it.", "input": "2, 1", "output": "1, 2", "text": "### Sort"},
 }
 WRITERS = {
     "rows.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
@@ -116,6 +119,22 @@ def test_update_takes_good_rows_and_holds_answers_that_are_off_by_a_row(support)
     assert pipelines.update("support", [row | {"date": "2022"} for row in chats.rows(2019, 120, seed=1)]).promoted == [
         "2022"
     ]
+
+
+def test_a_conversation_can_be_forgotten(support):
+    secret = next(row for row in chats.rows(2021) if is_held_out(row["messages"][0]["content"]))
+    assert "Erased 1 kept rows" in str(pipelines.forget("support", [secret]))
+    assert secret["messages"][0]["content"] not in {text for _, text, _ in tiny.kept_rows(support)}
+
+
+def test_a_project_trains_on_conversations(reg, chat_base, tvec):
+    data = tiny.write_jsonl(Path("chats.jsonl"), chats.rows(2019))
+    assert tvec("init", ".", "--data", data, "--base", chat_base, "--json").json["kind"] == "chat"
+    fields = read_yaml(Path("params.yaml"))
+    fields["training"] |= chats.FAST
+    Path("params.yaml").write_text(to_yaml(fields))
+    projects.run_stages(Project())
+    assert reg.resolve("chat, 2019").predict("7 ccc") == ["C old"]
 
 
 def test_check_measures_answers_and_without_them_only_the_text(support):

@@ -1,4 +1,3 @@
-
 """Scoring a user's rows, and the gate on promotion."""
 
 import json
