@@ -71,7 +71,6 @@ def natural(work: Path) -> Iterator[str]:
         runs |= {f"{name} ours {seed}": partial(_ours, name, seed) for seed in range(3 if is_small else 1)}
         runs[f"{name} baselines"] = partial(_baselines, name)
         if is_small:
-            runs[f"{name} recent"] = partial(_recent, name)
             runs[f"{name} gap"] = partial(_gap, name)
             runs[f"{name} check"] = partial(_checked, name)
     wanted = re.compile(os.environ.get("TVEC_BENCH_RUNS", ""))
@@ -134,12 +133,6 @@ def _scored(name: str, model_for: Callable[[int], Any]) -> list[float]:
 def _ours(name: str, seed: int) -> dict[str, Any]:
     registry, minutes = _chain(name, seed)
     return {"resolved": [*_scored(name, lambda year: registry.resolve("topic", year, as_of=year - 1)), minutes]}
-
-
-def _recent(name: str) -> dict[str, Any]:
-    registry, _ = _chain(name)
-    figures = _scored(name, lambda year: registry.resolve("topic", year, as_of=year - 1, method="recent"))
-    return {"averaged as `recent`": [*figures, 0]}
 
 
 def _gap(name: str) -> dict[str, Any]:

@@ -69,14 +69,22 @@ def refitted(kind: Labelled, train: Embedded, ages: Sequence[int], validation: E
         weights = train.weights * (decay ** torch.tensor(ages).float()).clamp(min=_LEAST_WEIGHT)
         return _fitted(kind, zeros, every_label, train, weights / weights.mean(), penalty)
 
-    if validation is None:
-        return fit(_PENALTIES[0], _DECAYS[0])
-    heads = [fit(penalty, decay) for penalty, decay in product(_PENALTIES, _DECAYS if any(ages) else _DECAYS[:1])]
-    answers = np.array([kind.chosen(validation.logits(head).numpy()) for head in heads])
-    mistakes = (answers != validation.truth).sum(2) * validation.weights.numpy()
+    default, *others = product(_PENALTIES, _DECAYS if any(ages) else _DECAYS[:1])
+    heads = [fit(*default)]
+    # To mend fewer rows than this can never be a clear gain.
+    if validation is None or np.count_nonzero(_mistakes(kind, heads[0], validation)) < _STANDARD_ERRORS_TO_SWITCH**2:
+        return heads[0]
+    heads += [fit(penalty, decay) for penalty, decay in others]
+    mistakes = np.array([_mistakes(kind, head, validation) for head in heads])
     gains = mistakes[0] - mistakes
     standard_errors = gains.std(1) / math.sqrt(len(validation.examples))
     return heads[int((gains.mean(1) - _STANDARD_ERRORS_TO_SWITCH * standard_errors).argmax())]
+
+
+def _mistakes(kind: Labelled, head: torch.Tensor, rows: Embedded) -> Array:
+    """For each example, its weight times the number of labels that a head gets wrong."""
+    wrong = kind.chosen(rows.logits(head).numpy()) != rows.truth
+    return np.asarray(wrong.sum(1) * rows.weights.numpy())
 
 
 @torch.enable_grad()
