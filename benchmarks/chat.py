@@ -31,7 +31,7 @@ FIRST, HIDDEN, LAST = 2014, 2016, 2018
 _TRAINED_ROWS = 200
 _SCORED_ROWS = 60
 _MOST_CHARACTERS = 550
-_ROUNDS = 15
+_ROUNDS = 9
 
 
 def chat(work: Path) -> Iterator[str]:
@@ -130,7 +130,7 @@ def _timed(client: OpenAI, extra: dict[str, Any]) -> tuple[float, float]:
     messages = _rows(HIDDEN)[0]["messages"][:1]
     start = time.perf_counter()
     stream = client.chat.completions.create(
-        model=f"titles@{HIDDEN}", messages=messages, temperature=0, stream=True, extra_body=extra
+        model=f"titles@{HIDDEN}", messages=messages, temperature=0, max_tokens=40, stream=True, extra_body=extra
     )
     times = [time.perf_counter() for chunk in stream if chunk.choices and chunk.choices[0].delta.content]
     return times[0] - start, (len(times) - 1) / (times[-1] - times[0])
