@@ -261,7 +261,9 @@ def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(release, s3
     reg.pull(url)
     assert state(reg) == sorted((v["period"], v["vector"], v["status"]) for v in answers["history"])
     for where in (Registry(url), reg):
-        assert {query: where.resolve(query).plan.to_dict() for query in answers["plans"]} == answers["plans"]
+        for query, plan in answers["plans"].items():
+            was_the_default = plan["method"] == "recent" and not plan["evidence"]
+            assert where.resolve(query, method="recent" if was_the_default else None).plan.to_dict() == plan
         assert where.verify() == []
 
 
