@@ -2,9 +2,10 @@
 
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -181,26 +182,37 @@ class Runner:
         return _changing_inputs(self.model.get_output_embeddings(), lambda inputs: (inputs[0][wanted][None],))
 
     def generate(self, sources: Sequence[list[int]], most: int, ends: Collection[int]) -> list[str]:
-        """A greedy continuation of each source, up to one of the tokens that end it."""
+        """A greedy continuation of each source, up to one of the tokens that end it, or `most` tokens."""
+        context = None if self.seq2seq else self.context_tokens
+        by_room = defaultdict[int, list[int]](list)
+        for number, source in enumerate(sources):
+            self.check_length(len(source) + (0 if self.seq2seq else 1))
+            by_room[min(most, context - len(source)) if context else most].append(number)
         answers = [""] * len(sources)
 
-        def work(batch: list[int]) -> None:
+        def work(numbers: list[int], room: int, places: list[int]) -> None:
+            batch = [numbers[place] for place in places]
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
-            self.check_length(ids.shape[1] + (0 if self.seq2seq else 1))
-            room = most if self.seq2seq or not self.context_tokens else self.context_tokens - ids.shape[1]
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,
-                max_new_tokens=min(most, room),
+                max_new_tokens=room,
                 pad_token_id=self.filler,
                 eos_token_id=sorted(ends) or None,
                 **GREEDY,
             )
             for number, made in zip(batch, output[:, 1 if self.seq2seq else ids.shape[1] :].tolist(), strict=True):
                 answer = list(takewhile(lambda token: token not in ends, made))
+                if len(answer) == room < most:
+                    raise InputError(
+                        f"The model takes {context} tokens, and a text of {len(sources[number])} leaves too few for "
+                        "its answer. Shorten the text, or lower the task's `input_tokens` or `target_tokens`."
+                    )
                 answers[number] = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
 
-        self.in_passes([len(source) + most for source in sources], work, share=2)
+        for room, numbers in by_room.items():
+            lengths = [len(sources[number]) + room for number in numbers]
+            self.in_passes(lengths, partial(work, numbers, room), share=2)
         return answers
 
     def padded(

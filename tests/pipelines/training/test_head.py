@@ -149,3 +149,13 @@ def test_rows_beyond_a_full_held_out_split_are_trained_on(reg, encoder):
     pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST | {"epochs": 1}, data=data)
     sizes = Counter(tiny.upkeep_of(reg).used_rows["split"])
     assert sizes == {"train": len(texts(rows, range(10))) - 30, "validation": 10, "test": 20}
+
+
+def test_after_a_merge_the_next_head_has_one_row_for_both_labels_rows(reg, encoder, refits):
+    first = topics(2019, ("tax", "farm", "army", "school"), 400)
+    pipelines.train(first, task="desk", base=encoder, training=tiny.FAST)
+    pipelines.relabel("desk", rename={"farm": "tax"})
+    assert pipelines.update("desk", topics(2020, ("tax", "army", "school"))).promoted == ["2020"]
+    assert refits[-1] >= texts([row for row in first if row["label"] == "farm"], TRAIN)
+    assert reg.list()[-1].origin.parameters["labels"] == ["army", "school", "tax"]
+    assert reg.resolve("desk, 2020").predict(topics(2021, ("farm",), 50)).count("tax") >= 48

@@ -133,3 +133,11 @@ def test_vectors_with_different_prompts_are_not_mixed(add, reg):
 def test_rouge_reads_every_script(truth, said, wanted, monkeypatch):
     monkeypatch.setattr(task := kind("summarization"), "predict", lambda *_: [said])
     assert task.measure(None, [{"text": "", "summary": truth}])["counts"][0, 0] == pytest.approx(wanted)
+
+
+def test_an_answer_is_never_shortened_for_want_of_context():
+    runner = Runner(tiny.model("gpt2", n_positions=16), tiny.tokenizer())
+    short, long = [9, 10], [9] * 12
+    assert runner.generate([short, long], 4, ()) == runner.generate([short], 4, ()) + runner.generate([long], 4, ())
+    with pytest.raises(RegistryError, match="a text of 12 leaves too few for its answer"):
+        runner.generate([short, long], 8, ())
