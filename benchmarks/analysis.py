@@ -77,8 +77,8 @@ def stages(work: Path) -> Iterator[str]:
     """`dvc repro` on 60 months of a tiny model, so that nearly all of the time is start-up."""
     from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
-    from pipelines.project.dvcfile import to_yaml
     from pipelines.project.scaffold import write_project
+    from pipelines.project.yaml_files import to_yaml
     from registry.tables.write import write_table
 
     config = T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)

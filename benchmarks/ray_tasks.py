@@ -27,8 +27,8 @@ def _inside(work: Path, base: str) -> None:
     from tqdm import tqdm
 
     from pipelines.cluster.driver import Cluster
-    from pipelines.project.dvcfile import to_yaml
     from pipelines.project.layout import Project
+    from pipelines.project.yaml_files import to_yaml
     from pipelines.scoring.scorer import Scorer, Trial
     from pipelines.scoring.series import alone
     from pipelines.scoring.study import Study

@@ -12,9 +12,9 @@ from pipelines.scoring.profile import profile_of
 from pipelines.scoring.series import SeriesScorer, Terms
 from registry.tasks.bootstrap import Estimate, resampled
 from registry.tasks.labelled import Labelled, correct
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.lineage import Profile
 from registry.values.plan import Plan
-from registry.values.version import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
 
 LOSS = 1.5

@@ -25,12 +25,13 @@ from registry.history import History
 from registry.operations.register import Arrival
 from registry.planning.query import Query
 from registry.tasks.labelled import Labelled
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.index import Index
 from registry.values.lineage import Lineage
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.timeline import Timeline
-from registry.values.version import LEAST_TO_COMPARE, Version, now
+from registry.values.version import Version, now
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Candidate:
         if not version.origin.amended and study.splits.has(version.period, "test"):
             lineage |= scores_in(study.matrix([(version, version.span)]), version).to_dict()
             lineage["test_rows"] = len(study.sample(version.period, "test").rows)
-            lineage |= study.beside_baselines(version, baselines_from, version.period).to_dict()
+            lineage |= study.beside_baselines(alone(version), baselines_from, version.period).to_dict()
         return Lineage.model_validate(lineage)
 
     def verdict(self, flags: Sequence[str]) -> Verdict:

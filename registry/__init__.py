@@ -16,6 +16,7 @@ __all__ = ["Plan", "Registry", "RegistryError", "RegistryWarning", "Resolved", "
 # These libraries report usage unless told not to. A value that the user has set wins.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 # torch's idle threads spin for milliseconds, which makes a step many times slower beside any other busy process.
 if "OMP_WAIT_POLICY" not in os.environ:

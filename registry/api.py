@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from registry.backend import Backend, evidence_in
 from registry.catalog.location import Location
-from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, warn
+from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, say, warn
 from registry.files import StrPath, read_at_most
 from registry.operations import sync
 from registry.operations.gc import Collected, collect
@@ -156,11 +155,13 @@ class Registry:
         input_tokens: int | None = None,
         target_tokens: int | None = None,
         parent: PeriodLike | None = None,
+        ignore_unknown_options: bool = False,
     ) -> Any:
         """Add a finetune, full or PEFT, from a folder or the hub, and return its version.
 
         A pattern such as `runs/poliaff-{period}` adds all that fit, or none, and returns a list. `parent` is the
-        period or version that it was finetuned from, or `previous`, if that was not the base itself.
+        period or version that it was finetuned from, or `previous`, if that was not the base itself. An adapter
+        with options that PEFT does not know is refused, unless they are to be ignored.
         """
         from registry.operations.add import Addition, expand
 
@@ -180,6 +181,7 @@ class Registry:
                 codec=codec,
                 promote=promote,
                 parent=None if parent is None else str(parent),
+                ignore_unknown_options=ignore_unknown_options,
             )
         )
         return versions if period is None else versions[0]
@@ -207,7 +209,7 @@ class Registry:
         if named or ((asked.period or asked.latest) and selection.versions_of(index, asked)):
             return describe(selection.one_version(index, asked, named), self._backend.objects)
         found = self._backend.resolve(asked)
-        return describe(found._versions[0], self._backend.objects) | {"plan": found.plan.to_dict()}
+        return describe(found.versions[0], self._backend.objects) | {"plan": found.plan.to_dict()}
 
     def diff(self, first: str, second: str, **which: Unpack[Which]) -> dict[str, Any]:
         """Cosine, norms and distance of two vectors, whole and by layer group."""
@@ -245,7 +247,7 @@ class Registry:
             self._backend.tracker().log_gate(chosen, serving, found)
             if not found.wins:
                 raise GateError(f"Version {chosen.number} is not promoted. {' '.join(found.notes())}")
-            print("\n".join(found.notes()), file=sys.stderr)
+            say("\n".join(found.notes()))
         with self._location.editing() as (index, commit):
             if if_better_on is not None and index.current(chosen.series) != before.current(chosen.series):
                 raise ConflictError(

@@ -80,7 +80,7 @@ class _PyFunc:
         spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
         self.parts = load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder), spec
 
-    def predict(self, model_input: Any, params: Any = None) -> list[str]:
+    def predict(self, model_input: Any, params: Any = None) -> list[Any]:
         """Takes texts, or a table with the column `text` or with one column."""
         return TaskModel.of(*self.parts).predict(model_input)
 

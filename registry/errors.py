@@ -2,10 +2,14 @@
 
 import errno
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FULL_DISK = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "disk is full", "disk I/O error")
 
 
 class RegistryError(Exception):
@@ -62,12 +66,17 @@ class RegistryWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Give a `RegistryWarning`."""
-    warnings.warn(message, RegistryWarning, stacklevel=3)
+    warnings.warn(printable(message), RegistryWarning, stacklevel=3)
 
 
 def say(message: object) -> None:
     """Print something that is neither the result nor a doubt."""
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
+
+
+def printable(value: object) -> str:
+    """A value as text in which control characters, which a terminal would obey, are spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def some(items: Iterable[object], most: int = 5) -> str:
@@ -84,16 +93,11 @@ def gist(error: BaseException) -> str:
 
 @contextmanager
 def explaining_a_full_disk() -> Iterator[None]:
-    """Each library has its own error for that. Those of Rust and of MLflow keep only the system's words for it."""
+    """Turn any library's error for a full disk into ours. Rust's and MLflow's keep only the system's words for it."""
     try:
         yield
     except Exception as error:
-        words = [
-            *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
-            "database or disk is full",
-            "disk I/O error",
-        ]
-        if isinstance(error, RegistryError) or not any(own in str(error) for own in words):
+        if isinstance(error, RegistryError) or not any(words in str(error) for words in _FULL_DISK):
             raise
         raise StoreError(
             f"The disk is full, or cannot be written: {gist(error)} Free some space where the registry, TVEC_CACHE and "

@@ -84,7 +84,7 @@ def least_confidence(history: History, plan: Plan, spec: TaskSpec, min_accuracy:
     return float(starts[least >= min_accuracy].min(initial=np.inf))
 
 
-class Answers(list[str | None]):
+class Answers(list[str | list[str] | None]):
     """An answer for each text, or None where the model abstained."""
 
     @staticmethod
@@ -92,7 +92,7 @@ class Answers(list[str | None]):
         """A classifier's answers, where it has at least this confidence."""
         task = kind(spec.kind)
         assert isinstance(task, Labelled)
-        pairs = zip(task.answers(spec.labels, task.chosen(logits)), task.confidence(logits) >= least, strict=True)
+        pairs = zip(task.predictions(spec.labels, task.chosen(logits)), task.confidence(logits) >= least, strict=True)
         return Answers(answer if sure else None for answer, sure in pairs)
 
     @property

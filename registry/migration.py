@@ -18,7 +18,7 @@ from registry.values.documents import overlaid, parse_json
 from registry.values.lineage import calibration_of
 from registry.values.version import Version
 
-FORMAT_1_TAGS = ("base", "base_id", "vector_id", "variant", "retired", "created", "lineage", "run_id")
+EARLIER_TAGS = ("base", "base_id", "vector_id", "variant", "retired", "created", "lineage", "run_id", "details")
 _PRIVATE_BLOBS = ("fingerprints", "reference")
 _FINGERPRINT = np.dtype([("text_hash", "<u8"), ("answer", "<u4"), ("trained", "?")])
 _SIGMOID_KINDS = ("multilabel",)
@@ -26,7 +26,9 @@ _PROJECT_HEADER = b"# Generated from params.yaml. After"
 
 
 def details_in_tags(tags: Mapping[str, str], run: str | None) -> dict[str, Any]:
-    """The `details` of a model version whose tags have format 1."""
+    """The details of a model version whose tags have format 1 or 2."""
+    if "details" in tags:
+        return dict(json.loads(tags["details"]))
     return {
         "base": tags["base_id"],
         "base_name": tags["base"],

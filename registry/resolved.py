@@ -4,22 +4,22 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, overload
 
 from registry.card import model_card
-from registry.errors import InputError, RegistryError, WeightsError, say, warn
+from registry.errors import InputError, RegistryError, WeightsError, say, some, warn
 from registry.files import StrPath, new_folder
 from registry.history import History
 from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
-from registry.onnx_export import write_onnx
+from registry.onnx_export import check_installed, write_onnx
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tables.memory import Table
 from registry.tasks import kind, task_of
 from registry.tasks.model import TaskModel, Texts, conversations_in, texts_in
+from registry.tasks.readability import UNREADABLE, Vocabulary
 from registry.tasks.score import Score, score_of
 from registry.values.manifest import DType, TaskSpec
 from registry.values.plan import Plan
@@ -78,13 +78,13 @@ class Resolved:
         return self._merge.task
 
     @overload
-    def predict(self, texts: Texts, *, min_accuracy: None = None) -> list[str]: ...
+    def predict(self, texts: Texts, *, min_accuracy: None = None) -> list[Any]: ...
 
     @overload
     def predict(self, texts: Texts, *, min_accuracy: float) -> Answers: ...
 
-    def predict(self, texts: Texts, *, min_accuracy: float | None = None) -> list[str] | Answers:
-        """A label, summary or continuation for each text, as the task was trained.
+    def predict(self, texts: Texts, *, min_accuracy: float | None = None) -> list[Any] | Answers:
+        """A label, summary or continuation for each text, as the task was trained. Multi-label gives lists.
 
         With `min_accuracy`, such as 0.95, a classifier gives None where it is not sure enough for that share of its
         answers to be right. The result's `answered` is the share of texts that got one.
@@ -123,12 +123,12 @@ class Resolved:
             raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
         if rouge and not own.kind.converses:
             raise InputError(f"ROUGE-L is added to the score of a chat model, and this task's kind is {own.kind.name}.")
-        versions = [version for found in compared for version in found._versions]
+        versions = [version for found in compared for version in found.versions]
         reading = {"columns": dict(columns or {})} | ({} if encoding == Data().encoding else {"encoding": encoding})
         source = Source.inheriting(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
         known = [label for model in models for label in model.spec.labels]
         sample = rows_to_score(own.kind, source, self.plan.labels, known, versions, labels or {})
-        sample = fair_rows(sample, [(found._history(), found._versions) for found in compared])
+        sample = fair_rows(sample, [(found._history(), found.versions) for found in compared])
 
         def base() -> Array:
             nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
@@ -157,8 +157,7 @@ class Resolved:
 
     def save_onnx(self, folder: StrPath, *, int8: bool = False) -> Path:
         """Write an encoder for onnxruntime, with a card that shows how to run it. It is checked against torch first."""
-        if not (find_spec("onnx") and find_spec("onnxruntime")):
-            raise InputError("This needs onnx and onnxruntime. Install time-vectors with its `onnx` extra.")
+        check_installed()
         with self._exporting(folder) as temporary:
             write_onnx(self.to("cpu", "float32")._loaded(), temporary, int8)
         return Path(folder)
@@ -185,10 +184,14 @@ class Resolved:
     def _texts(self, given: Texts) -> list[str]:
         """A table may have the columns that the series was trained from."""
         read = conversations_in if self.task and kind(self.task.kind).converses else texts_in
-        if isinstance(given, str) or (isinstance(given, list) and all(isinstance(text, str) for text in given)):
-            return read(given)
-        data: dict[str, Any] = next((version.origin.settings.get("data", {}) for version in self._known_versions()), {})
-        return read(given, data.get("columns", {}).get("text", "text"))
+        is_plain = isinstance(given, str) or (isinstance(given, list) and all(isinstance(text, str) for text in given))
+        versions = [] if is_plain else self._known_versions()
+        data = versions[0].origin.settings.get("data", {}) if versions else {}
+        texts = read(given, data.get("columns", {}).get("text", "text"))
+        vocabulary = Vocabulary.of(self._loaded().runner.tokenizer)
+        if unreadable := [number for number, text in enumerate(texts) if vocabulary.cannot_read(text)]:
+            warn(f"{UNREADABLE} Texts: {some(unreadable)}.")
+        return texts
 
     def _load(self, meanwhile: Callable[[], object] = lambda: None) -> Any:
         from registry.tasks.loading import device_named, explaining_memory
@@ -216,7 +219,8 @@ class Resolved:
         return merge_of(self.plan, self._objects, "F32")
 
     @cached_property
-    def _versions(self) -> list[Version]:
+    def versions(self) -> list[Version]:
+        """The versions behind the plan's terms, the largest term first."""
         return self._history().versions(self.plan)
 
     @contextmanager
@@ -231,7 +235,7 @@ class Resolved:
     def _known_versions(self) -> list[Version]:
         """A plan builds from the store alone, so its card does without the catalog if it must."""
         with suppress(RegistryError):
-            return self._versions
+            return self.versions
         return []
 
 

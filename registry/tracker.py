@@ -1,7 +1,9 @@
 """Runs in a registry's MLflow."""
 
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -10,13 +12,14 @@ from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.mlflow_tags import RUNS_URI
 from registry.values.documents import canonical, digest
 from registry.values.plan import Plan
-from registry.values.version import Version
+from registry.values.version import Version, now
 
 if TYPE_CHECKING:
     from registry.tasks.score import Score
 
 NOTE = "mlflow.note.content"
-_REPORT_LINK = "\n\n[The report]"
+_REPORT_LINK = re.compile(r"\[The report\]\(#/experiments/[^)\s]*\)")
+_REPORT_PAGE = "report.html"
 
 
 class Tracker:
@@ -69,11 +72,15 @@ class Tracker:
         """Log the parameters and metrics that the run does not have yet."""
         from mlflow.entities import Metric, Param
 
-        now = int(time.time() * 1000)
+        when = int(time.time() * 1000)
         with self.catalog.explained():
             self.client.log_batch(
                 run.info.run_id,
-                [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
+                [
+                    Metric(name, value, when, 0)
+                    for name, value in metrics.items()
+                    if run.data.metrics.get(name) != value
+                ],
                 [Param(name, str(value)[:6000]) for name, value in parameters.items() if name not in run.data.params],
             )
 
@@ -108,28 +115,34 @@ class Tracker:
             self.end(run.info.run_id)
         return run
 
-    def link_report(self, run: Any, models: Iterable[str]) -> None:
-        """End these models' descriptions with a link to a report's run, in the place of any earlier one."""
+    def log_report(self, domain: str, page: bytes, models: Iterable[str]) -> None:
+        """Log a report as its domain's latest, and point these models' descriptions at it. Their other text stays."""
+        name = f"report {now()[:19].replace('T', ' ')}"
+        tags = {"domain": domain, NOTE: "The report is this run's artifact."}
+        run = self.log_result(f"{domain}.reports", sha256(page).hexdigest(), name, {_REPORT_PAGE: page}, {}, tags)
+        link = f"[The report]({_page_of(run)})"
         with self.catalog.explained():
-            for name in models:
-                text = (self.client.get_registered_model(name).description or "").partition(_REPORT_LINK)[0]
-                self.client.update_registered_model(name, f"{text}{_REPORT_LINK}({_page_of(run)})")
+            self.end(run.info.run_id)  # A page that was logged before is the latest again.
+            for model in models:
+                text = self.client.get_registered_model(model).description or ""
+                linked, replaced = _REPORT_LINK.subn(link, text)
+                if linked != text or not replaced:
+                    self.client.update_registered_model(model, linked if replaced else f"{text}\n\n{link}")
 
     def report_pages(self) -> dict[str, str]:
-        """The page of each domain's newest report."""
+        """The page of each domain's latest report."""
+        pages: dict[str, str] = {}
         with self.catalog.explained():
-            experiments = self.client.search_experiments(filter_string="name LIKE '%.reports'")
-            runs = {
-                e.name.removesuffix(".reports"): self.client.search_runs([e.experiment_id], max_results=1)
-                for e in experiments
-            }
-        return {domain: _page_of(found[0]) for domain, found in runs.items() if found}
+            for experiment in self.client.search_experiments(filter_string="name LIKE '%.reports'"):
+                latest = self.client.search_runs([experiment.experiment_id], max_results=1, order_by=["end_time DESC"])
+                pages |= {experiment.name.removesuffix(".reports"): _page_of(run) for run in latest}
+        return pages
 
     def log_gate(self, candidate: Version, current: Plan | None, found: "Score") -> None:
         """Log the comparison of a version with the model that it would replace."""
         fields = found.to_dict() | {"candidate": candidate.vector, "current": current and current.to_dict()}
         metrics = {found.metric: found.score, "baseline": found.baseline, "rows": found.rows}
-        if found.gain:
+        if found.gain and found.gain.interval:
             metrics |= dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True))
         tags = candidate.model_dump(include={"domain", "task", "period"})
         tags |= {"wins": str(found.wins).lower(), "vector_id": candidate.vector, NOTE: " ".join(found.notes())}
@@ -157,4 +170,4 @@ class Tracker:
 
 
 def _page_of(run: Any) -> str:
-    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts"
+    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts/{_REPORT_PAGE}"

@@ -7,12 +7,14 @@ import openai
 import uvicorn
 
 from benchmarks.servers import free_port, wait_for
+from pipelines.serving.http import ImpatientProtocol
 
 
 @contextmanager
 def serving(application):
     """Gives the URL of an application that runs in this process."""
-    running = uvicorn.Server(uvicorn.Config(application, "127.0.0.1", free_port(), log_level="error"))
+    config = uvicorn.Config(application, "127.0.0.1", free_port(), http=ImpatientProtocol, log_level="error")
+    running = uvicorn.Server(config)
     (thread := threading.Thread(target=running.run)).start()
     try:
         wait_for(lambda: running.started)

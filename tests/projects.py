@@ -7,8 +7,8 @@ import subprocess
 
 from pipelines.cli.stages import stage
 from pipelines.project import scaffold
-from pipelines.project.dvcfile import to_yaml
 from pipelines.project.layout import Project
+from pipelines.project.yaml_files import to_yaml
 from tests import tiny
 
 YEARS = ["2012", "2013", "2014"]

@@ -28,6 +28,9 @@ def add(
     parent: Annotated[
         str | None, Option(help="The period or version that it was finetuned from, or `previous`, if not the base.")
     ] = None,
+    ignore_unknown_options: Annotated[
+        bool, Option("--ignore-unknown-options", help="Merge an adapter without the options that PEFT does not know.")
+    ] = False,
     preset: Preset = None,
     size: Size = None,
     monthly: Annotated[
@@ -36,6 +39,7 @@ def add(
 ) -> Printed:
     """Add a finetune, full or PEFT, as the vector for a period."""
     placing: dict[str, Any] = {"variant": variant, "codec": codec, "promote": promote, "parent": parent}
+    placing["ignore_unknown_options"] = ignore_unknown_options
     if preset:
         from pipelines.project.paper import released
         from registry.api import backend_of

@@ -28,7 +28,8 @@ class _Served(NamedTuple):
     dtype: str | None
 
     def predictor(self) -> "Predictor":
-        from pipelines.serving.predicting import OnnxPredictor, Predictor
+        from pipelines.serving.onnx_predicting import OnnxPredictor
+        from pipelines.serving.predicting import Predictor
 
         if self.runtime == "onnx":
             return OnnxPredictor(self.backend, self.query, self.int8)
@@ -39,7 +40,7 @@ def _served(
     task: Task,
     series: AnySeries,
     registry: Opened,
-    runtime: Annotated[Literal["torch", "onnx"], Option(help="onnx is for an encoder, on a few dates.")] = "torch",
+    runtime: Annotated[Literal["torch", "onnx"], Option(help="onnx is for an encoder.")] = "torch",
     int8: Int8 = False,
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: the GPU, if there is one.")] = None,
     dtype: Dtype = None,
@@ -66,7 +67,8 @@ def serve(
 ) -> None:
     """Answer /invocations, as MLflow's scoring server does, and OpenAI's routes under /v1.
 
-    Each row has a `text`, and a `date` unless it is today's. OpenAI's `model` is TASK or TASK@DATE.
+    Each row has the series' text columns, and a `date` unless it is today's.
+    OpenAI's `model` is TASK or TASK@DATE.
     """
     if adapters and not engine:
         raise InputError("--adapters is for --engine.")
@@ -95,7 +97,7 @@ def predict(
     from pipelines.serving.batch import predict_file
 
     predictor = served.predictor()
-    data = predictor.reading(file, reading)
+    data = predictor.reading(reading)
     methods, answered = predict_file(predictor, file, out, data, probabilities, min_accuracy)
     share = answered / methods.total()
     text = f"Wrote {out}: {', '.join(f'{count} {method}' for method, count in methods.items())}."

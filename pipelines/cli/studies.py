@@ -48,7 +48,7 @@ def report(
         from registry.api import backend_of
 
         project, backend = Project(), backend_of(registry)
-        page.write_report(project, out, backend)
+        page.write_report(project, out, backend, lambda _: backend.index())
         log_report(backend, project, out)
     return Printed({"out": str(out)}, f"Wrote {out}")
 

@@ -33,12 +33,13 @@ from registry.errors import InputError, warn
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Draws, Estimate, decimals, resampled
 from registry.tasks.labelled import Labelled, tally
-from registry.values.display import beside_baselines
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, beside_baselines
 from registry.values.evidence import Evidence, Measured, Scope
 from registry.values.plan import Method
 from registry.values.version import Version, now
 
 _NEIGHBOURS = 36
+_SCOPES: dict[Scope, str] = {"gap": "gaps", "future": "the future"}
 _ADVICE = {
     "nearest": "Use the closest vector",
     "interpolate": "Interpolate between the vectors on each side",
@@ -53,9 +54,10 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
     findings, trainer = [], cache(trainer)
     if retrain and not trainer():
         raise InputError("These vectors were imported, so there are no settings to retrain with. Leave out `retrain`.")
-    scopes: tuple[Scope, ...] = ("gap", "future")
-    for scope in scopes:
+    has_cases = False
+    for scope in _SCOPES:
         cases = list(cases_of(study, scope, trainer, budget))
+        has_cases |= bool(cases)
         if not cases:
             if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.link:
                 warn(
@@ -63,13 +65,16 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
                     "cannot be trained again."
                 )
             continue
+        if (rows := _test_rows(cases)) < LEAST_TO_COMPARE:
+            warn(f"The hidden periods have {rows} test rows: {TOO_FEW} how to resolve {_SCOPES[scope]}.")
+            continue
         plain = options_in(cases, PLAIN)
         details = _details(cases, scope, trainer if retrain else lambda: None)
         if decided(cases, plain, incumbent(study, scope)).name == "analogy":
             # For the periods that have no lm vector of their own.
             findings.append(evidence_of(cases, scope, [o for o in plain if o.name != "analogy"], details))
         findings.append(evidence_of(cases, scope, plain, details))
-    if not findings:
+    if not has_cases:
         raise InputError(
             f"A backtest hides a period that has data and an earlier vector. {study.vectors[0].name} has none."
         )
@@ -112,7 +117,8 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
     """What these cases decide among these options."""
     study = cases[0].study
     option = decided(cases, options, incumbent(study, scope))
-    gain, examples = _mean_gain(cases, option), sum(len(study.sample(c.hidden.period, "test").rows) for c in cases)
+    gain = _mean_gain(cases, option)
+    examples = _test_rows(cases)
     used = [*study.vectors, *filter(None, (study.lm.containing(version.span) for version in study.vectors))]
     return Evidence(
         series=study.vectors[0].series,
@@ -125,8 +131,7 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
         examples=examples,
         gain=gain.value,
         interval=(gain.low, gain.high),
-        summary=f"{_verdict(cases, options, option)} That is from a backtest of "
-        f"{'gaps' if scope == 'gap' else 'the future'}, "
+        summary=f"{_verdict(cases, options, option)} That is from a backtest of {_SCOPES[scope]}, "
         f"on {examples} test rows of {len(cases)} hidden "
         f"{'period' if len(cases) == 1 else 'periods'}.{_beside_linear(details)}",
         created=now(),
@@ -151,6 +156,10 @@ def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -
         else f"gained {decimals(lead.value)} in {metric}, but not reliably"
     )
     return f"{advice}. No merge did better: the most promising, {rival}, {outcome}."
+
+
+def _test_rows(cases: Sequence[Case]) -> int:
+    return sum(len(case.study.sample(case.hidden.period, "test").rows) for case in cases)
 
 
 def _mean_gain(cases: Sequence[Case], option: Option) -> Estimate:

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from pipelines.project.layout import Project
 from registry.files import read_at_most
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import Result
+from registry.values.display import TOO_FEW, Result
 from registry.values.documents import Document, Value
 from registry.values.evidence import Evidence
 from registry.values.plan import Plan
@@ -125,7 +125,7 @@ class Backtest(Result):
         ]
 
     def notes(self) -> list[str]:
-        return [evidence.summary for evidence in self.evidence]
+        return [evidence.summary for evidence in self.evidence] or [f"There are {TOO_FEW}, so nothing is recorded."]
 
     def _rows(self) -> list[tuple[Evidence, MethodRow]]:
         return [(e, row) for e in self.evidence for row in BacktestDetails.of(e).table]

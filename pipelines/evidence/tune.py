@@ -22,12 +22,14 @@ from registry.rows.sampling import rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.version import now
 
-LEAST_ROWS = 10
+LEAST_ROWS = 2 * LEAST_TO_COMPARE
+"""Half of them confirm the gain."""
 
 
 class Fit(NamedTuple):

@@ -42,7 +42,8 @@ def run(study: Study) -> Finding:
     scores = {f"{name} (upper bound)": tested(settings) for name, settings in chosen.items()}
     scores[f"untuned {rules.UNTESTED_COEFFICIENTS}"] = tested([rules.UNTESTED_COEFFICIENTS] * len(targets))
     gains = {name: study.metric.sign * (draws - stale) for name, draws in scores.items()}
-    tuned, _, scaled, untuned = (Estimate.of(gain.mean(0)) for gain in gains.values())
+    sizes = [len(test.rows) for test in tests]
+    tuned, _, scaled, untuned = (Estimate.of(gain.mean(0), sum(sizes)) for gain in gains.values())
     columns = {f"{source.period} vector": stale, **scores}
     return Finding(
         title="Analogy",
@@ -53,7 +54,7 @@ def run(study: Study) -> Finding:
         values={
             "periods": [period.name for period in targets],
             "coefficients": chosen,
-            "test": {name: [Estimate.of(draws) for draws in rows] for name, rows in columns.items()},
+            "test": {name: list(map(Estimate.of, rows, sizes)) for name, rows in columns.items()},
         },
         figures=[
             Curves(
@@ -70,7 +71,7 @@ def run(study: Study) -> Finding:
                 rows=[
                     [
                         p.name,
-                        *(str(Estimate.of(rows[n])) for rows in columns.values()),
+                        *(str(Estimate.of(rows[n], sizes[n])) for rows in columns.values()),
                         str(chosen["analogy"][n]),
                     ]
                     for n, p in enumerate(targets)

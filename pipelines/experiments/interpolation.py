@@ -39,14 +39,15 @@ def run(study: Study) -> Finding:
     tests = [study.sample(version.period, "test") for version in between]
     means = {name: np.mean(study.draws(zip(plans, tests, strict=True)), axis=0) for name, plans in methods.items()}
     end = max(list(means.values())[:2], key=lambda draws: study.metric.sign * draws[0])
-    half, tuned = (Estimate.of(study.metric.sign * (means[name] - end)) for name in ("half of each", _TUNED))
+    rows = sum(len(test.rows) for test in tests)
+    half, tuned = (Estimate.of(study.metric.sign * (means[name] - end), rows) for name in ("half of each", _TUNED))
     return Finding(
         title="Interpolation",
         paper="4.3",
         sentence=f"On the periods between {first.period} and {last.period}, half of each vector is {half.verdict} "
         f"against the better end: a gain of {half}. With α tuned on each period's own labels, the gain is {tuned}.",
         values={
-            "test": {name: Estimate.of(draws) for name, draws in means.items()},
+            "test": {name: Estimate.of(draws, rows) for name, draws in means.items()},
             "best_alpha": {version.period: alpha for version, alpha in zip(between, best, strict=True)},
         },
         figures=[
@@ -61,7 +62,7 @@ def run(study: Study) -> Finding:
         tables=[
             TextTable(
                 header=["model", f"mean test {study.metric.name}"],
-                rows=[[n, str(Estimate.of(d))] for n, d in means.items()],
+                rows=[[n, str(Estimate.of(d, rows))] for n, d in means.items()],
             )
         ],
     )

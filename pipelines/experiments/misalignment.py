@@ -27,7 +27,7 @@ def of_matrix(matrix: Matrix) -> Finding:
     rows, columns = ([period.name for period in side] for side in (matrix.trained, matrix.tested))
     views = {f"{matrix.metric}, % from each column's mean": matrix.percent, matrix.metric: matrix.scores}
     intervals = []
-    if len(columns) <= 8 and not np.isnan(matrix.grid("low")).any():
+    if len(columns) <= 8 and not np.isnan(np.fmax(matrix.grid("low"), matrix.grid("rows"))).any():
         cells = zip(rows, matrix.scores, matrix.grid("low"), matrix.grid("high"), strict=True)
         lines = [[name, *map(str, map(Estimate, *figures))] for name, *figures in cells]
         intervals = [TextTable(header=["trained on, tested on", *columns], rows=lines)]

@@ -23,8 +23,8 @@ def run(study: Study) -> Finding:
     relative = similar / similar.mean(1, keepdims=True)
     peaks = [months[n] for n in np.nan_to_num(relative - relative.mean(0)).argmax(1)]
     changes = [
-        Estimate.of(study.metric.sign * (row[-1] - row[scored.index(end)]))
-        for row, end in zip(draws, ends, strict=True)
+        Estimate.of(study.metric.sign * (row[-1] - row[scored.index(end)]), len(study.sample(period, "test").rows))
+        for period, row, end in zip(periods, draws, ends, strict=True)
     ]
     years = [float(month.span.position) / 12 for month in months]
     inside = sum(version.span.contains(peak.span) for version, peak in zip(study.vectors, peaks, strict=True))

@@ -33,8 +33,10 @@ def run(study: Study) -> Finding:
     for version in study.variants.get("all-periods", ()):
         models["trained on all periods"] = alone(version)
     means = {name: np.mean(study.draws((terms, test) for test in tests), axis=0) for name, terms in models.items()}
+    rows = sum(len(test.rows) for test in tests)
     gains = {
-        name: Estimate.of(study.metric.sign * (draws - means["best single period"])) for name, draws in means.items()
+        name: Estimate.of(study.metric.sign * (draws - means["best single period"]), rows)
+        for name, draws in means.items()
     }
     plans = {
         name: study.plan(terms).model_copy(update={"method": "soup", "reason": name}) for name, terms in models.items()
@@ -45,7 +47,7 @@ def run(study: Study) -> Finding:
         paper="4.5",
         sentence=f"Over all periods, against the best single one ({study.vectors[members[0]].period}): {verdicts}.",
         values={
-            "test": {name: Estimate.of(draws) for name, draws in means.items()},
+            "test": {name: Estimate.of(draws, rows) for name, draws in means.items()},
             "plans": {name: plans[f"{name} soup"].to_dict() for name in ("uniform", "greedy")},
         },
         tables=[
@@ -54,7 +56,7 @@ def run(study: Study) -> Finding:
                 rows=[
                     [
                         name,
-                        str(Estimate.of(means[name])),
+                        str(Estimate.of(means[name], rows)),
                         str(gains[name]),
                         ", ".join(t.period for t in terms),
                     ]

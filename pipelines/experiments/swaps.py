@@ -36,7 +36,8 @@ def run(study: Study) -> Finding:
             strict=True,
         )
     )
-    gains = {name: Estimate.of(study.metric.sign * (found - draws["none"])) for name, found in draws.items()}
+    rows = len(study.sample(last.period, "test").rows)
+    gains = {name: Estimate.of(study.metric.sign * (found - draws["none"]), rows) for name, found in draws.items()}
     parts = [
         f"{group} gains {decimals(gains[group].value)}" for group, names in groups.items() if names and names != changed
     ]
@@ -45,11 +46,11 @@ def run(study: Study) -> Finding:
         title="Parameter swaps",
         paper="A.7",
         sentence=f"On {last.period}, swapping all of {first.period}'s parameters gains {gains['all']}. {detail}",
-        values={"test": {name: Estimate.of(found) for name, found in draws.items()}},
+        values={"test": {name: Estimate.of(found, rows) for name, found in draws.items()}},
         tables=[
             TextTable(
                 header=[f"taken from {last.period}", f"test {study.metric.name}", "gain"],
-                rows=[[name, str(Estimate.of(found)), str(gains[name])] for name, found in draws.items()],
+                rows=[[name, str(Estimate.of(found, rows)), str(gains[name])] for name, found in draws.items()],
             )
         ],
     )

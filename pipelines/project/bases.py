@@ -38,7 +38,8 @@ def is_encoder(config: dict[str, Any]) -> bool:
 def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
     """Refuse a base that cannot be trained for this kind of task."""
     encoder, kind = is_encoder(config), task_kind.name
-    if config.get("model_type") == "xlnet" or (encoder and _named_as_generator(config) and not task_kind.problem_type):
+    masked_generator = encoder and _named_as_generator(config) and not task_kind.problem_type
+    if masked_generator or (not encoder and _sees_later_tokens(config)):
         raise InputError(
             f"base.model: {name} reads neither as a decoder nor as BERT does, so it cannot do {kind} here."
         )
@@ -131,6 +132,13 @@ def write_stored_base(stored: StoredModel, base: Base, folder: Path) -> None:
     folder.mkdir()
     write_base(stored, folder)
     write_json(folder / ORIGIN, base.model_dump())
+
+
+def _sees_later_tokens(config: dict[str, Any]) -> bool:
+    """Whether a decoder's architecture attends both ways, as embedding models that are made from decoders do."""
+    text = config.get("text_config") or config
+    both_ways = text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False
+    return both_ways or config.get("model_type") == "xlnet"
 
 
 def _named_as_generator(config: dict[str, Any]) -> bool:

@@ -1,11 +1,10 @@
 """Generates `dvc.yaml`. DVC cannot nest loops, so each task gets its own stages, which loop over its periods."""
 
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from pipelines.project.layout import Project
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 
 _HEADER = "# Generated from params.yaml, format 2. After adding, removing or renaming a task there, run `tvec init .`\n"
 _HERE = Project()
@@ -47,16 +46,6 @@ def misfits(project: Project) -> list[str]:
     have, wanted = _stages_in(project.root / "dvc.yaml"), pipeline(project)["stages"]
     lacking = [name for name, stage in wanted.items() if not _holds(have.get(name), stage)]
     return [*lacking, *(name for name in have.keys() - wanted.keys() if _is_ours(have[name]))]
-
-
-def to_yaml(value: object) -> str:
-    """A value as YAML text."""
-    from ruamel.yaml import YAML
-
-    writer, text = YAML(), StringIO()
-    writer.width = 120
-    writer.dump(value, text)
-    return text.getvalue()
 
 
 def text(project: Project) -> str:

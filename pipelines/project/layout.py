@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.project.bases import ORIGIN, encoder_width, settled
-from pipelines.project.params import Base, Params, Task, parse_params, read_yaml
+from pipelines.project.params import Base, Params, Task, parse_params
+from pipelines.project.yaml_files import read_yaml
 from registry import migration
 from registry.errors import InputError
 from registry.files import StrPath, read_json

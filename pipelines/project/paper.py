@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipelines.project.dvcfile import to_yaml
+from pipelines.project.yaml_files import to_yaml
 from registry.errors import InputError, some
 from registry.operations.add import Addition
 from registry.rows.file_names import SPLITS

@@ -2,9 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -42,7 +40,6 @@ Precision = Literal["auto", "bf16", "fp32"]
 Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better", "never"]
 
-_MOST_VALUES = 300_000
 _MOST_EPOCHS_FOR_STEPS = 6
 _SOURCES = ("path", "dataset", "builtin")
 
@@ -304,32 +301,6 @@ class Params(_Shared):
             for e, task in self.tasks.items()
             if (task.domain, task.name, task.base) == (own.domain, LM, own.base) and own.name != LM
         ]
-
-
-def read_yaml(path: Path) -> Any:
-    """A YAML file's value. As DVC reads it: YAML 1.2, where `no` is a word and a repeated key is an error."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
-
-    if not path.is_file():
-        raise InputError(f"There is no {path}. Run this in a project's folder, or make one with `tvec init`.")
-    try:
-        value = YAML(typ="safe", pure=True).load(path)
-    except (YAMLError, ValueError, RecursionError) as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", None)
-        where = "" if line is None else f" at line {line + 1}"
-        raise InputError(f"{path} is not valid YAML{where}: {getattr(error, 'problem', error)}.") from None
-    if next(islice(_values_in(value), _MOST_VALUES, None), None) is not None:
-        raise InputError(f"With its aliases written out, {path} has more than the limit of {_MOST_VALUES:,} values.")
-    return value
-
-
-def _values_in(value: Any) -> Iterator[bool]:
-    waiting = [value]
-    while waiting:
-        yield True
-        part = waiting.pop()
-        waiting += [*part, *part.values()] if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
 
 
 def parse_params(fields: Any) -> Params:

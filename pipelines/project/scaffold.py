@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pipelines.project import dvcfile
 from pipelines.project.layout import Project
-from pipelines.project.params import parse_params, read_yaml
+from pipelines.project.params import parse_params
+from pipelines.project.yaml_files import read_yaml
 from registry import migration
 from registry.errors import InputError
 from registry.files import new_file, write_file

@@ -14,6 +14,7 @@ from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.duration import training_seconds
 from pipelines.project.first_look import looked_at
 from pipelines.project.params import Task
+from pipelines.project.readability import better_base
 from pipelines.project.splitting import check_listed, labels_found
 from registry.errors import InputError, WeightsError, some, warn
 from registry.rows.settings import Data
@@ -55,6 +56,7 @@ class DataSummary(Result):
 
 def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) -> tuple[str, DataSummary | None]:
     """The text of a first `params.yaml`, with these keys for its task. With data, it lists the periods found there."""
+    given = keys
     task_kind = chosen_kind(keys, source)
     base = keys.get("base") or task_kind.default_base
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
@@ -70,6 +72,8 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
     if source:
         reader = task_kind.reader(source.but(max_rows=task.data.max_rows), task.label_map)
         rows = read_splits(reader, task.all_periods or by)
+        if config and (other := better_base(task, rows, is_given="base" in given)):
+            return starter(root, source, by, given | {"base": other})
         periods = task.periods or _large_enough(Summary.of(rows, task_kind.cleaner), task.data.least_rows)
         task = task.model_copy(update={"periods": periods})
         rows = rows[rows["period"].isin(periods)]

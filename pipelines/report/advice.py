@@ -2,28 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
+from pipelines.data.periods import length_of, period_of
 from pipelines.evidence.results import Backtest
 from pipelines.evidence.staleness import labels_bought
 from pipelines.experiments.findings import Curves, Finding, Heatmap, TextTable, with_gaps
 from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
 from registry.tasks.bootstrap import Estimate, decimals
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW
 from registry.values.evidence import Evidence
-from registry.values.period import Period, duration
+from registry.values.period import Period
 
 METRICS = {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}
 _BASELINE = "commonest label"
 _MOST_COLUMNS = 12
-_MODELS = {
-    "nearest": "the latest model as it is",
-    "recent": "an average of the latest models",
-    "scale": "the latest model, made stronger or weaker",
-    "analogy": "the latest model, moved by the change in language",
-}
 
 
 class Advice(NamedTuple):
@@ -33,61 +28,80 @@ class Advice(NamedTuple):
     commands: list[str]
 
 
-def standing(matrix: Matrix) -> str:
-    """What the latest model scores, and whether it is known to be stale."""
-    latest, newest = matrix.trained[-1], matrix.tested[-1]
-    if not (own := matrix.cells.get((latest, latest))):
-        return f"The latest model, of {latest}, has no score on its own period."
-    words = [f"The latest model, of {latest}, scores {_shown(own)} in {_metric(matrix)} on text of its own period."]
+class Served(NamedTuple):
+    """The model that answers for today, and its scores."""
+
+    name: str
+    period: Period
+    """The latest that it has learnt from."""
+    own: Cell | None
+    """Its score on that period."""
+    later: Cell | None
+    """Its score on the newest text, if that is later."""
+    flags: Sequence[str]
+
+    @staticmethod
+    def latest_of(matrix: Matrix) -> "Served":
+        """The latest model of a table of scores."""
+        latest = matrix.trained[-1]
+        newest = matrix.tested[-1]
+        later = matrix.cells.get((latest, newest)) if newest > latest else None
+        name = f"The latest model, of {latest},"
+        return Served(name, latest, matrix.cells.get((latest, latest)), later, matrix.flags(latest))
+
+    @property
+    def has_too_few_rows(self) -> bool:
+        """Whether one of its scores is from too few rows to tell anything."""
+        return any(cell.is_too_small for cell in (self.own, self.later) if cell)
+
+
+def standing(served: Served, matrix: Matrix) -> str:
+    """What a model scores, and whether it is known to be stale."""
+    if not (own := served.own):
+        return f"{served.name} has no score here on {served.period}."
+    words = [f"{served.name} scores {_shown(own)} in {_metric(matrix)} on text of {served.period}."]
     if not math.isnan(own.commonest_label):
         words.append(f"Always giving the commonest label scores {decimals(own.commonest_label)}.")
-    if flags := matrix.flags(latest):
-        return " ".join([*words, "It is flagged.", *flags])
-    if newest > latest and (later := matrix.cells.get((latest, newest))):
-        verdict = (
-            "it is stale" if _is_worse(matrix, own, later) else "that is no worse beyond noise, so it is not stale"
-        )
-        return " ".join([*words, f"On {newest}, the newest text, it scores {_shown(later)}: {verdict}."])
-    return " ".join([*words, "There is no later text here to show whether it has gone stale."])
+    if served.flags:
+        return " ".join([*words, "It is flagged.", *served.flags])
+    if not served.later:
+        return " ".join([*words, "There is no later text here to show whether it has gone stale."])
+    if served.has_too_few_rows:
+        verdict = ""
+    elif _is_worse(matrix, own, served.later):
+        verdict = ": it is stale"
+    else:
+        verdict = ": that is no worse beyond noise, so it is not stale"
+    return " ".join([*words, f"On {matrix.tested[-1]}, the newest text, it scores {_shown(served.later)}{verdict}."])
 
 
-def recommendation(
-    task: str, matrix: Matrix, evidence: Sequence[Evidence], out_of_service: str | None = None
-) -> Advice:
-    """`task` is how commands name it. `out_of_service` says what the registry has made of the latest model."""
-    latest, newest = matrix.trained[-1], matrix.tested[-1]
-    own, later = (matrix.cells.get((latest, period)) for period in (latest, newest))
-    if matrix.flags(latest):
+def recommendation(task: str, served: Served, matrix: Matrix, why_not_served: str | None = None) -> Advice:
+    """Whether to train now. `task` is how commands name it, and `why_not_served` is of the project's latest model."""
+    if why_not_served:
+        sentence = f"The model of {matrix.trained[-1]} is not served: {why_not_served} Decide on that before you train."
+        return Advice(sentence, [f"tvec resolve {task}", f"tvec history {task}"])
+    if served.has_too_few_rows:
+        return Advice(f"There are {TOO_FEW} whether to train. A test split needs {LEAST_TO_COMPARE}.", [])
+    if served.flags:
         return Advice(
             "Do not use this model. In params.yaml, give it more rows or epochs, or another base, and train again.",
             ["dvc repro"],
         )
-    if out_of_service:
-        sentence = f"The model of {latest} is not served: {out_of_service} See what is, and its other versions."
-        return Advice(sentence, [f"tvec resolve {task}", f"tvec history {task}"])
-    if own and later and _is_worse(matrix, own, later):
-        words, commands = [f"Train on {newest}: add it to this task's periods in params.yaml."], ["dvc repro"]
-    else:
-        words = [
-            f"No training is due. A period is {'1 week' if latest.is_week else duration(latest.length)} long: "
-            f"train again when the next one has labels, or sooner if a check of new text says so."
-        ]
-        commands = [f"tvec check {task} --data FILE"]
-    if future := next((e for e in Backtest.of(evidence).evidence if e.scope == "future"), None):
-        words.append(
-            f"For dates after {latest}, the backtest chose {_MODELS[future.method]}, and the last command writes that."
-        )
-        commands.append(f"tvec resolve {task} --out model")
-    elif len(matrix.trained) > 1:
-        words.append("A backtest would show whether merging helps for dates without a model.")
-        commands.append(f"tvec backtest {task}")
-    return Advice(" ".join(words), commands)
+    if untrained := some(period for period in matrix.tested if period > served.period):
+        sentence = f"Train now: no model has learnt from the rows of {untrained}. Add that to `periods` in params.yaml."
+        return Advice(sentence, ["dvc repro"])
+    following = period_of(length_of(served.period), served.period.end, served.period.start.year)
+    return Advice(
+        f"Do not train yet: {served.period} is the newest period with rows here, and the model has learnt from it. "
+        f"Train when {following} has rows. Until then, a check of new text shows whether the model has gone stale.",
+        [f"tvec check {task} --data FILE"],
+    )
 
 
 def decay(matrix: Matrix) -> Finding:
     """How each model scores after its own period."""
     sound, periods = matrix.unflagged(), matrix.tested
-    words = [_typical_loss(sound), abrupt_break(sound)]
+    words = [_typical_loss(sound)]
     if flagged := [period for period in matrix.trained if matrix.flags(period)]:
         words.append(f"The models of {some(flagged)} do not beat the baseline, so they say nothing of decay.")
     lines = {
@@ -117,29 +131,6 @@ def decay(matrix: Matrix) -> Finding:
     return Finding(
         title="How each model decays", sentence=" ".join(filter(None, words)), figures=[figure], tables=[table]
     )
-
-
-def abrupt_break(matrix: Matrix) -> str:
-    """Names each step between two periods that costs more than noise, and says whether those stand out."""
-    steps = {}
-    for before, after in pairwise(matrix.tested):
-        known = [t for t in matrix.trained if t <= before and {(t, before), (t, after)} <= matrix.cells.keys()]
-        if pairs := [(matrix.cells[t, before], matrix.cells[t, after]) for t in known]:
-            steps[before, after] = mean(_loss(matrix, *pair) for pair in pairs), _is_worse(matrix, *pairs[-1])
-    if len(steps) < 2:
-        return ""
-    worst, real = max(steps.values())
-    large = {step: loss for step, (loss, _) in steps.items() if loss >= worst / 2}
-    others = [abs(loss) for step, (loss, _) in steps.items() if step not in large]
-    if not (real or any(steps[step][1] for step in large)) or worst <= 0:
-        return "No step between two periods costs more than noise."
-    rest = f" No other step changes a score by more than {decimals(max(others))}." if others else ""
-    if len(large) == 1:
-        ((before, after),) = large
-        cost = f"earlier models lose {decimals(worst)} across it"
-        return f"There is an abrupt break between {before} and {after}: {cost}.{rest}"
-    named = (f"{decimals(loss)} from {before} to {after}" for (before, after), loss in large.items())
-    return f"Several steps are costly: earlier models lose {some(named, 12)}.{rest}"
 
 
 def backtest_table(evidence: Sequence[Evidence]) -> list[Finding]:
@@ -185,10 +176,13 @@ def _typical_loss(matrix: Matrix) -> str:
     aged = {t: [p for p in matrix.tested if p >= t and (t, p) in matrix.cells] for t in matrix.trained}
     if not (aged := {t: periods for t, periods in aged.items() if len(periods) > 1 and periods[0] == t}):
         return "No usable model was tested on a later period, so no rate of decay can be given."
-    oldest, last = min(aged), aged[min(aged)][-1]
+    if any(matrix.cells[trained, period].is_too_small for trained, periods in aged.items() for period in periods[:2]):
+        return f"The test splits have {TOO_FEW} how fast a model decays."
+    oldest = min(aged)
+    last = aged[oldest][-1]
     loss = mean(_loss(matrix, matrix.cells[t, t], matrix.cells[t, periods[1]]) for t, periods in aged.items())
     return (
-        f"On the next period's text, a model scores {decimals(abs(loss))} "
+        f"On the next period in this table, a model scores {decimals(abs(loss))} "
         f"{'worse' if loss > 0 else 'better'} than on its "
         f"own, on average. The oldest, of {oldest}, goes from {decimals(matrix.cells[oldest, oldest].score)} to "
         f"{decimals(matrix.cells[oldest, last].score)} on {last}."
@@ -206,7 +200,7 @@ def _is_worse(matrix: Matrix, before: Cell, after: Cell) -> bool:
 
 
 def _shown(cell: Cell) -> str:
-    return decimals(cell.score) if math.isnan(cell.low) else str(Estimate(*cell[:3]))
+    return decimals(cell.score) if math.isnan(cell.low) and not cell.is_too_small else str(Estimate(*cell[:3]))
 
 
 def _metric(matrix: Matrix) -> str:

@@ -1,7 +1,7 @@
 """Write the page."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from pipelines.report.figures import png
 from pipelines.report.sections import TaskSection, of_task
 from registry.backend import Backend
 from registry.files import check_ours, read_at_most, write_file
+from registry.values.index import Index
 
 # MLflow shows the page in a sandboxed frame, where following a link to "#id" would leave it.
 _SCRIPT = (
@@ -29,6 +30,7 @@ def write_page(path: Path, title: str, sections: Sequence[TaskSection]) -> None:
     write_file(path, templates.get_template("page.jinja").render(title=title, sections=sections, **script).encode())
 
 
-def write_report(project: Project, path: Path, backend: Backend | None = None) -> None:
-    """The page for all of a project's tasks."""
-    write_page(path, project.params.domain, [of_task(project, entry, backend) for entry in project.params.tasks])
+def write_report(project: Project, path: Path, backend: Backend, index_for: Callable[[str], Index]) -> None:
+    """Write the page for all of a project's tasks. `index_for` gives the versions that serve each."""
+    sections = [of_task(project, entry, backend, index_for(entry)) for entry in project.params.tasks]
+    write_page(path, project.params.domain, sections)

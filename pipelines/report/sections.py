@@ -11,18 +11,23 @@ from pipelines.experiments.findings import Finding
 from pipelines.project.layout import Project
 from pipelines.report import advice
 from pipelines.scoring.matrix import Matrix
+from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.study import Study
-from pipelines.training.jobs import read_run
 from registry.backend import Backend
 from registry.errors import InputError
 from registry.files import read_at_most
+from registry.planning.planner import Planner
+from registry.planning.query import Query
 from registry.rows.file_names import SPLITS
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.values.display import beside_baselines
-from registry.values.evidence import Evidence
+from registry.values.index import Index
 from registry.values.labels import same_label
 from registry.values.period import Period
+from registry.values.plan import Plan
+from registry.values.version import Version
+from registry.weights.ingest.draft import Drafts
 
 
 class TaskSection(NamedTuple):
@@ -36,59 +41,74 @@ class TaskSection(NamedTuple):
 
 
 def of_table(name: str, matrix: Matrix) -> TaskSection:
-    """From anyone's table of scores."""
+    """The section for anyone's table of scores."""
     experiments = [experiment.of_matrix(matrix) for experiment in (misalignment, seasonality, similarity)]
-    return TaskSection(name, advice.standing(matrix), None, [advice.decay(matrix)], experiments)
+    standing = advice.standing(advice.Served.latest_of(matrix), matrix)
+    return TaskSection(name, standing, None, [advice.decay(matrix)], experiments)
 
 
-def of_task(project: Project, entry: str, backend: Backend | None) -> TaskSection:
-    """From a project's results. With a backend, backtests that were run by hand count too."""
-    task, matrix = project.task(entry), Matrix.of_project(project, entry)
+def of_task(project: Project, entry: str, backend: Backend, index: Index) -> TaskSection:
+    """The section for one of a project's tasks. `index` says which versions are served."""
+    task = project.task(entry)
+    matrix = Matrix.of_project(project, entry)
     paths = [project.results(entry) / f"{name}.json" for name in task.experiments if name != "misalignment"]
     if missing := [path for path in paths if not path.is_file()]:
         raise InputError(f"There is no {missing[0]} yet. Run `dvc repro`.")
-    evidence = [*BacktestOutput.of_project(project, entry), *(_recorded(project, entry, backend) if backend else ())]
-    findings = [advice.decay(matrix), *advice.backtest_table(evidence)]
+    study = Study.of(project, entry, Scorer(Drafts(backend.objects), project.scores))
+    series = study.vectors[0].series
+    backtests = BacktestOutput.of_project(project, entry)
+    recorded = backend.planner(index).records(series)
+    planner = Planner(index, lambda _: [*recorded, *backtests])
+    findings = [advice.decay(matrix), *advice.backtest_table(planner.evidence(series) or backtests)]
     if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
-    shared = sum(other.name == task.name and other.domain != task.domain for other in project.params.tasks.values())
-    named = shlex.join([task.name, *(["--domain", task.domain] if shared else [])])
+    served = advice.Served.latest_of(matrix)
+    comparison = None
+    if current := index.current(series):
+        plan = planner.plan(Query(series.task, domain=series.domain, base=series.base))
+        served = _served(study, plan, matrix)
+        comparison = _beside_baselines(study, plan, served, [version.period for version in current])
+    is_ambiguous = any(
+        other.name == task.name and other.domain != task.domain for other in project.params.tasks.values()
+    )
+    named = shlex.join([task.name, *(["--domain", task.domain] if is_ambiguous else [])])
     stored = [Finding.parse(read_at_most(path, Finding.limit), path) for path in paths]
     return TaskSection(
         entry,
-        " ".join(filter(None, [advice.standing(matrix), _beside_baselines(project, entry, matrix)])),
-        advice.recommendation(
-            named, matrix, evidence, _out_of_service(project, entry, matrix, backend) if backend else None
-        ),
+        " ".join(filter(None, [advice.standing(served, matrix), comparison])),
+        advice.recommendation(named, served, matrix, _why_not_served(study.vectors.newest, index)),
         findings,
         [misalignment.of_matrix(matrix), *stored],
     )
 
 
-def _beside_baselines(project: Project, entry: str, matrix: Matrix) -> str | None:
-    """On the newest text, with all the rows that the latest model descends from."""
-    if not isinstance(kind(project.task(entry).kind), Labelled):
+def _served(study: Study, plan: Plan, matrix: Matrix) -> advice.Served:
+    period = max(Period.parse(term.period) for term in plan.terms if term.task == plan.task)
+    newest = matrix.tested[-1]
+    own = study.cell(plan.terms, period) if period in matrix.tested else None
+    later = study.cell(plan.terms, newest) if newest > period else None
+    what = f"of {period}" if len(plan.terms) == 1 else plan.formula
+    return advice.Served(f"The served model, {what},", period, own, later, own.flags if own else ())
+
+
+def _beside_baselines(study: Study, plan: Plan, served: advice.Served, trained: Sequence[str]) -> str | None:
+    """The served model beside linear ones, on the newest text. They learn from the periods that it descends from."""
+    cell = served.later or served.own
+    if not cell or cell.is_too_small or not all(study.splits.has(period, "train") for period in trained):
         return None
-    latest, newest = matrix.trained[-1], matrix.tested[-1]
-    study = Study.of(project, entry)
-    found = study.beside_baselines(study.vectors.newest, project.task(entry).periods, newest.name)
-    score = matrix.cells[latest, newest].score
-    return beside_baselines(score, found.baselines, found.baseline_lead) if found.baselines else None
+    found = study.beside_baselines(plan.terms, trained, study.periods[-1].name)
+    return beside_baselines(cell.score, found.baselines, found.baseline_lead) if found.baselines else None
 
 
-def _out_of_service(project: Project, entry: str, matrix: Matrix, backend: Backend) -> str | None:
-    task, folder = project.task(entry), project.vectors(entry) / matrix.trained[-1].name
-    versions = [v for v in backend.index().versions if (v.domain, v.task) == (task.domain, task.name)]
-    own = [version for version in versions if version.origin.job == read_run(folder).key]
-    if not own or any(other.current and own[0].vector in other.ids for other in versions):
+def _why_not_served(latest: Version, index: Index) -> str | None:
+    """What keeps a project's latest vector out of service, unless it is current."""
+    versions = index.slots.get(latest.slot, ())
+    own = next((version for version in versions if version.vector == latest.vector), None)
+    if not own or any(version.current and own.vector in version.ids for version in versions):
         return None
-    return "it was retired." if own[0].retired else own[0].origin.staged or "another version has taken its place."
-
-
-def _recorded(project: Project, entry: str, backend: Backend) -> list[Evidence]:
-    task, planner = project.task(entry), backend.planner(backend.index())
-    own = [s for s in planner.index.series if (s.domain, s.task, s.variant) == (task.domain, task.name, None)]
-    return [evidence for series in own for evidence in planner.evidence(series)]
+    if any(version.current and version.registered > own.registered for version in versions):
+        return None
+    return "it was retired." if own.retired else own.origin.staged or "another version has taken its place."
 
 
 def _shares(project: Project, entry: str) -> dict[Period, dict[str, float]]:

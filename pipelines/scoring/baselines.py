@@ -17,6 +17,7 @@ from registry.files import new_file
 from registry.tasks.base import Row
 from registry.tasks.labelled import Labelled, tally
 from registry.tasks.model import inferring
+from registry.tasks.readability import WORD
 from registry.values.documents import digest
 from registry.weights.architecture import quietly
 from registry.weights.merge.export import write_base
@@ -81,10 +82,14 @@ class Baselines:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of labels with few rows, and of fits that stop short.
             said = answers(known, truth.argmax(1) if single else truth, unknown)
-        return tally(self.kind.truth(labels, test.rows), np.eye(len(labels))[said] if single else said)
+        return tally(
+            self.kind.truth(labels, test.rows), np.eye(len(labels))[said] if single else said.reshape(len(said), -1)
+        )
 
     def _features(self, sample: Sample) -> Array:
         """The mean of each text's tokens, as the base sees them, at length 1."""
+
+        prompt = self.study.spec.prompt
 
         def measured() -> Array:
             import torch
@@ -95,10 +100,8 @@ class Baselines:
                 runner.tokenizer.model_max_length,
                 getattr(runner.model.config, "max_position_embeddings", 1 << 20) - 2,
             )
-            ids = runner.tokenizer(
-                [row["text"][: 32 * most] for row in sample.rows], truncation=True, max_length=most
-            ).input_ids
-            ids, found = [own or [0] for own in ids], dict[int, Array]()
+            ids = runner.sources(prompt, [row["text"] for row in sample.rows], most)
+            found: dict[int, Array] = {}
 
             def work(batch: list[int]) -> None:
                 tokens, mask = runner.padded([ids[number] for number in batch])
@@ -128,7 +131,7 @@ class Baselines:
 
     def _kept(self, key: list[object], measure: Callable[[], Array]) -> Array:
         study = self.study
-        path = study.scorer.file(digest([*key, study.vectors[0].base, study.spec.input_tokens]))
+        path = study.scorer.file(digest([*key, study.vectors[0].base, study.spec.input_tokens, study.spec.prompt]))
         if not path.exists():
             with new_file(path) as temporary:
                 save_file({"values": np.ascontiguousarray(measure())}, temporary)
@@ -150,11 +153,13 @@ def _word_features(train: Sequence[Row], test: Sequence[Row]) -> tuple[Any, Any]
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     texts = [row["text"] for row in train]
+    vectorizer = TfidfVectorizer(token_pattern=WORD.pattern, ngram_range=(1, 2), min_df=2, sublinear_tf=True)
     try:
-        known = (words := TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)).fit_transform(texts)
-    except ValueError:  # No word occurs twice, as in a script without spaces.
-        known = (words := TfidfVectorizer(analyzer="char", ngram_range=(1, 3), sublinear_tf=True)).fit_transform(texts)
-    return known, words.transform([row["text"] for row in test])
+        known = vectorizer.fit_transform(texts)
+    except ValueError:  # No word occurs twice.
+        vectorizer = TfidfVectorizer(analyzer="char", ngram_range=(1, 3), sublinear_tf=True)
+        known = vectorizer.fit_transform(texts)
+    return known, vectorizer.transform([row["text"] for row in test])
 
 
 def _svm_answers(features: Any, truth: Array, unknown: Any) -> Array:

@@ -15,6 +15,7 @@ from registry.errors import InputError
 from registry.files import new_file
 from registry.tasks import kind
 from registry.tasks.score import flags_of
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.period import Period
 from registry.weights.tensor import Array
 
@@ -32,6 +33,19 @@ class Cell(NamedTuple):
     commonest_label: float = math.nan
     """The score of always giving it."""
     distinct_answers: float = math.nan
+    rows: float = math.nan
+
+    @property
+    def is_too_small(self) -> bool:
+        """Whether it is known to be from too few rows to tell anything."""
+        return self.rows < LEAST_TO_COMPARE
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """What the score shows to be wrong with a classifier."""
+        if math.isnan(self.commonest_label):
+            return ()
+        return flags_of(self.score, self.commonest_label, 1 if self.distinct_answers == 1 else None)
 
 
 COLUMNS = Cell._fields[1:]
@@ -86,10 +100,7 @@ class Matrix:
 
     def flags(self, period: Period) -> tuple[str, ...]:
         """What a classifier's score on its own period shows to be wrong with it."""
-        cell = self.cells.get((period, period), Cell())
-        if math.isnan(cell.commonest_label):
-            return ()
-        return flags_of(cell.score, cell.commonest_label, 1 if cell.distinct_answers == 1 else None)
+        return self.cells.get((period, period), Cell()).flags
 
     def unflagged(self) -> "Matrix":
         """Without the models that did not learn their task, whose scores say nothing of time."""

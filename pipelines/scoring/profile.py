@@ -10,6 +10,7 @@ from pipelines.data.samples import Sample
 from pipelines.scoring.series import SeriesScorer, Terms
 from registry.tasks.base import Row
 from registry.tasks.labelled import Labelled, correct, tally
+from registry.tasks.readability import UNSPACED
 from registry.values.lineage import Profile, calibration_of
 from registry.weights.tensor import Array
 
@@ -59,7 +60,7 @@ def _agreement(probabilities: Array, truth: Array) -> float:
 
 def words_in(text: str) -> list[str]:
     """A text's distinct words."""
-    return list(dict.fromkeys(re.findall(r"\w+", text[:4000].lower())))
+    return list(dict.fromkeys(re.findall(rf"[{UNSPACED}]|[^\W{UNSPACED}]+", text[:4000].lower())))
 
 
 def text_distance(first: Sequence[Row], second: Sequence[Row]) -> float:

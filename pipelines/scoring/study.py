@@ -11,7 +11,7 @@ from pipelines.project.layout import Project
 from pipelines.scoring.baselines import Baselines, closest
 from pipelines.scoring.matrix import Cell, Matrix
 from pipelines.scoring.scorer import Scorer
-from pipelines.scoring.series import SeriesScorer, alone
+from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.training.trainer import Trainer
 from registry.api import backend_of
 from registry.tasks import kind
@@ -68,7 +68,7 @@ class Study(SeriesScorer):
         """The rows of one period's split."""
         return self.splits.sample(period, split)
 
-    def beside_baselines(self, version: Version, periods: Sequence[str], tested: str) -> Lineage:
+    def beside_baselines(self, terms: Terms, periods: Sequence[str], tested: str) -> Lineage:
         """What linear models score on one period's test split, and how far the best leads a classifier there.
 
         They are fitted to some periods' training rows, and to the validation rows of all but the tested period.
@@ -84,23 +84,30 @@ class Study(SeriesScorer):
         counts = Baselines(self).counts(train, test, _FROZEN_ROWS)
         if not (draws := {name: resampled(self.kind, own, test.id) for name, own in counts.items()}):
             return Lineage()
-        (ours,) = self.draws([(alone(version), test)])
-        lead = Estimate.of(max(draws.values(), key=lambda own: own[0]) - ours)
-        return Lineage(baselines={name: float(own[0]) for name, own in draws.items()}, baseline_lead=lead[1:])
+        (ours,) = self.draws([(terms, test)])
+        lead = Estimate.of(max(draws.values(), key=lambda own: own[0]) - ours, len(test.rows))
+        return Lineage(baselines={name: float(own[0]) for name, own in draws.items()}, baseline_lead=lead.interval)
 
     def matrix(self, pairs: Sequence[tuple[Version, Period]] | None = None) -> Matrix:
         """These vectors on these periods' test splits. By default, every vector on every period, with their cosines."""
         places = {} if pairs else {version.span: number for number, version in enumerate(self.vectors)}
         similar = self.cosines(self.vectors) if places else np.zeros(0)
         pairs = pairs or [(version, period) for version in self.vectors for period in self.periods]
-        trials = [(alone(version), self.sample(period.name, "test")) for version, period in pairs]
+        self.counts((alone(version), self.sample(period.name, "test")) for version, period in pairs)  # All at once.
         cells: dict[tuple[Period, ...], Cell] = {}
-        for (version, period), (_, sample), counts in zip(pairs, trials, self.counts(trials), strict=True):
-            cell = Cell(*Estimate.of(resampled(self.kind, counts, sample.id)))
+        for version, period in pairs:
+            cell = self.cell(alone(version), period)
             if period in places:
                 cell = cell._replace(cosine=float(similar[places[version.span], places[period]]))
-            if isinstance(self.kind, Labelled):
-                baseline = float(score(self.kind, self.kind.baseline_counts(counts).sum(0)))
-                cell = cell._replace(commonest_label=baseline, distinct_answers=distinct_answers(counts))
             cells[version.span, period] = cell
         return Matrix.of(*self.metric, cells)
+
+    def cell(self, terms: Terms, period: Period) -> Cell:
+        """A model's score on a period's test split."""
+        sample = self.sample(period.name, "test")
+        (counts,) = self.counts([(terms, sample)])
+        cell = Cell(*Estimate.of(resampled(self.kind, counts, sample.id), len(counts)), rows=len(counts))
+        if not isinstance(self.kind, Labelled):
+            return cell
+        baseline = float(score(self.kind, self.kind.baseline_counts(counts).sum(0)))
+        return cell._replace(commonest_label=baseline, distinct_answers=distinct_answers(counts))

@@ -1,15 +1,16 @@
 """Requests that wait while the model is busy are answered together, in its next pass."""
 
 import asyncio
-from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from pipelines.serving.predicting import Predictor
+from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.requests import Asked
 from registry.errors import RegistryError
+from registry.values.plan import Plan
 
 _ROWS_AT_ONCE = 128
 
@@ -25,24 +26,31 @@ class Gatherer:
     """A bounded queue in front of a predictor."""
 
     def __init__(self, predictor: Predictor, most_waiting: int) -> None:
-        self.predictor, self.most_waiting, self.waiting_rows = predictor, most_waiting, 0
+        self.predictor = predictor
+        self.most_waiting = most_waiting
         self.broken: Exception | None = None
         """Why the model last failed on a plain text, until it answers again."""
-        self._queue = deque[tuple[Asked, asyncio.Future[Reply]]]()
+        self._queue: dict[asyncio.Future[Reply], Asked] = {}
         self._worker: asyncio.Task[None] | None = None
 
+    @property
+    def waiting_rows(self) -> int:
+        """How many rows are in the queue."""
+        return sum(len(asked.questions) for asked in list(self._queue.values()))
+
     async def ask(self, asked: Asked) -> Reply:
-        """The answers for one request."""
-        rows = len(asked.questions)
-        if self.waiting_rows and self.waiting_rows + rows > self.most_waiting:
+        """The answers for one request. If this is cancelled, the request leaves the queue."""
+        if self._queue and self.waiting_rows + len(asked.questions) > self.most_waiting:
             message = f"The server is busy: its queue has a limit of {self.most_waiting} rows. Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"})
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._queue.append((asked, reply))
-        self.waiting_rows += rows
+        self._queue[reply] = asked
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await reply
+        try:
+            return await reply
+        finally:
+            self._queue.pop(reply, None)
 
     def probe(self) -> None:
         """Find out whether the model still works. After an error on a GPU, it may never again."""
@@ -54,16 +62,20 @@ class Gatherer:
 
     async def _work(self) -> None:
         while self._queue:
-            taken, rows = [], 0
+            taken: dict[asyncio.Future[Reply], Asked] = {}
+            rows = 0
             while self._queue and rows < _ROWS_AT_ONCE:
-                asked, reply = self._queue.popleft()
-                rows += len(asked.questions)
-                taken += [(asked, reply)] * (not reply.done())
-            self.waiting_rows -= rows
-            outcomes = await asyncio.to_thread(self._outcomes, [asked for asked, _ in taken]) if taken else []
-            for (_, reply), outcome in zip(taken, outcomes, strict=True):
-                if not reply.done():
-                    reply.set_exception(outcome) if isinstance(outcome, Exception) else reply.set_result(outcome)
+                reply = next(iter(self._queue))
+                taken[reply] = self._queue.pop(reply)
+                rows += len(taken[reply].questions)
+            outcomes = await asyncio.to_thread(self._outcomes, list(taken.values()))
+            for reply, outcome in zip(taken, outcomes, strict=True):
+                if reply.done():
+                    continue
+                if isinstance(outcome, Exception):
+                    reply.set_exception(outcome)
+                else:
+                    reply.set_result(outcome)
 
     def _outcomes(self, requests: Sequence[Asked]) -> Sequence[Reply | Exception]:
         """If a batch fails, each of its requests is tried alone, so that a bad row fails only its own."""
@@ -77,25 +89,30 @@ class Gatherer:
             return [error]
 
     def _replies(self, requests: Sequence[Asked]) -> list[Reply]:
-        predictor = self.predictor
-        plan_for = predictor.plans(date for asked in requests for date in asked.dates)
-        rows = [
-            (asked, question, plan_for[date]) for asked in requests for question, date in zip(*asked[:2], strict=True)
-        ]
-        wanted = any(asked.probabilities or asked.min_accuracy for asked in requests)
-        found = predictor.answer([question.text for _, question, _ in rows], [plan for _, _, plan in rows], wanted)
-        replies = {id(asked): Reply([], []) for asked in requests}
-        for (asked, question, plan), own in zip(rows, found, strict=True):
-            reply, sure = replies[id(asked)], predictor.is_sure(own, plan, asked.min_accuracy)
-            reply.labels.extend(own.labels if sure else ())
-            reply.answers.append(
-                {"prediction": own.answer if sure else None}
-                | ({"probabilities": own.probabilities} if asked.probabilities and own.probabilities else {})
-                | {
-                    "period": plan.period,
-                    "method": plan.method,
-                    "vectors": [t.model_dump(mode="json") for t in plan.terms],
-                }
-                | {"warnings": [*plan.warnings, *question.warnings]}
-            )
-        return list(replies.values())
+        plan_for = self.predictor.plans(date for asked in requests for date in asked.dates)
+        texts = [question.text for asked in requests for question in asked.questions]
+        plans = [plan_for[date] for asked in requests for date in asked.dates]
+        with_probabilities = any(asked.probabilities or asked.min_accuracy for asked in requests)
+        found = zip(self.predictor.answer(texts, plans, with_probabilities), plans, strict=True)
+        return [self._reply(asked, list(islice(found, len(asked.questions)))) for asked in requests]
+
+    def _reply(self, asked: Asked, found: Sequence[tuple[Prediction, Plan]]) -> Reply:
+        reply = Reply([], [])
+        for question, (prediction, plan) in zip(asked.questions, found, strict=True):
+            is_sure = self.predictor.is_sure(prediction, plan, asked.min_accuracy)
+            answer: dict[str, Any] = {"prediction": prediction.answer if is_sure else None}
+            if self.predictor.kind.answers_with_lists:
+                answer["labels"] = sorted(prediction.labels) if is_sure else None
+            if asked.probabilities and prediction.probabilities:
+                answer["probabilities"] = prediction.probabilities
+            answer["period"] = plan.period
+            answer["method"] = plan.method
+            answer["vectors"] = [term.model_dump(mode="json") for term in plan.terms]
+            answer["warnings"] = [
+                *plan.warnings,
+                *question.warnings,
+                *self.predictor.warnings_about(question.text, plan),
+            ]
+            reply.answers.append(answer)
+            reply.labels.extend(prediction.labels if is_sure else ())
+        return reply

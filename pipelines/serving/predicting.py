@@ -7,32 +7,32 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import compress
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pipelines.scoring.model import LiveModel
-from pipelines.serving.mixing import Mixable, VectorSets, mixed_logits
+from pipelines.serving.vector_sets import Mixture, VectorSet, VectorSets
 from registry.backend import Backend
-from registry.errors import InputError, warn
 from registry.judging import least_confidence
-from registry.onnx_export import OnnxModel
 from registry.planning.query import Query
-from registry.resolved import Resolved, float_type, merge_of, task_in
+from registry.resolved import float_type, merge_of, task_in
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks import kind
+from registry.tasks.base import Kind
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
+from registry.tasks.readability import UNREADABLE, Vocabulary
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
 from registry.weights.reader import ObjectReader
 from registry.weights.tensor import Array
 
-_WORTH_A_SWITCH, _STREAK = 128, 3
-"""Building a plan's weights pays for this many rows at once, or when this many batches in turn have only that plan."""
-_ONNX_MODELS = 8
+_ROWS_WORTH_A_SWITCH = 128
+_BATCHES_WORTH_A_SWITCH = 3
+"""Building a plan's weights pays when this many batches in turn have only that plan."""
 KEPT_BYTES = 2 << 30
 """Of vectors and their base, in memory."""
 
@@ -51,11 +51,17 @@ class Predictor:
     """One task's models for all dates. Threads take turns at it."""
 
     def __init__(self, backend: Backend, query: Query, device: str | None = None, dtype: str | None = None) -> None:
-        self.backend, self.query, self.objects = backend, query, ObjectReader(backend.location.store, KEPT_BYTES)
-        self._live, self._lock = LiveModel(device, dtype), threading.Lock()
-        self._sets, self._bare = VectorSets(self.objects, float_type(dtype)), dict[str, Plan]()
-        self._streak: tuple[object, int] = (None, 0)
-        self._thresholds = lru_cache(4096)(self._threshold)
+        self.backend = backend
+        self.query = query
+        self.objects = ObjectReader(backend.location.store, KEPT_BYTES)
+        self._live = LiveModel(device, dtype)
+        self._lock = threading.Lock()
+        self._sets = VectorSets(self.objects, float_type(dtype))
+        self._bare_plans: dict[str, Plan] = {}
+        self._last_lone_model: ModelKey | None = None
+        self._lone_batches = 0
+        self._thresholds = lru_cache(256)(self._threshold)
+        self._vocabularies: dict[str, Vocabulary] = {}
 
     def warm_up(self) -> Plan:
         """Load the model, and fail now if the task cannot predict."""
@@ -64,10 +70,10 @@ class Predictor:
         return plan
 
     @cached_property
-    def converses(self) -> bool:
-        """Whether its texts are conversations."""
+    def kind(self) -> Kind:
+        """The task's kind."""
         (plan,) = self.backend.plans([replace(self.query, latest=True)])
-        return kind(self._spec(plan).kind).converses
+        return kind(self._spec(plan).kind)
 
     @contextmanager
     def holding(self, plan: Plan) -> Iterator[TaskModel]:
@@ -80,10 +86,10 @@ class Predictor:
         distinct = sorted(set(dates))
         return dict(zip(distinct, self.backend.plans([replace(self.query, period=d) for d in distinct]), strict=True))
 
-    def reading(self, file: Path, given: Mapping[str, Any]) -> Data:
-        """How a file is read: as `given`, and for the rest as the series' own table was."""
+    def reading(self, given: Mapping[str, Any] | None = None) -> Data:
+        """How rows are read: as `given`, and for the rest as the series' own table was."""
         vectors = self.backend.planner().choices(self.query).vectors
-        return Source.inheriting(file, given, vectors.newest.origin.settings.get("data", {})).data
+        return Source.inheriting([], given, vectors.newest.origin.settings.get("data", {})).data
 
     def labels(self, plans: Iterable[Plan]) -> list[str]:
         """Every label that these plans' models can give. Other kinds of task have none."""
@@ -94,40 +100,69 @@ class Predictor:
         """Whether a prediction, made with its probabilities, may be given if answers are to have that accuracy."""
         return min_accuracy is None or found.confidence >= self._thresholds(ModelKey.of(plan), min_accuracy)
 
+    def warnings_about(self, text: str, plan: Plan) -> list[str]:
+        """A warning, if a plan's model cannot read a text."""
+        if text.isascii():
+            return []
+        vector = self.objects.open(plan.terms[0].vector)
+        if not (file := vector.manifest.files.get("tokenizer.json")):
+            return []
+        if file.meaning not in self._vocabularies:
+            self._vocabularies[file.meaning] = Vocabulary.in_file(vector.file("tokenizer.json"))
+        return [UNREADABLE] if self._vocabularies[file.meaning].cannot_read(text) else []
+
     def answer(self, texts: Sequence[str], plans: Sequence[Plan], probabilities: bool = False) -> list[Prediction]:
         """Each text's prediction by its own plan."""
-        groups, found = defaultdict[ModelKey, list[int]](list), dict[int, Prediction]()
+        groups = defaultdict[ModelKey, list[int]](list)
         for number, plan in enumerate(plans):
             groups[ModelKey.of(plan)].append(number)
+        found: dict[int, Prediction] = {}
+        families = defaultdict[str, dict[int, Mixture]](dict)
         # There is one set of weights, so it is held from a switch until the last prediction.
         with self._lock:
-            families = defaultdict[str, dict[int, Mixable]](dict)
             for key, numbers in groups.items():
-                if mixable := self._mixable(key, len(numbers), alone=len(groups) == 1):
-                    families[mixable.among.family] |= dict.fromkeys(numbers, mixable)
+                build = self._is_worth_building(key.plan, len(numbers), alone=len(groups) == 1)
+                if not build and (mixture := self._sets.mixture(key.plan)):
+                    families[mixture.vector_set.family] |= dict.fromkeys(numbers, mixture)
                 else:
-                    found.update(
-                        zip(numbers, self._built(key.plan, [texts[n] for n in numbers], probabilities), strict=True)
-                    )
-            for family, rows in families.items():
-                model = self._live.become(
-                    self._bare.setdefault(family, next(iter(rows.values())).among.bare), self.objects
-                )
-                logits = mixed_logits(model, [texts[number] for number in rows], list(rows.values()))
-                for (number, mixable), row in zip(rows.items(), logits, strict=True):
-                    (found[number],) = predictions(mixable.among.spec, row[None])
+                    built = self._built(key.plan, [texts[number] for number in numbers], probabilities)
+                    found.update(zip(numbers, built, strict=True))
+            for rows in families.values():
+                mixed = self._mixed([texts[number] for number in rows], list(rows.values()))
+                found.update(zip(rows, mixed, strict=True))
         return [found[number] for number in range(len(texts))]
 
-    def _mixable(self, key: "ModelKey", rows: int, alone: bool) -> Mixable | None:
-        self._streak = (key, 1 + self._streak[1] * (self._streak[0] == key)) if alone else (None, 0)
-        if rows >= _WORTH_A_SWITCH or self._streak[1] >= _STREAK or (alone and self._live.holds(key.plan)):
-            return None
-        return self._sets.mixable(key.plan)
+    def _is_worth_building(self, plan: Plan, rows: int, alone: bool) -> bool:
+        """Whether to switch to a plan's own weights, which saves each later row the work of mixing."""
+        key = ModelKey.of(plan) if alone else None
+        self._lone_batches = self._lone_batches + 1 if key and key == self._last_lone_model else 1
+        self._last_lone_model = key
+        is_steady = alone and (self._lone_batches >= _BATCHES_WORTH_A_SWITCH or self._live.holds(plan))
+        return is_steady or rows >= _ROWS_WORTH_A_SWITCH
+
+    def _mixed(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> list[Prediction]:
+        """The predictions of one family's mixtures."""
+        features = self._features(texts, mixtures)
+        by_set = defaultdict[VectorSet, list[int]](list)
+        for number, mixture in enumerate(mixtures):
+            by_set[mixture.vector_set].append(number)
+        found: dict[int, Prediction] = {}
+        for vector_set, numbers in by_set.items():
+            logits = vector_set.logits(features[numbers], np.array([mixtures[number].weights for number in numbers]))
+            found.update(zip(numbers, predictions(vector_set.spec, logits), strict=True))
+        return [found[number] for number in range(len(texts))]
+
+    def _features(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> Array:
+        from pipelines.serving.mixing import mixed_features
+
+        first = mixtures[0].vector_set
+        model = self._live.become(self._bare_plans.setdefault(first.family, first.bare_plan), self.objects)
+        return mixed_features(model, texts, mixtures)
 
     def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
         model = self._live.become(plan, self.objects)
         if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
-            return [Prediction(answer, labels=[answer] * bool(model.spec.labels)) for answer in model.predict(texts)]
+            return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in model.predict(texts)]
         if isinstance(model.kind, Labelled):
             return predictions(model.spec, model.logits(texts))
         return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))
@@ -137,33 +172,6 @@ class Predictor:
 
     def _threshold(self, key: "ModelKey", min_accuracy: float) -> float:
         return least_confidence(self.backend.history(), key.plan, self._spec(key.plan), min_accuracy)
-
-
-class OnnxPredictor(Predictor):
-    """The same through onnxruntime. Each model is exported when it is first needed, so this suits a few of them."""
-
-    def __init__(self, backend: Backend, query: Query, int8: bool) -> None:
-        super().__init__(backend, query)
-        self._int8, self._exported = int8, lru_cache(_ONNX_MODELS)(self._export)
-
-    def _mixable(self, key: "ModelKey", rows: int, alone: bool) -> None:
-        return None
-
-    def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
-        model = self._exported(ModelKey.of(plan))
-        return predictions(model.spec, model.logits(texts))
-
-    def _export(self, key: "ModelKey") -> OnnxModel:
-        if self._exported.cache_info().currsize == _ONNX_MODELS:
-            warn(
-                f"These dates need over {_ONNX_MODELS} models, and each export takes seconds. Leave out --runtime onnx."
-            )
-        if not isinstance(kind(self._spec(key.plan).kind), Labelled):
-            raise InputError("Only a classifier runs on ONNX. Leave out --runtime onnx.")
-        with TemporaryDirectory() as folder:
-            return OnnxModel(
-                Resolved(key.plan, self.backend.objects).save_onnx(Path(folder) / "model", int8=self._int8)
-            )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 from functools import partial
 from importlib.metadata import version
 
+from cachetools.func import ttl_cache
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,11 +19,12 @@ from pipelines.serving.gathering import Gatherer
 from pipelines.serving.http import MAX_SECONDS, body_of, run, status_and_message, while_connected
 from pipelines.serving.metrics import Metrics
 from pipelines.serving.predicting import Prediction, Predictor
-from pipelines.serving.requests import read_request
-from registry.errors import gist
+from pipelines.serving.requests import CONTENT_TYPES, read_request
+from registry.errors import gist, some
 
 MAX_WAITING = 2000
 _QUICKLY_READ = 10_000
+_COLUMNS_TRUSTED_SECONDS = 1
 
 
 def serve(predictor: Predictor, host: str, port: int, min_accuracy: float | None, most_waiting: int) -> None:
@@ -33,15 +35,21 @@ def serve(predictor: Predictor, host: str, port: int, min_accuracy: float | None
 
 def application(predictor: Predictor, min_accuracy: float | None = None, most_waiting: int = MAX_WAITING) -> Starlette:
     """The ASGI application."""
-    metrics = Metrics(gatherer := Gatherer(predictor, most_waiting))
+    gatherer = Gatherer(predictor, most_waiting)
+    metrics = Metrics(gatherer)
+    reading = ttl_cache(1, _COLUMNS_TRUSTED_SECONDS)(predictor.reading)
 
     async def answered(request: Request) -> Response:
-        form = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if form not in ("application/json", "text/csv"):
-            raise HTTPException(415, "Set Content-Type to application/json or text/csv.")
-        read = partial(read_request, body := await body_of(request), form, min_accuracy, predictor.converses)
+        content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if content_type not in CONTENT_TYPES:
+            raise HTTPException(415, f"Set Content-Type to one of: {some(CONTENT_TYPES)}.")
+        if request.url.query:
+            raise HTTPException(400, "The URL takes no parameters. A date goes in each row, and options in `params`.")
+        body = await body_of(request)
+        read = partial(read_request, body, content_type, reading(), predictor.kind.converses, min_accuracy)
         asked = read() if len(body) < _QUICKLY_READ else await asyncio.to_thread(read)
-        metrics.count(reply := await while_connected(request, gatherer.ask(asked)))
+        reply = await while_connected(request, gatherer.ask(asked))
+        metrics.count(reply)
         share = sum(answer["prediction"] is not None for answer in reply.answers) / len(reply.answers)
         fields = {"predictions": reply.answers} | ({"answered": share} if asked.min_accuracy else {})
         return Response(json.dumps(fields), media_type="application/json")

@@ -12,7 +12,7 @@ from pipelines.tracking import record_evidence, replay
 from pipelines.upkeep.series import Upkeep
 from registry.api import backend_of
 from registry.backend import Backend
-from registry.files import file_digest, write_json
+from registry.files import write_json
 from registry.values.lineage import Lineage
 from registry.values.version import Version, Versions, now
 from registry.weights.ingest.draft import Drafts
@@ -67,11 +67,7 @@ def _variant(upkeep: Upkeep, name: str) -> list[Version]:
 
 
 def log_report(backend: Backend, project: Project, path: Path) -> None:
-    """Put a report in MLflow, as a run named after the time."""
-    domain, name = project.params.domain, f"report {now()[:19].replace('T', ' ')}"
-    tags = {"domain": domain, "mlflow.note.content": "The report is this run's artifact."}
-    tracker, own = backend.tracker(), {(task.domain, task.name) for task in project.params.tasks.values()}
-    run = tracker.log_result(f"{domain}.reports", file_digest(path), name, {path.name: path.read_bytes()}, {}, tags)
-    tracker.link_report(
-        run, {version.name for version in backend.index().versions if (version.domain, version.task) in own}
-    )
+    """Put a report in MLflow, and link the project's models to it."""
+    tasks = {(task.domain, task.name) for task in project.params.tasks.values()}
+    models = {version.name for version in backend.index().versions if (version.domain, version.task) in tasks}
+    backend.tracker().log_report(project.params.domain, path.read_bytes(), models)

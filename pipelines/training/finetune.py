@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby, zip_longest
+from itertools import chain, groupby, takewhile, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,9 +186,10 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
             _doubt_cut_answers(period, examples, learner)
         if training.balance and isinstance(task, Labelled):
             examples = task.balanced(examples, training.balance)
+        shared = _shared_ends(examples)
         for _ in range(training.epochs_for(len(examples))):
             shuffler.shuffle(examples)
-            shown = [_thinned(e, training.tokens_shown(len(e.source)), shuffler) for e in examples]
+            shown = [_with_token_dropout(e, training.tokens_shown(len(e.source)), shared, shuffler) for e in examples]
             steps += map(Step, batches_for(shown, size, shuffler))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
@@ -201,12 +202,22 @@ def _doubt_cut_answers(period: str, examples: Sequence[Example], learner: Learne
         warn(f"{share:.0%} of the answers of {period} are cut at {most} tokens. To keep them, raise `target_tokens`.")
 
 
-def _thinned(example: Example, kept: int, dice: random.Random) -> Example:
-    """An example with only so many tokens of its input: the first, the last, and others at random, in their order."""
-    if kept == len(source := example.source):
+def _shared_ends(examples: Sequence[Example]) -> tuple[int, int]:
+    """How many tokens all inputs start with, and end with: special tokens and the prompt. Each is at least one."""
+    starts = zip(*(example.source for example in examples), strict=False)
+    ends = zip(*(reversed(example.source) for example in examples), strict=False)
+    first, last = (len(list(takewhile(lambda tokens: len(set(tokens)) == 1, side))) for side in (starts, ends))
+    return max(first, 1), max(last, 1)
+
+
+def _with_token_dropout(example: Example, kept: int, shared: tuple[int, int], rng: random.Random) -> Example:
+    """An example with only `kept` tokens of its input: the `shared` ends, and others at random, in their order."""
+    source = example.source
+    first, last = shared
+    if not first + last < kept < len(source):
         return example
-    inner = sorted(dice.sample(range(1, len(source) - 1), kept - 2))
-    return example._replace(source=[source[0], *(source[place] for place in inner), source[-1]])
+    inner = sorted(rng.sample(range(first, len(source) - last), kept - first - last))
+    return example._replace(source=[*source[:first], *(source[place] for place in inner), *source[-last:]])
 
 
 def batches_for(examples: list[Example], size: int, shuffler: random.Random) -> list[list[Example]]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pipelines.data.samples import Splits
 from registry.rows.sampling import text_hash
 from registry.tasks.base import Kind, Row
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.documents import Value
 from registry.values.labels import same_label
-from registry.values.version import LEAST_TO_COMPARE
 
 RECENT_PERIODS = 3
 """How many periods back the gate looks for rows, and a label that a period lacks is kept up."""

@@ -27,10 +27,11 @@ from pipelines.training.precision import uses_bf16
 from registry.errors import InputError
 from registry.files import new_file, read_json
 from registry.tasks.base import Example, Row
+from registry.tasks.cutting import batches
 from registry.tasks.labelled import Labelled
 from registry.tasks.loading import load_tokenizer
 from registry.tasks.model import TaskModel
-from registry.tasks.runner import Runner, batches
+from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
 from registry.weights.layouts import HEAD_START, MODEL_CONFIG

@@ -19,7 +19,7 @@ def blends_for(upkeep: Upkeep, changes: LabelMap) -> dict[str, Blend]:
     """A blend for each new set of merged labels that some head has, fitted on the newest such head's logits."""
     assert isinstance(upkeep.kind, Labelled)
     study = replace(registered(upkeep.backend, upkeep.query), changes=LabelMap())
-    done = [blend.weights.keys() for blend in changes.blends.values()]
+    done = [blend.by_label.keys() for blend in changes.blends.values()]
     blends = {}
     for version in reversed(upkeep.current):
         labels = spec_of(upkeep.backend.objects.open(version.vector)).labels

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.data.split import Summary
-from pipelines.project.params import read_yaml
 from pipelines.project.splitting import ROWS_FOR_A_CLASS
+from pipelines.project.yaml_files import read_yaml
 from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.upkeep.blends import blends_for
 from pipelines.upkeep.decisions import carried_out

@@ -10,9 +10,10 @@ from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.upkeep.series import Upkeep
 from registry.files import file_digest
 from registry.rows.kept import RecordHeader, RowRecord
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.period import Period
 from registry.values.timeline import Timeline
-from registry.values.version import LEAST_TO_COMPARE, Version
+from registry.values.version import Version
 
 Action: TypeAlias = Literal["train", "retrain", "amend", "restore", "retire", "wait"]
 NEARLY_ALL = 0.9

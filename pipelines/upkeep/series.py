@@ -14,11 +14,13 @@ from xxhash import xxh3_64_intdigest
 
 from pipelines.data.samples import Splits
 from pipelines.data.split import Summary, assign_splits, write_period
+from pipelines.evidence.inputs import registered
 from pipelines.project.bases import write_stored_base
 from pipelines.project.params import Task
 from pipelines.project.record import recorded_task, settling_version
 from pipelines.project.splitting import labels_found
 from pipelines.scoring.scorer import Scorer
+from pipelines.scoring.series import SeriesScorer
 from pipelines.tracking import live
 from pipelines.training.jobs import Job
 from pipelines.training.trainer import Trainer
@@ -245,16 +247,28 @@ class Upkeep:
         """Those of its newest vector."""
         return list(spec_of(self.scorer.objects.open(self.current.newest.vector)).labels) if self.current else []
 
+    def served_scorer(self) -> SeriesScorer:
+        """What scores the series' current vectors."""
+        return replace(registered(self.backend, self.query), scorer=self.scorer)
+
+    def base_folder(self) -> Path:
+        """The folder of the series' base. One that was not fetched comes from the registry itself."""
+        if self.project:
+            return self.project.base_folder
+        base = self.folder / "base"
+        if not base.exists():
+            write_stored_base(self.backend.objects.open(self.series.base), self.task.base, base)
+        return base
+
     @cached_property
     def trainer(self) -> Trainer:
-        """A trainer on the kept rows. A base that was not fetched comes from the registry itself."""
+        """A trainer on the kept rows."""
         task = self.task
         counts = Summary.of(self.used_rows, self.kind.cleaner).labels
         spec = task.spec(labels_found(task, counts, self.changes, self.head_labels(), task.name))
-        base = self.folder / "base"
-        if not (self.project or base.exists()):
-            write_stored_base(self.backend.objects.open(self.series.base), task.base, base)
-        trainer = self.project or Trainer(task, spec, base, self.splits, self.scratch, self.scorer.objects)
+        trainer = self.project or Trainer(
+            task, spec, self.base_folder(), self.splits, self.scratch, self.scorer.objects
+        )
         watcher = partial(live, self.backend, task, self.scratch)
         return replace(
             trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes, make_room=self.scorer.unload

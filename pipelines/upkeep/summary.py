@@ -10,7 +10,7 @@ from pipelines.upkeep.needs import Action, Need
 from pipelines.upkeep.series import Upkeep
 from registry.errors import HeldError
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import Result, beside_baselines
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines
 from registry.values.version import Version
 
 
@@ -100,6 +100,7 @@ class UpdatedPeriod:
     version: int | None = None
     score: float | None = None
     """On the period's test split."""
+    test_rows: int | None = None
     baselines: dict[str, float] = field(default_factory=dict)
     """What linear models scored on the same test split, when trained on the kept rows."""
     baseline_lead: tuple[float, float] | None = None
@@ -111,12 +112,20 @@ class UpdatedPeriod:
     missing: int | None = None
     """How many more rows a waiting period needs."""
 
+    @property
+    def shown_score(self) -> str | None:
+        """The score as it is printed."""
+        if self.score is None:
+            return None
+        too_few = self.test_rows is not None and self.test_rows < LEAST_TO_COMPARE
+        return f"{decimals(self.score)} ({TOO_FEW})" if too_few else decimals(self.score)
+
     @staticmethod
     def of(period: str, need: Need, status: str, version: Version | None, **more: Any) -> "UpdatedPeriod":
         """From what the period needed, and the version that came of that."""
         if version:
             more |= {"version": version.number, "score": version.score}
-            more |= version.origin.model_dump(include={"baselines", "baseline_lead"})
+            more |= version.origin.model_dump(include={"test_rows", "baselines", "baseline_lead"})
         return UpdatedPeriod(period, need.action, *need.difference[:3], status, **more)
 
 
@@ -174,7 +183,7 @@ class UpdateReport(Result):
     def to_dict(self) -> dict[str, Any]:
         names = "task dry_run trained promoted staged waiting held stale exit_status unlabelled"
         return {name: getattr(self, name) for name in names.split()} | {
-            "periods": [asdict(p) | {"gain": p.gain and p.gain._asdict()} for p in self.periods],
+            "periods": [asdict(p) | {"gain": p.gain and p.gain.to_dict()} for p in self.periods],
             "batches": list(map(asdict, self.batches)),
             "check": self.check and self.check.to_dict(),
             "notes": self.notes(),
@@ -186,7 +195,7 @@ class UpdateReport(Result):
     def shown(self) -> list[dict[str, Any]]:
         return [
             {"period": p.period, "action": p.action, "new rows": p.new, "corrected": p.corrected, "deleted": p.deleted}
-            | {"version": p.version, "score": None if p.score is None else decimals(p.score)}
+            | {"version": p.version, "score": p.shown_score}
             | {"gain over the served model": p.gain, "status": p.status}
             for p in self.periods
         ]
@@ -196,7 +205,7 @@ class UpdateReport(Result):
         for p in self.periods:
             if p.reason:
                 notes.append(f"{p.period} is {p.status} as version {p.version}. {p.reason}")
-            if p.baselines and p.action in ("train", "retrain"):
+            if p.baselines and p.baseline_lead and p.action in ("train", "retrain"):
                 notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines, p.baseline_lead)}")
             if p.action == "amend":
                 notes.append(

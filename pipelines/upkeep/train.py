@@ -1,6 +1,7 @@
 """`train`: a table says what its periods' rows are. Only what is new or changed is trained."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
@@ -13,6 +14,7 @@ from pipelines.project.bases import fetch_base, is_encoder, settled
 from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.first_look import looked_at
 from pipelines.project.params import Base, Task
+from pipelines.project.readability import better_base
 from pipelines.project.record import base_config, overrides, recorded_keys, recorded_task, settling_version
 from pipelines.project.splitting import check_listed, labels_found
 from pipelines.upkeep.batches import RowBatch
@@ -60,9 +62,15 @@ def train(
         reader, read_rows(reader, task.all_periods or by or usual, known.span.start.year if known else 0)
     )
     used = assign_splits(rows, task.data)
+    if not recorded and (other := better_base(task, used, is_given=bool(base or known))):
+        shutil.rmtree(folder / "base")
+        return train(
+            backend, query, table if source.table is None else source.table, Base(model=other), by, keys, folder
+        )
     summary = Summary.of(used, upkeep.kind.cleaner)
     periods = _large_enough(upkeep, summary)
     if not recorded:
+        say(_introduction(task))
         upkeep.task = looked_at(task, used, keys)
         labels_found(task, summary.labels, upkeep.changes, (), task.name)
     whole = list(summary.counts if known else {*summary.counts, *upkeep.kept.log["period"].unique()})
@@ -144,11 +152,15 @@ def _settings(
     task = settled(task, config)
     reading = {name: getattr(source.data, name) for name in READING}
     task = task.model_copy(update={"data": task.data.model_copy(update=reading)})
-    if not recorded:
-        roles = [role for role in ("text", task_kind.answer) if role]
-        columns = " and ".join(f"the {role} in {getattr(source.data.columns, role)!r}" for role in roles)
-        say(f"{task.name} is {task.kind} on {task.base.model}{'' if task_kind.converses else f', from {columns}'}.")
     return task, source.but(repeats=task.data.repeats), recorded
+
+
+def _introduction(task: Task) -> str:
+    """What was chosen for a new series."""
+    task_kind = kind(task.kind)
+    roles = [role for role in ("text", task_kind.answer) if role]
+    columns = " and ".join(f"the {role} in {getattr(task.data.columns, role)!r}" for role in roles)
+    return f"{task.name} is {task.kind} on {task.base.model}{'' if task_kind.converses else f', from {columns}'}."
 
 
 def _announce(recorded: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

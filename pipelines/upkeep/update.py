@@ -9,7 +9,6 @@ from pandas import DataFrame
 from pipelines.data.periods import length_of
 from pipelines.data.table import frame_of, latest_rows, read_rows
 from pipelines.evidence.check_result import Check
-from pipelines.evidence.inputs import registered
 from pipelines.evidence.staleness import LEAST_ROWS, Checker, check_max_drop
 from pipelines.project.record import settling_version
 from pipelines.upkeep.intake import take_in
@@ -108,7 +107,7 @@ def _checked(upkeep: Upkeep, raw: DataFrame, labelled: DataFrame, max_drop: floa
         ]
         for period in [period for period in periods if period.end > newest.start][-_CHECKED_PERIODS:]
     }
-    study = replace(registered(upkeep.backend, upkeep.query), scorer=upkeep.scorer)
+    study = upkeep.served_scorer()
     return (
         Checker(upkeep.backend.planner(), upkeep.query, study, upkeep.splits, max_drop).check(texts) if texts else None
     )

@@ -9,14 +9,14 @@ from pandas import DataFrame
 from pipelines.data.samples import Sample
 from pipelines.data.split import Summary
 from pipelines.data.table import is_revision
-from pipelines.evidence.inputs import registered
 from pipelines.gate import doubt_of_labels
+from pipelines.project.readability import why_unreadable
 from pipelines.upkeep.series import Upkeep
 from registry.errors import some
 from registry.rows.sampling import is_held_out
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.labels import same_label
 from registry.values.period import Period
-from registry.values.version import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
 
 _MOST_SCORED = 1000
@@ -27,9 +27,11 @@ _ROWS_FOR_A_PERIOD = 100
 
 def reason_to_hold(upkeep: Upkeep, changes: DataFrame, before: DataFrame, whole: Collection[str]) -> str | None:
     """What is suspect about some changes to the rows that were kept `before`, if anything is."""
+    rows = changes[~changes["deleted"]]
+    if len(rows) >= LEAST_TO_COMPARE and (reason := why_unreadable(upkeep.task, rows, upkeep.base_folder)):
+        return reason
     if not upkeep.versions:
         return None
-    rows = changes[~changes["deleted"]]
     covered = before["period"].isin(whole).sum()
     if changes["deleted"].sum() - (~rows["known"]).sum() > covered / 2:
         return f"It deletes {changes['deleted'].sum()} of {covered} rows. Check that the table is complete."
@@ -77,7 +79,7 @@ def _odd_labels(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | Non
 
 
 def _wrong_labels(upkeep: Upkeep, rows: DataFrame) -> str | None:
-    study = replace(registered(upkeep.backend, upkeep.query), scorer=upkeep.scorer)
+    study = upkeep.served_scorer()
     planner = upkeep.backend.planner(upkeep.history.index)
     is_large = rows.groupby("period")["period"].transform("size") >= _ROWS_FOR_A_PERIOD
     for _, own in rows.groupby(rows["period"].where(is_large, "")):
@@ -93,7 +95,7 @@ def _unrelated_answers(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> st
     kept = before[np.array(list(map(is_held_out, before["text"])), bool)].nlargest(_ANSWERS_SCORED, "day")
     if min(len(rows), len(kept)) < LEAST_TO_COMPARE:
         return None
-    study = replace(registered(upkeep.backend, upkeep.query), scorer=upkeep.scorer)
+    study = upkeep.served_scorer()
     served = upkeep.backend.planner(upkeep.history.index).plan(replace(upkeep.query, latest=True))
 
     def advantages(some_rows: DataFrame) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from registry.errors import RefusedError, StoreError, gist
+from registry.errors import RefusedError, StoreError, explaining_a_full_disk, gist
 
 
 def client_for(uri: str) -> Any:
@@ -17,8 +17,9 @@ def client_for(uri: str) -> Any:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
     from mlflow import MlflowClient
 
+    # These log a traceback for each error that they also raise.
     for chatty in ("mlflow.store", "alembic"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+        logging.getLogger(chatty).setLevel(logging.CRITICAL)
     client = MlflowClient(uri, uri)
     if uri.startswith("sqlite:"):
         # MLflow pools connections by URI for the whole process. They would follow a moved or deleted file.
@@ -39,7 +40,8 @@ def explained(uri: str) -> Iterator[None]:
 
     shown = without_password(uri)
     try:
-        yield
+        with explaining_a_full_disk():
+            yield
     except MlflowException as error:
         if "out-of-date database schema" in str(error):
             raise StoreError(

@@ -17,7 +17,7 @@ from registry.catalog.ledger import FOLDER, Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
-from registry.errors import RefusedError, StoreError, warn
+from registry.errors import RefusedError, StoreError, explaining_a_full_disk, warn
 from registry.files import new_file, read_at_most, write_file
 from registry.store.folder import FolderStore
 from registry.values.documents import Document
@@ -116,7 +116,10 @@ class FolderCatalog(MlflowCatalog):
             return []
         try:
             # Read-write mode creates nothing, and lets SQLite roll back what a killed writer left.
-            with closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)) as connection:
+            with (
+                explaining_a_full_disk(),
+                closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)) as connection,
+            ):
                 connection.execute("BEGIN")
                 connection.execute("SELECT 1 FROM registered_models LIMIT 1")
                 stamp = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, self.root.glob(f"{DATABASE}*"))]

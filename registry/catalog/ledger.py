@@ -39,9 +39,18 @@ def key_of(model: ModelRecord) -> str:
 
 
 def read_ledger(store: Store, key: str) -> Ledger | None:
-    """The ledger under a key, if there is one."""
+    """The ledger under a key, if there is one. It is parsed again only if it has changed."""
     data = store.read(key, Ledger.limit)
-    return None if data is None else _parsed(data, f"The ledger {key} in {store}")
+    if data is None:
+        return None
+    origin = f"The ledger {key} in {store}"
+    parsed = _last_parsed(origin)
+    ledger = parsed.get(data)
+    if ledger is None:
+        ledger = Ledger.unseal(data, origin, "Restore it, or delete it: it is written again from MLflow.")
+        parsed.clear()
+        parsed[data] = ledger
+    return ledger
 
 
 def all_ledgers(store: Store) -> dict[str, Ledger]:
@@ -50,5 +59,6 @@ def all_ledgers(store: Store) -> dict[str, Ledger]:
 
 
 @lru_cache(maxsize=256)
-def _parsed(data: bytes, origin: str) -> Ledger:
-    return Ledger.unseal(data, origin, "Restore it, or delete it: it is written again from MLflow.")
+def _last_parsed(origin: str) -> dict[bytes, Ledger]:
+    """The cache of one ledger, which holds only its latest state."""
+    return {}

@@ -19,9 +19,11 @@ from registry.values.version import Version
 
 VECTOR_URI, RUNS_URI = "tvec://vectors/", "tvec://runs/"
 FORMAT_TAG, CHANGES_TAG = "time_vectors_format", "changes"
-FORMAT = "2"
+FORMAT = "3"
+DETAILS_TAG = "vector_details"
+"""MLflow lists tags by name, so this one comes after those that people read."""
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
-OPTIONAL_TAGS = ("score", "status", *migration.FORMAT_1_TAGS)
+OPTIONAL_TAGS = ("score", "status", *migration.EARLIER_TAGS)
 """Those of our tags that a version lacks unless `tags_of` gives them."""
 _LONGEST_TAG, _SHORT_LINEAGE = 5000, 200
 STORED = "stored"
@@ -34,7 +36,7 @@ def check_format(model: ModelRecord) -> None:
     found = model.tags.get(FORMAT_TAG, "")
     if found.isdecimal() and int(found) > int(FORMAT):
         raise StoreError(
-            f"The model {model.name} has format {found}, and this release reads 1 and 2. Upgrade time-vectors."
+            f"The model {model.name} has format {found}, and this release reads 1 to 3. Upgrade time-vectors."
         )
 
 
@@ -58,7 +60,7 @@ def tags_of(version: Version) -> dict[str, str]:
     tags = shown | {
         "domain": version.domain,
         "task": version.task,
-        "details": version.model_dump_json(include=_DETAILS),
+        DETAILS_TAG: version.model_dump_json(include=_DETAILS),
     }
     return {tag: text for tag, text in tags.items() if text}
 
@@ -67,7 +69,7 @@ def version_in(record: VersionRecord) -> Version | None:
     """What a model version's tags say, if they still say a version. Its alias says whether it is current."""
     tags = record.tags
     with suppress(KeyError, TypeError, ValueError, RecursionError):
-        details = json.loads(tags["details"]) if "details" in tags else migration.details_in_tags(tags, record.run)
+        details = json.loads(tags[DETAILS_TAG]) if DETAILS_TAG in tags else migration.details_in_tags(tags, record.run)
         names = {name: tags[name] for name in ("domain", "task", "period")}
         own = {"vector": record.source.removeprefix(VECTOR_URI), "number": record.number}
         return Version.model_validate(details | names | own)

@@ -8,7 +8,7 @@ from typing import Any
 from registry.catalog.client import paged
 from registry.catalog.ledger import Ledger
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.mlflow_tags import CHANGES_TAG, FORMAT, FORMAT_TAG
+from registry.catalog.mlflow_tags import CHANGES_TAG, FORMAT_TAG
 from registry.catalog.model_state import ModelState, unlisted
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
 from registry.store.objects import Store
@@ -57,8 +57,8 @@ class ServerCatalog(MlflowCatalog):
     def _versions_of(self, model: Any, planning: bool) -> list[VersionRecord]:
         stamp = (model.last_updated_timestamp, dict(model.tags), dict(model.aliases))
         known, when, versions = self._versions.get(model.name, (None, 0.0, []))
-        # No edit of a version's tags changes a plan in format 2. In format 1, that of `retired` does.
-        matters = not planning or model.tags.get(FORMAT_TAG) != FORMAT
+        # No edit of a version's tags changes a plan, but in format 1, where that of `retired` does.
+        matters = not planning or model.tags.get(FORMAT_TAG, "1") == "1"
         if known != stamp or (matters and time.monotonic() - when > TRUSTED_SECONDS):
             # Our names hold no quotes. A model that was renamed to have one matches nothing.
             search = partial(self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000)

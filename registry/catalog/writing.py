@@ -27,10 +27,9 @@ class ModelWriter:
         """Make sure that a series has its model, and return when that was created."""
         from mlflow.exceptions import MlflowException
 
-        tags, text = (
-            {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT},
-            mlflow_tags.model_description(version, self.server),
-        )
+        # The list of models shows the tags in the order in which they were first set.
+        tags = mlflow_tags.model_tags([version]) | {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
+        text = mlflow_tags.model_description(version, self.server)
         try:
             return int(self.client.create_registered_model(version.name, tags, text).creation_timestamp)
         except MlflowException as error:

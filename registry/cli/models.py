@@ -66,9 +66,12 @@ def resolve(
     coefficients: Annotated[
         str | None, Option(help="A1,A2,A3 of an analogy, or the one of `scale` or `recent`.")
     ] = None,
-) -> object:
+) -> Printed:
     """Print the plan for a task and a period; with --out, build it."""
-    return write(registry.resolve(query, method=method, as_of=as_of, coefficients=coefficients, **which))
+    found = registry.resolve(query, method=method, as_of=as_of, coefficients=coefficients, **which)
+    plan = write(found)
+    versions = ", ".join(f"{v.task} {v.period}@{v.number or v.vector[:12]}" for v in found.versions)
+    return Printed(plan.to_dict(), f"{plan}\n  Versions: {versions}")
 
 
 def build(

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from registry.errors import InputError, RegistryError, RegistryWarning, say
+from registry.errors import InputError, RegistryError, RegistryWarning, explaining_a_full_disk, printable, say
 
 _JSON = inspect.Parameter(
     "as_json",
@@ -42,7 +42,7 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
             if not isinstance(result, Printed):
                 result = Printed(result.to_dict(), result, getattr(result, "exit_status", 0))
             if as_json or result.text:
-                print(json.dumps(result.json, indent=2, allow_nan=False) if as_json else result.text)
+                print(json.dumps(result.json, indent=2, allow_nan=False) if as_json else printable(result.text))
             raise typer.Exit(result.exit_status)
 
     parameters = [*_options_of(function), _JSON] if prints else _options_of(function)
@@ -97,7 +97,8 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
         warnings.simplefilter("default", RegistryWarning)
         warnings.showwarning = show
         try:
-            app(args=arguments, prog_name="tvec")
+            with explaining_a_full_disk():
+                app(args=arguments, prog_name="tvec")
         except (RegistryError, OSError) as error:
             say(f"Error: {error}")
             sys.exit(getattr(error, "exit_status", 1))

@@ -55,6 +55,7 @@ class Addition:
     promote: bool
     parent: str | None = None
     """What each was finetuned from, if not the base: `previous`, or a period or version of the series."""
+    ignore_unknown_options: bool = False
 
 
 def add(location: Location, addition: Addition) -> list[Version]:
@@ -85,17 +86,20 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
                 | ({"base_model": addition.base} if "/" in (addition.base or "") else {}),
             )
             parent = _parent(addition, version, index.with_versions(added)) if addition.parent else None
-            vector = draft_vector(folder, base, _task_spec(location, version, addition.spec, folder, base))
+            spec = _task_spec(location, version, addition.spec, folder, base)
+            vector = draft_vector(folder, base, spec, addition.ignore_unknown_options)
             _name_base(vector, addition.base)
-            if vector.distance > IMPLAUSIBLE:
-                warn(
-                    f"The delta of {checkpoint} is implausibly large: {vector.distance:.0%} of the base's norm. "
-                    "Check that this is the base that it was finetuned from."
-                )
             version = version.but(vector=vector.manifest.id)
+            notes = {"parent": parent.vector} if parent else {}
+            if vector.distance > IMPLAUSIBLE:
+                notes["staged"] = f"Its delta is implausibly large: {vector.distance:.0%} of the base's norm."
+                warn(
+                    f"{checkpoint} is staged, not promoted. {notes['staged']} If it was finetuned from this base all "
+                    f"the same, run `{version.promotion()}`."
+                )
             _compare_with_neighbour(location, index.with_versions(added), version, vector)
             added.append(version.but(current=True))
-            yield Arrival(version, vector, addition.promote, Lineage(parent=parent.vector) if parent else Lineage())
+            yield Arrival(version, vector, addition.promote and "staged" not in notes, Lineage.model_validate(notes))
 
 
 def _name_base(vector: Draft, given: str | None) -> None:

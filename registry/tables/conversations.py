@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from registry.errors import InputError
 from registry.tables.cells import ABSENT, AnyOf, Batch, cell_in, column_key
-from registry.tables.fields import Clean, Cleaner, Several, items_in, names_of, text_in
+from registry.tables.fields import COLUMN_BREAK, Clean, Cleaner, Several, items_in, names_of, text_in
 
 Message: TypeAlias = dict[str, str]
 """A `role` and its `content`."""
@@ -166,4 +166,4 @@ def _content(value: Any) -> str:
         value = Several((str(number), part.get("text")) for number, part in enumerate(parts))
     if (text := text_in(value)) is None:
         raise InputError("a message that is not plain text")
-    return text
+    return text.replace(COLUMN_BREAK, "\n") if parts else text

@@ -14,7 +14,7 @@ from registry.tables.text import lines_of
 
 
 def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: bool) -> Iterator[Batch]:
-    """With `verbatim`, a cell keeps its leading spaces, unless the header has them too."""
+    """With `verbatim`, empty rows stay, and a cell keeps its leading spaces unless the header has them too."""
     head = [line[:100_000] for line in islice(lines_of(path, encoding), HEADER_ROWS)]
     csv.field_size_limit(LINE_LIMIT)
     # Each line by itself, so that a stray quote in a title cannot hide the header.
@@ -24,7 +24,7 @@ def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: b
     dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": not verbatim or f"{mark} " in head[skip]}
     if mark == "\t" and not _is_quoted(islice(lines_of(path, encoding), skip, None), dialect):
         dialect["quoting"] = csv.QUOTE_NONE
-    return under_header(path, _rows(path, islice(lines_of(path, encoding), skip, None), skip, dialect))
+    return under_header(path, _rows(path, islice(lines_of(path, encoding), skip, None), skip, dialect), verbatim)
 
 
 def _is_quoted(lines: Iterator[str], dialect: dict[str, Any]) -> bool:

@@ -13,6 +13,8 @@ from registry.errors import InputError, NoRowsError, some, warn
 from registry.tables.cells import Batch, cell_text, no_columns, tidy
 from registry.values.labels import LabelMap, same_label
 
+COLUMN_BREAK = "\x1f\n"
+"""What joins a text's columns. It is white space, so it changes no hash, and a model reads it as a line end."""
 Faults: TypeAlias = dict[int, tuple[str, object]]
 """Why the row at each place is dropped, and the value at fault."""
 
@@ -245,7 +247,7 @@ def text_in(cell: object) -> str | None:
     """A cell's text, or None if it holds something else. The texts of several columns become lines."""
     if isinstance(cell, Several):
         parts = list(map(text_in, cell.values()))
-        return None if None in parts else "\n".join(filter(None, parts))
+        return None if None in parts else COLUMN_BREAK.join(filter(None, parts))
     if isinstance(cell, list | tuple | set | dict | bytes) or getattr(cell, "ndim", None):
         return None
     return tidy(cell_text(cell))

@@ -1,14 +1,16 @@
 """Rows under a header, as delimited text and spreadsheets have them. The header is the row with the wanted columns."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from registry.errors import InputError, some
 from registry.tables.cells import BATCH_ROWS, AnyOf, Batch, cell_text, column_key, no_columns
 from registry.tables.limits import LINE_LIMIT
 
 HEADER_ROWS = 50
+NumberedRow: TypeAlias = tuple[int, list[Any]]
 
 
 def has_columns(cells: Sequence[Any], wanted: Sequence[str]) -> bool:
@@ -31,36 +33,62 @@ def header_among(rows: Sequence[Sequence[Any]], wanted: Sequence[str], path: Pat
     raise no_columns(path, wanted, likeliest)
 
 
-def under_header(path: Path, rows: Iterator[tuple[int, list[Any]]]) -> Iterator[Batch]:
-    """The rows that are not empty. The first of `rows`, each with its line, is the header."""
+def under_header(path: Path, rows: Iterator[NumberedRow], keep_empty: bool) -> Iterator[Batch]:
+    """The rows in batches. The first of `rows` is the header."""
     header = _names(path, next(rows)[1])
-    width, lines, kept, faults, size = len(header), list[int](), list[Any](), dict[int, str](), 0
-    for line, cells in rows:
-        try:
-            content = "".join(cells)
-        except TypeError:
-            content = "".join(map(cell_text, cells))
-        if not content or content.isspace():
+    width = len(header)
+    batch: list[NumberedRow] = []
+    faults: dict[int, str] = {}
+    size = 0
+    for line, cells in _without_padding(rows, width) if keep_empty else rows:
+        content = _content(cells)
+        if not (content or keep_empty):
             continue
-        if len(cells) != width:
-            if any(map(cell_text, cells[width:])):
-                faults[line] = "more fields than the header"
-            cells = [*cells[:width], *[""] * (width - len(cells))]
-        lines.append(line)
-        kept.append(cells)
-        size += len(content)
-        if len(kept) == BATCH_ROWS or size > LINE_LIMIT // 2:
-            yield Batch(lines, kept, header, faults)
-            lines, kept, faults, size = [], [], {}, 0
-    if kept:
-        yield Batch(lines, kept, header, faults)
+        if any(map(cell_text, cells[width:])):
+            faults[line] = "more fields than the header"
+        batch.append((line, cells if len(cells) == width else [*cells[:width], *[""] * (width - len(cells))]))
+        size += len(content) + width
+        if len(batch) == BATCH_ROWS or size > LINE_LIMIT // 2:
+            yield _batch(batch, header, faults)
+            batch = []
+            faults = {}
+            size = 0
+    if batch:
+        yield _batch(batch, header, faults)
+
+
+def _batch(rows: Sequence[NumberedRow], header: Sequence[str], faults: dict[int, str]) -> Batch:
+    lines, cells = zip(*rows, strict=True)
+    return Batch(lines, cells, header, faults)
+
+
+def _content(cells: Sequence[Any]) -> str:
+    try:
+        return "".join(cells).strip()
+    except TypeError:
+        return "".join(map(cell_text, cells))
+
+
+def _without_padding(rows: Iterator[NumberedRow], width: int) -> Iterator[NumberedRow]:
+    """Drop the blank lines that are no rows, and the empty rows that spreadsheets leave at the end.
+
+    In a table of one column, a blank line before other rows is an empty cell, and so is `""` anywhere.
+    """
+    empty_lines: list[int] = []
+    for line, cells in rows:
+        if _content(cells) or (width == 1 and cells == [""]):
+            yield from ((empty_line, []) for empty_line in empty_lines)
+            empty_lines.clear()
+            yield line, cells
+        elif width == 1 or len(cells) > 1:
+            empty_lines.append(line)
 
 
 def _names(path: Path, cells: Sequence[Any]) -> list[str]:
     header = list(map(cell_text, cells))
     while not header[-1]:
         header.pop()
-    keys = [column_key(name) for name in header if name]
-    if twice := {key for key in keys if keys.count(key) > 1}:
+    counts = Counter(column_key(name) for name in header if name)
+    if twice := [key for key, count in counts.items() if count > 1]:
         raise InputError(f"{path} has more than one column named {some(map(repr, sorted(twice)))}. Rename one.")
     return [name or f"column {number}" for number, name in enumerate(header, 1)]

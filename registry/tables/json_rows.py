@@ -12,17 +12,29 @@ from registry.tables.limits import DOCUMENT_LIMIT, LINE_LIMIT
 from registry.tables.text import lines_of, unpacked_name
 from registry.values.documents import MIB
 
+_MOST_VALUES = 5_000_000
+
 
 def read_json_rows(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Batch]:
     """One object on each line; or an array of objects, alone or in an object; or what pandas' `to_json` writes."""
     first = list(islice(filter(str.strip, lines_of(path, encoding, DOCUMENT_LIMIT)), 2))
     named = unpacked_name(path).endswith(".jsonl") and not first[0].lstrip().startswith("[")
-    if named or (len(first) == 2 and isinstance(_value(first[0]), dict)):
+    if named or (len(first) == 2 and isinstance(_value(first[0], path), dict)):
         return _lines(path, encoding)
     return batched(enumerate(_rows_in(_document(path, encoding), wanted, path), 1))
 
 
-def _value(text: str) -> Any:
+def _check_values(text: str, path: Path) -> None:
+    """Refuse JSON of very many small values, each of which takes far more memory than its text."""
+    if len(text) > _MOST_VALUES and sum(map(text.count, "{[,")) > _MOST_VALUES:
+        raise InputError(
+            f"{path} is one JSON value, with more than the limit of {_MOST_VALUES:,} commas and brackets for that. "
+            "Save it as JSON Lines."
+        )
+
+
+def _value(text: str, path: Path) -> Any:
+    _check_values(text, path)
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -34,7 +46,7 @@ def _lines(path: Path, encoding: str) -> Iterator[Batch]:
     for number, line in enumerate(lines_of(path, encoding), 1):
         if line.isspace():
             continue
-        if not isinstance(cells := _value(line), dict):
+        if not isinstance(cells := _value(line, path), dict):
             raise InputError(f"Line {number} of {path} is not a JSON object. Put one whole object on each line.")
         lines.append(number)
         rows.append(cells)
@@ -55,8 +67,10 @@ def _document(path: Path, encoding: str) -> Any:
                 f"{path} is one JSON value, and larger than the limit of {DOCUMENT_LIMIT // MIB} MiB for that. "
                 "Save it as JSON Lines."
             )
+    text = "".join(lines)
+    _check_values(text, path)
     try:
-        return json.loads("".join(lines))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"Line {error.lineno} of {path} is not valid JSON: {error.msg}.") from None
     except (ValueError, RecursionError):

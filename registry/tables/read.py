@@ -32,7 +32,7 @@ def read_batches(
 
             yield from read_parquet(path)
         elif path.suffix.lower() in SHEETS:
-            yield from read_sheet(path, wanted)
+            yield from read_sheet(path, wanted, verbatim)
         elif _is_json(path, encoding):
             yield from read_json_rows(path, wanted, encoding)
         else:
@@ -42,7 +42,7 @@ def read_batches(
 
 
 def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8-sig") -> Iterator[Record]:
-    """The same one by one, with every cell as it was written."""
+    """The rows one by one, the empty ones too, with every cell as it was written."""
     return (record for batch in read_batches(path, wanted, encoding, verbatim=True) for record in batch.records())
 
 

@@ -19,7 +19,7 @@ SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 _INTERPRETER = 400 << 20
 
 
-def read_sheet(path: Path, wanted: Sequence[str]) -> Iterator[Batch]:
+def read_sheet(path: Path, wanted: Sequence[str], keep_empty: bool) -> Iterator[Batch]:
     """The rows of the one sheet that has the wanted columns."""
     import_module("python_calamine")  # If it is not installed, the message names the extra.
     done = subprocess.run([sys.executable, "-Pm", __name__, path.resolve()], capture_output=True, check=False)
@@ -33,7 +33,7 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Iterator[Batch]:
         raise InputError(f"The sheets {some(fitting)} of {path} all hold such a table. Save one as a file of its own.")
     rows: list[Any] = sheets[fitting[0]] if fitting else next(iter(sheets.values()), [])
     start = header_among(rows[:HEADER_ROWS], wanted, path)
-    return under_header(path, enumerate(rows[start:], start + 1))
+    return under_header(path, enumerate(rows[start:], start + 1), keep_empty)
 
 
 def _sheets(path: Path) -> dict[str, Any] | str:

@@ -6,7 +6,7 @@ from importlib import import_module
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from registry.errors import InputError, some, warn
+from registry.errors import InputError, some
 from registry.tables.cells import column_key
 from registry.tables.conversations import wanted_columns
 from registry.tables.fields import names_of
@@ -62,17 +62,16 @@ def _column_names(source: "Source", wanted: Sequence[str]) -> list[str]:
 
 
 def _doubt_language_modelling(source: "Source", names: Sequence[str]) -> None:
-    """It is what is left when no column of answers is found, which may only have another name."""
+    """Refuse to take a table for plain text if a column of answers may only have another name."""
     columns = source.data.columns
     for role in columns.model_fields_set & {"label", "summary"}:
         if getattr(columns, role) != role:
             raise InputError(f"No row has a {role} in {getattr(columns, role)!r}. The columns are: {some(names, 20)}.")
-    read = {column_key(name.partition(".")[0]) for name in (columns.date, *names_of(columns.text))}
+    read = {column_key(name.partition(".")[0]) for name in (columns.date, columns.id or "id", *names_of(columns.text))}
     if others := [name for name in names if column_key(name) not in read]:
-        warn(
-            f"No column `label` or `summary` has answers, so the task is language modelling. "
-            f"If one of {some(others, 12)} "
-            "holds them, name it with --label, or with columns={'label': ...}. If not, choose the kind `lm`."
+        raise InputError(
+            f"No column `label` or `summary` has answers. If one of {some(others, 12)} holds them, name it with "
+            "--label or --summary, or with columns={'label': ...}. For a language model, choose the kind `lm`."
         )
 
 

@@ -84,6 +84,7 @@ class Kind(ABC):
     """Whether a model that writes text can do it."""
     converses = False
     """Whether its texts are conversations."""
+    answers_with_lists = False
     reads_the_end = False
     """Whether a long text loses its start rather than its end."""
     checked_by: str | None = None
@@ -97,6 +98,8 @@ class Kind(ABC):
     task_name: str
     """What `tvec init` calls a task that was given no name."""
     default_base = "google-t5/t5-small"
+    multilingual_base = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """The base for rows that the default one cannot read or write. This one's vocabulary has every byte."""
     defaults: Mapping[str, Any] = {}
     """Its own defaults for keys of `params.yaml`."""
     imported: Mapping[str, int] = {}
@@ -143,7 +146,7 @@ class Kind(ABC):
         return -model.runner.log_likelihoods(examples)
 
     @abstractmethod
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[Any]:
         """An answer for each text."""
 
     def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:

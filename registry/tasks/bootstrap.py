@@ -4,40 +4,60 @@ A score is kept as its draws: the score itself, then its value on each resample 
 resampled in the same way, so the difference of two models' draws is their paired bootstrap.
 """
 
+import math
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from registry.tasks.base import Kind
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW
 from registry.weights.tensor import Array
 
-RESAMPLES, _BLOCK = 1000, 50
+RESAMPLES = 1000
 Draws: TypeAlias = Array
+_BLOCK = 50
 _WORST = 1e30
 
 
 class Estimate(NamedTuple):
-    """A measured value, with its 95% interval."""
+    """A measured value, with its 95% interval. On too few rows, both ends of the interval are NaN."""
 
     value: float
     low: float
     high: float
 
     @staticmethod
-    def of(draws: Draws) -> "Estimate":
-        """From a score's draws."""
-        low, high = np.percentile(draws[1:], [2.5, 97.5])
-        return Estimate(float(draws[0]), float(low), float(high))
+    def of(draws: Draws, rows: int | None = None) -> "Estimate":
+        """The estimate that a score's draws give. `rows` is how many were scored, unless that is known to be enough."""
+        value = float(draws[0])
+        if rows is not None and rows < LEAST_TO_COMPARE:
+            return Estimate(value, math.nan, math.nan)
+        low, high = np.percentile(draws[1:], [2.5, 97.5]).tolist()
+        return Estimate(value, min(low, value), max(high, value))
 
     def __str__(self) -> str:
+        if not self.interval:
+            return f"{decimals(self.value)} ({TOO_FEW})"
         digits = 1 if self.high - self.low >= 0.5 or self.high == self.low else 2
         return "{} ({} to {})".format(*(decimals(number, digits) for number in self))
 
     @property
+    def interval(self) -> tuple[float, float] | None:
+        """The two ends, unless there were too few rows."""
+        return None if math.isnan(self.low) else (self.low, self.high)
+
+    @property
     def verdict(self) -> str:
         """What a gain shows, in words."""
+        if not self.interval:
+            return f"measured on {TOO_FEW}"
         return "better" if self.low > 0 else "worse" if self.high < 0 else "no different beyond noise"
+
+    def to_dict(self) -> dict[str, float | None]:
+        """The estimate as plain JSON values."""
+        low, high = self.interval or (None, None)
+        return {"value": self.value, "low": low, "high": high}
 
 
 def decimals(number: float, digits: int = 1) -> str:

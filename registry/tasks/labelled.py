@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Labelled(Kind):
     checked_by = "accuracy"
     task_name = "classify"
     default_base = "sentence-transformers/all-MiniLM-L6-v2"
+    multilingual_base = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     baseline_name: str
     """What a model has to beat, in a few words."""
 
@@ -73,8 +74,12 @@ class Labelled(Kind):
             return super().losses(model, examples)
         return self.head_losses(model.runner.head([example.source for example in examples]).float(), examples)
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
-        return self.answers(model.spec.labels, self.chosen(self.logits(model, texts)))
+    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[Any]:
+        return self.predictions(model.spec.labels, self.chosen(self.logits(model, texts)))
+
+    def predictions(self, labels: Sequence[str], marks: Array) -> list[Any]:
+        """Each row's marked labels, as `predict` gives them."""
+        return self.answers(labels, marks)
 
     def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
         return self.probabilities(self.logits(model, texts))
@@ -114,13 +119,16 @@ class Labelled(Kind):
         """With few rows for each label, a sample's macro F1 falls short of the truth, and a resample's of the sample's.
 
         So the draws are centred on the score, then raised by an uncertain part of that bias. Labels with a single row
-        add to it, since no resample shows what they hide. `make bench ONLY=coverage` checks the constants.
+        add to it, since no resample shows what they hide. Each draw also has one more right and one more wrong row, at
+        random weights, or a flawless sample would leave no doubt. `make bench ONLY=coverage` checks the constants.
         """
         true = parts_of(counts)[2].sum(0)
         labels, own, others = int(np.count_nonzero(true)) or 1, draws[0], draws[1:]
         bias = own - others.mean() + 17 * np.count_nonzero(true == 1) / labels
         spread = (others - others.mean()) * (1 + min(labels / len(counts), 0.1))
-        return np.append(own, (own + spread + bias * random.normal(0.8, 0.5, len(others))).clip(0, 100))
+        shift = bias * random.normal(0.8, 0.5, len(others))
+        right, wrong = random.exponential(size=(2, len(others))) / len(counts)
+        return np.append(own, (own + spread + shift + right * (100 - own) - wrong * own).clip(0, 100))
 
     def baseline_counts(self, counts: Array) -> Array:
         """The tally of the baseline on the rows of another tally."""

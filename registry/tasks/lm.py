@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from registry.tasks.base import Example, Row
+from registry.tasks.cutting import CHARACTERS_PER_TOKEN
 from registry.tasks.perplexity import ScoredByPerplexity
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class LanguageModelling(ScoredByPerplexity):
     def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
         """A continuation of each text."""
         (runner, spec), prompt = model, _prompt(model)
-        ends = runner.tokens([text[-32 * spec.input_tokens :] for text in texts])
+        ends = runner.tokens([text[-CHARACTERS_PER_TOKEN * spec.input_tokens :] for text in texts])
         return model.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends])
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from registry.errors import InputError, some
-from registry.tables.cells import column_key
+from registry.tables.cells import ABSENT, cell_in
 from registry.tables.conversations import question_in
 from registry.tables.fields import Several, names_of, text_in
 from registry.tables.memory import batches_of
@@ -88,7 +88,7 @@ class TaskModel(NamedTuple):
         self.runner.check_generative()
         return self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
 
-    def predict(self, texts: Texts) -> list[str]:
+    def predict(self, texts: Texts) -> list[Any]:
         """An answer for each text."""
         with inferring():
             return self.kind.predict(self, (conversations_in if self.kind.converses else texts_in)(texts))
@@ -127,27 +127,18 @@ def inferring() -> Iterator[None]:
 
 
 def texts_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
-    """The texts of a string, of a list, or of a table with these columns, or with `text`, or with only one."""
+    """The texts of a string, of a list, or of a table with these columns. `text` stands for a lone one."""
+    names = names_of(columns)
     source: Any = [given] if isinstance(given, str) else given
-    own = getattr(source, "column_names", None) or getattr(
-        source, "columns", source if isinstance(source, Mapping) else None
-    )
-    if own is not None:
-        found = {column_key(name): name for name in own}
-        fitting = (
-            names
-            for names in (names_of(columns), ["text"], [*found] * (len(found) == 1))
-            if names and found.keys() >= set(map(column_key, names))
-        )
-        if not (names := next(fitting, None)):
-            raise InputError(
-                f"The table has the columns {some(own, 20)}. Name one of them `text`, or pass that column."
-            )
-        parts = [_listed(source[found[column_key(name)]]) for name in names]
-        source = (
-            parts[0] if len(parts) == 1 else [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
-        )
-    texts = [_text_of(each, names_of(columns)) if isinstance(each, Mapping) else each for each in _listed(source)]
+    present = getattr(source, "column_names", None) or getattr(source, "columns", None)
+    if present is None and isinstance(source, Mapping):
+        present = source
+    if present is None:
+        rows = _listed(source)
+    else:
+        cells = zip(*(_listed(source[name]) for name in present), strict=True)
+        rows = [dict(zip(map(str, present), row, strict=True)) for row in cells]
+    texts = [_text_of(row, names) if isinstance(row, Mapping) else row for row in rows]
     for number, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"Text {number} is {text!r:.40}, not a string.")
@@ -174,10 +165,18 @@ def conversations_in(given: Texts, columns: str | Sequence[str] = "text") -> lis
 
 
 def _listed(column: Any) -> list[Any]:
-    return [column] if isinstance(column, str) else list(column.to_pylist() if hasattr(column, "to_pylist") else column)
+    if isinstance(column, str) or not isinstance(column, Iterable):
+        return [column]
+    return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
 
 
 def _text_of(row: Mapping[str, Any], names: Sequence[str]) -> Any:
-    if len(names) > 1 and all(name in row for name in names):
-        return text_in(Several((name, row[name]) for name in names))
-    return row.get(names[0], row.get("text", row))
+    cells = dict(row)
+    parts = Several((name, cell_in(cells, name)) for name in names)
+    if len(names) > 1 and not any(part is ABSENT for part in parts.values()):
+        return text_in(parts)
+    if len(names) == 1:
+        options = (parts[names[0]], cell_in(cells, "text"), *(cells.values() if len(cells) == 1 else ()))
+        if (text := next((option for option in options if option is not ABSENT), ABSENT)) is not ABSENT:
+            return text
+    raise InputError(f"The table has the columns {some(cells, 20)}, and the model reads {some(names)}.")

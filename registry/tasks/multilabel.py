@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,9 +73,10 @@ class MultiLabel(Labelled):
     cleaner = LabelSets
     problem_type = "multi_label_classification"
     generative = False
+    answers_with_lists = True
     baseline_name = "choice of every label"
     card_scores = "1 / (1 + numpy.exp(-logits))"
-    card_answer = '", ".join(sorted(s["label"] for s in scores if s["score"] > 0.5))'
+    card_answer = 'sorted(s["label"] for s in scores if s["score"] > 0.5)'
 
     def suits(self, cells: Mapping[str, Sequence[Any]]) -> bool:
         return any(isinstance(cell, dict) or len(items_in(cell) or ()) > 1 for cell in cells["label"])
@@ -95,6 +97,9 @@ class MultiLabel(Labelled):
 
         counts = logits.new_tensor([example.target for example in examples])
         return binary_cross_entropy_with_logits(logits, counts.clip(max=1), counts.clip(min=1), reduction="none").sum(1)
+
+    def predictions(self, labels: Sequence[str], marks: Array) -> list[list[str]]:
+        return [sorted(compress(labels, row)) for row in marks]
 
     def probabilities(self, logits: Array) -> Array:
         return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))

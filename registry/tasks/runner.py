@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from registry.errors import InputError
+from registry.tables.fields import COLUMN_BREAK
 from registry.tasks.base import GREEDY, Example
+from registry.tasks.cutting import CHARACTERS_PER_TOKEN, TOKENS_PER_PASS, batches, with_shared_room
 
-TOKENS_PER_PASS = 2048
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
-_CHARACTERS_PER_TOKEN = 32
-"""More than any real token has. Text beyond that is cut before it is tokenised."""
 
 
 class Runner:
@@ -56,7 +55,8 @@ class Runner:
         A special token in the prompt is one. In a user's text it is only text.
         """
         part = slice(-most, None) if most and from_the_end else slice(most)
-        size = most and most * _CHARACTERS_PER_TOKEN
+        size = most and most * CHARACTERS_PER_TOKEN
+        texts = [text.replace(COLUMN_BREAK, "\n") for text in texts]
         cut = [text[-size:] if size and from_the_end else text[:size] for text in texts]
         encoded = self.own_tokens([prompt + text for text in cut])
         for number in (n for n, text in enumerate(cut) if self._special and self._special.search(text)):
@@ -100,8 +100,10 @@ class Runner:
         ending = self.own_tokens([after])[0]
         from_the_end = self.has_classifier and not before and self.tokenizer.truncation_side == "left"
         room = most - len(self.framed(ending))
-        if room <= len(self.own_tokens([before])[0]):
+        room_for_text = room - len(self.own_tokens([before])[0])
+        if room_for_text <= 0:
             raise InputError(f"The prompt {prompt!r:.80} leaves none of the {most} input tokens for the text.")
+        texts = [with_shared_room(text, room_for_text, lambda part: len(self.tokens([part])[0])) for text in texts]
         return [self.framed(ids + ending) for ids in self.tokens(texts, room, before, from_the_end)]
 
     def targets(self, prompt: str, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
@@ -314,21 +316,3 @@ def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) ->
     """Each row's log-likelihood, from the logits at its scored positions."""
     losses = torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="none")
     return -losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1)
-
-
-def batches(
-    lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1, padding: int | None = None
-) -> list[list[int]]:
-    """Positions grouped by length, up to this many tokens a group, and this much padding among them."""
-
-    def fits(group: list[int]) -> bool:
-        size = len(group) * lengths[group[0]]
-        return size <= tokens and (padding is None or size - sum(lengths[number] for number in group) <= padding)
-
-    groups: list[list[int]] = []
-    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and (len(groups[-1]) < at_least or fits([*groups[-1], number])):
-            groups[-1].append(number)
-        else:
-            groups.append([number])
-    return groups

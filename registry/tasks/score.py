@@ -1,5 +1,6 @@
 """A model's score on some rows, with what is needed to judge it: an interval, a baseline, and each class."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,9 +12,8 @@ from registry.tasks import summarization
 from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals, resampled, score
 from registry.tasks.labelled import Labelled, correct, distinct_answers, parts_of
-from registry.values.display import Result
+from registry.values.display import TOO_FEW, Result
 from registry.values.documents import digest
-from registry.values.version import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
 
 
@@ -23,7 +23,8 @@ class Score(Result):
 
     metric: str
     score: float
-    interval: tuple[float, float]
+    interval: tuple[float, float] | None
+    """None if there are too few rows to tell."""
     rows: int
     baseline: float
     """The score of always giving the rows' commonest label; for other kinds of task, that of the base model."""
@@ -57,16 +58,16 @@ class Score(Result):
     @property
     def wins(self) -> bool:
         """Whether it beats its baseline, and beyond noise the model that it was compared with."""
-        return not self.flags and (self.gain is None or (self.gain.low > 0 and self.rows >= LEAST_TO_COMPARE))
+        return bool(self.interval) and not self.flags and (self.gain is None or self.gain.low > 0)
 
     def with_rouge(self, rows: Sequence[Row], answers: Sequence[str]) -> "Score":
         """The score, with the ROUGE-L of some answers to its rows."""
         draws = resampled(summarization.KIND, summarization.rouge_counts(rows, answers), digest(rows))
-        return replace(self, rouge_l=Estimate.of(draws))
+        return replace(self, rouge_l=Estimate.of(draws, len(rows)))
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "wrong_rows"}
-        estimates = {name: value._asdict() for name, value in vars(self).items() if isinstance(value, Estimate)}
+        estimates = {name: value.to_dict() for name, value in vars(self).items() if isinstance(value, Estimate)}
         return fields | estimates | {"wins": self.wins}
 
     def records(self) -> list[dict[str, Any]]:
@@ -74,14 +75,13 @@ class Score(Result):
 
     def notes(self) -> list[str]:
         lines = [
-            f"{self.metric} is {Estimate(self.score, *self.interval)} on {self.rows} rows; "
+            f"{self.metric} is {Estimate(self.score, *(self.interval or (math.nan, math.nan)))} on {self.rows} rows; "
             f"the {self.baseline_name} scores {decimals(self.baseline)}."
         ]
         if self.gain is not None and self.against is not None:
-            verdict = (
-                f"it is {self.gain.verdict}" if self.rows >= LEAST_TO_COMPARE else "there are too few rows to tell"
-            )
-            lines.append(f"Against {decimals(self.against)}, {verdict}: a gain of {self.gain}.")
+            verdict = f"it is {self.gain.verdict}" if self.gain.interval else f"there are {TOO_FEW}"
+            gain = self.gain if self.gain.interval else decimals(self.gain.value)
+            lines.append(f"Against {decimals(self.against)}, {verdict}: a gain of {gain}.")
         if self.rouge_l:
             lines.append(f"The answers that it writes have a ROUGE-L of {self.rouge_l}.")
         if self.confusions:
@@ -107,17 +107,18 @@ def score_of(
     """
     sample_id = digest(rows)
     draws, sign = resampled(task, counts, sample_id), task.metric.sign
-    found, rival = Estimate.of(draws), None if other is None else resampled(task, other, sample_id)
+    found, rival = Estimate.of(draws, len(counts)), None if other is None else resampled(task, other, sample_id)
     floor = float(score(task, (task.baseline_counts(counts) if isinstance(task, Labelled) else base()).sum(0)))
+    flags = flags_of(sign * found.value, sign * floor, distinct_answers(counts) if labels else None)
     return Score(
         metric=task.metric.name,
         score=found.value,
-        interval=(found.low, found.high),
+        interval=found.interval,
         rows=len(counts),
         baseline=floor,
-        flags=flags_of(sign * found.value, sign * floor, distinct_answers(counts) if labels else None),
+        flags=flags if found.interval else (),
         against=None if rival is None else float(rival[0]),
-        gain=None if rival is None else Estimate.of(sign * (draws - rival)),
+        gain=None if rival is None else Estimate.of(sign * (draws - rival), len(counts)),
         **(_by_label(task, counts, rows, task.columns(labels, rows)) if isinstance(task, Labelled) else {}),
     )
 

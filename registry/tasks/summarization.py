@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from registry.tasks.base import Example, Kind, Metric, Row
+from registry.tasks.readability import UNSPACED
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     from registry.tasks.model import TaskModel
-
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class Summarization(Kind):
@@ -61,7 +60,9 @@ class _Words:
     def tokenize(self, text: str) -> list[str]:
         """In scripts that are written without spaces, each character is a word."""
         folded = unicodedata.normalize("NFKC", text).casefold()
-        spaced = _UNSPACED.sub(r" \g<0> ", "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded))
+        spaced = re.sub(
+            f"[{UNSPACED}]", r" \g<0> ", "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded)
+        )
         return [
             token for word in spaced.split() for token in (self._plain.tokenize(word) if word.isascii() else [word])
         ]

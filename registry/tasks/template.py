@@ -9,7 +9,9 @@ from jinja2 import TemplateError
 
 from registry.errors import InputError, gist
 from registry.tables.conversations import Message, defused, prompted
+from registry.tables.fields import COLUMN_BREAK
 from registry.tasks.base import Example
+from registry.tasks.cutting import with_shared_room
 
 _QUESTION = ({"role": "user", "content": "a"},)
 
@@ -72,11 +74,16 @@ class ChatTemplate:
             length = len(self._tokens(text))
             if length <= excess:
                 raise InputError(f"The chat template and the system prompt leave none of the {most} input tokens.")
-            kept[-1] = kept[-1] | {"content": text[: len(text) * (length - excess) // length]}
+            if COLUMN_BREAK in text:
+                text = with_shared_room(text, length - excess, lambda part: len(self._tokens(part)))
+            else:
+                text = text[: len(text) * (length - excess) // length]
+            kept[-1] = kept[-1] | {"content": text}
         return kept
 
     def _rendered(self, turns: Sequence[Message], ask: bool = False, answer: str | None = None) -> str:
-        messages = [turn | {"content": defused(turn["content"], self._special)} for turn in turns]
+        contents = (defused(turn["content"].replace(COLUMN_BREAK, "\n"), self._special) for turn in turns)
+        messages = [turn | {"content": content} for turn, content in zip(turns, contents, strict=True)]
         messages = prompted(messages, self.prompt)
         if answer is not None:
             messages.append({"role": "assistant", "content": defused(answer, self._special)})

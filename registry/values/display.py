@@ -5,13 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
+from registry.errors import printable
+
+LEAST_TO_COMPARE = 20
+"""On fewer rows than this, a 95% interval does not hold, as `make bench ONLY=coverage` shows."""
+TOO_FEW = "too few rows to tell"
+
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], form: str = "plain") -> str:
     """Rows under a header, as aligned text or as `html`. None is shown as a dash."""
     from tabulate import tabulate
 
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    return tabulate(cells, list(map(str, header)), form, disable_numparse=True)
+    cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
+    return tabulate(cells, list(map(printable, header)), form, disable_numparse=True)
 
 
 class Result(ABC):
@@ -40,7 +46,7 @@ class Result(ABC):
         return pandas.DataFrame(self.records())
 
     def __repr__(self) -> str:
-        return "\n".join([*self._tables("plain"), *self.notes()])
+        return printable("\n".join([*self._tables("plain"), *self.notes()]))
 
     def _repr_html_(self) -> str:
         return "".join([*self._tables("html"), *(f"<p>{escape(note)}</p>" for note in self.notes())])

@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from registry.values.documents import Value
 
@@ -17,7 +20,12 @@ def label_key(label: str) -> str:
 @lru_cache(maxsize=4096)
 def same_label(label: str) -> str:
     """Equal for all spellings of one label. pandas writes the label 1 as 1.0 once a column has a gap."""
-    return re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
+    key = re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
+    return {"true": "1", "false": "0"}.get(key, key)
+
+
+def _by_same_label(values: dict[str, Any]) -> dict[str, Any]:
+    return {same_label(label): value for label, value in values.items()}
 
 
 class Blend(Value):
@@ -29,13 +37,18 @@ class Blend(Value):
     weights: dict[str, float]
     shift: float
 
+    @property
+    def by_label(self) -> dict[str, float]:
+        """The weights, by `same_label`."""
+        return _by_same_label(self.weights)
+
 
 class LabelMap(Value):
     """What has become of a series' labels. It applies alike to vectors and to rows, whichever name they use."""
 
-    names: dict[str, str] = {}
+    names: Annotated[dict[str, str], AfterValidator(_by_same_label)] = {}
     """The present name for each former one, by `same_label`. Two with one name are merged."""
-    retired: tuple[str, ...] = ()
+    retired: Annotated[tuple[str, ...], AfterValidator(lambda labels: tuple(map(same_label, labels)))] = ()
     blends: dict[str, Blend] = {}
     """One for each set of merged labels that some head has. It is found by the keys of its weights."""
 

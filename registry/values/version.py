@@ -6,14 +6,11 @@ from typing import Any, Self, TypeAlias
 
 from pydantic import model_validator
 
-from registry.values.display import Result, beside_baselines
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines
 from registry.values.documents import Value
 from registry.values.lineage import Lineage
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import Period, PeriodName
-
-LEAST_TO_COMPARE = 20
-"""On fewer rows than this, a score says nothing."""
 
 
 class Series(Value):
@@ -124,7 +121,8 @@ class Version(Value):
     @property
     def comparison(self) -> str | None:
         """Its score beside those of linear models, if they were fitted."""
-        if self.score is None or not self.origin.baselines:
+        too_few = (self.origin.test_rows or LEAST_TO_COMPARE) < LEAST_TO_COMPARE
+        if self.score is None or not self.origin.baselines or too_few:
             return None
         sentence = beside_baselines(self.score, self.origin.baselines, self.origin.baseline_lead)
         return f"{self.task} {self.period}: {sentence}"
@@ -173,10 +171,10 @@ class Versions(Result, list[Version]):
     def shown(self) -> list[dict[str, Any]]:
         rows = super().shown()
         for version, row in zip(self, rows, strict=True):
-            if interval := version.origin.interval:
-                enough = (version.origin.test_rows or 0) >= LEAST_TO_COMPARE
-                doubt = "{:.1f} to {:.1f}".format(*interval) if enough else "too few rows to tell"
-                row["score"] = f"{row['score']} ({doubt}) on {version.origin.test_rows} rows"
+            if version.score is not None and (count := version.origin.test_rows):
+                interval = version.origin.interval if count >= LEAST_TO_COMPARE else None
+                doubt = "{:.1f} to {:.1f}".format(*interval) if interval else TOO_FEW
+                row["score"] = f"{row['score']} ({doubt}) on {count} rows"
         return rows
 
     def notes(self) -> list[str]:

@@ -78,6 +78,16 @@ class Architecture:
         """Whether loading has to convert any of these tensors, as it does experts that are saved one by one."""
         return bool(self._converters) and any(kept != target for kept, target in map(self.place, names))
 
+    def is_fused(self, saved: str) -> bool:
+        """Whether loading splits a saved tensor into several, as it does a joint query, key and value."""
+        if not self._converters or saved in self.state:
+            return False
+        from transformers.core_model_loading import rename_source_key
+
+        prefix = self.model.base_model_prefix
+        _, pattern = rename_source_key(saved, self._renamings, self._converters, prefix, self.state)
+        return any(pattern in step.source_patterns and len(step.target_patterns) > 1 for step in self._converters)
+
     def converted(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """The model's tensors from the saved ones that load into one of them, by transformers' own conversion."""
         from transformers.core_model_loading import dot_natural_key, rename_source_key

@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import pipelines
-from pipelines.project.dvcfile import to_yaml
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import Registry, RegistryError, RegistryWarning
 from registry.rows.reader import Reader
 from registry.tasks.runner import Runner

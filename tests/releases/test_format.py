@@ -76,7 +76,7 @@ def test_a_write_gives_its_models_the_present_tags_and_mends_an_edited_one(old):
     with pytest.warns(RegistryWarning, match="tags of version 1 .* were edited"):
         assert old.resolve("news, 2012").plan.base == before[0].base
     old.recover()
-    assert client.get_model_version(before[0].name, "1").tags.keys() == {"period", "domain", "task", "details"}
+    assert client.get_model_version(before[0].name, "1").tags.keys() == {"period", "domain", "task", "vector_details"}
     assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "2"
     assert old.history() == before
     assert old.evidence() == evidence

@@ -47,12 +47,14 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
             search.press("Enter")
             expect(link).to_have_count(count)
 
+    expect(page.get_by_role("row").filter(has=link)).to_contain_text(re.compile(r"domain\W+tiny"))
     link.click()
     expect(
         page.get_by_role("row").filter(has_text="backtest of the future").filter(has_text="Use the closest vector")
     ).to_be_visible()
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
     expect(row).to_contain_text(re.compile(r"2012, \d+\.\d macro_f1, retired"))
+    expect(row).to_contain_text(re.compile(r"period.*score.*vector_details", re.DOTALL))
     assert row.bounding_box()["height"] < 200
     row.get_by_role("link", name="Version 1").click()
     exec(page.locator("code").filter(has_text="registry").first.inner_text(), pasted := {})
@@ -67,7 +69,7 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
     opened.value.close()
 
     client = registry._location.catalog.client
-    runs, reports = (client.get_experiment_by_name(f"tiny.{name}").experiment_id for name in ("side", "reports"))
+    runs = client.get_experiment_by_name("tiny.side").experiment_id
     found = client.search_runs([runs], "tags.domain = 'tiny' AND tags.task = 'side' AND tags.period = '2012'")
     assert [file.path for run in found for file in client.list_artifacts(run.info.run_id)] == ["finetune.json"]
     page.goto(f"{site}/#/experiments/{runs}")
@@ -76,8 +78,8 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
     page.goto(f"{site}/{page.get_by_role('link', name='runs', exact=True).get_attribute('href')}")
     expect(page.get_by_role("link", name="backtest future")).to_be_visible()
 
-    (report,) = client.search_runs([reports])
-    page.goto(f"{site}/#/experiments/{reports}/runs/{report.info.run_id}/artifacts/report.html")
+    page.goto(f"{site}/#/models/{MODEL}")
+    page.goto(f"{site}/{page.get_by_role('link', name='The report').get_attribute('href')}")
     frame = page.frame_locator("iframe.mlflow-html-iframe")
     frame.get_by_role("link", name="Terms").click()
     expect(frame.get_by_role("heading", name="Terms")).to_be_in_viewport()
@@ -93,5 +95,6 @@ def test_the_report_fits_the_screen_and_fetches_nothing(width, page, encoder, re
     page.goto(projects.run_stages(project, until="report").report.as_uri())
     expect(page.get_by_text("What to do.")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    expect(page.get_by_text("Scroll the table sideways").first).to_be_visible(visible=width == 390)
     assert set(page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")) == {True}
     assert [url for url in fetched if url.startswith("http")] == []

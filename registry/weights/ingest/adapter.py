@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
-from registry.errors import WeightsError, gist, some, warn
+from registry.errors import WeightsError, gist, some
 from registry.files import read_json
 from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
 from registry.weights.architecture import Architecture, architecture_of, model_class
@@ -40,12 +40,13 @@ def named_base(folder: Path) -> tuple[str | None, str | None]:
     return (str(name) if name else None), options.get("revision")
 
 
-def read_adapter(folder: Path, base: Checkpoint, scratch: Path, labels: Sequence[str] = ()) -> Checkpoint:
-    """Read an adapter of `base`. One that PEFT has to merge is written into `scratch`. `labels` name its head's
-    outputs.
-    """
+def read_adapter(
+    folder: Path, base: Checkpoint, scratch: Path, labels: Sequence[str], ignore_unknown_options: bool
+) -> Checkpoint:
+    """Read an adapter of `base`, whose head has these `labels`. One that PEFT has to merge is written to `scratch`."""
     options = read_json(folder / "adapter_config.json")
     _refuse_unmergeable(options, folder)
+    _check_options(options, folder, ignore_unknown_options)
     saved = {
         re.sub(
             r"^(module\.)?base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)", "", name.replace("_orig_mod.", "")
@@ -64,7 +65,8 @@ def read_adapter(folder: Path, base: Checkpoint, scratch: Path, labels: Sequence
         _name_labels(source, labels)
     if not source.architecture.model:
         raise WeightsError(f"transformers does not know the base's architecture, so {folder} cannot be applied to it.")
-    if not _is_plain_lora(options, folder) or _needs_peft(saved, source.architecture, base):
+    is_plain_lora = options.get("peft_type") == "LORA" and not _unusual_options(options)
+    if not is_plain_lora or _needs_peft(saved, source.architecture, base):
         merge_with_peft(source, base, scratch)
         return read_full(scratch, base)
     try:
@@ -74,18 +76,23 @@ def read_adapter(folder: Path, base: Checkpoint, scratch: Path, labels: Sequence
     return source
 
 
-def _is_plain_lora(options: dict[str, Any], folder: Path) -> bool:
-    others = [option for option, value in options.items() if value and not _PLAIN_OPTIONS.fullmatch(option)]
-    if options.get("peft_type") != "LORA" or not others:
-        return options.get("peft_type") == "LORA"
-    from peft import LoraConfig
+def _unusual_options(options: dict[str, Any]) -> set[str]:
+    """The options that a config sets beyond those of plain LoRA."""
+    return {option for option, value in options.items() if value and not _PLAIN_OPTIONS.fullmatch(option)}
 
-    if unknown := set(others) - {field.name for field in fields(LoraConfig)}:
-        warn(
+
+def _check_options(options: dict[str, Any], folder: Path, ignore_unknown: bool) -> None:
+    """Refuse options that PEFT would pass over, since they may change what the adapter's weights mean."""
+    if not (unusual := _unusual_options(options)) or ignore_unknown:
+        return
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+    config_class = PEFT_TYPE_TO_CONFIG_MAPPING.get(options.get("peft_type"))
+    if config_class and (unknown := unusual - {field.name for field in fields(config_class)}):
+        raise WeightsError(
             f"{folder}/adapter_config.json sets {some(sorted(unknown))}, which this release of PEFT does not know. "
-            "The adapter is merged without it, and stored dense. If it changes nothing, remove it to keep the LoRA."
+            "Upgrade PEFT. If that changes no weight, add the adapter with --ignore-unknown-options."
         )
-    return False
 
 
 def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Checkpoint) -> bool:

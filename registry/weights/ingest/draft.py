@@ -83,12 +83,12 @@ def draft_base(folder: Path) -> Draft:
     return Draft(manifest, source, source.tensors)
 
 
-def draft_vector(folder: Path, base: Draft, task: TaskSpec | None) -> Draft:
+def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknown_options: bool = False) -> Draft:
     """Read and hash a finetune of `base`. What was merged or converted lies on disk while the draft lives."""
     scratch, modules = Path(mkdtemp()), module_tensors(folder)
     try:
         if is_adapter(folder):
-            source = read_adapter(folder, base.source, scratch, task.labels if task else ())
+            source = read_adapter(folder, base.source, scratch, task.labels if task else (), ignore_unknown_options)
         else:
             source = in_layout_of(base.source, read_full(folder, base.source), scratch)
         source.tensors |= modules

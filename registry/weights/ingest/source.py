@@ -11,7 +11,7 @@ from registry.values.documents import parse_json
 from registry.values.manifest import AdapterOrigin, LowRank
 from registry.weights.architecture import Architecture, architecture_of, quietly
 from registry.weights.ingest.checkpoint import is_adapter, load_files, load_tensors
-from registry.weights.tensor import FLOATS, Tensor
+from registry.weights.tensor import FLOATS, InMemory, Tensor
 from registry.weights.tensorfile import quantised
 
 
@@ -56,6 +56,11 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     if not any(map(architecture.knows, names.values())) and not (base and base.architecture.model):
         architecture = Architecture(None, config)
 
+    for old in [old for old, name in names.items() if architecture.is_fused(name)]:
+        parts = _split(architecture, names.pop(old), saved.pop(old))
+        saved |= parts
+        names |= {name: name for name in parts}
+
     tensors: dict[str, Tensor] = {}
     unused = []
     for old, name in names.items():
@@ -85,6 +90,16 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     if base:
         _check_complete(source, base, unused)
     return source
+
+
+def _split(architecture: Architecture, name: str, fused: Tensor) -> dict[str, Tensor]:
+    """The tensors that a model makes of a fused one. An adapter's factors are for those."""
+    import torch
+
+    values = fused.whole()
+    bits = torch.from_numpy(values.view(f"i{values.itemsize}").copy())  # torch takes no bfloat16 from numpy.
+    parts = architecture.converted({name: bits})
+    return {own: InMemory(part.contiguous().numpy().view(values.dtype)) for own, part in parts.items()}
 
 
 def counterparts(base: Checkpoint, architecture: Architecture) -> dict[str, str]:

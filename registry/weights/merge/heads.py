@@ -43,8 +43,8 @@ def relabelled(rows: Array, labels: Sequence[str], changes: LabelMap, constant: 
     found = {same_label(name): rows[numbers[0]] for name, numbers in members.items()}
     for name, numbers in ((name, numbers) for name, numbers in members.items() if len(numbers) > 1):
         keys = [same_label(labels[number]) for number in numbers]
-        blend = next((own for own in changes.blends.values() if own.weights.keys() == set(keys)), even_blend(keys))
-        weights, others = np.array([blend.weights[key] for key in keys]), np.delete(rows, numbers, 0)
+        blend = next((own for own in changes.blends.values() if own.by_label.keys() == set(keys)), even_blend(keys))
+        weights, others = np.array([blend.by_label[key] for key in keys]), np.delete(rows, numbers, 0)
         rest = others.mean(0) if len(others) else 0
         found[same_label(name)] = weights @ (rows[numbers] - rest) + rest + constant * blend.shift
     return found

@@ -13,8 +13,7 @@ import torch
 from pipelines.cli.stages import stage
 from pipelines.experiments import similarity
 from pipelines.experiments.soups import greedy
-from pipelines.project.dvcfile import to_yaml
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 from pipelines.scoring.scorer import Scorer
 from registry.tasks import summarization
 from registry.tasks.bootstrap import Estimate, resampled

@@ -4,6 +4,8 @@ import asyncio
 import csv
 import json
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,12 +20,14 @@ from starlette.testclient import TestClient
 import pipelines
 from benchmarks.servers import free_port, running
 from pipelines.serving.gathering import Gatherer
+from pipelines.serving.onnx_predicting import OnnxPredictor
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.requests import read_request
 from pipelines.serving.server import application
 from registry import RegistryError, onnx_export
 from registry.api import backend_of
 from registry.planning.query import Query
+from registry.rows.settings import Data
 from registry.tasks.runner import Runner
 from registry.values.period import Period
 from registry.weights.merge import apply
@@ -43,7 +47,7 @@ def body(text="w1 w5", date="2013", **params):
 
 
 @pytest.mark.parametrize(("kind", "task"), [*((k, "classification") for k in tiny.ENCODERS), ("bert", "multilabel")])
-def test_each_row_gets_what_its_own_export_gives_and_no_weights_are_switched(kind, task, reg, tmp_path, monkeypatch):
+def test_each_row_gets_what_its_own_export_gives_from_one_loaded_model(kind, task, reg, tmp_path, monkeypatch):
     rows = tiny.topics(2012, rows=80) + tiny.topics(2014, FOUR, 80) + tiny.topics(2016, FOUR[1:], 80)
     base = tiny.save_encoder(kind, tmp_path / kind, num_hidden_layers=2)
     pipelines.train(
@@ -64,6 +68,10 @@ def test_each_row_gets_what_its_own_export_gives_and_no_weights_are_switched(kin
     with monkeypatch.context() as patch:
         patch.delattr(apply, "_write")
         found = predictor.answer([text for text, _ in asked], [plans[Period.parse(day)] for _, day in asked], True)
+        onnx = OnnxPredictor(backend_of(reg), Query("side"), int8=False)
+        by_onnx = onnx.answer([text for text, _ in asked], [plans[Period.parse(day)] for _, day in asked], True)
+    assert len(list(Path("cache/onnx").iterdir())) == 1
+    assert [each.probabilities for each in by_onnx] == [pytest.approx(each.probabilities, abs=1e-4) for each in found]
     for day in DAYS:
         theirs = transformers.pipeline("text-classification", str(reg.resolve("side", day).save("model")), device="cpu")
         for (text, _), own in (pair for pair in zip(asked, found, strict=True) if pair[0][1] == day):
@@ -86,7 +94,7 @@ def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a
     async def ask(texts):
         gatherer = Gatherer(predictor, most_waiting=4)
         asked = [
-            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", None, False))
+            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", Data(), False, None))
             for text in texts
         ]
         asyncio.get_running_loop().call_later(0.1, free.set)
@@ -152,3 +160,38 @@ def test_an_onnx_export_that_answers_otherwise_is_not_kept(chain, monkeypatch):
     with pytest.raises(RegistryError, match="is not kept"):
         chain.resolve("side, 2013").save_onnx("model")
     assert not Path("model").exists()
+
+
+def test_int8_leaves_the_head_in_float32(chain):
+    import onnx
+
+    nodes = onnx.load(chain.resolve("side, 2013").save_onnx("model", int8=True) / "model.onnx").graph.node
+    quantised = [node.name for node in nodes if node.op_type == "MatMulInteger"]
+    assert len(quantised) == 6
+    assert [name for name in quantised if "encoder" not in name] == []
+
+
+def test_a_cached_graph_runs_without_torch_and_a_damaged_one_is_written_again(chain, tvec):
+    rows = tiny.write_jsonl(Path("in.jsonl"), tiny.labelled([2013, 2017], 5))
+    command = ["predict", "side", str(rows), "--out", "out.csv", "--runtime", "onnx"]
+    assert tvec(*command).code == 0
+    wanted = Path("out.csv").read_text()
+    script = "import sys; sys.modules['torch'] = None; from pipelines.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, *command], check=True)
+    assert Path("out.csv").read_text() == wanted
+    next(Path("cache/onnx").glob("*/model.onnx")).write_text("damaged")
+    assert tvec(*command).code == 0
+    assert Path("out.csv").read_text() == wanted
+
+
+def test_a_sum_of_full_finetunes_is_not_exported_for_each_day(reg, encoder, tvec):
+    rows = tiny.labelled([2012, 2014])
+    pipelines.train(rows, task="side", base=encoder, training={"method": "full", "epochs": 1}, promote="always")
+    days = ["2012-03-01", "2013-02-01", "2013-09-09"]
+    tiny.write_jsonl(Path("in.jsonl"), [{"date": day, "text": "w5 w1"} for day in days])
+    assert tvec("predict", "side", "in.jsonl", "--out", "out.jsonl", "--runtime", "onnx", "--probabilities").code == 0
+    found = [json.loads(line)["probability_Left"] for line in Path("out.jsonl").read_text().splitlines()]
+    assert found == pytest.approx(
+        [reg.resolve("side", day).predict_proba("w5 w1")[0]["Left"] for day in days], abs=1e-4
+    )
+    assert len(list(Path("cache/onnx").iterdir())) == 1

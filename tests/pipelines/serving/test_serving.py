@@ -59,7 +59,7 @@ def test_the_server(series, tmp_path):
             (post(data="date,text\n2015-01,2015-10,w1\n", headers={"Content-Type": "text/csv"}), 400, "more fields"),
             (ask([("w1", "2015")] * 1001), 413, "limit is 1000"),
             (ask([("w" * (5 << 20), "2015")]), 413, "limit of 4 MiB"),
-            (post({"inputs": [["w1"]]}), 400, "needs a `text`"),
+            (post({"inputs": [["w1", "2015", "w2"]]}), 400, "rows cannot be read"),
             (post(data="{", headers={"Content-Type": "application/json"}), 400, "JSON"),
             (post(data="w1"), 415, "Content-Type"),
         ]

@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 from pipelines.cli.stages import stage
-from pipelines.project.dvcfile import to_yaml
+from pipelines.project.yaml_files import to_yaml
 from registry import Registry
 from tests import projects, tiny
 

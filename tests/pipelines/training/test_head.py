@@ -152,10 +152,11 @@ def test_rows_beyond_a_full_held_out_split_are_trained_on(reg, encoder):
 
 
 def test_after_a_merge_the_next_head_has_one_row_for_both_labels_rows(reg, encoder, refits):
-    first = topics(2019, ("tax", "farm", "army", "school"), 400)
+    labels = ("tax", "farm", "army", "school")
+    first = topics(2019, labels, 400)
     pipelines.train(first, task="desk", base=encoder, training=tiny.FAST)
     pipelines.relabel("desk", rename={"farm": "tax"})
-    assert pipelines.update("desk", topics(2020, ("tax", "army", "school"))).promoted == ["2020"]
+    assert pipelines.update("desk", topics(2020, labels)).promoted == ["2020"]
     assert refits[-1] >= texts([row for row in first if row["label"] == "farm"], TRAIN)
     assert reg.list()[-1].origin.parameters["labels"] == ["army", "school", "tax"]
     assert reg.resolve("desk, 2020").predict(topics(2021, ("farm",), 50)).count("tax") >= 48

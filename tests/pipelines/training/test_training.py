@@ -23,7 +23,7 @@ from pipelines.training.learner import Learner
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
 from registry.tasks.base import Example
-from registry.tasks.runner import batches
+from registry.tasks.cutting import batches
 from registry.weights.merge import load as loading
 from tests import chats, projects, tiny
 

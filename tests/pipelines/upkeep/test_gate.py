@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import pipelines
-from pipelines.project.dvcfile import to_yaml
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryWarning
 from registry.errors import HeldError

@@ -14,8 +14,7 @@ import transformers
 import pipelines
 from benchmarks.coverage import simulated
 from pipelines.evidence.estimates import prediction_powered
-from pipelines.project.dvcfile import to_yaml
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import Registry, RegistryError
 from tests import projects, tiny
 

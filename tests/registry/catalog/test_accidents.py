@@ -32,8 +32,8 @@ EDITS = {
     "alias removed": lambda c: c.delete_registered_model_alias(MODEL, "2015"),
     "alias misplaced": lambda c: c.set_registered_model_alias(MODEL, "2015", "3"),
     "version deleted": lambda c: c.delete_model_version(MODEL, "1"),
-    "tag deleted": lambda c: c.delete_model_version_tag(MODEL, "1", "details"),
-    "tag spoilt": lambda c: c.set_model_version_tag(MODEL, "1", "details", "[1"),
+    "tag deleted": lambda c: c.delete_model_version_tag(MODEL, "1", "vector_details"),
+    "tag spoilt": lambda c: c.set_model_version_tag(MODEL, "1", "vector_details", "[1"),
     "domain edited": lambda c: c.set_model_version_tag(MODEL, "1", "domain", "sport"),
     "period edited": lambda c: c.set_model_version_tag(MODEL, "1", "period", "2016"),
 }

@@ -11,9 +11,8 @@ import torch
 import transformers
 
 import pipelines
-from pipelines.project.dvcfile import to_yaml
 from pipelines.project.layout import Project
-from pipelines.project.params import read_yaml
+from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import RegistryError, RegistryWarning
 from registry.rows.sampling import all_rows, is_held_out
 from registry.rows.sources import Source
