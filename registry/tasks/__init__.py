@@ -10,6 +10,7 @@ from registry.errors import InputError, some
 from registry.tables.cells import column_key
 from registry.tables.conversations import wanted_columns
 from registry.tables.fields import names_of
+from registry.tasks.prompted import AS_THE_TOKENIZER_SAYS
 from registry.values.manifest import TaskSpec
 from registry.values.names import fold, suggestion
 
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
     from registry.tasks.base import Kind
 
 KINDS = ("multilabel", "classification", "summarization", "chat", "lm")
-"""Those that can be trained. Where the user names none, the first that suits the data is taken."""
-AS_THE_TOKENIZER_SAYS = 1 << 20
-"""The `input_tokens` of an imported head, which reads as much of a text as `pipeline()` would."""
+"""The kinds that can be trained. Where the user names none, the first that suits the data is taken."""
 _ALL_KINDS = (*KINDS, "regression")
 
 
@@ -50,7 +49,7 @@ def kind_for(source: "Source") -> "Kind":
     cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}
     found = next(found for found in map(kind, KINDS) if found.suits(cells))
     if not found.answer:
-        _doubt_language_modelling(source, names)
+        _check_is_plain_text(source, names)
     return found
 
 
@@ -61,7 +60,7 @@ def _column_names(source: "Source", wanted: Sequence[str]) -> list[str]:
     return next((list(batch.names()) for batch in batches), [])
 
 
-def _doubt_language_modelling(source: "Source", names: Sequence[str]) -> None:
+def _check_is_plain_text(source: "Source", names: Sequence[str]) -> None:
     """Refuse to take a table for plain text if a column of answers may only have another name."""
     columns = source.data.columns
     for role in columns.model_fields_set & {"label", "summary"}:

@@ -11,6 +11,8 @@ from registry.rows.reader import Reader
 from registry.rows.sources import Source
 from registry.tables.cells import cell_text
 from registry.tables.fields import Cleaner
+from registry.tasks.examples import Example
+from registry.tasks.prompted import PromptedModel
 from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
@@ -18,42 +20,8 @@ if TYPE_CHECKING:
     import torch
     from numpy.random import Generator
 
-    from registry.tasks.model import TaskModel
 
 Row: TypeAlias = Mapping[str, str]
-GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "encoder_repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-}
-"""The settings of `generate` that give the likeliest token at each step, whatever a model's own config says."""
-
-
-class Example(NamedTuple):
-    """The tokens that a model reads, and what it should give."""
-
-    source: list[int]
-    target: list[int]
-    weight: float = 1
-    """Of its loss, in training."""
-    earlier_answers: tuple[int, ...] = ()
-    """The places in the source that are scored as the target is, in a conversation."""
-
-    @property
-    def length(self) -> int:
-        """In tokens."""
-        return len(self.source) + len(self.target)
-
-    @property
-    def scored(self) -> tuple[int, ...]:
-        """The places of all the tokens that its loss is taken on."""
-        return (*self.earlier_answers, *range(len(self.source), self.length))
 
 
 class Metric(NamedTuple):
@@ -64,7 +32,7 @@ class Metric(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """Times a difference of scores, this gives a gain."""
+        """The factor that turns a difference of scores into a gain."""
         return 1 if self.higher_is_better else -1
 
 
@@ -83,7 +51,7 @@ class Kind(ABC):
     generative = True
     """Whether a model that writes text can do it."""
     converses = False
-    """Whether its texts are conversations."""
+    """Whether the kind's texts are conversations."""
     answers_with_lists = False
     reads_the_end = False
     """Whether a long text loses its start rather than its end."""
@@ -94,14 +62,14 @@ class Kind(ABC):
     card_answer = ""
     """Python for a model card, which turns one text's `scores` from `pipeline()` into its answer."""
     card_scores = "logits"
-    """The same for turning an array of `logits` into those scores."""
+    """Python for a model card, which turns an array of `logits` into `pipeline()`'s scores."""
     task_name: str
     """What `tvec init` calls a task that was given no name."""
     default_base = "google-t5/t5-small"
     multilingual_base = "HuggingFaceTB/SmolLM2-360M-Instruct"
     """The base for rows that the default one cannot read or write. This one's vocabulary has every byte."""
     defaults: Mapping[str, Any] = {}
-    """Its own defaults for keys of `params.yaml`."""
+    """The kind's own defaults for keys of `params.yaml`."""
     imported: Mapping[str, int] = {}
     """The lengths that an imported model gets, unless they are given."""
 
@@ -133,28 +101,28 @@ class Kind(ABC):
         return [row for row in rows if same_label(label) in map(same_label, self.cleaner.labels_in(row["label"]))]
 
     def check_labels(self, labels: Sequence[str]) -> None:
-        """Refuse labels that it cannot answer with."""
+        """Refuse labels that the kind cannot answer with."""
         if labels:
             raise InputError(f"Labels are for classification, not for {self.name}. Leave them out.")
 
     @abstractmethod
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         """What to train on."""
 
-    def losses(self, model: "TaskModel", examples: Sequence[Example]) -> "torch.Tensor":
+    def losses(self, model: PromptedModel, examples: Sequence[Example]) -> "torch.Tensor":
         """Each example's loss, summed over its target, in one pass."""
         return -model.runner.log_likelihoods(examples)
 
     @abstractmethod
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[Any]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[Any]:
         """An answer for each text."""
 
-    def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+    def probabilities_for(self, model: PromptedModel, texts: Sequence[str]) -> Array:
         """For each text, a row with what transformers' `pipeline` gives for each label."""
         raise InputError(f"Only a classifier has probabilities, and this task's kind is {self.name}.")
 
     @abstractmethod
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
         """Under `counts`, some numbers for each row. They add up, so any resample is scored without the model."""
 
     @abstractmethod

@@ -31,10 +31,13 @@ class Estimate(NamedTuple):
     def of(draws: Draws, rows: int | None = None) -> "Estimate":
         """The estimate that a score's draws give. `rows` is how many were scored, unless that is known to be enough."""
         value = float(draws[0])
-        if rows is not None and rows < LEAST_TO_COMPARE:
-            return Estimate(value, math.nan, math.nan)
         low, high = np.percentile(draws[1:], [2.5, 97.5]).tolist()
-        return Estimate(value, min(low, value), max(high, value))
+        estimate = Estimate(value, min(low, value), max(high, value))
+        return estimate if rows is None else estimate.on(rows)
+
+    def on(self, rows: int) -> "Estimate":
+        """The estimate, without its interval if it is from too few rows."""
+        return self if rows >= LEAST_TO_COMPARE else Estimate(self.value, math.nan, math.nan)
 
     def __str__(self) -> str:
         if not self.interval:
@@ -67,7 +70,9 @@ def decimals(number: float, digits: int = 1) -> str:
 
 def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
     """The draws of a score, from the counts of each row."""
-    random, rows, values = np.random.default_rng(int(sample_id[:16], 16)), len(counts), counts.astype(np.float64)
+    random = np.random.default_rng(int(sample_id[:16], 16))
+    rows = len(counts)
+    values = counts.astype(np.float64)
     times = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
     blocks = (np.array(list(islice(times, _BLOCK)), np.float64) @ values for _ in range(RESAMPLES // _BLOCK))
     return task.corrected(score(task, np.vstack([values.sum(0), *blocks])), counts, random)

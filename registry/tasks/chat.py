@@ -1,15 +1,13 @@
 """Chat: the assistant's next turn, scored by the perplexity of its answers."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from registry.errors import InputError
 from registry.tables.conversations import Conversations, turns_in
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Row
+from registry.tasks.examples import Example
 from registry.tasks.perplexity import ScoredByPerplexity
-
-if TYPE_CHECKING:
-    from registry.tasks.model import TaskModel
+from registry.tasks.prompted import PromptedModel
 
 
 class Chat(ScoredByPerplexity):
@@ -23,7 +21,7 @@ class Chat(ScoredByPerplexity):
     defaults = {"input_tokens": 1024, "target_tokens": 256}
     imported = {"input_tokens": 2048, "target_tokens": 512}
 
-    def examples_of(self, model: "TaskModel", rows: Sequence[Row]) -> list[list[Example]]:
+    def examples_of(self, model: PromptedModel, rows: Sequence[Row]) -> list[list[Example]]:
         if not (template := model.template):
             sources = model.sources([_lone_question(row["text"]) for row in rows])
             targets = model.targets([row["summary"] for row in rows], model.spec.target_tokens)
@@ -31,7 +29,7 @@ class Chat(ScoredByPerplexity):
         conversations = ([*turns_in(row["text"]), {"role": "assistant", "content": row["summary"]}] for row in rows)
         return [template.examples(turns, model.most_tokens, model.spec.target_tokens) for turns in conversations]
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         """A question is cut only if the model has no room for it."""
         if not (template := model.template):
             return model.generate(model.sources(list(map(_lone_question, texts))))

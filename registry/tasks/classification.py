@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from registry.errors import InputError, some, warn
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Row
+from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
+from registry.tasks.prompted import PromptedModel
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     import torch
-
-    from registry.tasks.model import TaskModel
 
 
 class Classification(Labelled):
@@ -30,14 +30,15 @@ class Classification(Labelled):
     card_scores = "numpy.exp(logits - numpy.logaddexp.reduce(logits, 1, keepdims=True))"
     card_answer = 'scores[0]["label"]'
 
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         """Each text with its label: as tokens, or for a head, as the number of its output."""
-        labels, sources = model.spec.labels, model.sources([row["text"] for row in rows])
+        labels = model.spec.labels
+        sources = model.sources([row["text"] for row in rows])
         answers = [[number] for number in range(len(labels))] if model.runner.has_classifier else _as_tokens(model)
         return list(map(Example, sources, (answers[n] for n in self.truth(labels, rows).argmax(1))))
 
     def balanced(self, examples: list[Example], strength: float | bool) -> list[Example]:
-        """With True, every label counts alike. With a number, a row's weight is `(rows + 5) ** -strength`.
+        """Weigh the examples. With True, every label counts alike; otherwise a weight is `(rows + 5) ** -strength`.
 
         The five keep a long tail of labels with a row or two from taking over the loss.
         """
@@ -52,21 +53,21 @@ class Classification(Labelled):
 
         return cross_entropy(logits, logits.new_tensor([e.target[0] for e in examples]).long(), reduction="none")
 
-    def logits(self, model: "TaskModel", texts: Sequence[str], prune: bool = False) -> Array:
-        """Without a head, these are the labels' log-likelihoods. With `prune`, only the largest is sure to be right."""
+    def logits(self, model: PromptedModel, texts: Sequence[str], prune: bool = False) -> Array:
+        """Each label's logit, or without a head its log-likelihood. With `prune`, only the largest is exact."""
         from registry.tasks.label_scoring import likelihoods
 
         if model.runner.has_classifier:
             return super().logits(model, texts)
         return np.asarray(likelihoods(model.runner, model.sources(texts), _as_tokens(model), prune).cpu().numpy())
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         if model.spec.labels:
             return self.answers(model.spec.labels, self.chosen(self.logits(model, texts, prune=True)))
         warn("The vector records no labels, so it answers freely. To choose among some, add it again with --labels.")
         return model.generate(model.sources(texts))
 
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
         found = self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows], prune=True))
         return found if model.runner.has_classifier else {"counts": found["counts"]}
 
@@ -87,7 +88,7 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True))
 
 
-def _as_tokens(model: "TaskModel") -> list[list[int]]:
+def _as_tokens(model: PromptedModel) -> list[list[int]]:
     if len(labels := model.spec.labels) < 2:
         raise InputError("The vector records no labels. Add it again with --labels A,B.")
     answers = model.targets(labels)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from registry.tasks.base import Example
+from registry.tasks.examples import Example
 from registry.tasks.runner import Runner, summed
 
 
@@ -85,7 +85,8 @@ class _State:
             return torch.zeros(len(tails), device=rows.device)
         fed, scored = self.runner.padded([tail[:-1] for tail in tails])
         targets, _ = self.runner.padded([tail[1:] for tail in tails])
-        cache, mask = copy.deepcopy(self.output.cache), self.mask[rows]
+        cache = copy.deepcopy(self.output.cache)
+        mask = self.mask[rows]
         cache.reorder_cache(rows)
         inputs: dict[str, Any]
         if self.runner.seq2seq:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from registry.errors import InputError
-from registry.tasks.base import Example, Kind, Metric, Row
+from registry.tasks.base import Kind, Metric, Row
+from registry.tasks.examples import Example
+from registry.tasks.prompted import PromptedModel
 from registry.values.labels import same_label
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     import torch
-
-    from registry.tasks.model import TaskModel
 
 
 class Labelled(Kind):
@@ -37,7 +37,7 @@ class Labelled(Kind):
         if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
             raise InputError(f"The labels {list(labels)!r:.200} are not two or more different words, as in left,right.")
 
-    def logits(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+    def logits(self, model: PromptedModel, texts: Sequence[str]) -> Array:
         """For each text, a row with each label's logit."""
         return np.asarray(model.runner.classify(model.sources(texts)).cpu().numpy())
 
@@ -69,19 +69,19 @@ class Labelled(Kind):
     def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
         """Each example's loss, from a head's logits."""
 
-    def losses(self, model: "TaskModel", examples: Sequence[Example]) -> "torch.Tensor":
+    def losses(self, model: PromptedModel, examples: Sequence[Example]) -> "torch.Tensor":
         if not model.runner.has_classifier:
             return super().losses(model, examples)
         return self.head_losses(model.runner.head([example.source for example in examples]).float(), examples)
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[Any]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[Any]:
         return self.predictions(model.spec.labels, self.chosen(self.logits(model, texts)))
 
     def predictions(self, labels: Sequence[str], marks: Array) -> list[Any]:
         """Each row's marked labels, as `predict` gives them."""
         return self.answers(labels, marks)
 
-    def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+    def probabilities_for(self, model: PromptedModel, texts: Sequence[str]) -> Array:
         return self.probabilities(self.logits(model, texts))
 
     def answers(self, labels: Sequence[str], marks: Array) -> list[str]:
@@ -90,7 +90,8 @@ class Labelled(Kind):
 
     def columns(self, labels: Sequence[str], rows: Sequence[Row]) -> list[str]:
         """The labels of a tally: the model's, then those that only the rows have."""
-        known, found = set(map(same_label, labels)), {row["label"] for row in rows}
+        known = set(map(same_label, labels))
+        found = {row["label"] for row in rows}
         others = {same_label(label): label for answer in sorted(found) for label in self.cleaner.labels_in(answer)}
         return [*labels, *(label for key, label in others.items() if key not in known)]
 
@@ -103,7 +104,7 @@ class Labelled(Kind):
             mark[[numbers[same_label(label)] for label in self.cleaner.labels_in(row["label"])]] = True
         return marks
 
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
         return self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows]))
 
     def measured(self, labels: Sequence[str], rows: Sequence[Row], logits: Array) -> dict[str, Array]:
@@ -111,19 +112,21 @@ class Labelled(Kind):
         return {"counts": tally(self.truth(labels, rows), self.chosen(logits)), "logits": logits}
 
     def score(self, totals: Array) -> Array:
-        """In percent, over the labels that are true or predicted at least once."""
+        """Macro F1 in percent, over the labels that are true or predicted at least once."""
         right, said, true = np.split(totals, 3, axis=-1)
         return np.asarray(100 * (2 * right / np.maximum(said + true, 1)).sum(-1) / (said + true > 0).sum(-1))
 
     def corrected(self, draws: Array, counts: Array, random: np.random.Generator) -> Array:
-        """With few rows for each label, a sample's macro F1 falls short of the truth, and a resample's of the sample's.
+        """Correct the draws for bias. With few rows a label, each resampling lowers macro F1.
 
         So the draws are centred on the score, then raised by an uncertain part of that bias. Labels with a single row
         add to it, since no resample shows what they hide. Each draw also has one more right and one more wrong row, at
         random weights, or a flawless sample would leave no doubt. `make bench ONLY=coverage` checks the constants.
         """
         true = parts_of(counts)[2].sum(0)
-        labels, own, others = int(np.count_nonzero(true)) or 1, draws[0], draws[1:]
+        labels = int(np.count_nonzero(true)) or 1
+        own = draws[0]
+        others = draws[1:]
         bias = own - others.mean() + 17 * np.count_nonzero(true == 1) / labels
         spread = (others - others.mean()) * (1 + min(labels / len(counts), 0.1))
         shift = bias * random.normal(0.8, 0.5, len(others))

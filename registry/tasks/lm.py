@@ -9,12 +9,13 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Row
 from registry.tasks.cutting import CHARACTERS_PER_TOKEN
+from registry.tasks.examples import Example
 from registry.tasks.perplexity import ScoredByPerplexity
+from registry.tasks.prompted import PromptedModel
 
 if TYPE_CHECKING:
-    from registry.tasks.model import TaskModel
     from registry.tasks.runner import Runner
 
 _MASKED_SHARE = 0.15
@@ -26,7 +27,7 @@ class LanguageModelling(ScoredByPerplexity):
     name = task_name = "lm"
     reads_the_end = for_encoders = True
 
-    def examples_of(self, model: "TaskModel", rows: Sequence[Row]) -> list[list[Example]]:
+    def examples_of(self, model: PromptedModel, rows: Sequence[Row]) -> list[list[Example]]:
         """Each window of each text."""
         runner = model.runner
         prompt = _prompt(model)
@@ -46,14 +47,16 @@ class LanguageModelling(ScoredByPerplexity):
 
         return [list(windows(ids)) for ids in runner.tokens([row["text"] for row in rows])]
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         """A continuation of each text."""
-        (runner, spec), prompt = model, _prompt(model)
+        runner = model.runner
+        spec = model.spec
+        prompt = _prompt(model)
         ends = runner.tokens([text[-CHARACTERS_PER_TOKEN * spec.input_tokens :] for text in texts])
         return model.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends])
 
 
-def _prompt(model: "TaskModel") -> list[int]:
+def _prompt(model: PromptedModel) -> list[int]:
     return model.runner.own_tokens([model.spec.prompt.partition("{text}")[0].rstrip()])[0]
 
 

@@ -2,91 +2,42 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from registry.errors import InputError, some
 from registry.tables.cells import ABSENT, cell_in
 from registry.tables.conversations import question_in
 from registry.tables.fields import Several, names_of, text_in
 from registry.tables.memory import batches_of
-from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
+from registry.tasks import kind, task_of
+from registry.tasks.base import Kind, Row
 from registry.tasks.labelled import Labelled
+from registry.tasks.prompted import PromptedModel
 from registry.values.documents import parse_json
 from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import Array
 
-if TYPE_CHECKING:
-    from registry.tasks.base import Kind, Row
-    from registry.tasks.runner import Runner
-    from registry.tasks.template import ChatTemplate
-
 Texts: TypeAlias = str | Iterable[Any]
 """A text, a list of texts, or a table with the column `text`. For a chat model, also a list of conversations."""
 
 
-class TaskModel(NamedTuple):
-    """A model that is ready to answer. The labels of its `spec` are in the order of its outputs."""
-
-    runner: "Runner"
-    spec: TaskSpec
+class TaskModel(PromptedModel):
+    """A model that is ready to answer as its kind of task says."""
 
     @staticmethod
     def of(model: Any, tokenizer: Any, recorded: TaskSpec | None) -> "TaskModel":
-        """From transformers' objects, and the task that their vector records."""
+        """A model from transformers' objects, and the task that their vector records."""
         from registry.tasks.runner import Runner
 
         head = {name: getattr(model.config, name, None) for name in ("id2label", "problem_type")}
         return TaskModel(Runner(model, tokenizer), task_of(head | {"architectures": [type(model).__name__]}, recorded))
 
     @property
-    def kind(self) -> "Kind":
-        """Its kind of task."""
+    def kind(self) -> Kind:
+        """The model's kind of task."""
         return kind(self.spec.kind)
-
-    @property
-    def most_tokens(self) -> int:
-        """How much of a text it reads."""
-        most = self.spec.input_tokens
-        most = min(most, self.runner.tokenizer.model_max_length) if most == AS_THE_TOKENIZER_SAYS else most
-        return min(most, self.runner.head_tokens or most)
-
-    @property
-    def template(self) -> "ChatTemplate | None":
-        """The tokenizer's chat template, if it has one and the task uses it."""
-        runner = self.runner
-        if not (self.spec.chat_template and runner.tokenizer.chat_template and runner.is_decoder):
-            return None
-        from registry.tasks.template import ChatTemplate
-
-        return ChatTemplate(runner.tokenizer, self.spec.prompt)
-
-    def sources(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text as the model reads it: prompted, cut and tokenised."""
-        if template := self.template:
-            return [template.source([{"role": "user", "content": text}], self.most_tokens) for text in texts]
-        return self.runner.sources(self.spec.prompt, texts, self.most_tokens)
-
-    def targets(self, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
-        """Each answer as the tokens to give, up to the one that ends it."""
-        if template := self.template:
-            return [template.target(answer)[:most] for answer in answers]
-        return self.runner.targets(self.spec.prompt, answers, most)
-
-    @property
-    def end_tokens(self) -> set[int]:
-        """The tokens at which an answer stops. A finetune's own may be in its tokenizer or its template alone."""
-        usual = self.runner.model.generation_config.eos_token_id
-        ends = {*(usual if isinstance(usual, list) else [usual]), self.runner.tokenizer.eos_token_id}
-        if template := self.template:
-            ends.add(template.end_token)
-        return ends - {None}
-
-    def generate(self, sources: Sequence[list[int]]) -> list[str]:
-        """A greedy answer to each source."""
-        self.runner.check_generative()
-        return self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
 
     def predict(self, texts: Texts) -> list[Any]:
         """An answer for each text."""
@@ -105,7 +56,7 @@ class TaskModel(NamedTuple):
         with inferring():
             return self.kind.logits(self, texts_in(texts))
 
-    def measure(self, rows: Sequence["Row"]) -> dict[str, Array]:
+    def measure(self, rows: Sequence[Row]) -> dict[str, Array]:
         """The `counts` of each row, and a head's `logits`."""
         with inferring():
             return self.kind.measure(self, rows)
@@ -146,7 +97,7 @@ def texts_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
 
 
 def conversations_in(given: Texts, columns: str | Sequence[str] = "text") -> list[str]:
-    """The same for a chat model, which also takes lists of messages, and rows in any of the forms that it trains on."""
+    """The questions for a chat model, from texts, lists of messages, or rows in any form that it trains on."""
     if isinstance(given, str | Mapping):
         items: list[Any] = [given]
     elif hasattr(given, "columns") or hasattr(given, "column_names"):

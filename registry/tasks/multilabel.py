@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from registry.tables.fields import Cleaner, is_null, items_in, text_in
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Row
+from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
+from registry.tasks.prompted import PromptedModel
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
     import torch
 
-    from registry.tasks.model import TaskModel
 
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True) | dict.fromkeys(
     ("0", "0.0", "false", "no", "n", ""), False
@@ -81,7 +82,7 @@ class MultiLabel(Labelled):
     def suits(self, cells: Mapping[str, Sequence[Any]]) -> bool:
         return any(isinstance(cell, dict) or len(items_in(cell) or ()) > 1 for cell in cells["label"])
 
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         targets = self.truth(model.spec.labels, rows).astype(int).tolist()
         return list(map(Example, model.sources([row["text"] for row in rows]), targets))
 

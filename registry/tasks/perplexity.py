@@ -2,15 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from registry.tasks.base import Example, Kind, Metric, Row
+from registry.tasks.base import Kind, Metric, Row
+from registry.tasks.examples import Example
+from registry.tasks.prompted import PromptedModel
 from registry.weights.tensor import Array
-
-if TYPE_CHECKING:
-    from registry.tasks.model import TaskModel
 
 
 class ScoredByPerplexity(Kind):
@@ -20,13 +18,13 @@ class ScoredByPerplexity(Kind):
     checked_by = "perplexity"
 
     @abstractmethod
-    def examples_of(self, model: "TaskModel", rows: Sequence[Row]) -> list[list[Example]]:
+    def examples_of(self, model: PromptedModel, rows: Sequence[Row]) -> list[list[Example]]:
         """The examples of each row."""
 
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         return [example for own in self.examples_of(model, rows) for example in own]
 
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
         numbered = [(row, example) for row, own in enumerate(self.examples_of(model, rows)) for example in own]
         counts = np.zeros((len(rows), 2))
 

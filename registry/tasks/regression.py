@@ -1,14 +1,12 @@
 """An imported head that gives numbers. It can predict, but is neither trained nor scored here."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from registry.errors import InputError
 from registry.tasks.base import Kind, Metric
+from registry.tasks.prompted import PromptedModel
 from registry.weights.tensor import Array
-
-if TYPE_CHECKING:
-    from registry.tasks.model import TaskModel
 
 
 class Regression(Kind):
@@ -18,12 +16,12 @@ class Regression(Kind):
     metric = Metric("error", higher_is_better=False)
     card_answer = """f"{scores[0]['score']:.4g}\""""
 
-    def probabilities_for(self, model: "TaskModel", texts: Sequence[str]) -> Array:
+    def probabilities_for(self, model: PromptedModel, texts: Sequence[str]) -> Array:
         numbers = model.runner.classify(model.sources(texts)).cpu().double()
         # Unless it is told that a lone output is a number, `pipeline()` takes it for a logit.
         return (numbers if model.runner.model.config.problem_type else numbers.sigmoid()).numpy()
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         return [", ".join(f"{value:.4g}" for value in row) for row in self.probabilities_for(model, texts).tolist()]
 
     def _refuse(self, *_: object) -> NoReturn:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from registry.errors import InputError
+from registry.tables.conversations import pattern_of
 from registry.tables.fields import COLUMN_BREAK
-from registry.tasks.base import GREEDY, Example
 from registry.tasks.cutting import CHARACTERS_PER_TOKEN, TOKENS_PER_PASS, batches, with_shared_room
+from registry.tasks.examples import GREEDY, Example
 
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
@@ -23,7 +24,8 @@ class Runner:
     """A model with its tokenizer, and the batched passes that tasks are built from."""
 
     def __init__(self, model: Any, tokenizer: Any, forward: Callable[..., Any] | None = None) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self._forward = forward or model  # In distributed training, the model with its wrapper.
         self.seq2seq = bool(model.config.is_encoder_decoder)
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
@@ -34,10 +36,12 @@ class Runner:
         """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
         waiting = list(range(len(lengths)))
         while waiting:
-            tokens, done = tokens_per_pass(self.model.device), set[int]()
+            tokens = tokens_per_pass(self.model.device)
+            done: set[int] = set()
             try:
                 for group in batches([lengths[number] for number in waiting], int(share * tokens)):
-                    work(batch := [waiting[place] for place in group])
+                    batch = [waiting[place] for place in group]
+                    work(batch)
                     done.update(batch)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
@@ -76,17 +80,16 @@ class Runner:
 
     @cached_property
     def _special(self) -> re.Pattern[str] | None:
-        spelled = set(self.tokenizer.all_special_tokens) - {self.tokenizer.unk_token}
-        return re.compile("|".join(map(re.escape, spelled))) if spelled else None
+        return pattern_of(set(self.tokenizer.all_special_tokens) - {self.tokenizer.unk_token})
 
     @cached_property
     def _ends(self) -> set[int]:
-        """Some vocabularies have these as ordinary words too."""
+        """The end and padding tokens, which some vocabularies have as ordinary words too."""
         return {self.tokenizer.eos_token_id, self.tokenizer.pad_token_id} - {None}
 
     @cached_property
     def _vocabulary(self) -> int:
-        """On a GPU, an id beyond this would leave the device unusable."""
+        """The number of embeddings. On a GPU, an id beyond it would leave the device unusable."""
         return int(getattr(self.model.get_input_embeddings(), "num_embeddings", 1 << 62))
 
     def sources(self, prompt: str, texts: Sequence[str], most: int) -> list[list[int]]:
@@ -116,7 +119,7 @@ class Runner:
         return [[*opening, *ids, self.tokenizer.eos_token_id][:most] for ids in self.tokens(spelled, most)]
 
     def framed(self, ids: list[int]) -> list[int]:
-        """With the tokenizer's special tokens. A decoder's input stays open at the end, and is never empty."""
+        """Add the tokenizer's special tokens. A decoder's input stays open at the end, and is never empty."""
         opening, closing = self._frame
         if not self.is_decoder:
             return opening + ids + closing
@@ -160,13 +163,13 @@ class Runner:
     @cached_property
     def head_tokens(self) -> int | None:
         """The longest input that an encoder takes, if it has a limit."""
-        if not (self.has_classifier or self.masked) or not (
-            positions := getattr(self.model.config, "max_position_embeddings", None)
-        ):
+        positions = getattr(self.model.config, "max_position_embeddings", None)
+        if not (positions and (self.has_classifier or self.masked)):
             return None
         # RoBERTa counts its positions from after the padding token's.
         table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
-        return int(positions if (padding := getattr(table, "padding_idx", None)) is None else positions - padding - 1)
+        padding = getattr(table, "padding_idx", None)
+        return int(positions if padding is None else positions - padding - 1)
 
     def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """The logits at the wanted positions alone."""
@@ -221,7 +224,8 @@ class Runner:
         self, rows: Sequence[Sequence[int]], left: bool = False, filler: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids, and where they are real."""
-        width, fill = max(map(len, rows)), [self.filler if filler is None else filler]
+        width = max(map(len, rows))
+        fill = [self.filler if filler is None else filler]
         ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
         found = (torch.tensor(ids), mask.flip(1) if left else mask)
@@ -252,7 +256,8 @@ class Runner:
     @cached_property
     def decoder_start(self) -> int:
         """The token that an encoder-decoder's answer starts from, as `generate` chooses it."""
-        settings, names = (self.model.generation_config, self.model.config), ("decoder_start_token_id", "bos_token_id")
+        settings = (self.model.generation_config, self.model.config)
+        names = ("decoder_start_token_id", "bos_token_id")
         options = (getattr(each, name, None) for name in names for each in settings)
         return next((int(option) for option in options if option is not None), self.filler)
 
@@ -268,7 +273,8 @@ class Runner:
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        whole, (body,) = self.tokenizer("a")["input_ids"], self.tokens(["a"])
+        whole = self.tokenizer("a")["input_ids"]
+        (body,) = self.tokens(["a"])
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
         return whole[:start], whole[start + len(body) :]
 
@@ -280,7 +286,7 @@ class Runner:
         return logits
 
     def only_the_first_token(self) -> AbstractContextManager[object]:
-        """These heads read one token, so after the last attention the others need not be computed."""
+        """A context that skips, after the last attention, the tokens that a first-token head does not read."""
         # In training mode the layer may be computed again for its gradients, when the hook is gone.
         if self.model.config.model_type not in _READ_THE_FIRST_TOKEN or self.model.training:
             return nullcontext()

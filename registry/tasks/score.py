@@ -24,7 +24,7 @@ class Score(Result):
     metric: str
     score: float
     interval: tuple[float, float] | None
-    """None if there are too few rows to tell."""
+    """The score's 95% interval, or None if there are too few rows to tell."""
     rows: int
     baseline: float
     """The score of always giving the rows' commonest label; for other kinds of task, that of the base model."""
@@ -37,16 +37,16 @@ class Score(Result):
     against: float | None = None
     """The score of the model that it was compared with."""
     gain: Estimate | None = None
-    """Over that model, paired row by row. Positive is better, whatever the metric."""
+    """The gain over the other model, paired row by row. Positive is better, whatever the metric."""
 
     rouge_l: Estimate | None = None
-    """Of the answers that a chat model wrote, if that was asked for."""
+    """The ROUGE-L of the answers that a chat model wrote, if that was asked for."""
     micro_f1: float | None = None
     baseline_name: str = "base model"
     confusions: list[dict[str, Any]] = field(default_factory=list)
     """The commonest mistakes: the true `label`, the `prediction`, and how many `rows` had both."""
     wrong_rows: list[dict[str, str]] = field(default_factory=list)
-    """They hold your texts, so they are left out of `to_dict`, and never logged."""
+    """The rows that were answered wrongly. They hold your texts, so they are neither in `to_dict` nor logged."""
 
     @property
     def errors(self) -> Any:
@@ -57,8 +57,8 @@ class Score(Result):
 
     @property
     def wins(self) -> bool:
-        """Whether it beats its baseline, and beyond noise the model that it was compared with."""
-        return bool(self.interval) and not self.flags and (self.gain is None or self.gain.low > 0)
+        """Whether the model beats its baseline, and beyond noise the model that it was compared with."""
+        return not self.flags and (self.gain is None or self.gain.low > 0)
 
     def with_rouge(self, rows: Sequence[Row], answers: Sequence[str]) -> "Score":
         """The score, with the ROUGE-L of some answers to its rows."""
@@ -90,7 +90,7 @@ class Score(Result):
                 for c in self.confusions[:5]
             )
             lines.append(f"The commonest confusions: {'; '.join(mistakes)}.")
-        return [*lines, *(f"Flagged: {flag}" for flag in self.flags)]
+        return [*lines, *(f"Flagged: {flag}" for flag in self.flags if self.interval)]
 
 
 def score_of(
@@ -101,13 +101,15 @@ def score_of(
     base: Callable[[], Array],
     other: Array | None,
 ) -> Score:
-    """From the counts of a model, and of any other model, on the same rows.
+    """A score from the counts of a model, and of any other model, on the same rows.
 
     `labels` are the model's. A kind without labels has the counts of the `base` model as its baseline.
     """
     sample_id = digest(rows)
-    draws, sign = resampled(task, counts, sample_id), task.metric.sign
-    found, rival = Estimate.of(draws, len(counts)), None if other is None else resampled(task, other, sample_id)
+    draws = resampled(task, counts, sample_id)
+    sign = task.metric.sign
+    found = Estimate.of(draws, len(counts))
+    rival = None if other is None else resampled(task, other, sample_id)
     floor = float(score(task, (task.baseline_counts(counts) if isinstance(task, Labelled) else base()).sum(0)))
     flags = flags_of(sign * found.value, sign * floor, distinct_answers(counts) if labels else None)
     return Score(
@@ -116,7 +118,7 @@ def score_of(
         interval=found.interval,
         rows=len(counts),
         baseline=floor,
-        flags=flags if found.interval else (),
+        flags=flags,
         against=None if rival is None else float(rival[0]),
         gain=None if rival is None else Estimate.of(sign * (draws - rival), len(counts)),
         **(_by_label(task, counts, rows, task.columns(labels, rows)) if isinstance(task, Labelled) else {}),
@@ -124,8 +126,9 @@ def score_of(
 
 
 def _by_label(task: Labelled, counts: Array, rows: Sequence[Row], labels: Sequence[str]) -> dict[str, Any]:
+    _, predicted, truth = parts_of(counts)
     wrong = np.flatnonzero(~correct(counts)).tolist()
-    answers = (task.answers(labels, marks[wrong]) for marks in parts_of(counts)[:0:-1])
+    answers = (task.answers(labels, marks[wrong]) for marks in (truth, predicted))
     mistakes = list(zip(*answers, strict=True))
     right, said, true = parts_of(counts.sum(0).astype(float))
     columns = {

@@ -3,16 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from registry.tasks.base import Example, Kind, Metric, Row
+from registry.tasks.base import Kind, Metric, Row
+from registry.tasks.examples import Example
+from registry.tasks.prompted import PromptedModel
 from registry.tasks.readability import UNSPACED
 from registry.weights.tensor import Array
-
-if TYPE_CHECKING:
-    from registry.tasks.model import TaskModel
 
 
 class Summarization(Kind):
@@ -25,14 +23,14 @@ class Summarization(Kind):
     defaults = {"prompt": "summarize: "}
     imported = {"input_tokens": 512}
 
-    def examples(self, model: "TaskModel", rows: Sequence[Row]) -> list[Example]:
+    def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         targets = model.targets([row["summary"] for row in rows], model.spec.target_tokens)
         return list(map(Example, model.sources([row["text"] for row in rows]), targets))
 
-    def predict(self, model: "TaskModel", texts: Sequence[str]) -> list[str]:
+    def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         return model.generate(model.sources(texts))
 
-    def measure(self, model: "TaskModel", rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
         return {"counts": rouge_counts(rows, self.predict(model, [row["text"] for row in rows]))}
 
     def score(self, totals: Array) -> Array:
@@ -58,7 +56,7 @@ class _Words:
         self._plain = DefaultTokenizer(use_stemmer=True)
 
     def tokenize(self, text: str) -> list[str]:
-        """In scripts that are written without spaces, each character is a word."""
+        """A text's words. In scripts that are written without spaces, each character is a word."""
         folded = unicodedata.normalize("NFKC", text).casefold()
         spaced = re.sub(
             f"[{UNSPACED}]", r" \g<0> ", "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded)

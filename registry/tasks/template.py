@@ -8,10 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from registry.errors import InputError, gist
-from registry.tables.conversations import Message, defused, prompted
+from registry.tables.conversations import Message, defused, pattern_of, prompted
 from registry.tables.fields import COLUMN_BREAK
-from registry.tasks.base import Example
 from registry.tasks.cutting import with_shared_room
+from registry.tasks.examples import Example
 
 _QUESTION = ({"role": "user", "content": "a"},)
 
@@ -99,5 +99,4 @@ class ChatTemplate:
     @cached_property
     def _special(self) -> re.Pattern[str] | None:
         spelled = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        spelled.discard(self.tokenizer.unk_token)
-        return re.compile("|".join(map(re.escape, spelled))) if spelled else None
+        return pattern_of(spelled - {self.tokenizer.unk_token})

@@ -1,0 +1,66 @@
+"""A loaded model with the way in which its task asks it: prompt, template and lengths. It knows no kind of task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from registry.values.manifest import TaskSpec
+
+if TYPE_CHECKING:
+    from registry.tasks.runner import Runner
+    from registry.tasks.template import ChatTemplate
+
+AS_THE_TOKENIZER_SAYS = 1 << 20
+"""The `input_tokens` of an imported head, which reads as much of a text as `pipeline()` would."""
+
+
+@dataclass(frozen=True)
+class PromptedModel:
+    """Turns texts and answers into a model's tokens. The labels of its `spec` are in the order of its outputs."""
+
+    runner: "Runner"
+    spec: TaskSpec
+
+    @property
+    def most_tokens(self) -> int:
+        """How many tokens of a text the model reads."""
+        most = self.spec.input_tokens
+        most = min(most, self.runner.tokenizer.model_max_length) if most == AS_THE_TOKENIZER_SAYS else most
+        return min(most, self.runner.head_tokens or most)
+
+    @cached_property
+    def template(self) -> "ChatTemplate | None":
+        """The tokenizer's chat template, if it has one and the task uses it."""
+        runner = self.runner
+        if not (self.spec.chat_template and runner.tokenizer.chat_template and runner.is_decoder):
+            return None
+        from registry.tasks.template import ChatTemplate
+
+        return ChatTemplate(runner.tokenizer, self.spec.prompt)
+
+    def sources(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text as the model reads it: prompted, cut and tokenised."""
+        if template := self.template:
+            return [template.source([{"role": "user", "content": text}], self.most_tokens) for text in texts]
+        return self.runner.sources(self.spec.prompt, texts, self.most_tokens)
+
+    def targets(self, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
+        """Each answer as the tokens to give, up to the one that ends it."""
+        if template := self.template:
+            return [template.target(answer)[:most] for answer in answers]
+        return self.runner.targets(self.spec.prompt, answers, most)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokens at which an answer stops. A finetune's own may be in its tokenizer or its template alone."""
+        usual = self.runner.model.generation_config.eos_token_id
+        ends = {*(usual if isinstance(usual, list) else [usual]), self.runner.tokenizer.eos_token_id}
+        if template := self.template:
+            ends.add(template.end_token)
+        return ends - {None}
+
+    def generate(self, sources: Sequence[list[int]]) -> list[str]:
+        """A greedy answer to each source."""
+        self.runner.check_generative()
+        return self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
