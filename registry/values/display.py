@@ -8,7 +8,7 @@ from typing import Any
 from registry.errors import printable
 
 LEAST_TO_COMPARE = 20
-"""On fewer rows than this, a 95% interval does not hold, as `make bench ONLY=coverage` shows."""
+"""The fewest rows on which a 95% interval holds, as `make bench ONLY=coverage` shows."""
 TOO_FEW = "too few rows to tell"
 
 
@@ -29,18 +29,18 @@ class Result(ABC):
 
     @abstractmethod
     def records(self) -> list[dict[str, Any]]:
-        """The rows of its table, with numbers as numbers."""
+        """The rows of the table, with numbers as numbers."""
 
     def notes(self) -> list[str]:
-        """The sentences under its table."""
+        """The sentences under the table."""
         return []
 
     def shown(self) -> list[dict[str, Any]]:
-        """The rows of its table, as they are printed."""
+        """The rows of the table, as they are printed."""
         return [{n: f"{c:.1f}" if isinstance(c, float) else c for n, c in row.items()} for row in self.records()]
 
     def to_frame(self) -> Any:
-        """Its table, as a pandas DataFrame."""
+        """The table, as a pandas DataFrame."""
         import pandas
 
         return pandas.DataFrame(self.records())

@@ -10,7 +10,7 @@ from registry.errors import DamagedError, InputError
 
 MIB = 1 << 20
 RECORD_LIMIT = 256 * MIB
-"""For the documents that grow with a period's rows."""
+"""The size limit for the documents that grow with a period's rows."""
 
 
 class Value(BaseModel):
@@ -29,21 +29,21 @@ class Document(Value):
 
     @classmethod
     def parse(cls, data: bytes, origin: object) -> Self:
-        """From stored bytes. `origin` names them in messages."""
+        """Read a document from stored bytes. `origin` names them in messages."""
         return cls._from_fields(parse_json(data, origin, cls.limit), origin)
 
     def to_bytes(self) -> bytes:
-        """As canonical JSON."""
+        """The document as canonical JSON."""
         return canonical(self.model_dump(mode="json"))
 
     def sealed(self) -> bytes:
-        """With a checksum, for a document that is not named by its own hash."""
+        """The document's bytes with a checksum, for one that is not named by its own hash."""
         fields = self.model_dump(mode="json")
         return canonical({**fields, "checksum": digest(fields)})
 
     @classmethod
     def unseal(cls, data: bytes, origin: object, remedy: str) -> Self:
-        """From the bytes that `sealed` gave. `remedy` says what to do if they are damaged."""
+        """Read a document from the bytes that `sealed` gave. `remedy` says what to do if they are damaged."""
         try:
             fields = parse_json(data, origin, cls.limit)
         except InputError as error:
@@ -112,3 +112,8 @@ def overlaid(under: Any, over: Any) -> Any:
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return under | {name: overlaid(under.get(name), value) for name, value in over.items()}
+
+
+def is_none(value: object) -> bool:
+    """Whether a field is None. Fields that a later release added are then left out, so that no hash changes."""
+    return value is None

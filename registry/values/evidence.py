@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from registry.values.documents import Document, Value
+from registry.values.display import LEAST_TO_COMPARE
+from registry.values.documents import Document, Value, is_none
 from registry.values.names import Digest, Key
 from registry.values.period import PeriodName
 from registry.values.plan import COEFFICIENTS, Citation, Method, Term
@@ -46,8 +47,8 @@ class Evidence(Document):
     summary: str
     created: str
     details: dict[str, Any] = {}
-    withdraws: Digest | None = Field(default=None, exclude_if=lambda value: value is None)
-    """Set in a copy of the evidence with this id, which cancels both. Deleting it would not survive a pull."""
+    withdraws: Digest | None = Field(default=None, exclude_if=is_none)
+    """The id of the evidence that this copy cancels. Deleting that evidence would not survive a pull."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -60,7 +61,7 @@ class Evidence(Document):
 
     @cached_property
     def id(self) -> str:
-        """The hash of its bytes."""
+        """The hash of the evidence's bytes."""
         return hashlib.sha256(self.to_bytes()).hexdigest()
 
     @cached_property
@@ -69,8 +70,13 @@ class Evidence(Document):
         return Citation(id=self.id, **self.model_dump(include=set(Citation.model_fields)))
 
     @property
+    def has_enough_rows(self) -> bool:
+        """Whether the measurement is large enough to be recorded and followed."""
+        return self.examples >= LEAST_TO_COMPARE
+
+    @property
     def subject(self) -> str:
-        """What it speaks for, in words."""
+        """What the evidence speaks for, in words."""
         return {"gap": "backtest of gaps", "future": "backtest of the future"}.get(
             self.scope, f"tuning for {self.period}"
         )

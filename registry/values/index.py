@@ -59,7 +59,8 @@ class Index(Document):
 
     def ancestry(self, versions: Iterable[Version]) -> list[Version]:
         """These versions and all that they were finetuned from, as far as this index has them."""
-        waiting, found = list(versions), dict[str, Version]()
+        waiting = list(versions)
+        found: dict[str, Version] = {}
         while waiting:
             if (version := waiting.pop()).vector not in found:
                 found[version.vector] = version
@@ -99,7 +100,7 @@ class Index(Document):
         return Index(versions=tuple(v for slot in slots.values() for v in slot), evidence=self.evidence)
 
     def with_evidence(self, references: Iterable[EvidenceRef]) -> "Index":
-        """With this evidence too."""
+        """The index with this evidence too."""
         return Index(versions=self.versions, evidence=tuple(dict.fromkeys((*self.evidence, *references))))
 
     def changes_since(self, before: "Index") -> "Index":

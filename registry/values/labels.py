@@ -19,7 +19,7 @@ def label_key(label: str) -> str:
 
 @lru_cache(maxsize=4096)
 def same_label(label: str) -> str:
-    """Equal for all spellings of one label. pandas writes the label 1 as 1.0 once a column has a gap."""
+    """A key that is equal for all spellings of one label, such as 1, 1.0 and True."""
     key = re.sub(r"^(-?\d+)\.0$", r"\1", label_key(label))
     return {"true": "1", "false": "0"}.get(key, key)
 
@@ -50,7 +50,7 @@ class LabelMap(Value):
     """The present name for each former one, by `same_label`. Two with one name are merged."""
     retired: Annotated[tuple[str, ...], AfterValidator(lambda labels: tuple(map(same_label, labels)))] = ()
     blends: dict[str, Blend] = {}
-    """One for each set of merged labels that some head has. It is found by the keys of its weights."""
+    """A blend for each set of merged labels that some head has. A blend is found by the keys of its weights."""
 
     def __bool__(self) -> bool:
         return bool(self.names or self.retired)
@@ -68,7 +68,7 @@ class LabelMap(Value):
         return same_label(self.name(label)) in self.retired
 
     def present(self, labels: Iterable[str]) -> list[str]:
-        """Those that are not retired, each once and by its present name. Of two spellings, the first counts."""
+        """The labels that are not retired, each once and by its present name. Of two spellings, the first counts."""
         found: dict[str, str] = {}
         for label in labels:
             if not self.is_retired(label):

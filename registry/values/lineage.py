@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from registry.values.documents import Value
 
@@ -20,7 +20,7 @@ class Profile(Value):
 
     rows: int
     accuracy: float | None = None
-    """In percent."""
+    """The accuracy, in percent."""
     temperature: float = 1
     """What the logits are divided by, so that confidence matches accuracy."""
     confidence: float = 0
@@ -28,7 +28,7 @@ class Profile(Value):
     shares: dict[str, float] = {}
     """How often each label was chosen, in percent."""
     agreement: float | None = None
-    """How closely its probabilities followed the true labels: 0 is chance."""
+    """How closely the probabilities followed the true labels: 0 is chance."""
     calibration: tuple[tuple[float, int, int], ...] = ()
     """For each bin of confidence: its lower end, the number of rows, and how many of those were answered rightly."""
 
@@ -45,58 +45,58 @@ def calibration_of(confidences: Iterable[float], right: Iterable[bool]) -> list[
 class Lineage(Value):
     """The keys of a version's `lineage`. Any may be absent, and one from a later release is passed over."""
 
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=True)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=True, validate_by_name=True, serialize_by_alias=True)
 
     parent: str | None = None
     """The id of the vector that its finetune started from. None if that was the base."""
     compact_of: str | None = None
     """For a compact form, the id of the exact vector."""
     follows: str | None = None
-    """For one that went on from its own period's vector: the earlier period's that that one started from."""
+    """The earlier period's vector that an amended version descends from."""
     amended: bool = False
-    stands_for: tuple[str, ...] = ()
-    """Vectors whose place it has taken: the one that it replaced, and the one that the next period started from."""
+    replaces: tuple[str, ...] = Field(default=(), validation_alias="stands_for", serialization_alias="stands_for")
+    """The vector that this one replaced, and the one that the next period started from."""
     checkpoint: str | None = None
     """For an imported vector, the folder or hub name that it was read from."""
     base_model: str | None = None
     job: str | None = None
-    """For one that was trained here, a hash of all that decided its finetune."""
+    """A hash of all that decided the finetune, if it was trained here."""
     data_hash: str | None = None
     git_commit: str | None = None
     parameters: dict[str, Any] = {}
-    """Its settings, flat, as MLflow shows them."""
+    """The finetune's settings, flat, as MLflow shows them."""
     settings: dict[str, Any] = {}
-    """The same as the keys of a task in `params.yaml`."""
+    """The finetune's settings, as the keys of a task in `params.yaml`."""
     examples: int | None = None
     seconds: float | None = None
     rows: int | None = None
     """How many rows of its period it has learnt from."""
     label_rows: dict[str, int] = {}
-    """The same for each label of its head."""
-    pace: float = 1
-    """What its learning rate was multiplied by, because its period is thin."""
+    """How many rows of each label the vector has learnt from."""
+    lr_scale: float = Field(default=1, validation_alias="pace", serialization_alias="pace")
+    """What the learning rate was multiplied by, because the period is thin."""
     batch: str | None = None
     """The id of the newest batch among its rows."""
     profile: Profile | None = None
-    """Of the vector alone, on the held-out rows of its period."""
+    """The profile of the vector alone, on the held-out rows of its period."""
     metric: str = ""
     scores: dict[str, float] = {}
-    """On the test split of each period."""
+    """The vector's score on the test split of each period."""
     baselines: dict[str, float] = {}
     """What linear models scored on its test split, when trained on the rows in hand."""
     baseline_lead: tuple[float, float] | None = None
     """The 95% interval of the best of those scores, less its own."""
     test_rows: int | None = None
     interval: tuple[float, float] | None = None
-    """Of its score on its own period."""
+    """The interval of the vector's score on its own period."""
     flags: tuple[str, ...] = ()
-    """What its own score showed to be wrong with it."""
+    """What the vector's own score showed to be wrong with it."""
     registered: str | None = None
     """When a pipeline last registered it as news."""
     staged: str | None = None
-    """Why it did not go live then."""
+    """Why the version did not go live then."""
     withdrawn: str | None = None
-    """Why it was retired, if no person did that."""
+    """Why the version was retired, if no person did that."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were given, as they are stored."""

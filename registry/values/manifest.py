@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from registry.values.documents import Document, Value, digest
+from registry.values.documents import Document, Value, digest, is_none
 from registry.values.names import Digest
 
 FloatType = Literal["F64", "F32", "F16", "BF16"]
@@ -17,10 +17,6 @@ FileName = Annotated[
 ]
 Size = Annotated[int, Field(ge=0, lt=1 << 48)]
 Shape = Annotated[tuple[Size, ...], Field(max_length=8)]
-
-
-def _unset(value: object) -> bool:
-    return value is None
 
 
 class TaskSpec(Value):
@@ -60,7 +56,7 @@ class Stored(Value):
 
     @property
     def count(self) -> int:
-        """Its elements."""
+        """The number of elements."""
         return math.prod(self.shape)
 
 
@@ -78,8 +74,8 @@ class Weight(Value):
     shape: Shape
     base: str | None = None
     lora: LowRank | None = None
-    step: float | None = Field(default=None, exclude_if=_unset)
-    """If set, the stored tensor holds whole numbers, and the value is the base's plus that many steps."""
+    step: float | None = Field(default=None, exclude_if=is_none)
+    """The size of a step, if the stored tensor holds whole numbers of steps away from the base."""
 
 
 class AdapterOrigin(Value):
@@ -88,7 +84,7 @@ class AdapterOrigin(Value):
     base_model: str | None = None
     task_type: str | None = None
     modules_to_save: tuple[str, ...] = ()
-    revision: str | None = Field(default=None, exclude_if=_unset)
+    revision: str | None = Field(default=None, exclude_if=is_none)
 
 
 class Manifest(Document):
@@ -120,7 +116,8 @@ class Manifest(Document):
             if weight.step is not None and not (own and own.dtype == "I8" and weight.base):
                 raise ValueError(f"the tensor {name!r} has a step, and nothing to count it with or from")
             if weight.lora:
-                a, b = self.stored.get(f"{name}/A"), self.stored.get(f"{name}/B")
+                a = self.stored.get(f"{name}/A")
+                b = self.stored.get(f"{name}/B")
                 if not (a and b and factors_fit(a.shape, b.shape, weight.shape, weight.lora)):
                     raise ValueError(f"the factors of {name!r} do not fit it")
         if not self.weights.keys() >= set(self.ties.values()):
@@ -153,7 +150,7 @@ class Manifest(Document):
 
     @property
     def blobs(self) -> list[Blob]:
-        """All that it needs."""
+        """All the blobs that the object needs."""
         return [*self.files.values(), *([self.blob] if self.blob else [])]
 
 

@@ -15,7 +15,7 @@ MAX_NAME = 60
 LM = "lm"
 DEFAULT_DOMAIN = "default"
 PAPER_TASKS = ("newssum", "newscls", "poliaff", "aic")
-"""Those for which the paper's authors have released models."""
+"""The tasks for which the paper's authors have released models."""
 
 
 @lru_cache(maxsize=4096)

@@ -46,7 +46,7 @@ class Period:
 
     @staticmethod
     def parse(value: "PeriodLike") -> "Period":
-        """From text such as "2015-Q1" or "March 2015", a year, or a date."""
+        """Read a period from text such as "2015-Q1" or "March 2015", from a year, or from a date."""
         if isinstance(value, str):
             return _parse(value)
         if isinstance(value, Period):
@@ -59,7 +59,7 @@ class Period:
 
     @cached_property
     def length(self) -> Fraction:
-        """Its length in months."""
+        """The period's length in months."""
         return _months(self.end) - _months(self.start)
 
     @cached_property
@@ -69,7 +69,7 @@ class Period:
 
     @property
     def is_week(self) -> bool:
-        """Whether it is one. Where it straddles two longer periods, it belongs to that of its Thursday."""
+        """Whether the period is a week. One that straddles two longer periods belongs to that of its Thursday."""
         return (self.end - self.start).days == 7
 
     @staticmethod
@@ -105,11 +105,14 @@ PeriodName = Annotated[str, AfterValidator(lambda text: Period.parse(text).name)
 def duration(months: Fraction) -> str:
     """A distance in the unit that a person would use."""
     if months >= 12:
-        amount, unit = round(float(months) / 12, 1), "year"
+        amount = round(float(months) / 12, 1)
+        unit = "year"
     elif months >= 1:
-        amount, unit = round(float(months), 1), "month"
+        amount = round(float(months), 1)
+        unit = "month"
     else:
-        amount, unit = round(months * 30), "day"
+        amount = round(months * 30)
+        unit = "day"
     return f"{amount:g} {unit}{'' if amount == 1 else 's'}"
 
 

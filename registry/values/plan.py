@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from registry.values.documents import MIB, Document, Value, digest
+from registry.values.documents import MIB, Document, Value, digest, is_none
 from registry.values.labels import LabelMap
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import PeriodName
@@ -15,10 +15,6 @@ COEFFICIENTS = {"analogy": 3, "scale": 1, "recent": 1}
 MAX_TERMS = 1000
 
 
-def _unset(value: object) -> bool:
-    return value is None
-
-
 class Term(Value):
     """One vector of a plan, with its weight."""
 
@@ -26,7 +22,7 @@ class Term(Value):
     task: Key
     period: PeriodName
     weight: Annotated[float, Field(strict=True)]
-    only: tuple[str, ...] | None = Field(default=None, exclude_if=_unset)
+    only: tuple[str, ...] | None = Field(default=None, exclude_if=is_none)
     """Limit the term to the tensors with these names."""
 
 
@@ -37,7 +33,7 @@ class Citation(Value):
     metric: str
     examples: int
     gain: float
-    """Over the plan that it was compared with, in the metric's units. Positive is better, whatever the metric."""
+    """The gain over the plan that it was compared with, in the metric's units. Positive is better."""
     interval: tuple[float, float]
     summary: str
 
@@ -51,7 +47,7 @@ class Plan(Document):
 
     domain: Key
     task: Key
-    variant: Slug | None = Field(default=None, exclude_if=_unset)
+    variant: Slug | None = Field(default=None, exclude_if=is_none)
     period: PeriodName
     method: Method
     base: Digest
@@ -67,7 +63,7 @@ class Plan(Document):
         return self.model_copy(update={"labels": labels, "format": 2}) if labels else self
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain JSON values, which `Registry.build` takes."""
+        """The plan as plain JSON values, which `Registry.build` takes."""
         return self.model_dump(mode="json")
 
     @property
@@ -78,7 +74,7 @@ class Plan(Document):
 
     @property
     def formula(self) -> str:
-        """As in `base + 0.5 topic@2014 + 0.5 topic@2016`."""
+        """The sum as text, as in `base + 0.5 topic@2014 + 0.5 topic@2016`."""
         terms = (f"{'-' if t.weight < 0 else '+'} {abs(t.weight):.4g} {t.task}@{t.period}" for t in self.terms)
         return "base " + " ".join(terms)
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 
-from registry.values.documents import Document, parse_json
+from registry.values.documents import Document, is_none, parse_json
 from registry.values.evidence import Evidence
 from registry.values.labels import Blend, LabelMap, same_label
 from registry.values.names import Digest
@@ -25,19 +25,19 @@ class Relabelling(Document):
     restore: tuple[str, ...] = ()
     blends: dict[str, Blend] = {}
     created: str
-    undoes: Digest | None = Field(default=None, exclude_if=lambda value: value is None)
+    undoes: Digest | None = Field(default=None, exclude_if=is_none)
     """The id of a change that no longer counts. Deleting that would not survive a pull."""
 
     subject: ClassVar[str] = "change of labels"
 
     @cached_property
     def id(self) -> str:
-        """The hash of its bytes."""
+        """The hash of the change's bytes."""
         return hashlib.sha256(self.to_bytes()).hexdigest()
 
     @property
     def summary(self) -> str:
-        """What it does, in words."""
+        """What the change does, in words."""
         if self.undoes:
             return "A change of labels was undone."
         said = [f"{old} is now {new}." for old, new in self.rename.items()]
@@ -68,7 +68,7 @@ SeriesRecord: TypeAlias = Evidence | Relabelling
 
 
 def parse_record(data: bytes, record_id: str) -> SeriesRecord:
-    """From the bytes of a blob."""
+    """Read evidence or a change of labels from the bytes of a blob."""
     origin = f"The evidence {record_id}"
     return (Relabelling if "rename" in parse_json(data, origin) else Evidence).parse(data, origin)
 

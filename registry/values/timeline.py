@@ -17,7 +17,7 @@ class Timeline(tuple[Version, ...]):
         return versions if isinstance(versions, Timeline) else Timeline(sorted(versions, key=lambda v: v.span))
 
     def overlapping(self, period: Period) -> list[Version]:
-        """Those that share a day with the period."""
+        """The versions that share a day with the period."""
         first = bisect_left(self._starts, period.start.toordinal() - self._most_days)
         return [v for v in self[first : bisect_left(self._starts, period.end.toordinal())] if v.span.end > period.start]
 

@@ -46,17 +46,17 @@ class Version(Value):
 
     @property
     def series(self) -> Series:
-        """The series that it belongs to."""
+        """The series that the version belongs to."""
         return _series(self.domain, self.task, self.base, self.variant)
 
     @property
     def slot(self) -> Slot:
-        """Its series and period."""
+        """The version's series and period."""
         return self.series, self.period
 
     @property
     def span(self) -> Period:
-        """Its period, as dates."""
+        """The version's period, as dates."""
         return Period.parse(self.period)
 
     @property
@@ -76,7 +76,7 @@ class Version(Value):
 
     @cached_property
     def origin(self) -> Lineage:
-        """Its `lineage`, typed."""
+        """The version's `lineage`, typed."""
         return Lineage.model_validate(self.lineage)
 
     @property
@@ -90,37 +90,37 @@ class Version(Value):
         return self.origin.follows if self.origin.amended else self.parent
 
     def leads_to(self, later: "Version") -> bool:
-        """Whether it is the link of a chain just before a later one."""
-        return later.link in self.ids or later.link in self.origin.stands_for
+        """Whether the version is the link of a chain just before a later one."""
+        return later.link in self.ids or later.link in self.origin.replaces
 
     @property
     def registered(self) -> str:
-        """When it last arrived in the registry."""
+        """When the version last arrived in the registry."""
         return self.origin.registered or self.created
 
     @property
     def score(self) -> float | None:
-        """On the test split of its own period."""
+        """The version's score on the test split of its own period."""
         return self.origin.scores.get(self.period)
 
     @property
     def ids(self) -> set[str]:
-        """What its descendants may know it by: its vector, and for a compact form, the exact one."""
+        """The ids that descendants may know the version by: its vector, and for a compact form, the exact one."""
         return {self.vector, self.origin.compact_of or self.vector}
 
     @property
     def label_map(self) -> dict[str, str]:
-        """The word that its training used for each of the data's labels."""
+        """The word that training used for each of the data's labels."""
         return dict(self.origin.settings.get("label_map", {}))
 
     @property
     def flags(self) -> list[str]:
-        """What its own score showed to be wrong with it."""
+        """What the version's own score showed to be wrong with it."""
         return list(self.origin.flags)
 
     @property
     def comparison(self) -> str | None:
-        """Its score beside those of linear models, if they were fitted."""
+        """The version's score beside those of linear models, if they were fitted."""
         too_few = (self.origin.test_rows or LEAST_TO_COMPARE) < LEAST_TO_COMPARE
         if self.score is None or not self.origin.baselines or too_few:
             return None
@@ -128,7 +128,7 @@ class Version(Value):
         return f"{self.task} {self.period}: {sentence}"
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain JSON values."""
+        """The version as plain JSON values."""
         fields = self.model_dump(mode="json", exclude={"number"})
         return {"series": self.name, "version": self.number, "status": self.status, **fields}
 
