@@ -20,7 +20,8 @@ def make_room(incoming: int, in_use: Collection[Path]) -> None:
     files = []
     for path in (*cache_folder().glob("store/blobs/*"), *cache_folder().glob("scores/*")):
         with suppress(FileNotFoundError):
-            files.append(((found := path.stat()).st_mtime, found.st_size, path))
+            found = path.stat()
+            files.append((found.st_mtime, found.st_size, path))
     excess = incoming + sum(size for _, size, _ in files) - limit
     for _, size, path in sorted(files):
         if excess > 0 and path not in in_use:

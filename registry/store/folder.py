@@ -43,12 +43,14 @@ class FolderStore(Store):
         entries = {}
         for path in self.root.glob(f"{folder or '*/'}*"):
             with suppress(FileNotFoundError):
-                entries[path.relative_to(self.root).as_posix()] = Entry((found := path.stat()).st_size, found.st_mtime)
+                found = path.stat()
+                entries[path.relative_to(self.root).as_posix()] = Entry(found.st_size, found.st_mtime)
         return entries
 
     def stamp(self, object_id: str) -> object:
         with suppress(FileNotFoundError):
-            return (found := (self.root / manifest_key(object_id)).stat()).st_ino, found.st_mtime_ns
+            found = (self.root / manifest_key(object_id)).stat()
+            return found.st_ino, found.st_mtime_ns
         return None
 
     def delete(self, key: str) -> None:

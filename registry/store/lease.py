@@ -12,7 +12,8 @@ from registry.store.waiting import attempts
 
 RENEW_SECONDS = 3.0
 EXPIRE_SECONDS = 30.0
-_KEY, _FREE = "lock", b"free "
+_KEY = "lock"
+_FREE = b"free "
 
 
 class Conditional(Protocol):
@@ -27,7 +28,9 @@ class Conditional(Protocol):
 def lease(bucket: Conditional, wait: bool = True) -> Iterator[Callable[[], None]]:
     """Hold a bucket's lock. Gives a function that raises if the lock has since been lost."""
     tag: str | None = _acquire(bucket, wait)
-    guard, done, renewed = threading.Lock(), threading.Event(), time.time()
+    guard = threading.Lock()
+    done = threading.Event()
+    renewed = time.time()
 
     def renew(state: bytes = b"held ") -> None:
         nonlocal tag, renewed
@@ -69,11 +72,13 @@ def was_held_since(bucket: Conditional, earlier: bytes) -> bool:
 
 def _acquire(bucket: Conditional, wait: bool) -> str:
     # Expiry is timed on this machine's clock alone: machines need not agree on the time.
-    watched, since = None, time.monotonic()
+    watched = None
+    since = time.monotonic()
     for _ in attempts(bucket, wait, 0.2):
         said, tag = bucket.read_tagged(_KEY, 100) or (_FREE, None)
         if tag != watched:
-            watched, since = tag, time.monotonic()
+            watched = tag
+            since = time.monotonic()
         vacant = said.startswith(_FREE) or time.monotonic() - since > EXPIRE_SECONDS
         if vacant and (ours := bucket.write_if(_KEY, b"held " + uuid.uuid4().hex.encode(), tag)):
             return ours

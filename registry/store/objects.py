@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
     size: int
     modified: float
-    """In Unix time."""
+    """When the entry last changed, as Unix time."""
 
 
 class Store(ABC):
@@ -56,7 +56,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: str, limit: int) -> bytes | None:
-        """At most `limit + 1` bytes, or None if there is no such key."""
+        """Read at most `limit + 1` bytes, or give None if there is no such key."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -64,7 +64,7 @@ class Store(ABC):
 
     @abstractmethod
     def size(self, key: str) -> int | None:
-        """Of what is under a key, or None if nothing is."""
+        """The size of what is under a key, or None if nothing is."""
 
     @abstractmethod
     def listing(self, folder: str = "") -> dict[str, Entry]:
@@ -90,8 +90,8 @@ class Store(ABC):
     def lock(self, wait: bool = True) -> AbstractContextManager[Callable[[], None]]:
         """Keep other writers out. Gives a function that raises if the lock has since been lost."""
 
-    def hurried(self) -> "Store":
-        """The same store, for a caller that has another answer if this one takes seconds."""
+    def with_short_timeouts(self) -> "Store":
+        """The same store with short timeouts, for a caller that can do without an answer."""
         return self
 
     def stamp(self, object_id: str) -> object:
@@ -168,7 +168,8 @@ class Store(ABC):
 
     def problems(self, object_ids: Iterable[str]) -> dict[str, str]:
         """The objects that are missing or do not match their hashes, each with what is wrong."""
-        problems, blob_problem = {}, cache(self.blob_problem)
+        problems = {}
+        blob_problem = cache(self.blob_problem)
         for object_id in tqdm(list(object_ids), "Checking", leave=False, delay=1, disable=None):
             try:
                 problem = next(filter(None, map(blob_problem, self.manifest(object_id).blobs)), None)

@@ -20,7 +20,8 @@ class UnreachableError(StoreError):
     """The endpoint does not answer."""
 
 
-_HURRIED_SECONDS, _RESPITE_SECONDS = 3, 30
+_HURRIED_SECONDS = 3
+_RESPITE_SECONDS = 30
 _ATTEMPTS_WHEN_THROTTLED = 5
 _honours_conditions: set[str] = set()
 _silent_until: dict[str, float] = {}
@@ -37,7 +38,8 @@ class Bucket(Store):
         self.name = match[1]
         self.prefix = "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
         self.scratch = cache_folder() / "store" / "tmp"
-        self._patient, self._quotes_tags = patient, True
+        self._patient = patient
+        self._quotes_tags = True
 
     def __str__(self) -> str:
         return f"s3://{self.name}/{self.prefix}".rstrip("/")
@@ -55,11 +57,11 @@ class Bucket(Store):
             config = Config(connect_timeout=_HURRIED_SECONDS, read_timeout=_HURRIED_SECONDS, retries=once)
         return boto3.Session().client("s3", config=config)
 
-    def hurried(self) -> "Bucket":
-        return self._hurried
+    def with_short_timeouts(self) -> "Bucket":
+        return self._with_short_timeouts
 
     @cached_property
-    def _hurried(self) -> "Bucket":
+    def _with_short_timeouts(self) -> "Bucket":
         return type(self)(str(self), patient=False)
 
     @property
@@ -94,7 +96,7 @@ class Bucket(Store):
         return self._write_if(key, data, tag)
 
     def _check_conditions(self) -> None:
-        """Some services take a condition and ignore it. A write that must fail shows that, once for each process."""
+        """Refuse a service that ignores conditions. A write that must fail shows that, once for each process."""
         where = {"Bucket": self.name, "Key": self.prefix + "probe"}
         with self._explained():
             self.client.put_object(**where, Body=b"")

@@ -10,7 +10,9 @@ from registry.errors import StoreError
 
 def attempts(store: object, wait: bool, pause: float) -> Iterator[None]:
     """Yields before each attempt to take the lock, and raises when it is time to give up."""
-    start, announced, limit = time.monotonic(), False, float(os.environ.get("TVEC_LOCK_SECONDS") or 1800)
+    start = time.monotonic()
+    announced = False
+    limit = float(os.environ.get("TVEC_LOCK_SECONDS") or 1800)
     while True:
         yield
         waited = time.monotonic() - start
