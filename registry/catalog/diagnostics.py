@@ -22,7 +22,7 @@ def plans_in(snapshot: Snapshot, queries: Sequence[Query], planner_of: Callable[
 
 
 def _bearing_on(query: Query, untroubled: Planner, troubles: Sequence[Trouble]) -> list[Trouble]:
-    """Those of the query's whole series, and those of the versions that its plan would have used."""
+    """The troubles of the query's whole series, and those of the versions that its plan would have used."""
     whole = [t for t in troubles if t.series and not t.version and t.series.task == query.task]
     whole = [t for t in whole if t.series and query.domain in (None, t.series.domain)]
     with suppress(ResolveError):

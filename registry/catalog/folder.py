@@ -28,14 +28,16 @@ DATABASE = "mlflow.db"
 
 
 class Marker(Document):
-    """Says that a folder is a registry, and of which format."""
+    """The file that says that a folder is a registry, and of which format."""
 
 
 class FolderCatalog(MlflowCatalog):
     """The catalog of a registry in a folder."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.database, self.journal = root, root / DATABASE, root / "journal.json"
+        self.root = root
+        self.database = root / DATABASE
+        self.journal = root / "journal.json"
         super().__init__(sqlite_uri(self.database), lambda: FolderStore(root / "store"))
 
     def exists(self) -> bool:
@@ -61,7 +63,9 @@ class FolderCatalog(MlflowCatalog):
         if not self.exists():
             return Snapshot()
         # A write that was under way at any time during the read is seen at one end of it.
-        early, snapshot, late = self._pending(), super().read((), fresh), self._pending()
+        early = self._pending()
+        snapshot = super().read((), fresh)
+        late = self._pending()
         if not snapshot.index.versions and not self.database.exists():
             return Snapshot(troubles=(Trouble(f"{self.database} is missing. Restore it, or run `tvec recover`."),))
         if not (pending := late or early):

@@ -22,11 +22,11 @@ class Ledger(Document):
     changes: int = 0
     """The model's count of writes. A model with a lower one comes from a backup."""
     stamped: bool = False
-    """False if it has since followed an edit by hand, which the count does not show."""
+    """Whether `changes` is up to date. It is not after an edit by hand, which MLflow does not count."""
     index: Index = Index()
 
     def following(self, listed: Index) -> Index:
-        """Its index with what MLflow lists now. A period that has lost its current version remembers it."""
+        """The ledger's index with what MLflow lists now. A period that has lost its current version remembers it."""
         serving = {(v.slot, v.vector) for v in self.index.versions if v.current}
         kept = [v.but(current=(v.slot, v.vector) in serving and not v.retired) for v in listed.versions]
         current = [version for version in listed.versions if version.current]
@@ -54,7 +54,7 @@ def read_ledger(store: Store, key: str) -> Ledger | None:
 
 
 def all_ledgers(store: Store) -> dict[str, Ledger]:
-    """Those of every catalog that uses a store, by key."""
+    """The ledgers of every catalog that uses a store, by key."""
     return {key: ledger for key in sorted(store.listing(FOLDER)) if (ledger := read_ledger(store, key))}
 
 

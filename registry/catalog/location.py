@@ -45,7 +45,7 @@ class Location:
 
     @cached_property
     def store(self) -> Store:
-        """Its objects. Those in S3 are read through the cache."""
+        """The registry's objects. Objects in S3 are read through the cache."""
         if isinstance(self.catalog, FolderCatalog):
             self.catalog.exists()  # Refuses a newer format.
             return FolderStore(self.catalog.root / "store")

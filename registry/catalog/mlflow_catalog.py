@@ -4,7 +4,7 @@ import os
 import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from importlib import import_module
@@ -28,10 +28,11 @@ class MlflowCatalog(Catalog):
     """The catalog in an MLflow server or database."""
 
     server = ""
-    """Its URL, if it is a server."""
+    """The catalog's URL, if it is a server."""
 
     def __init__(self, uri: str, store: Callable[[], Store]) -> None:
-        self.uri, self.store = uri, store
+        self.uri = uri
+        self.store = store
         self._states: dict[str, ModelState] = {}
         self._last: dict[tuple[str, ...], tuple[list[ModelState], list[Trouble], Snapshot]] = {}
 
@@ -61,33 +62,28 @@ class MlflowCatalog(Catalog):
 
     @abstractmethod
     def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
-        """What it means that MLflow lists no model for a ledger."""
+        """The states and troubles that follow if MLflow lists no model for a ledger."""
 
     def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
         states, troubles = self._read(tasks, fresh)
         if any(state.behind for state in states):  # A writer may have finished between MLflow and the store.
             states, troubles = self._read(tasks, fresh)
-        last = self._last.get(key := tuple(sorted(tasks)))
+        key = tuple(sorted(tasks))
+        last = self._last.get(key)
         if last and last[:2] == (states, troubles):
             return last[2]
         if not fresh and any(state.outdates_ledger for state in states):
             self._mirror_if_possible(tasks)
             states, troubles = self._read(tasks, fresh)
-        index = Index(
-            versions=tuple(sorted((v for r in states for v in r.index.versions), key=lambda v: v.number or 0)),
-            evidence=tuple(reference for state in states for reference in state.index.evidence),
-        )
-        # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
-        kept = [t for r in states for t in r.troubles if not (t.fatal and not t.version and t.series in index.series)]
-        kept += [trouble for trouble in troubles if not (trouble.version and index.find(trouble.version))]
-        aliased = {(state.model.name, number) for state in states for number in state.model.aliases.values()}
-        self._last[key] = (states, troubles, snapshot := Snapshot(index, tuple(kept), aliased))
+        snapshot = _snapshot_of(states, troubles)
+        self._last[key] = (states, troubles, snapshot)
         return snapshot
 
     def write(self, changes: Index) -> None:
         states = {state.model.name: state for state in self._read((), fresh=True)[0]}
         known = [*(v for state in states.values() for v in state.index.versions), *changes.versions]
-        names, versions = {version.series: version.name for version in known}, defaultdict(list)
+        names = {version.series: version.name for version in known}
+        versions = defaultdict(list)
         for version in changes.versions:
             versions[version.name].append(version)
         touched = dict.fromkeys([*versions, *(names[reference.series] for reference in changes.evidence)])
@@ -117,7 +113,8 @@ class MlflowCatalog(Catalog):
             state = next((found for found in states if found.model.name == ledger.name), None)
             if (own := state and key_of(state.model) == key) and state and not state.troubles:
                 continue
-            now, ours = state.index if state else Index(), self.read(fresh=True).index
+            now = state.index if state else Index()
+            ours = self.read(fresh=True).index
             restored = ours.with_versions(_restored(ledger.index, now)).with_evidence(ledger.index.evidence)
             changes = restored.changes_since(ours)
             if own:
@@ -128,7 +125,8 @@ class MlflowCatalog(Catalog):
                     self.store().delete(key)  # The new model's ledger has all that it had.
 
     def _read(self, tasks: Collection[str], fresh: bool) -> tuple[list[ModelState], list[Trouble]]:
-        states, troubles = [], list[Trouble]()
+        states = []
+        troubles: list[Trouble] = []
         for model in self.records(tasks, fresh):
             known = self._states.get(model.name)
             if fresh or not self.server or not known or known.model != model or known.behind:
@@ -142,7 +140,8 @@ class MlflowCatalog(Catalog):
                     ledger = self._ledger(key, fresh)
                     if ledger and (ledger.workspace, ledger.server) == (self.workspace, self.server):
                         more = self.missing(ledger)
-                        states, troubles = states + more[0], troubles + more[1]
+                        states = states + more[0]
+                        troubles = troubles + more[1]
         return states, troubles
 
     def _ledger(self, key: str, fresh: bool) -> Ledger | None:
@@ -158,7 +157,7 @@ class MlflowCatalog(Catalog):
         return None
 
     def _store(self, fresh: bool) -> Store:
-        return self.store() if fresh else self.store().hurried()
+        return self.store() if fresh else self.store().with_short_timeouts()
 
     @staticmethod
     def _unless_needed(fresh: bool) -> AbstractContextManager[None]:
@@ -167,7 +166,7 @@ class MlflowCatalog(Catalog):
 
     def _mirror_if_possible(self, tasks: Collection[str]) -> None:
         """Readers keep the ledgers current too, so edits by hand and registries that never had ledgers are covered."""
-        with suppress(RegistryError, OSError), self.store().hurried().lock(wait=False):
+        with suppress(RegistryError, OSError), self.store().with_short_timeouts().lock(wait=False):
             self._mirror(self._read(tasks, fresh=True)[0])
 
     def _mirror(self, states: Iterable[ModelState]) -> None:
@@ -181,7 +180,8 @@ class MlflowCatalog(Catalog):
         with self.explained():
             if not state or not state.model.versions:
                 first = (changes.versions or (state.index.versions if state else ()))[0]
-                created, tags = writer.create(first), {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
+                created = writer.create(first)
+                tags = {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
                 old = state.model.tags if state else {}
                 model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
                 state = ModelState(model, state.ledger if state else None, partial(self._lineage, True))
@@ -194,7 +194,7 @@ class MlflowCatalog(Catalog):
         self._stamp(state.model, ledger.model_copy(update={"index": ledger.following(written)}))
 
     def _stamp(self, model: ModelRecord, ledger: Ledger) -> None:
-        """MLflow is counted first. After a kill in between it is ahead, and the next reader mends the ledger."""
+        """Raise MLflow's count of writes, then save the ledger. After a crash between, the next read mends that."""
         changes = max(mlflow_tags.changes_of(model), ledger.changes) + 1
         with self.explained():
             self.client.set_registered_model_tag(model.name, mlflow_tags.CHANGES_TAG, str(changes))
@@ -208,11 +208,30 @@ class MlflowCatalog(Catalog):
         self._states.pop(model.name, None)
 
 
+def _snapshot_of(states: Sequence[ModelState], unlisted: Sequence[Trouble]) -> Snapshot:
+    """All models as one index. `unlisted` are the troubles of models that MLflow does not list."""
+    versions = (version for state in states for version in state.index.versions)
+    index = Index(
+        versions=tuple(sorted(versions, key=lambda version: version.number or 0)),
+        evidence=tuple(reference for state in states for reference in state.index.evidence),
+    )
+    # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
+    troubles = []
+    for trouble in (trouble for state in states for trouble in state.troubles):
+        is_rename = trouble.fatal and not trouble.version
+        if not (is_rename and trouble.series in index.series):
+            troubles.append(trouble)
+    troubles += [trouble for trouble in unlisted if not (trouble.version and index.find(trouble.version))]
+    aliased = {(state.model.name, number) for state in states for number in state.model.aliases.values()}
+    return Snapshot(index, tuple(troubles), aliased)
+
+
 def _restored(remembered: Index, now: Index) -> list[Version]:
     """The versions that are missing, and those that were serving a period which has none now."""
     restored = []
     for version in remembered.versions:
-        found, vacant = now.find(version), not any(v.current for v in now.slots.get(version.slot, ()))
+        found = now.find(version)
+        vacant = not any(v.current for v in now.slots.get(version.slot, ()))
         if not found or (version.current and vacant and not found.retired):
             restored.append((found or version).but(current=version.current and vacant))
     return restored

@@ -17,18 +17,21 @@ from registry.values.period import Period
 from registry.values.relabelling import SeriesRecord
 from registry.values.version import Version
 
-VECTOR_URI, RUNS_URI = "tvec://vectors/", "tvec://runs/"
-FORMAT_TAG, CHANGES_TAG = "time_vectors_format", "changes"
+VECTOR_URI = "tvec://vectors/"
+RUNS_URI = "tvec://runs/"
+FORMAT_TAG = "time_vectors_format"
+CHANGES_TAG = "changes"
 FORMAT = "3"
 DETAILS_TAG = "vector_details"
 """MLflow lists tags by name, so this one comes after those that people read."""
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
 OPTIONAL_TAGS = ("score", "status", *migration.EARLIER_TAGS)
-"""Those of our tags that a version lacks unless `tags_of` gives them."""
-_LONGEST_TAG, _SHORT_LINEAGE = 5000, 200
+"""The tags of ours that a version lacks unless `tags_of` gives them."""
+_LONGEST_TAG = 5000
+_SHORT_LINEAGE = 200
 STORED = "stored"
-"""In a tag's lineage, the blob that holds all of it."""
-_FOR_PLANNING = ("parent", "follows", "amended", "pace", "compact_of")
+"""The key, in a tag's lineage, of the blob that holds the whole lineage."""
+_FOR_PLANNING = ("parent", "follows", "amended", "compact_of")
 
 
 def check_format(model: ModelRecord) -> None:
@@ -137,8 +140,10 @@ def _score(version: Version) -> str | None:
 
 
 def _status(version: Version) -> str:
-    """Whether it is current is left to its alias, which can be moved in MLflow without our knowing."""
-    return "retired" if version.retired else "flagged" * bool(version.flags)
+    """A version's status tag. Being current is left to the alias, which a person can move in MLflow."""
+    if version.retired:
+        return "retired"
+    return "flagged" if version.flags else ""
 
 
 def _snippet(version: Version, period: str, server: str | None) -> str:

@@ -24,7 +24,7 @@ class ModelState:
     model: ModelRecord
     ledger: Ledger | None
     read_lineage: Callable[[str], dict[str, Any] | None] = field(compare=False)
-    """Gives the lineage in a blob, if that can be had."""
+    """Reads the lineage in a blob, if that can be had."""
 
     @property
     def behind(self) -> bool:
@@ -64,7 +64,7 @@ class ModelState:
 
     @cached_property
     def troubles(self) -> list[Trouble]:
-        """Each with the advice that restores what was serving."""
+        """What is wrong with the model, each with the advice that restores what was serving."""
         if self.behind:
             message = (
                 f"MLflow has lost the latest state of {self.model.name}, as after a restore or a deletion, so the "
@@ -88,7 +88,8 @@ class ModelState:
         known = {(v.number, mlflow_tags.VECTOR_URI + v.vector): v for v in self._remembered.index.versions}
         for record in self.model.versions:
             if record.source.startswith(mlflow_tags.VECTOR_URI):
-                said, registered = mlflow_tags.version_in(record), known.get((record.number, record.source))
+                said = mlflow_tags.version_in(record)
+                registered = known.get((record.number, record.source))
                 said = said and self._with_whole_lineage(said, registered)
                 edited = bool(registered and (not said or (said.slot, said.name) != (registered.slot, registered.name)))
                 parsed.append((record, registered if edited else said, edited))
@@ -111,7 +112,8 @@ class ModelState:
         }
 
     def _misplaced_aliases(self) -> list[Trouble]:
-        troubles, remembered = [], self._remembered.index
+        troubles = []
+        remembered = self._remembered.index
         for alias, number in mlflow_tags.period_aliases(self.model).items() if self._own else ():
             if (found := self._own.get(number)) and found.current and found.period == alias:
                 continue
@@ -150,7 +152,8 @@ class ModelState:
         return troubles
 
     def _edits(self) -> list[Trouble]:
-        troubles, name = [], self.model.name
+        troubles = []
+        name = self.model.name
         for record, version, edited in self._parsed:
             start = f"The tags of version {record.number} of {name} were edited"
             if edited and version:

@@ -25,7 +25,7 @@ class PushedCatalog(Catalog):
         copy = cache_folder() / "indexes" / f"{digest(self.bucket.address)}.json"
         at_hand = not fresh and copy.is_file()
         try:
-            data = (self.bucket.hurried() if at_hand else self.bucket).read(INDEX_KEY, Index.limit)
+            data = (self.bucket.with_short_timeouts() if at_hand else self.bucket).read(INDEX_KEY, Index.limit)
         except UnreachableError:
             if not at_hand:
                 raise

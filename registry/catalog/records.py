@@ -15,7 +15,7 @@ class Trouble(NamedTuple):
     message: str
     series: Series | None = None
     version: Version | None = None
-    """As it was before. The trouble then bears only on plans that would have used it, and otherwise on the series."""
+    """The version as it was before. If there is one, the trouble bears only on plans that would have used it."""
     fatal: bool = False
     """Whether those plans are refused, or only warned of."""
 

@@ -44,7 +44,7 @@ class ServerCatalog(MlflowCatalog):
             ]
 
     def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
-        """It may be one that this user is not allowed to see, so it is not served."""
+        """Only troubles: the model may be one that this user is not allowed to see, so it is not served."""
         return [], unlisted(ledger)
 
     def write(self, changes: Index) -> None:

@@ -80,17 +80,16 @@ class ModelWriter:
             self.store.put_small_blob(canonical(version.lineage))
 
     def _update(self, version: Version, record: VersionRecord) -> None:
-        tags, which = mlflow_tags.tags_of(version), (version.name, str(record.number))
+        tags = mlflow_tags.tags_of(version)
+        which = (version.name, str(record.number))
         for tag, value in tags.items():
             if record.tags.get(tag) != value:
                 self._store_lineage(version)
                 self.client.set_model_version_tag(*which, tag, value)
         for tag in (record.tags.keys() - tags.keys()) & set(mlflow_tags.OPTIONAL_TAGS):
             self.client.delete_model_version_tag(*which, tag)
-        text, listed = (
-            mlflow_tags.description_of(version, self.server),
-            mlflow_tags.version_in(record) or version,
-        )
+        text = mlflow_tags.description_of(version, self.server)
+        listed = mlflow_tags.version_in(record) or version
         if text != record.description and mlflow_tags.is_our_description(record.description, listed, self.server):
             self.client.update_model_version(*which, text)
 
