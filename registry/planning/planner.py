@@ -41,7 +41,8 @@ class Planner:
         self.records = cache(evidence_of)
         """A series' evidence and changes of labels."""
         self._obstacle_to = obstacle_to
-        self._recorded, self._vacant = cache(self._read_evidence), cache(self._find_vacant)
+        self._recorded = cache(self._read_evidence)
+        self._vacant = cache(self._find_vacant)
         self.labels = cache(lambda series: label_map_of(self.records(series)))
         """What has become of a series' labels."""
 
@@ -112,7 +113,8 @@ class Planner:
         if answer and (query.method or query.coefficients or answer.method == "exact"):
             return choices.plan(answer)
         lapses: list[str] = []
-        default, scope = choices.default(), choices.scope
+        default = choices.default()
+        scope = choices.scope
         recorded = () if query.coefficients or default.method == "exact" else self._recorded(choices.vectors[0].series)
         for evidence, replaced in recorded:
             hidden = query.as_of and evidence.data_end > query.as_of.end

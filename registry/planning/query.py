@@ -12,7 +12,8 @@ from registry.values.period import Period, PeriodLike
 from registry.values.plan import Method
 from registry.values.version import Series, Version
 
-TODAY, LATEST = "today", "latest"
+TODAY = "today"
+LATEST = "latest"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Query:
         as_of: PeriodLike | None = None,
         coefficients: Sequence[float] | str | None = None,
     ) -> "Query":
-        """From "PoliAff, 2018", or from a task and a period apart."""
+        """A query from "PoliAff, 2018", or from a task and a period apart."""
         if query is not None:
             if task is not None:
                 raise InputError(f"Both {query!r} and task={task!r} name a task. Give one of them.")
@@ -63,7 +64,7 @@ class Query:
         )
 
     def needs_period(self) -> Period:
-        """Its period. It is an error if it lacks that or a task."""
+        """The query's period. A query without a period or a task is an error."""
         if self.task is None or self.period is None:
             raise InputError(f'Name a task and a period, as in "{self.task or "poliaff"}, 2018".')
         return self.period

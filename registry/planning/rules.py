@@ -14,7 +14,8 @@ from registry.values.version import Version
 UNTESTED_COEFFICIENTS = (1.0, 0.2, 0.2)
 DECAY = 0.5
 """The weight of a vector in `recent`, as a share of the next one's."""
-_LEAST_SHARE, _MOST_RECENT = 0.02, 32
+_LEAST_SHARE = 0.02
+_MOST_RECENT = 32
 
 
 class Answer(NamedTuple):
@@ -70,7 +71,8 @@ def analogy(period: Period, vectors: Timeline, lm: Timeline, coefficients: Seque
     if not source or not lm:
         return None
     warnings = []
-    lm_j, lm_k = lm.containing(source.span), lm.containing(period)
+    lm_j = lm.containing(source.span)
+    lm_k = lm.containing(period)
     newest = lm.newest
     if period.start >= newest.span.end:
         lm_k = newest

@@ -30,7 +30,8 @@ def versions_of(index: Index, query: Query) -> list[Version]:
     """All versions that fit, by series, period and age."""
     fitting: list[Version] = []
     for series in query.matching(index.series):
-        versions, period = index.series[series], query.period
+        versions = index.series[series]
+        period = query.period
         if query.latest:
             period = (index.current(series) or Timeline.of(versions)).newest.span
         fitting += [v for v in versions if period is None or v.period == period.name]
