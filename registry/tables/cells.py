@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     """What is wrong with some rows, by line."""
 
     def names(self) -> Iterable[str]:
-        """Its columns."""
+        """The batch's columns."""
         return self.header or dict.fromkeys(chain.from_iterable(self.rows))
 
     def column(self, name: str) -> list[Any] | None:
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
         return None if all(cell is ABSENT for cell in cells) else [None if c is ABSENT else c for c in cells]
 
     def records(self) -> Iterator[Record]:
-        """Its rows, one by one."""
+        """The batch's rows, one by one."""
         for line, row in zip(self.lines, self.rows, strict=True):
             yield Record(line, dict(zip(self.header, row, strict=True)) if self.header else row, self.faults.get(line))
 
@@ -78,7 +78,8 @@ def cell_in(cells: Any, name: str) -> Any:
         cells = {str(number): cell for number, cell in enumerate(cells)}
     if not isinstance(cells, dict):
         return ABSENT
-    (first, _, rest), own = name.partition("."), _by_key(tuple(cells))
+    (first, _, rest) = name.partition(".")
+    own = _by_key(tuple(cells))
     if column_key(name) in own:
         return cells[own[column_key(name)]]
     return cell_in(cells[own[column_key(first)]], rest) if rest and column_key(first) in own else ABSENT

@@ -130,6 +130,12 @@ def text_of(turns: Sequence[Message]) -> str:
     return json.dumps(list(turns), ensure_ascii=False)
 
 
+def pattern_of(special_tokens: Iterable[str]) -> re.Pattern[str] | None:
+    """A pattern that finds any of a tokenizer's special tokens, if it has some."""
+    alternatives = "|".join(map(re.escape, special_tokens))
+    return re.compile(alternatives) if alternatives else None
+
+
 def defused(text: str, special: re.Pattern[str] | None) -> str:
     """A text in which each special token that it spells is broken by a zero-width space, and so stays text."""
     return special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text) if special else text

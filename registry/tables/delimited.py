@@ -14,7 +14,7 @@ from registry.tables.text import lines_of
 
 
 def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: bool) -> Iterator[Batch]:
-    """With `verbatim`, empty rows stay, and a cell keeps its leading spaces unless the header has them too."""
+    """Read CSV or TSV. With `verbatim`, empty rows stay, and so do leading spaces unless the header has them too."""
     head = [line[:100_000] for line in islice(lines_of(path, encoding), HEADER_ROWS)]
     csv.field_size_limit(LINE_LIMIT)
     # Each line by itself, so that a stray quote in a title cannot hide the header.
@@ -36,7 +36,8 @@ def _is_quoted(lines: Iterator[str], dialect: dict[str, Any]) -> bool:
 
     def counted() -> Iterator[str]:
         for line in lines:
-            tabs.append(line.count("\t")) if line.strip() else None
+            if line.strip():
+                tabs.append(line.count("\t"))
             yield line
 
     reader = csv.reader(counted(), strict=True, **dialect)
@@ -53,7 +54,8 @@ def _is_quoted(lines: Iterator[str], dialect: dict[str, Any]) -> bool:
 
 
 def _rows(path: Path, lines: Iterable[str], skipped: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, strict=True, **dialect), skipped + 1
+    reader = csv.reader(lines, strict=True, **dialect)
+    line = skipped + 1
     try:
         for cells in reader:
             yield line, cells

@@ -30,7 +30,7 @@ class Clean(NamedTuple):
     fields: dict[str, list[str]]
     """`text`, and `label` or `summary`. A row that lacks one which it need not have has an empty one."""
     cells: dict[str, list[Any]]
-    """The same as they were read, and `date`. Under `spelling` are the labels as plain text."""
+    """The fields as they were read, and `date`. Under `spelling` are the labels as plain text."""
 
     def rows(self) -> Iterator[dict[str, str]]:
         """The fields of each row."""
@@ -38,7 +38,7 @@ class Clean(NamedTuple):
             yield {role: value for role, value in zip(self.fields, values, strict=True) if value}
 
     def without(self, places: Collection[int]) -> "Clean":
-        """Less some rows."""
+        """The rows other than those at some places."""
         if not places:
             return self
         kept = [place not in places for place in range(len(self.lines))]
@@ -63,7 +63,8 @@ class Dropped:
 
     def describe(self, reason: str) -> str:
         """One reason, in words."""
-        count, examples = self.counts[reason], "; ".join(self.examples[reason])
+        count = self.counts[reason]
+        examples = "; ".join(self.examples[reason])
         return f"{count} {'row' if count == 1 else 'rows'} with {reason}" + (f" ({examples})" if examples else "")
 
     def report(self) -> None:
@@ -90,11 +91,13 @@ class Cleaner:
 
     def batches(self, batches: Iterable[Batch], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
         """The usable rows of one table. `also` are fields whose columns it must have, though they are not cleaned."""
-        present, found = dict[str, None](), set[str]()
+        present: dict[str, None] = {}
+        found: set[str] = set()
         for batch in batches:
             self.seen += len(batch.lines)
             cells = {role: column for role, names in self.columns.items() if (column := _cells(batch, names))}
-            present, found = present | dict.fromkeys(batch.names()), found | cells.keys()
+            present = present | dict.fromkeys(batch.names())
+            found = found | cells.keys()
             faults: Faults = {
                 n: (batch.faults[line], None) for n, line in enumerate(batch.lines) if line in batch.faults
             }
@@ -105,7 +108,8 @@ class Cleaner:
             }
             if "label" in fields:
                 self._drop_rejected(batch, faults)
-                cells["spelling"], fields["label"] = fields["label"], self._words(fields["label"], faults)
+                cells["spelling"] = fields["label"]
+                fields["label"] = self._words(fields["label"], faults)
             for place, (reason, value) in sorted(faults.items()):
                 self.drop(reason, origin, batch.lines[place], value)
             yield Clean(batch.lines, fields, cells).without(faults)
@@ -149,7 +153,7 @@ class Cleaner:
 
     @classmethod
     def renamed_column(cls, answers: Any, name: Callable[[str], str | None]) -> Any:
-        """The same for a pandas Series."""
+        """A pandas Series of cleaned labels, with each under its `name`."""
         return answers.map({answer: cls.renamed(answer, name) for answer in answers.unique()}).astype(str)
 
     def label_texts(self, cells: list[Any]) -> Sequence[str | None]:

@@ -16,7 +16,7 @@ _MOST_VALUES = 5_000_000
 
 
 def read_json_rows(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Batch]:
-    """One object on each line; or an array of objects, alone or in an object; or what pandas' `to_json` writes."""
+    """Read JSON Lines; an array of objects, alone or in an object; or what pandas' `to_json` writes."""
     first = list(islice(filter(str.strip, lines_of(path, encoding, DOCUMENT_LIMIT)), 2))
     named = unpacked_name(path).endswith(".jsonl") and not first[0].lstrip().startswith("[")
     if named or (len(first) == 2 and isinstance(_value(first[0], path), dict)):
@@ -42,7 +42,9 @@ def _value(text: str, path: Path) -> Any:
 
 
 def _lines(path: Path, encoding: str) -> Iterator[Batch]:
-    lines, rows, size = list[int](), list[Any](), 0
+    lines: list[int] = []
+    rows: list[Any] = []
+    size = 0
     for number, line in enumerate(lines_of(path, encoding), 1):
         if line.isspace():
             continue
@@ -53,13 +55,16 @@ def _lines(path: Path, encoding: str) -> Iterator[Batch]:
         size += len(line)
         if len(rows) == BATCH_ROWS or size > LINE_LIMIT // 2:
             yield Batch(lines, rows)
-            lines, rows, size = [], [], 0
+            lines = []
+            rows = []
+            size = 0
     if rows:
         yield Batch(lines, rows)
 
 
 def _document(path: Path, encoding: str) -> Any:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in lines_of(path, encoding, DOCUMENT_LIMIT):
         lines.append(line)
         if (size := size + len(line)) > DOCUMENT_LIMIT:

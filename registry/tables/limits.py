@@ -7,15 +7,17 @@ from registry.values.documents import MIB
 
 LINE_LIMIT = 16 * MIB
 DOCUMENT_LIMIT = 128 * MIB
-"""For JSON that is one value, and so has to be held whole."""
-_FREE, _TIMES = 32 * MIB, 200
+"""The limit for JSON that is one value, and so has to be held whole."""
+_FREE = 32 * MIB
+_TIMES = 200
 
 
 class Allowance:
     """Counts what a file has given so far."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.left = path, _FREE + _TIMES * path.stat().st_size
+        self.path = path
+        self.left = _FREE + _TIMES * path.stat().st_size
 
     def spend(self, size: int) -> None:
         """Take some bytes off, and raise if there were not that many."""

@@ -16,9 +16,11 @@ from registry.tables.limits import LINE_LIMIT, Allowance
 
 
 def read_parquet(path: Path) -> Iterator[Batch]:
-    """Its rows. Repeated values stay packed until their size is known."""
+    """Read a Parquet file's rows. Repeated values stay packed until their size is known."""
     try:
-        described, allowance, start = pyarrow.parquet.read_metadata(path), Allowance(path), 1
+        described = pyarrow.parquet.read_metadata(path)
+        allowance = Allowance(path)
+        start = 1
         groups = map(described.row_group, range(described.num_row_groups))
         chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
         Allowance(path).spend(sum(chunk.total_uncompressed_size + chunk.num_values for chunk in chunks))
@@ -26,11 +28,13 @@ def read_parquet(path: Path) -> Iterator[Batch]:
         file = pyarrow.parquet.ParquetFile(path, read_dictionary=[name for name in packed if ".key_value." not in name])
         # A nested column cannot be read across two groups, each of which has its own dictionary.
         for whole in (b for group in range(described.num_row_groups) for b in file.iter_batches(BATCH_ROWS, [group])):
-            allowance.spend(size := sum(map(_size, whole.columns)))
+            size = sum(map(_size, whole.columns))
+            allowance.spend(size)
             step = max(1, len(whole) * LINE_LIMIT // max(size, 1))
             for part in (whole.slice(first, step) for first in range(0, len(whole), step)):
                 rows = arrow_rows(part, file.schema_arrow)
-                yield Batch(range(start, start := start + len(rows)), rows)
+                yield Batch(range(start, start + len(rows)), rows)
+                start += len(rows)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {gist(error)}") from None
 

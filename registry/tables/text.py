@@ -24,11 +24,13 @@ def unpacked_name(path: Path) -> str:
 
 def lines_of(path: Path, encoding: str, longest: int = LINE_LIMIT) -> Iterator[str]:
     """Each line, with its line end as it is."""
-    allowance, opener = Allowance(path), _OPENERS.get(path.suffix.lower(), _plain)
+    allowance = Allowance(path)
+    opener = _OPENERS.get(path.suffix.lower(), _plain)
     try:
         with io.TextIOWrapper(opener(path), encoding, newline="") as file:
             while line := file.readline(longest):
-                allowance.left -= (size := len(line)) + 8
+                size = len(line)
+                allowance.left -= size + 8
                 if size == longest:
                     raise InputError(f"{path} has a line longer than the limit of {longest // MIB} MiB.")
                 if allowance.left < 0:
@@ -62,7 +64,9 @@ class _Zstd(io.RawIOBase):
     """The library's own reader takes a file that was cut off for a shorter one."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._frame, self._ready = path.open("rb"), self._new_frame(), memoryview(b"")
+        self._file = path.open("rb")
+        self._frame = self._new_frame()
+        self._ready = memoryview(b"")
 
     @staticmethod
     def _new_frame() -> Any:
@@ -80,7 +84,8 @@ class _Zstd(io.RawIOBase):
             self._frame = self._new_frame() if self._frame.eof else self._frame
             self._ready = memoryview(self._frame.decompress(packed))
         count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        buffer[:count] = self._ready[:count]
+        self._ready = self._ready[count:]
         return count
 
     def close(self) -> None:

@@ -23,11 +23,12 @@ class TableWriter:
     """A table on its way to a file. It is shown all the rows first, so that writing them cannot fail half-way."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.suffix = path, Path(path.name.lower().removesuffix(".gz")).suffix
+        self.path = path
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if self.suffix not in (".csv", ".tsv", ".jsonl", ".parquet"):
             raise InputError(f"{path} cannot be written. End its name in .csv, .tsv, .jsonl or .parquet.")
         self.columns: dict[str, Any] = {}
-        """Each with its type, for Parquet."""
+        """The columns, each with its type for Parquet."""
 
     def expect(self, rows: Rows) -> None:
         """Take note of some rows' columns. In Parquet, one whose values have no common type becomes text."""
@@ -39,7 +40,7 @@ class TableWriter:
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], object]]:
-        """Gives the function that writes a batch. The file appears when all is written."""
+        """A context with the function that writes a batch. The file appears when all is written."""
         with new_file(self.path) as temporary:
             if self.suffix == ".parquet":
                 import pyarrow.parquet
