@@ -25,7 +25,8 @@ _IN_ORDER = re.compile(
     r"|(?:datetime\.)?date(?:time)?\((\d{4}), (\d\d?), (\d\d?)\b.*\)"
 )
 _UNIX = re.compile(r"(?:/Date\()?(\d{9,10})(?:\.\d+|(?:\d{3}){0,3})(?:[+-]\d{4})?(?:\)/)?")
-_SERIALS, _DAY_ZERO = range(25_569, 55_000), date(1899, 12, 30)
+_SERIALS = range(25_569, 55_000)
+_DAY_ZERO = date(1899, 12, 30)
 """A spreadsheet's days, from 1970 to 2050. Below that, R, Stata and SAS count theirs from other days."""
 _LANGUAGES = "en de fr es pt it nl sv da nb fi pl cs ru uk tr ro hu el id".split()  # noqa: SIM905
 _FILLERS = {"de", "del", "of", "the", "den", "le", "er", "o", "st", "nd", "rd", "th", "г", "r", "р"}  # noqa: RUF001
@@ -76,14 +77,16 @@ def by_format(text: str, date_format: str) -> Period | None:
             iso = date_format.replace("%Y", "%G") if "%V" in date_format else date_format
             return Period.week_of(datetime.strptime(f"{text} 1", f"{iso} %u"))
         day = datetime.strptime(text, date_format)
-        has_day, has_month = re.search("%[djUWV]", date_format), re.search("%[mbB]", date_format)
+        has_day = re.search("%[djUWV]", date_format)
+        has_month = re.search("%[mbB]", date_format)
         return Period.parse(day if has_day else f"{day.year}-{day.month}" if has_month else day.year)
     return None
 
 
 def _with_month_name(text: str) -> Period | None:
     """A year, a month's name and perhaps a day, in any order and with nothing else but a weekday."""
-    numbers, words = sorted(re.findall(r"[0-9]+", text), key=len, reverse=True), _words(text)
+    numbers = sorted(re.findall(r"[0-9]+", text), key=len, reverse=True)
+    words = _words(text)
     if not words or len(numbers) not in (1, 2) or len(numbers[0]) != 4:
         return None
     months, weekdays = _calendar()
@@ -106,7 +109,8 @@ def _calendar() -> tuple[dict[str, int], set[str]]:
     """The names of months and of weekdays. One that stands for different months in two languages is left out."""
     from babel import Locale
 
-    numbers, weekdays = defaultdict[str, set[int]](set), set[str]()
+    numbers = defaultdict[str, set[int]](set)
+    weekdays: set[str] = set()
     for locale in map(Locale, _LANGUAGES):
         for context, width in ((c, w) for c in ("format", "stand-alone") for w in ("wide", "abbreviated")):
             weekdays.update(word for name in locale.days[context][width].values() for word in _words(name))

@@ -35,7 +35,7 @@ class DateColumn:
         return self._code(value) if isinstance(value, Period | int) else self._number(value)
 
     def codes(self, values: Sequence[object]) -> list[int | None]:
-        """The same for many values."""
+        """The number of each value's date."""
         if set(map(type, values)) != {str}:
             return list(map(self.code, values))
         return list(map(self._code_of_text, values))
@@ -48,7 +48,8 @@ class DateColumn:
             value = Period.spanning(value.start_time.date(), value.end_time.date())
         if isinstance(value, date | Period):
             with suppress(InputError, TypeError, ValueError):
-                return DateReading(found := Period.parse(value), found)
+                found = Period.parse(value)
+                return DateReading(found, found)
             return DateReading(None, None)
         text = "" if isinstance(value, list | dict | bytes) else cell_text(value)[:200]
         if isinstance(value, float) and re.fullmatch(r"\d{4}\.1", text):

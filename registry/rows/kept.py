@@ -68,7 +68,7 @@ class RecordHeader(Document):
     earlier_texts: tuple[int, ...] = ()
     """The hashes of the earlier periods' texts that its head was fitted to, and that no ancestor had learnt from."""
     earlier_batches: tuple[str, ...] = ()
-    """The batches of its head's earlier rows, but for those that an ancestor had learnt from."""
+    """The batches of the head's earlier rows, but for those that an ancestor had learnt from."""
     erased: bool = False
     """Whether a row that it was trained on has been forgotten since."""
 

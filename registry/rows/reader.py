@@ -43,7 +43,9 @@ class Reader:
         labels: Mapping[str, str] | None = None,
         cleaner: type[Cleaner] = Cleaner,
     ) -> None:
-        self.source, self.data, self.dates = source, source.data, DateColumn(source.data.date_format)
+        self.source = source
+        self.data = source.data
+        self.dates = DateColumn(source.data.date_format)
         columns = self.data.columns.model_dump(exclude_none=True)
         self.cleaner = cleaner(
             columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern, source.changes
@@ -56,7 +58,7 @@ class Reader:
             yield from map(Dated, batch.dates, batch.rows.rows())
 
     def batches(self, period: Period | None = None, finest: Fraction | None = None) -> Iterator[DatedBatch]:
-        """The same in batches. `finest` is the length, in months, of the shortest period that they are wanted for."""
+        """The rows in batches. `finest` is the length, in months, of the shortest period that they are wanted for."""
         cleaner = self.cleaner
         for part in parts(self.source, cleaner.names(cleaner.needs), dated=period is None):
             for rows in cleaner.batches(part.batches, part.name, [] if part.period or period else ["date"]):
@@ -76,7 +78,8 @@ class Reader:
 
     def _dates(self, rows: Clean, part: Portion, period: Period | None, finest: Fraction | None) -> list[Any]:
         """A file's name gives its rows' period, unless their own dates say otherwise or have to be finer."""
-        cells, named = rows.cells.get("date"), part.period
+        cells = rows.cells.get("date")
+        named = part.period
         if cells is None or (named and self.data.pattern and (finest is None or named.length <= finest)):
             return [named or period] * len(rows.lines)
         if named is None:

@@ -10,6 +10,8 @@ from registry.rows.reader import Reader
 from registry.values.period import Period
 
 AnyRow = TypeVar("AnyRow", bound=Mapping[str, str])
+HELD_OUT_TENTHS = {"validation": 1, "test": 2}
+"""The last digit of the hashes of the texts that go to each held-out split."""
 ANY_TIME = Period.parse("1000-2999")
 """The date of a row from a table that has no dates."""
 
@@ -23,7 +25,7 @@ def text_hash(text: str) -> int:
 
 def is_held_out(text: str) -> bool:
     """Whether a text goes to the validation or the test split, unless its file's name says otherwise."""
-    return text_hash(text) % 10 in (1, 2)
+    return text_hash(text) % 10 in HELD_OUT_TENTHS.values()
 
 
 def sampled(rows: Iterable[AnyRow], most: int | None = None) -> list[AnyRow]:
@@ -34,7 +36,8 @@ def sampled(rows: Iterable[AnyRow], most: int | None = None) -> list[AnyRow]:
 
 def rows_by_date(reader: Reader, undated: Period = ANY_TIME) -> dict[Period, list[dict[str, str]]]:
     """All of a reader's rows, in order of date. What it dropped is warned of."""
-    by_code, found = defaultdict(list), defaultdict[Period, list[dict[str, str]]](list)
+    by_code = defaultdict(list)
+    found = defaultdict[Period, list[dict[str, str]]](list)
     for row in reader.rows(undated):
         by_code[row.date].append(row.fields)
     reader.dropped.report()

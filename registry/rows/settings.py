@@ -72,7 +72,7 @@ class Data(Section):
 
     @property
     def origin(self) -> str:
-        """What messages call it."""
+        """What messages call the data."""
         return str(self.path or self.dataset or self.builtin or IN_MEMORY)
 
 
@@ -102,4 +102,6 @@ def explained(error: ValidationError) -> str:
             "dict_type": "Write keys and values under it",
         }
         message = f"{problem['input']!r:.80} will not do. {remedies.get(problem['type'], message)}"
-    return f"{where}: " * bool(where) + message + "." * (message[-1] not in ".?")
+    if message[-1] not in ".?":
+        message += "."
+    return f"{where}: {message}" if where else message

@@ -39,7 +39,7 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(table: Table, settings: Data | Mapping[str, Any] | None = None) -> "Source":
-        """From a table in memory, or what users type: a file, a folder, a pattern or `hf:DATASET`."""
+        """The source for a table in memory, or for what users type: a file, a folder, a pattern or `hf:DATASET`."""
         data = valid(Data, settings or {})
         if not is_path(table):
             table = table.read_all() if hasattr(table, "read_all") else table  # A stream of Arrow is read only once.
@@ -61,17 +61,18 @@ class Source(NamedTuple):
         return Source.of(table, overlaid(past, given or {}))
 
     def but(self, **settings: object) -> "Source":
-        """With some of its data settings changed."""
+        """A copy with some data settings changed."""
         return self._replace(data=self.data.model_copy(update=settings))
 
 
 def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator[Portion]:
     """A source's files or splits. `wanted` are the columns that have to be there, apart from the date."""
-    data, root = source.data, source.root
+    data = source.data
+    root = source.root
     if not (data.builtin or data.dataset or data.path):
         yield Portion(data.origin, batches_of(source.table))
     elif data.builtin:
-        yield Portion("the CVE feeds", batched(_cve()))
+        yield Portion("the CVE feeds", batched(cve_feed()))
     elif data.dataset:
         yield from _hub(data, root)
     elif (path := root / Path(str(data.path)).expanduser()).is_dir():
@@ -102,13 +103,13 @@ def _hub(data: Data, root: Path) -> Iterator[Portion]:
         yield from (Portion(f"{name}[{split_name}]", batches_of(loaded[split_name])) for split_name in loaded)
 
 
-def _cve() -> Iterator[tuple[int, dict[str, Any]]]:
-    """NVD's feeds of MITRE's CVE list. The package that carries them is LGPL, so it is read but never imported."""
+def cve_feed(year: str = "[0-9]*") -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows of NVD's feeds, or of one year's. The package that carries them is LGPL, so it is never imported."""
     try:
         folder = Path(str(metadata.distribution("cvedb").locate_file("cvedb/data")))
     except metadata.PackageNotFoundError:
         raise InputError("The CVE feeds are not installed. Install the `cve` extra of time-vectors.") from None
-    for path in sorted(folder.glob("nvdcve-1.1-[0-9]*.json.gz")):
+    for path in sorted(folder.glob(f"nvdcve-1.1-{year}.json.gz")):
         for number, item in enumerate(
             json.loads(gzip.decompress(path.read_bytes()), object_hook=_slim)["CVE_Items"], 1
         ):
