@@ -71,7 +71,7 @@ class Architecture:
 
     @property
     def can_convert(self) -> bool:
-        """Whether its checkpoints come in two layouts."""
+        """Whether the architecture's checkpoints come in two layouts."""
         return bool(self._converters)
 
     def converts(self, names: Iterable[str]) -> bool:
@@ -92,7 +92,8 @@ class Architecture:
         """The model's tensors from the saved ones that load into one of them, by transformers' own conversion."""
         from transformers.core_model_loading import dot_natural_key, rename_source_key
 
-        converter, prefix = None, self.model.base_model_prefix
+        converter = None
+        prefix = self.model.base_model_prefix
         for saved in sorted(tensors, key=dot_natural_key):
             name, pattern = rename_source_key(saved, self._renamings, self._converters, prefix, self.state)
             converter = converter or deepcopy(next(c for c in self._converters if pattern in c.source_patterns))
@@ -173,7 +174,8 @@ def quietly() -> Iterator[None]:
     """
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

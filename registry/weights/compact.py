@@ -21,21 +21,27 @@ from registry.weights.tensor import FLOATS, NUMPY, Array, Tensor, on_all_cores
 CODEC = "zstd"
 _SMALL = 4096
 """A tensor with fewer elements, such as a norm or a bias, is kept as it is."""
-_MOST_STEPS, _SAMPLE, _MARGIN = 127, 1 << 14, 0.97
+_MOST_STEPS = 127
+_SAMPLE = 1 << 14
+_MARGIN = 0.97
 
 
 class _Change:
     """One tensor's difference from the base."""
 
     def __init__(self, own: Tensor, base: Tensor) -> None:
-        self.own, self.base = own, base
-        squares, self.largest, samples = 0.0, 0.0, []
+        self.own = own
+        self.base = base
+        squares = 0.0
+        self.largest = 0.0
+        samples = []
         for index in own.chunks:
             delta = self.delta(index)
             squares += float(np.square(delta, dtype=np.float64).sum())
             self.largest = max(self.largest, float(np.abs(delta).max()))
             samples.append(delta[: max(_SAMPLE // len(own.chunks), 512)].copy())
-        self.typical, self.sample = (squares / own.count) ** 0.5, np.concatenate(samples)
+        self.typical = (squares / own.count) ** 0.5
+        self.sample = np.concatenate(samples)
 
     def delta(self, index: int) -> Array:
         return np.asarray(
@@ -46,20 +52,24 @@ class _Change:
         return max(coarseness * self.typical, self.largest / _MOST_STEPS) or 1.0
 
     def size(self, coarseness: float) -> float:
-        """Its bytes, judged by the sample."""
+        """The change's compressed size, judged by the sample."""
         counts = np.rint(self.sample / np.float32(self.step(coarseness))).astype(np.int8)
         return len(compressor_for(1).compress(counts.tobytes())) * self.own.count / len(counts)
 
     def stored_step(self, coarseness: float) -> float:
         """Changes thin out away from zero, so those with one count lie closer to zero than its middle, on average."""
-        counts = np.rint(self.sample / np.float32(step := self.step(coarseness)))
+        step = self.step(coarseness)
+        counts = np.rint(self.sample / np.float32(step))
         total = float(np.square(counts).sum())
         return float(np.float32(float((counts * self.sample).sum()) / total if total > 100 else step))
 
 
 class _Counts(Tensor):
     def __init__(self, change: _Change, step: float) -> None:
-        self.dtype, self.shape, self._change, self._step = "I8", change.own.shape, change, np.float32(step)
+        self.dtype = "I8"
+        self.shape = change.own.shape
+        self._change = change
+        self._step = np.float32(step)
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         return np.rint(self._change.delta(index) / self._step).clip(-_MOST_STEPS, _MOST_STEPS).astype(np.int8)
@@ -101,7 +111,8 @@ def compacted(vector: StoredModel, share: float) -> Draft:
 
 def _coarseness(changes: Mapping[str, _Change], room: float) -> float:
     """The finest that fits, by bisection."""
-    fine, coarse = 0.01, 16.0
+    fine = 0.01
+    coarse = 16.0
     for _ in range(12):
         middle = (fine * coarse) ** 0.5
         fits = sum(change.size(middle) for change in changes.values()) <= room

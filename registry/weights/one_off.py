@@ -26,7 +26,9 @@ class _AsItLies(Verified):
     """A checkpoint's tensor, which has no checksum to be verified by."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.dtype, self.shape, self._tensor = tensor.dtype, tensor.shape, tensor
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+        self._tensor = tensor
         self.stored = Stored(dtype=tensor.dtype, shape=tensor.shape, sha256="0" * 64, check=0)
 
     def chunk(self, index: int, slot: str = "read") -> Array:
@@ -49,7 +51,8 @@ def write_mean(folders: Sequence[Path], weights: Sequence[float], out: Path) -> 
         raise InputError(
             f"Give {len(folders)} weights that sum to 1. To scale a vector, list its base among the checkpoints."
         )
-    files, saved = [load_files(folder) for folder in folders], list(map(load_tensors, folders))
+    files = [load_files(folder) for folder in folders]
+    saved = list(map(load_tensors, folders))
     for folder, own, tensors in zip(folders, files, saved, strict=True):
         if problem := _unfit(folder) or _difference(files[0], own, folder) or _other_layout(saved[0], tensors):
             raise WeightsError(f"{folder} cannot be merged with {folders[0]} as it lies: {problem}. {_REMEDY}")

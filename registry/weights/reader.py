@@ -20,7 +20,7 @@ from registry.weights.tensor import Array, Tensor, chunk_check, raw
 from registry.weights.tensorfile import InFile, read_tensors
 
 FILE_LIMIT = 128 << 20
-"""For a tokenizer or config file."""
+"""The size limit for a tokenizer or config file."""
 
 
 class Verified(Tensor):
@@ -30,8 +30,11 @@ class Verified(Tensor):
     """
 
     def __init__(self, inner: Tensor, stored: Stored, complaint: Callable[[str], Exception]) -> None:
-        self.dtype, self.shape, self.stored = stored.dtype, stored.shape, stored
-        self._inner, self._complaint = inner, complaint
+        self.dtype = stored.dtype
+        self.shape = stored.shape
+        self.stored = stored
+        self._inner = inner
+        self._complaint = complaint
         self._checks: dict[int, int] = {}
         self._total = 0
         self._lock = threading.Lock()
@@ -46,12 +49,13 @@ class Verified(Tensor):
             self._total += check - self._checks.get(index, 0)
             self._checks[index] = check
             if len(self._checks) == len(self.chunks) and self._total % (1 << 64) != self.stored.check:
-                self._checks, self._total = {}, 0
+                self._checks = {}
+                self._total = 0
                 raise self._complaint("does not match its checksum")
         return chunk
 
     def check_hash(self) -> None:
-        """Raise unless it has its SHA-256."""
+        """Raise unless the tensor has its SHA-256."""
         sha256 = hashlib.sha256()
         for index in self.chunks:
             sha256.update(raw(self.chunk(index)))
@@ -63,7 +67,10 @@ class _Stepped(Verified):
     """A tensor of a compact vector: the base's, plus a whole number of steps."""
 
     def __init__(self, counts: Verified, step: float, base: Verified) -> None:
-        self.dtype, self.shape, self._parts, self._step = "F32", counts.shape, (counts, base), np.float32(step)
+        self.dtype = "F32"
+        self.shape = counts.shape
+        self._parts = (counts, base)
+        self._step = np.float32(step)
         sha256 = digest([counts.stored.sha256, step, base.stored.sha256])
         self.stored = Stored(dtype="F32", shape=counts.shape, sha256=sha256, check=0)
 
@@ -78,7 +85,7 @@ class _Stepped(Verified):
 
 
 class _Unopened(Tensor):
-    """Its file is opened at the first read, so that a merge can be laid out from manifests alone."""
+    """A tensor whose file is opened at the first read, so that a merge can be laid out from manifests alone."""
 
     def __init__(self, opener: Callable[[], Tensor]) -> None:
         self._opener = cache(opener)
@@ -91,8 +98,12 @@ class _Kept(Verified):
     """A tensor that stays in memory once it was read and verified, for as long as there is room."""
 
     def __init__(self, inner: Verified, memory: "LRUCache[str, Array]", lock: threading.Lock) -> None:
-        self.dtype, self.shape, self.stored = inner.dtype, inner.shape, inner.stored
-        self._tensor, self._memory, self._lock = inner, memory, lock
+        self.dtype = inner.dtype
+        self.shape = inner.shape
+        self.stored = inner.stored
+        self._tensor = inner
+        self._memory = memory
+        self._lock = lock
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         with self._lock:
@@ -112,14 +123,16 @@ class StoredModel(ABC):
     """A base, or a vector with its base."""
 
     def __init__(self, manifest: Manifest, base: "StoredModel | None") -> None:
-        self.manifest, self.base = manifest, base
+        self.manifest = manifest
+        self.base = base
         self._tensors: dict[str, Verified] = {}
         self._factors: dict[str, tuple[Array, Array]] = {}
 
     def tensor(self, name: str) -> Verified:
-        """A tensor that it stores."""
+        """A tensor that the object stores."""
         if name not in self._tensors:
-            tensor, weight = self._open(name), self.manifest.weights.get(name)
+            tensor = self._open(name)
+            weight = self.manifest.weights.get(name)
             if weight and weight.step is not None:
                 if not (base := self.base_tensor(name)) or base.shape != tensor.shape:
                     raise DamagedError(f"The manifest {self.manifest.id} counts {name!r} from what its base has not.")
@@ -169,7 +182,8 @@ class _InStore(StoredModel):
         self, store: Store, manifest: Manifest, base: StoredModel | None, keep: Callable[[Verified], Verified]
     ) -> None:
         super().__init__(manifest, base)
-        self.store, self._keep = store, keep
+        self.store = store
+        self._keep = keep
 
     def file(self, name: str) -> bytes:
         file = self.manifest.files[name]
@@ -217,7 +231,8 @@ class ObjectReader:
     """The objects of a store. It keeps recently used ones open, and up to `kept_bytes` of their tensors in memory."""
 
     def __init__(self, store: Store, kept_bytes: int = 0) -> None:
-        self.store, self._lock = store, threading.Lock()
+        self.store = store
+        self._lock = threading.Lock()
         self._memory = LRUCache[str, Array](kept_bytes, getsizeof=lambda values: values.nbytes)
         self._recent = lru_cache(maxsize=128)(self._open)
 

@@ -23,10 +23,20 @@ CHUNK = 1 << 18
 """Elements. Part of the stored format; 1 MiB of float32, which stays in a core's cache."""
 
 DTYPES: dict[str, DType] = {
-    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
-    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
-    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
-}  # fmt: skip
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
+    "uint8": "U8",
+}
 """The stored type for each name that numpy and torch use."""
 
 
@@ -57,17 +67,17 @@ class Tensor(ABC):
 
     @property
     def count(self) -> int:
-        """Its elements."""
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Its size."""
+        """The size in bytes."""
         return self.count * NUMPY[self.dtype].itemsize
 
     @property
     def chunks(self) -> range:
-        """The numbers of its chunks."""
+        """The numbers of the tensor's chunks."""
         return range(-(-self.count // CHUNK))
 
     def extent(self, index: int) -> slice:
@@ -82,7 +92,7 @@ class Tensor(ABC):
         return memory.view(NUMPY[self.dtype] if dtype is None else dtype)[: min(CHUNK, self.count - index * CHUNK)]
 
     def whole(self) -> Array:
-        """All of it, in new memory."""
+        """The whole tensor, in new memory."""
         flat = np.empty(self.count, NUMPY[self.dtype])
 
         def fill(index: int) -> None:
@@ -96,7 +106,9 @@ class InMemory(Tensor):
     """A tensor that is an array."""
 
     def __init__(self, array: Array) -> None:
-        self.dtype, self.shape, self._flat = DTYPES[array.dtype.name], array.shape, array.reshape(-1)
+        self.dtype = DTYPES[array.dtype.name]
+        self.shape = array.shape
+        self._flat = array.reshape(-1)
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         return self._flat[self.extent(index)]
@@ -134,6 +146,7 @@ def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Res
 def product_chunk(left: Array, right: Array, extent: slice) -> Array:
     """Some flat elements of `left @ right`, from just the rows that hold them."""
     columns = right.shape[1]
-    first, last = extent.start // columns, -(-extent.stop // columns)
+    first = extent.start // columns
+    last = -(-extent.stop // columns)
     flat: Array = (left[first:last] @ right).reshape(-1)
     return flat[extent.start - first * columns : extent.stop - first * columns]

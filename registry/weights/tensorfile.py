@@ -18,7 +18,10 @@ class InFile(Tensor):
     """A tensor that lies in a file."""
 
     def __init__(self, path: Path, offset: int, dtype: DType, shape: tuple[int, ...]) -> None:
-        self.path, self.offset, self.dtype, self.shape = path, offset, dtype, shape
+        self.path = path
+        self.offset = offset
+        self.dtype = dtype
+        self.shape = shape
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         chunk = self.buffer(index, slot)
@@ -55,10 +58,13 @@ def read_tensors(path: Path) -> dict[str, InFile]:
     """The tensors of a safetensors file. Only its header is read."""
     header, start = read_header(path)
     header.pop("__metadata__", None)
-    size, tensors = path.stat().st_size, {}
+    size = path.stat().st_size
+    tensors = {}
     for name, entry in header.items():
         try:
-            dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            dtype = entry["dtype"]
+            shape = tuple(entry["shape"])
+            (begin, end) = entry["data_offsets"]
             if dtype not in DTYPES.values():
                 raise quantised(f"The tensor {name!r} of {path} has the type {dtype!s:.20}")
             if len(shape) > 8 or not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, begin, end)):
@@ -91,7 +97,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
             start = position
             while data:
                 written = os.pwrite(file.fileno(), data, position)
-                data, position = data[written:], position + written
+                data = data[written:]
+                position = position + written
             if hasattr(os, "posix_fadvise") and position // _FLUSHED > start // _FLUSHED > 0:
                 # This starts the disk on what lies behind, so that the final flush has little left to wait for.
                 os.posix_fadvise(file.fileno(), (start // _FLUSHED - 1) * _FLUSHED, _FLUSHED, os.POSIX_FADV_DONTNEED)

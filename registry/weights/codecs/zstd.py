@@ -27,7 +27,8 @@ def write(path: Path, tensors: Mapping[str, Tensor], references: Mapping[str, Te
     with path.open("wb") as file:
         file.seek(room)
         for name, tensor in sorted(tensors.items()):
-            start, ends = file.tell(), []
+            start = file.tell()
+            ends = []
             encode = partial(_encode, tensor, references.get(name))
             for first in tensor.chunks[::_BATCH]:
                 for frame in on_all_cores(encode, tensor.chunks[first : first + _BATCH]):
@@ -45,7 +46,7 @@ def read(entry: InFile, stored: Stored, reference: Tensor | None) -> Tensor:
 
 
 def compressor_for(width: int) -> zstandard.ZstdCompressor:
-    """For elements of this many bytes. Among small counts, short matches are chance, and cost more than they save."""
+    """A compressor for elements of this many bytes. Among small counts, short matches cost more than they save."""
     rare_matches = {"min_match": 7, "hash_log": 6} if width == 1 else {}
     return zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters.from_level(1, **rare_matches)
@@ -77,7 +78,10 @@ def _reference_bits(tensor: Tensor, reference: Tensor | None, index: int) -> Arr
 
 class _Packed(Tensor):
     def __init__(self, entry: InFile, stored: Stored, reference: Tensor | None) -> None:
-        self.dtype, self.shape, self._entry, self._reference = stored.dtype, stored.shape, entry, reference
+        self.dtype = stored.dtype
+        self.shape = stored.shape
+        self._entry = entry
+        self._reference = reference
         if 8 * len(self.chunks) > entry.nbytes:
             raise WeightsError("it is too short for its shape")
 
@@ -103,7 +107,8 @@ class _Packed(Tensor):
         width = chunk.itemsize
         for number, plane in enumerate(np.frombuffer(planes, np.uint8).reshape(width, -1)):
             chunk.view(np.uint8)[number::width] = plane
-        zigzag, bits = chunk.view(f"<u{width}"), chunk.view(f"<i{width}")
+        zigzag = chunk.view(f"<u{width}")
+        bits = chunk.view(f"<i{width}")
         zigzag[:] = (zigzag >> 1) ^ -(zigzag & 1)
         bits += _reference_bits(self, self._reference, index)
         return chunk

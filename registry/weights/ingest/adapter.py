@@ -96,7 +96,7 @@ def _check_options(options: dict[str, Any], folder: Path, ignore_unknown: bool) 
 
 
 def _needs_peft(saved: dict[str, Tensor], architecture: Architecture, base: Checkpoint) -> bool:
-    """Whether it adapts a convolution, or single experts where the base has them fused."""
+    """Whether an adapter changes a convolution, or single experts where the base has them fused."""
     factors = {f"{match[1]}.weight": t for name, t in saved.items() if (match := _FACTOR.fullmatch(name))}
     if any(len(tensor.shape) != 2 for tensor in factors.values()):
         return True
@@ -141,7 +141,8 @@ def _adapted_config(
             config = {**config, "architectures": [name]}
         elif not any("language_model." in key for key in saved):  # It adapts only the text part of a model in parts.
             config = {**text, "architectures": [name]}
-    built = architecture_of(config := _with_trained_tokens(config, options))
+    config = _with_trained_tokens(config, options)
+    built = architecture_of(config)
     for key, tensor in saved.items():
         expected = built.state.get(built.place(key)[1])
         if expected is None or expected.dim() != 2 or tensor.shape[1:] != tuple(expected.shape[1:]):
@@ -159,10 +160,8 @@ def _adapted_config(
 
 def _with_trained_tokens(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """An adapter that trains only some tokens may save no whole embedding, even if they are new ones."""
-    trained, size = (
-        options.get("trainable_token_indices") or options.get("token_indices") or [],
-        config.get("vocab_size", -1),
-    )
+    trained = options.get("trainable_token_indices") or options.get("token_indices") or []
+    size = config.get("vocab_size", -1)
     numbers = {n for listed in (trained.values() if isinstance(trained, dict) else [trained]) for n in listed}
     while size in numbers:
         size += 1
@@ -179,7 +178,8 @@ def _with_labels(config: dict[str, Any], labels: list[str]) -> dict[str, Any]:
 
 
 def _fill(source: Checkpoint, base: Checkpoint, options: dict[str, Any], saved: dict[str, Tensor]) -> None:
-    architecture, folder = source.architecture, source.folder
+    architecture = source.architecture
+    folder = source.folder
     whole = tuple(options.get("modules_to_save") or ())
     inherited = counterparts(base, architecture)
     source.tensors = {name: base.tensors[own] for name, own in inherited.items() if architecture.knows(name)}

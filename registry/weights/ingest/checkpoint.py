@@ -121,7 +121,8 @@ def load_files(folder: Path, fallback: dict[str, bytes] | None = None, modules: 
 
     With `modules`, those of sentence-transformers too.
     """
-    own, kinds = {}, [_CONFIGS, _TOKENIZER, *([_SENTENCE] if modules and (folder / "modules.json").is_file() else [])]
+    own = {}
+    kinds = [_CONFIGS, _TOKENIZER, *([_SENTENCE] if modules and (folder / "modules.json").is_file() else [])]
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
         name = path.relative_to(folder).as_posix()
         if path.is_file() and any(kind.fullmatch(name) for kind in kinds):

@@ -26,14 +26,15 @@ from registry.weights.tensorfile import read_tensors
 class Draft(StoredModel):
     """An object that is checked and has its id, but still lies in its checkpoint's folder."""
 
-    distance: float = 0
-    """Of a typical matrix from the base's, as a share of the base's norm."""
+    cosine: float = 1
+    """The cosine between a typical matrix and the base's."""
 
     def __init__(
         self, manifest: Manifest, source: Checkpoint, tensors: dict[str, Tensor], base: StoredModel | None = None
     ) -> None:
         super().__init__(manifest, base)
-        self.source, self.tensors = source, tensors
+        self.source = source
+        self.tensors = tensors
 
     def file(self, name: str) -> bytes:
         return self.source.files[name]
@@ -43,7 +44,7 @@ class Draft(StoredModel):
         return Verified(self.tensors[name], self.manifest.stored[name], lambda _: WeightsError(changed))
 
     def write(self, store: Store, codec_name: str = "raw") -> None:
-        """Store it, unless it is there and whole."""
+        """Store the object, unless it is there and whole."""
         encoder = codec(codec_name)
         for data in self.source.files.values():
             store.put_small_blob(data)
@@ -61,8 +62,9 @@ class Draft(StoredModel):
         store.put_manifest(self.manifest.model_copy(update={"blob": blob, "codec": codec_name}))
 
     def _update(self, store: Store) -> None:
-        """Of what is no part of an id, such as a base's tokenizer, the later counts."""
-        stored, own = store.manifest(self.manifest.id), self.manifest
+        """Update what is no part of a stored object's id, such as a base's tokenizer."""
+        stored = store.manifest(self.manifest.id)
+        own = self.manifest
         later = {"files": completed(own.files, stored.files), "saved_as": own.saved_as, "adapter": own.adapter}
         if (updated := stored.model_copy(update=later)).sealed() != stored.sealed():
             store.put_manifest(updated)
@@ -85,7 +87,8 @@ def draft_base(folder: Path) -> Draft:
 
 def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknown_options: bool = False) -> Draft:
     """Read and hash a finetune of `base`. What was merged or converted lies on disk while the draft lives."""
-    scratch, modules = Path(mkdtemp()), module_tensors(folder)
+    scratch = Path(mkdtemp())
+    modules = module_tensors(folder)
     try:
         if is_adapter(folder):
             source = read_adapter(folder, base.source, scratch, task.labels if task else (), ignore_unknown_options)
@@ -96,7 +99,10 @@ def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknow
     except BaseException:
         shutil.rmtree(scratch)
         raise
-    weakref.finalize(draft, shutil.rmtree, scratch, ignore_errors=True) if any(scratch.iterdir()) else scratch.rmdir()
+    if any(scratch.iterdir()):
+        weakref.finalize(draft, shutil.rmtree, scratch, ignore_errors=True)
+    else:
+        scratch.rmdir()
     if unread := left_behind(folder):
         warn(f"{folder} also holds {some(unread)}, which the vector leaves out. If the model needs that, it differs.")
     return draft
@@ -150,7 +156,7 @@ def _draft(source: Checkpoint, base: Draft, task: TaskSpec | None) -> Draft:
         saved_as=source.architecture.saved_names(weights) if as_usual else {},
     )
     draft = Draft(manifest, source, kept, base)
-    draft.distance = 0 if source.adapter else _typical_distance(scans)
+    draft.cosine = 1 if source.adapter else _typical_cosine(scans)
     return draft
 
 
@@ -194,8 +200,8 @@ def _check_shapes(source: Checkpoint, originals: Mapping[str, Tensor]) -> None:
             )
 
 
-def _typical_distance(scans: Mapping[str, Scan]) -> float:
-    return median([s.distance for s in scans.values() if s.distance is not None and len(s.stored.shape) > 1] or [0])
+def _typical_cosine(scans: Mapping[str, Scan]) -> float:
+    return median([s.cosine for s in scans.values() if s.cosine is not None and len(s.stored.shape) > 1] or [1])
 
 
 class Drafts:

@@ -15,7 +15,7 @@ from registry.values.documents import digest
 from registry.values.manifest import File, Stored
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import has_vocabulary
-from registry.weights.tensor import FLOATS, NUMPY, Tensor, chunk_check, raw, widest
+from registry.weights.tensor import FLOATS, NUMPY, Array, Tensor, chunk_check, raw, widest
 
 _VOLATILE = {
     *("transformers_version", "_name_or_path", "name_or_path", "_commit_hash", "_from_model_config"),
@@ -31,13 +31,15 @@ class Scan(NamedTuple):
 
     stored: Stored
     unchanged: bool
-    distance: float | None
-    """From the reference, as a share of its norm."""
+    cosine: float | None
+    """The cosine between the tensor and the reference, in a sample."""
 
 
 def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
     """Hash a tensor, refuse it unless it is finite, and compare it with the base's, in one pass."""
-    sha256, check, change, norm = hashlib.sha256(), 0, 0.0, 0.0
+    sha256 = hashlib.sha256()
+    check = 0
+    cosine = None
     floats = tensor.dtype in FLOATS
     # An unchanged tensor is rebuilt from the base's by a cast, which must give the very same bits.
     unchanged = reference is not None and widest([tensor.dtype, reference.dtype]) == tensor.dtype
@@ -55,10 +57,14 @@ def scan(tensor: Tensor, reference: Tensor | None, label: str) -> Scan:
             other = reference.chunk(index, "reference")
             unchanged = unchanged and np.array_equal(chunk.view("u1"), other.astype(chunk.dtype, copy=False).view("u1"))
             if floats and not index:  # A sample is enough to tell a wrong base.
-                other = other[::_SAMPLED].astype(np.float64)
-                change, norm = float(np.square(values[::_SAMPLED] - other).sum()), float(np.square(other).sum())
+                cosine = _cosine(values[::_SAMPLED].astype(np.float64), other[::_SAMPLED].astype(np.float64))
     stored = Stored(dtype=tensor.dtype, shape=tensor.shape, sha256=sha256.hexdigest(), check=check % (1 << 64))
-    return Scan(stored, unchanged, math.sqrt(change / norm) if norm else None)
+    return Scan(stored, unchanged, cosine)
+
+
+def _cosine(first: Array, second: Array) -> float | None:
+    norms = math.sqrt((first @ first) * (second @ second))
+    return float(first @ second) / norms if norms else None
 
 
 def describe_file(name: str, data: bytes) -> File:

@@ -19,10 +19,12 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
     import peft
     import torch
 
-    cls, config = type(source.architecture.model), source.architecture.model.config
+    cls = type(source.architecture.model)
+    config = source.architecture.model.config
     try:
         with quietly(), torch.no_grad():
-            (rows := copy.deepcopy(config)).get_text_config().vocab_size = _vocabulary_size(base, config)
+            rows = copy.deepcopy(config)
+            rows.get_text_config().vocab_size = _vocabulary_size(base, config)
             model, loading = cls.from_pretrained(
                 base.folder, config=rows, ignore_mismatched_sizes=True, output_loading_info=True
             )
@@ -31,7 +33,8 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
                 model.resize_token_embeddings(wanted, mean_resizing=False)
             dtype = model.dtype
             adapted = peft.PeftModel.from_pretrained(model.float(), source.folder).eval()
-            unused = _unused(kept := load_tensors(source.folder), adapted)
+            kept = load_tensors(source.folder)
+            unused = _unused(kept, adapted)
             # An adapter acts on its own module, but a merged update would reach everything tied to it.
             for module in adapted.modules():
                 if (inner := getattr(module, "base_layer", None)) is not None and hasattr(inner, "weight"):

@@ -29,11 +29,11 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Its `config.json`."""
+        """The checkpoint's `config.json`."""
         return config_in(self.files, self.folder)
 
     def set_config(self, config: dict[str, Any]) -> None:
-        """Replace its config, and with it its architecture."""
+        """Replace the checkpoint's config, and with that its architecture."""
         self.files["config.json"] = json.dumps(config, indent=2).encode()
         self.architecture = architecture_of(config)
 
@@ -47,7 +47,8 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     """Read a finetune of `base`, or without it, a base."""
     if is_adapter(folder) and not base:
         raise WeightsError(f"{folder} is an adapter, so it cannot be a base. Name the model that it adapts.")
-    saved, files = load_tensors(folder), load_files(folder, base.files if base else None, modules=bool(base))
+    saved = load_tensors(folder)
+    files = load_files(folder, base.files if base else None, modules=bool(base))
     config = config_in(files, folder)
     if config.get("quantization_config"):
         raise quantised(f"The config of {folder} has a quantization_config")

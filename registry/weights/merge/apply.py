@@ -23,7 +23,8 @@ from registry.weights.merge.sums import Sum
 from registry.weights.tensor import NUMPY, Array
 
 _SAMPLES = 16
-_KEPT_ON_CPU, _KEPT_ON_A_DEVICE = 64 << 20, 512 << 20
+_KEPT_ON_CPU = 64 << 20
+_KEPT_ON_A_DEVICE = 512 << 20
 """Bytes of the base. The rest is read again at each switch, mostly from the system's file cache."""
 
 
@@ -98,7 +99,8 @@ def switch(model: Any, merge: Merge) -> None:
 
 def note_loaded(model: Any, merge: Merge) -> None:
     """Take note that a model was just loaded as this merge, so that its first switch writes only what differs."""
-    memory, state = _memories.setdefault(model, _Memory()), model.state_dict(keep_vars=True)
+    memory = _memories.setdefault(model, _Memory())
+    state = model.state_dict(keep_vars=True)
     wanted = _wanted(model, state, merge, memory)
     memory.recipes = {name: (total.recipe, _stamp(state[name])) for name, total in wanted.items() if name in state}
     with torch.no_grad():
@@ -112,7 +114,8 @@ def _wanted(model: Any, state: dict[str, torch.Tensor], merge: Merge, memory: _M
     if saved.keys() <= state.keys() or not hasattr(model, "base_model_prefix"):
         return dict(saved)
     memory.architecture = architecture = memory.architecture or architecture_of(config_of(merge))
-    wanted, groups = dict[str, Sum | _Converted](), defaultdict[str, dict[str, Sum]](dict)
+    wanted: dict[str, Sum | _Converted] = {}
+    groups = defaultdict[str, dict[str, Sum]](dict)
     for name, total in saved.items():
         kept, target = architecture.place(name)
         (wanted if kept == target else groups[target])[kept] = total

@@ -15,11 +15,12 @@ _PROMPTING = ("chat_template", "eos_token", "bos_token")
 
 
 def check_files(merge: Merge) -> None:
-    """Only the leading term's files reach the model. Its head must be of the others' kind."""
+    """Check that the terms' files agree, since only the leading term's reach the model."""
     for part in merge.leads:
         if part.manifest.files == merge.lead.manifest.files:
             continue
-        ours, theirs = _conventions(merge.lead), _conventions(part)
+        ours = _conventions(merge.lead)
+        theirs = _conventions(part)
         if ours.pop("problem_type") != theirs.pop("problem_type"):
             raise WeightsError(f"{merge.lead.label} and {part.label} cannot be mixed: their problem_type differs.")
         differing = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
@@ -61,5 +62,5 @@ def _conventions(part: Part) -> dict[str, object]:
     for name, value in fields("tokenizer_config.json").items():
         if name in _PROMPTING and value:
             value = value.get("content") if isinstance(value, dict) else value
-            found.setdefault(name + ".jinja" * (name == "chat_template"), value)
+            found.setdefault(f"{name}.jinja" if name == "chat_template" else name, value)
     return found | {"problem_type": fields("config.json").get("problem_type") == "multi_label_classification"}

@@ -56,7 +56,8 @@ def write_adapter(merge: Merge, folder: Path, max_rank: int | None = None) -> Ad
     for name, (left, right, _, _) in factors.items():
         # One rank throughout, padded with zeros: servers such as vLLM ignore `rank_pattern`.
         spare = rank - left.shape[1]
-        left, right = np.pad(left, ((0, 0), (0, spare))), np.pad(right, ((0, spare), (0, 0)))
+        left = np.pad(left, ((0, 0), (0, spare)))
+        right = np.pad(right, ((0, spare), (0, 0)))
         pair = (right, left) if kinds[name] == "linear" else (left.T, right.T)
         for side, factor in zip("AB", pair, strict=True):
             suffix = f"lora_embedding_{side}" if kinds[name] == "embedding" else f"lora_{side}.weight"

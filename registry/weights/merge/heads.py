@@ -41,12 +41,15 @@ def relabelled(rows: Array, labels: Sequence[str], changes: LabelMap, constant: 
         if not changes.is_retired(label):
             members.setdefault(changes.name(label), []).append(number)
     found = {same_label(name): rows[numbers[0]] for name, numbers in members.items()}
-    for name, numbers in ((name, numbers) for name, numbers in members.items() if len(numbers) > 1):
+    for name, numbers in members.items():
+        if len(numbers) == 1:
+            continue
         keys = [same_label(labels[number]) for number in numbers]
         blend = next((own for own in changes.blends.values() if own.by_label.keys() == set(keys)), even_blend(keys))
-        weights, others = np.array([blend.by_label[key] for key in keys]), np.delete(rows, numbers, 0)
+        weights = np.array([blend.by_label[key] for key in keys])
+        others = np.delete(rows, numbers, 0)
         rest = others.mean(0) if len(others) else 0
-        found[same_label(name)] = weights @ (rows[numbers] - rest) + rest + constant * blend.shift
+        found[same_label(name)] = weights @ (rows[numbers] - rest) + rest + (blend.shift if constant else 0)
     return found
 
 
@@ -67,8 +70,11 @@ class MixedHead(Verified):
     """The weighted mean of some heads, with a row for each of these labels."""
 
     def __init__(self, terms: Sequence[HeadTerm], labels: Sequence[str], changes: LabelMap) -> None:
-        self._terms, self._labels, self._changes = terms, labels, changes
-        self.dtype, self.shape = "F32", (len(labels), *terms[0].tensor.shape[1:])
+        self._terms = terms
+        self._labels = labels
+        self._changes = changes
+        self.dtype = "F32"
+        self.shape = (len(labels), *terms[0].tensor.shape[1:])
         recipe = [(t.weight, t.tensor.stored.sha256, t.model.manifest.head_labels) for t in terms]
         self.stored = Stored(
             dtype="F32", shape=self.shape, sha256=digest([recipe, labels, changes.model_dump()]), check=0
@@ -103,10 +109,8 @@ def mixed(heads: Sequence[Mapping[str, Array]], weights: Array, labels: Sequence
     def mean(values: Sequence[Array], shares: Array) -> Array:
         return np.asarray((np.array(values) * shares).sum(0) / shares.sum(0))
 
-    shared, nothing = (
-        sorted(set.intersection(*map(set, heads))) * softmax,
-        0 * next(x for h in heads for x in h.values()),
-    )
+    shared = sorted(set.intersection(*map(set, heads))) if softmax else []
+    nothing = np.zeros_like(next(row for head in heads for row in head.values()))
     levels = [np.mean([head[key] for key in shared], 0) if shared else nothing for head in heads]
     rows = []
     for key in map(same_label, labels):

@@ -30,7 +30,7 @@ class Part:
 
     @property
     def manifest(self) -> Manifest:
-        """Its vector's manifest."""
+        """The manifest of the part's vector."""
         return self.model.manifest
 
     def own_name(self, name: str, base_name: str | None) -> str | None:
@@ -47,7 +47,8 @@ class Merge:
     """A weighted sum of vectors, with the sum for each tensor laid out but not yet computed."""
 
     def __init__(self, parts: Sequence[Part], dtype: DType | None = None, changes: LabelMap | None = None) -> None:
-        self._asked, self._relabel = dtype, changes or LabelMap()
+        self._asked = dtype
+        self._relabel = changes or LabelMap()
         leads = [part for part in parts if part.leads]
         if not leads:
             raise WeightsError("No term of the plan belongs to the plan's task.")
@@ -78,12 +79,13 @@ class Merge:
         """The type of most of its weights."""
         sizes: Counter[DType] = Counter({"F32": 0})
         for tensor in self.tensors.values():
-            sizes[tensor.dtype] += tensor.count * (tensor.dtype in FLOATS)
+            if tensor.dtype in FLOATS:
+                sizes[tensor.dtype] += tensor.count
         return sizes.most_common(1)[0][0]
 
     @property
     def task(self) -> TaskSpec | None:
-        """The task that its vectors record, with the sum's labels."""
+        """The task that the vectors record, with the sum's labels."""
         task = self.lead.manifest.task
         changed = task and task.labels and self.labels != labels_of(self.lead.manifest)
         return task.model_copy(update={"labels": self.labels}) if task and changed else task
@@ -101,7 +103,8 @@ class Merge:
         """`θ − θ_base` for the tensors that change. Where the base has no value, it counts as zero."""
         deltas: dict[str, Tensor] = {}
         for name, total in self.tensors.items():
-            base, (dense, updates) = self._base(name), self._changes(name)
+            base = self._base(name)
+            (dense, updates) = self._changes(name)
             if total.dtype not in FLOATS or not (dense or updates):
                 continue
             dtype = widest([total.dtype, "F32"])
@@ -189,7 +192,8 @@ class Merge:
         described = [part.manifest.weights[part.manifest.ties.get(name, name)] for part in self._leads]
         others = [p.manifest.weights[name] for p in self.parts if not p.leads and name in p.manifest.weights]
         dense, updates = self._changes(name)
-        total, dtype = math.fsum(weight for weight, _ in dense), described[0].dtype
+        total = math.fsum(weight for weight, _ in dense)
+        dtype = described[0].dtype
         whole = math.isclose(total, 1, abs_tol=1e-9)
         if dtype in FLOATS:
             dtype = self._asked or widest(weight.dtype for weight in (*described, *others))

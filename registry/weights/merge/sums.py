@@ -36,12 +36,17 @@ class Sum(Tensor):
         updates: Sequence[Update] = (),
         with_pivot: bool = True,
     ) -> None:
-        self.name, self.dtype, self.shape = name, dtype, pivot.shape
-        self.pivot, self.dense, self.updates, self.with_pivot = pivot, dense, updates, with_pivot
+        self.name = name
+        self.dtype = dtype
+        self.shape = pivot.shape
+        self.pivot = pivot
+        self.dense = dense
+        self.updates = updates
+        self.with_pivot = with_pivot
 
     @cached_property
     def recipe(self) -> object:
-        """Equal recipes give equal values."""
+        """What decides the sum's values: equal recipes give equal values."""
         return (
             self.dtype,
             self.pivot.stored.sha256,
