@@ -18,7 +18,8 @@ from registry.files import read_json
 from registry.operations.register import Arrival, register
 from registry.planning.query import Query, names_base
 from registry.planning.selection import one_version, split_version
-from registry.tasks import AS_THE_TOKENIZER_SAYS, KINDS, kind, kind_name
+from registry.tasks import KINDS, kind, kind_name
+from registry.tasks.prompted import AS_THE_TOKENIZER_SAYS
 from registry.values.documents import first_problem
 from registry.values.index import Index
 from registry.values.labels import same_label
@@ -36,8 +37,8 @@ from registry.weights.merge.agreement import disagreement, same_task
 from registry.weights.merge.export import write_base
 from registry.weights.reader import ObjectReader
 
-IMPLAUSIBLE = 0.8
-"""Unrelated weights of equal size are √2 apart; finetunes are usually under 0.1."""
+LEAST_COSINE = 0.25
+"""The cosine with its base below which a checkpoint is taken to be unrelated. A finetune's is usually over 0.99."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,12 @@ def add(location: Location, addition: Addition) -> list[Version]:
 
 
 def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None, None]:
-    """Each checkpoint in turn, so that only one that PEFT had to merge lies on the disk at a time."""
+    """Read each checkpoint in turn, so that only one that PEFT had to merge lies on the disk at a time."""
     with ExitStack() as stack:
-        bases, checkpoints = _Bases(location, addition, stack), addition.checkpoints
-        index, added = location.catalog.read().index, list[Version]()
+        bases = _Bases(location, addition, stack)
+        checkpoints = addition.checkpoints
+        index = location.catalog.read().index
+        added: list[Version] = []
         for period, checkpoint in tqdm(checkpoints.items(), "Adding", disable=len(checkpoints) < 2 or None):
             folder = locate(checkpoint)
             base, base_name = bases.of(folder)
@@ -91,8 +94,10 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
             _name_base(vector, addition.base)
             version = version.but(vector=vector.manifest.id)
             notes = {"parent": parent.vector} if parent else {}
-            if vector.distance > IMPLAUSIBLE:
-                notes["staged"] = f"Its delta is implausibly large: {vector.distance:.0%} of the base's norm."
+            if vector.cosine < LEAST_COSINE:
+                notes["staged"] = (
+                    f"Its delta is implausibly large: its weights' cosine to the base's is {vector.cosine:.2f}."
+                )
                 warn(
                     f"{checkpoint} is staged, not promoted. {notes['staged']} If it was finetuned from this base all "
                     f"the same, run `{version.promotion()}`."
@@ -104,7 +109,8 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
 
 def _name_base(vector: Draft, given: str | None) -> None:
     """An exported adapter names the base that was given, not the path on the machine that trained it."""
-    origin, is_folder = vector.manifest.adapter, bool(given) and Path(str(given)).expanduser().is_dir()
+    origin = vector.manifest.adapter
+    is_folder = bool(given) and Path(str(given)).expanduser().is_dir()
     if origin and given and given != origin.base_model and (is_folder or "/" in given):
         name = str(Path(given).expanduser().resolve()) if is_folder else given
         named = origin.model_copy(update={"base_model": name, "revision": None})
@@ -217,7 +223,9 @@ class _Bases:
     """Reads each base once, from a folder, the hub or the registry itself."""
 
     def __init__(self, location: Location, addition: Addition, stack: ExitStack) -> None:
-        self.location, self.addition, self.stack = location, addition, stack
+        self.location = location
+        self.addition = addition
+        self.stack = stack
         self.drafts: dict[object, tuple[Draft, str]] = {}
 
     def of(self, checkpoint: Path) -> tuple[Draft, str]:
@@ -239,10 +247,8 @@ class _Bases:
             versions = []
         known = {v.base: v.base_name for v in versions}
         if len(known) == 1:
-            (base_id, base_name), folder = (
-                known.popitem(),
-                Path(self.stack.enter_context(TemporaryDirectory())),
-            )
+            (base_id, base_name) = known.popitem()
+            folder = Path(self.stack.enter_context(TemporaryDirectory()))
             write_base(ObjectReader(self.location.store).open(base_id), folder)
             return folder, base_name
         if name is None:

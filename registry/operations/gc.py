@@ -63,7 +63,7 @@ def collect(location: Location, dry_run: bool) -> Collected:
 
 
 def _superseded(snapshot: Snapshot) -> list[Version]:
-    """As retired, the versions that a pipeline has trained and that are neither current nor among the latest few."""
+    """The trained versions that are neither current nor among the latest few, marked as retired."""
     found = []
     for versions in snapshot.index.slots.values():
         anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids)}
@@ -96,14 +96,17 @@ def _garbage(
     store: Store, listing: Mapping[str, Entry], own: Index, kept: set[str], indexes: Sequence[Index]
 ) -> list[str]:
     """Blobs come before manifests, so that after a kill the next run still knows whose they were."""
-    stored, retired = set(manifest_ids(listing)), [version for version in own.versions if version.retired]
-    vectors, bases = {v.vector for v in retired} - kept, {v.base for v in retired} - kept
+    stored = set(manifest_ids(listing))
+    retired = [version for version in own.versions if version.retired]
+    vectors = {v.vector for v in retired} - kept
+    bases = {v.base for v in retired} - kept
     try:
         staying = [store.manifest(object_id) for object_id in (stored | kept) - vectors - bases]
         staying += [store.manifest(base) for base in bases & {manifest.base for manifest in staying}]
     except DamagedError as error:
         raise DamagedError(f"Nothing is collected while a kept object cannot be read. {error}") from None
-    going, freed = (vectors | bases) & stored - {manifest.id for manifest in staying}, set()
+    going = (vectors | bases) & stored - {manifest.id for manifest in staying}
+    freed = set()
     for object_id in going:
         with suppress(DamagedError):
             freed |= {blob_key(blob.sha256) for blob in store.manifest(object_id).blobs}

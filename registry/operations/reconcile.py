@@ -15,9 +15,11 @@ def reconcile(target: Index, incoming: Index, seen: Index, winner: Side | None =
 
     Versions are never deleted, only retired, so a side that lacks a version has no opinion on it.
     """
-    merged, conflicts = [], []
+    merged = []
+    conflicts = []
     for slot, arriving in incoming.slots.items():
-        here, before = target.slots.get(slot, []), seen.slots.get(slot, [])
+        here = target.slots.get(slot, [])
+        before = seen.slots.get(slot, [])
         current, retired = _merge_period(here, arriving, before)
         if current == _CONFLICT or current in retired:
             conflicts.append(f"{arriving[0].name} for {arriving[0].period}")

@@ -9,7 +9,8 @@ from registry.values.index import Index
 
 def recover(location: Location) -> Index:
     """Make MLflow say what the store's ledgers do, and return the index."""
-    catalog, store = location.mlflow, location.origin
+    catalog = location.mlflow
+    store = location.origin
     location.read()
     with explaining_a_full_disk(), store.lock():
         catalog.recover()

@@ -17,27 +17,27 @@ class Arrival(NamedTuple):
 
     version: Version
     draft: Draft | None
-    """None if its vector is stored already."""
+    """The vector to store, or None if it is stored already."""
     live: bool | None
-    """Whether it becomes current. None says that it is no news: a choice that a person made of it stands."""
+    """Whether the version becomes current. None is for one that is not new: manual promotions and rollbacks stay."""
     notes: Lineage = Lineage()
-    """What its lineage gains, even if the registry has it already."""
+    """What the version's lineage gains, even if the registry has the version already."""
     judged_in: Index | None = None
-    """If given, it goes live only while its period and its parent stand as they did in that index."""
+    """The index that the gate saw. The version goes live only if its period and its parent are unchanged since."""
 
     def settled(self, index: Index) -> Version | None:
-        """Its record in this index. None leaves the index alone."""
+        """The version's record in an index, or None to leave the index alone."""
         known = (index.find(self.version) or self.version).noting(self.notes)
         known = known.but(run=self.version.run or known.run)
         if self.live is not None:
-            undisturbed = self.judged_in is None or self._footing(index) == self._footing(self.judged_in)
+            undisturbed = self.judged_in is None or self._dependencies(index) == self._dependencies(self.judged_in)
             return known.but(
                 current=known.current or (self.live and undisturbed), retired=known.retired and not undisturbed
             )
         vacant = not any(other.current for other in index.slots.get(known.slot, ()))
         return None if known.retired else known.but(current=known.current or (vacant and not known.origin.staged))
 
-    def _footing(self, index: Index) -> set[str]:
+    def _dependencies(self, index: Index) -> set[str]:
         own = self.version
         return {
             v.vector if v.period == own.period else v.period
@@ -51,11 +51,15 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
     location.check_writable()
     remaining = iter(arrivals)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
-    first, given, changes, bases = list(islice(remaining, 1)), [], [], set()
+    first = list(islice(remaining, 1))
+    given = []
+    changes = []
+    bases = set()
     with location.editing() as (index, commit), ThreadPoolExecutor(1) as pool:
         ready = pool.submit(location.mlflow.warm_up)  # Loading MLflow takes as long as storing a few gigabytes.
         for arrival in chain(first, remaining):
-            given.append(version := arrival.version)
+            version = arrival.version
+            given.append(version)
             if not (settled := arrival.settled(index)):
                 continue
             changes.append(settled)

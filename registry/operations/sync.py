@@ -40,7 +40,9 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
     remote.check_exists()
     with location.editing() as (ours, _):
         _settle(location)
-        store, seen, lock = location.origin, _seen(location, remote), lease.state(remote)
+        store = location.origin
+        seen = _seen(location, remote)
+        lock = lease.state(remote)
         objects = size = 0
         for attempt in range(_ATTEMPTS):
             found = remote.read_tagged(INDEX_KEY, Index.limit)
@@ -50,8 +52,9 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
             public = tuple(v.but(lineage=public_lineage(v, [store, remote])) for v in merged.versions)
             merged = Index(versions=public, evidence=(*merged.evidence, *undoings))
             wanted = Index(versions=tuple(filter(ours.find, public)), evidence=(*ours.evidence, *undoings))
-            more = _upload(store, remote, wanted, repair)
-            objects, size = objects + more[0], size + more[1]
+            more_objects, more_bytes = _upload(store, remote, wanted, repair)
+            objects += more_objects
+            size += more_bytes
             if len(data := merged.sealed()) > Index.limit:
                 raise StoreError(f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix.")
             if (found and data == found[0]) or remote.write_if(INDEX_KEY, data, found[1] if found else None):
@@ -73,7 +76,8 @@ def pull(location: Location, remote: Bucket, winner: Side | None, select: Callab
     theirs = select(parse_index(data, remote))
     with location.editing() as (ours, commit):
         _settle(location)
-        store, seen = location.origin, _seen(location, remote)
+        store = location.origin
+        seen = _seen(location, remote)
         merged = reconcile(ours, theirs, seen, winner)
         merged = merged.with_evidence(_settle_labels((store, ours), (remote, theirs), winner, store))
         offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
@@ -144,7 +148,7 @@ def _is_listed(sizes: dict[str, int], blob: Blob) -> bool:
 
 
 def _settle(location: Location) -> None:
-    """Only a state that is beyond doubt is exchanged."""
+    """Confirm edits by hand, and refuse to exchange a catalog that has a fatal trouble."""
     location.mlflow.confirm()
     snapshot = location.catalog.read(fresh=True)
     if faults := [
@@ -179,6 +183,6 @@ def _seen(location: Location, remote: Bucket) -> Index:
 
 
 def _remember(location: Location, remote: Bucket, seen: Index) -> None:
-    """Only the standing of each version matters, so no lineage is kept."""
+    """Record what was exchanged with a remote. Only each version's status matters, so no lineage is kept."""
     standings = Index(versions=tuple(version.but(lineage={}) for version in seen.versions))
     location.origin.write(_seen_key(location, remote), standings.sealed())

@@ -31,7 +31,8 @@ class Problem(NamedTuple):
 def verify(location: Location) -> list[Problem]:
     """Hash all that the kept versions need."""
     snapshot = location.read()
-    index, store = snapshot.index, location.origin
+    index = snapshot.index
+    store = location.origin
     damaged = store.problems(index.objects) | damaged_records(store, index)
     return [Problem(None, [], message) for message in dict.fromkeys(t.message for t in snapshot.troubles)] + [
         Problem(
