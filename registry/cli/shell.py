@@ -106,7 +106,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """As an exception, so that unfinished files are removed and locks are given back. Only the main thread can ask."""
+    """Turn SIGTERM into an exception, so that unfinished files are removed and locks are given back."""
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
