@@ -135,7 +135,10 @@ class Registry:
             plan = found.plan
             name = f"{plan.task}-{plan.period}-{plan.model_id}" if adapter else f"{plan.task}-{plan.period}"
             path = paths[plan.period] = Path(folder) / name
-            found.save_adapter(path, max_rank=max_rank) if adapter else found.save(path)
+            if adapter:
+                found.save_adapter(path, max_rank=max_rank)
+            else:
+                found.save(path)
         return paths
 
     def add(
@@ -204,7 +207,8 @@ class Registry:
         """A version's lineage, run, scores and size. For a date without one, those of its plan's largest term."""
         from registry.operations.inspection import describe
 
-        index, (text, named) = self._location.read().index, selection.split_version(query, version)
+        index = self._location.read().index
+        (text, named) = selection.split_version(query, version)
         asked = Query.of(text, **which)
         if named or ((asked.period or asked.latest) and selection.versions_of(index, asked)):
             return describe(selection.one_version(index, asked, named), self._backend.objects)
@@ -291,7 +295,8 @@ class Registry:
         self, url: str, query: str | None = None, *, prefer: Prefer = None, **which: Unpack[Which]
     ) -> sync.Transfer:
         """Fetch and register everything at `url`, or what one query needs. Damaged objects are fetched again."""
-        remote, asked = Bucket(url), Query.of(query, **which)
+        remote = Bucket(url)
+        asked = Query.of(query, **which)
 
         def wanted(theirs: Index) -> Index:
             if asked == Query():
@@ -336,7 +341,7 @@ def resolve(
 
 @lru_cache(maxsize=4)
 def _default(location: str, *environment: str | None) -> Registry:
-    """Kept for its caches, which notice when the registry changes."""
+    """The default registry. It is kept for its caches, which notice when the registry changes."""
     return Registry(location)
 
 

@@ -94,7 +94,8 @@ class Backend:
 
     def serving(self, version: Version, index: Index | None = None) -> Plan | None:
         """The plan that a version's period resolves to. None if its series has no current version."""
-        index, series = index or self.index(), version.series
+        index = index or self.index()
+        series = version.series
         query = Query(series.task, version.span, series.domain, series.base, series.variant)
         return self.planner(index).plan(query) if index.current(series) else None
 
@@ -127,7 +128,7 @@ class Backend:
     @cached_property
     def _manifests(self) -> ObjectReader:
         store = self.location.store
-        return self.objects if store.hurried() is store else ObjectReader(store.hurried())
+        return self.objects if store.with_short_timeouts() is store else ObjectReader(store.with_short_timeouts())
 
     def _planned(self, queries: Sequence[Query]) -> tuple[list[Plan], Index]:
         tasks: Collection[str] = {query.task for query in queries if query.task}

@@ -87,7 +87,7 @@ def scratch_file(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which takes the place of `path` once it is written."""
+    """A context with a temporary path, which takes the place of `path` once it is written."""
     with scratch_file(path.parent) as temporary:
         yield temporary
         publish(temporary, path)
@@ -100,7 +100,8 @@ def new_folder(path: Path, marker: str) -> Iterator[Path]:
     The file `marker` lists what was written. A folder is replaced only if it holds nothing else.
     """
     path = path.resolve()
-    temporary, old = _unused(path.parent), _unused(path.parent)
+    temporary = _unused(path.parent)
+    old = _unused(path.parent)
     with _alone_in(path.parent):
         _check_replaceable(path, marker)
     try:
@@ -168,7 +169,10 @@ def _sweep(folder: Path) -> None:
     for path in folder.glob(".partial-" + "[0-9a-f]" * 32 + "*"):
         with suppress(OSError):
             if time.time() - max(part.stat().st_ctime for part in (path, *path.rglob("*"))) > ABANDONED_SECONDS:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
 
 def _sync(path: Path) -> None:

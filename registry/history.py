@@ -22,9 +22,9 @@ class Records:
 
     def __init__(self, address: str, store: Callable[[], Store]) -> None:
         self.store = store
-        """Gives the registry's own store."""
+        """Opens the registry's own store."""
         self.store_of = cache(lambda series: rows_store(address, series))
-        """Gives the private store of a series."""
+        """Opens the private store of a series."""
         self._read: dict[str, RowRecord | None] = {}
 
     def get(self, version: Version) -> RowRecord | None:
@@ -52,7 +52,7 @@ class History:
     records: Records | None = None
 
     def versions(self, plan: Plan) -> list[Version]:
-        """Those behind the terms of a plan's own task, the largest term first."""
+        """The versions behind the terms of a plan's own task, the largest term first."""
         weights = {(term.period, term.vector): term.weight for term in plan.terms}
         own = (v for v in self.index.versions if (v.domain, v.task) == (plan.domain, plan.task))
         return sorted((v for v in own if (v.period, v.vector) in weights), key=lambda v: -weights[v.period, v.vector])
@@ -74,7 +74,7 @@ class History:
         return np.concatenate(found)
 
     def unrecorded(self, versions: Iterable[Version]) -> list[Version]:
-        """Those that were trained by a pipeline, on rows that are not known here."""
+        """The versions that a pipeline trained on rows that are not known here."""
         return [v for v in versions if v.origin.data_hash and not (self.records and self.records.get(v))]
 
     def profiles(self, plan: Plan, rows: int) -> list[Profile]:

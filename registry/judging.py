@@ -21,9 +21,13 @@ _ROWS_TO_CALIBRATE = 100
 
 
 def rows_to_score(
-    task: Kind, source: Source, changes: LabelMap, labels: Sequence[str], versions: Sequence[Version],
+    task: Kind,
+    source: Source,
+    changes: LabelMap,
+    labels: Sequence[str],
+    versions: Sequence[Version],
     mapped: Mapping[str, str],
-) -> Sequence[Row]:  # fmt: skip
+) -> Sequence[Row]:
     """A table's distinct rows, with their labels as models with these `labels` call them."""
     listed = {raw: word for version in versions for raw, word in version.label_map.items()} | dict(mapped)
     words = listed | {label: label for label in labels} if listed else {}

@@ -46,8 +46,11 @@ class Resolved:
         device: object = None,
         dtype: object = None,
     ) -> None:
-        self.plan, self._device, self._dtype = plan, device, float_type(dtype)
-        self._objects, self._history = objects, history
+        self.plan = plan
+        self._device = device
+        self._dtype = float_type(dtype)
+        self._objects = objects
+        self._history = history
 
     def __repr__(self) -> str:
         return f"<Resolved {self.plan.task}, {self.plan.period}: {self.plan.method}, {self.plan.formula}>"
@@ -91,7 +94,8 @@ class Resolved:
         """
         if min_accuracy is None:
             return self._loaded().predict(self._texts(texts))
-        least, model = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy), self._loaded()
+        least = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy)
+        model = self._loaded()
         answers = Answers.of(model.spec, model.logits(self._texts(texts)), least)
         say(f"Answered {answers.answered:.0%} of {len(answers)} texts.")
         return answers
@@ -110,7 +114,7 @@ class Resolved:
         encoding: str = "utf-8-sig",
         rouge: bool = False,
     ) -> Score:
-        """Measure it on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
+        """Score the model on files, a DataFrame, a dataset or a list of dicts; with `against`, beside another model.
 
         `columns` names the column of `text`, `label` or `summary`. A row whose label the model does not know counts as
         a wrong answer. But if `labels` maps the data's labels to the model's, or training listed them, other rows are
@@ -198,7 +202,7 @@ class Resolved:
         from registry.weights.merge.load import load
 
         with explaining_memory(_LESS_MEMORY):
-            return load(_checked(laid_out(self)), device_named(self._device), meanwhile)
+            return load(_checked(merge_for_device(self)), device_named(self._device), meanwhile)
 
     @cached_property
     def _merge(self) -> Merge:
@@ -254,7 +258,8 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
         objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
     parts = []
     for term in plan.terms:
-        model, label = objects.open(term.vector), f"{term.task}@{term.period}"
+        model = objects.open(term.vector)
+        label = f"{term.task}@{term.period}"
         if model.manifest.base != plan.base:
             raise WeightsError(
                 f"The vector {label} is not of the plan's base, {plan.base[:12]}. Resolve the query again."
@@ -264,7 +269,7 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
     return Merge(parts, dtype, plan.labels)
 
 
-def laid_out(found: Resolved) -> Merge:
+def merge_for_device(found: Resolved) -> Merge:
     """The merge behind a loaded model. It keeps its own type where the device has no room for float32."""
     from registry.tasks.loading import device_named, fits_in_float32
 

@@ -29,7 +29,8 @@ class Tracker:
     """
 
     def __init__(self, catalog: MlflowCatalog) -> None:
-        self.catalog, self.client = catalog, catalog.client
+        self.catalog = catalog
+        self.client = catalog.client
 
     def run(self, experiment: str, record: str, name: str, tags: Mapping[str, str], started: int | None = None) -> Any:
         """The run with this record. It is created if there is none, and restored if it was deleted."""
@@ -103,9 +104,14 @@ class Tracker:
             self.client.set_terminated(run_id, status, when)
 
     def log_result(
-        self, experiment: str, record: str, name: str, files: Mapping[str, bytes], metrics: Mapping[str, float],
+        self,
+        experiment: str,
+        record: str,
+        name: str,
+        files: Mapping[str, bytes],
+        metrics: Mapping[str, float],
         tags: Mapping[str, str],
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """Log a finished measurement or report as a run of its own."""
         run = self.run(experiment, record, name, tags)
         if run.info.status != "FINISHED":
@@ -146,10 +152,8 @@ class Tracker:
             metrics |= dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True))
         tags = candidate.model_dump(include={"domain", "task", "period"})
         tags |= {"wins": str(found.wins).lower(), "vector_id": candidate.vector, NOTE: " ".join(found.notes())}
-        name, files = (
-            f"gate {candidate.period}: {'passed' if found.wins else 'failed'}",
-            {"comparison.json": canonical(fields)},
-        )
+        name = f"gate {candidate.period}: {'passed' if found.wins else 'failed'}"
+        files = {"comparison.json": canonical(fields)}
         self.log_result(f"{candidate.domain}.{candidate.task}", digest(fields), name, files, metrics, tags)
 
     def _experiment(self, name: str) -> str:

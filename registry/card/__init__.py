@@ -16,7 +16,8 @@ def model_card(folder: Path, plan: Plan, task: TaskSpec | None, versions: Sequen
     """The `README.md` for a folder that has just been written."""
     adapter = _fields(folder / "adapter_config.json")
     config = _fields(folder / ("model_config.json" if adapter else "config.json"))
-    base, usage = adapter.get("base_model_name_or_path") or _base_of(versions), snippet(folder, config, adapter, task)
+    base = adapter.get("base_model_name_or_path") or _base_of(versions)
+    usage = snippet(folder, config, adapter, task)
     metadata = {"library_name": usage.library, "pipeline_tag": usage.pipeline, "tags": ["time-vectors"]}
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(base)) and not Path(str(base)).exists():
         metadata |= {"base_model": str(base), "base_model_relation": "adapter" if adapter else "finetune"}

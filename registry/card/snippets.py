@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from registry.files import read_json
-from registry.tasks import AS_THE_TOKENIZER_SAYS, kind, task_of
-from registry.tasks.base import GREEDY
+from registry.tasks import kind, task_of
+from registry.tasks.examples import GREEDY
+from registry.tasks.prompted import AS_THE_TOKENIZER_SAYS
 from registry.values.manifest import TaskSpec
 from registry.weights.ingest.checkpoint import chat_template_in, load_files
 
@@ -130,7 +131,8 @@ def snippet(folder: Path, config: Mapping[str, object], adapter: Mapping[str, ob
     names = config.get("architectures")
     name = names[0].removeprefix("FSDP") if isinstance(names, list) and names else ""
     cls = name if str(name).isidentifier() else "AutoModel"
-    library, code = "peft" if adapter else "transformers", _loading(cls, adapter)
+    library = "peft" if adapter else "transformers"
+    code = _loading(cls, adapter)
     if cls.endswith("ForSequenceClassification"):
         return Usage(library, "text-classification", None, code + _with_head(config, task))
     if cls.endswith("ForMaskedLM"):
