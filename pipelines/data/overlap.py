@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 WORDS = 13
-_TEXTS, _WORDS_OF_A_TEXT = 1000, 1000
+_TEXTS = 1000
+_WORDS_OF_A_TEXT = 1000
 _STRIDE = 4
 _PART = WORDS - _STRIDE + 1
 """Every run of `WORDS` holds a run this long that starts just before a multiple of the stride."""
@@ -34,7 +35,7 @@ class Overlap:
 
     @property
     def share(self) -> float | None:
-        """None without test texts."""
+        """The share of test texts that overlap with training texts, or None if there are no test texts."""
         return sum(not test <= self._unseen for test in self._tests) / len(self._tests) if self._tests else None
 
     def to_dict(self) -> dict[str, float | None]:

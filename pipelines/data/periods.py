@@ -37,7 +37,8 @@ def anchor_of(date_or_week: Period) -> Period:
 
 def periods_by(by: str, dates: Sequence[Period]) -> list[Period]:
     """The periods of one length from the first date to the last, empty ones too."""
-    first, last = anchor_of(min(dates)).start, anchor_of(max(dates)).start
+    first = anchor_of(min(dates)).start
+    last = anchor_of(max(dates)).start
     periods = [period_of(by, first, first.year)]
     while periods[-1].end <= last:
         periods.append(period_of(by, periods[-1].end, first.year))

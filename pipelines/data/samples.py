@@ -85,7 +85,7 @@ class Splits:
 
 
 class HalvedSplits(Splits):
-    """For data that nothing was trained on: all of a period's rows, half to choose on and half to confirm on."""
+    """Splits of data that nothing was trained on: half of a period's rows to choose on, and half to confirm on."""
 
     def _read(self, period: str, split: str) -> list[Row]:
         if split == "train":

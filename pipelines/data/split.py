@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pandas import DataFrame
 
@@ -19,9 +20,10 @@ from registry.errors import some, warn
 from registry.files import write_json
 from registry.rows.file_names import OVERLAP, SPLITS
 from registry.rows.reader import Reader
+from registry.rows.sampling import HELD_OUT_TENTHS
 from registry.rows.settings import Data
 from registry.tables.fields import Cleaner
-from registry.values.display import table
+from registry.values.display import Result
 from registry.values.labels import same_label
 from registry.values.names import fold
 from registry.values.period import Period
@@ -31,8 +33,8 @@ _FIELDS = ("date", "text", "label", "summary", "id")
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-@dataclass
-class Summary:
+@dataclass(repr=False)
+class Summary(Result):
     """What some splits hold."""
 
     counts: dict[str, dict[str, int]]
@@ -43,7 +45,7 @@ class Summary:
 
     @staticmethod
     def of(rows: DataFrame, cleaner: type[Cleaner]) -> "Summary":
-        """From rows that have their splits."""
+        """Count rows that have their splits."""
         sizes = rows.groupby(["period", "split"]).size()
         periods = sorted(rows["period"].unique(), key=Period.parse)
         counts = {period: {split: int(sizes.get((period, split), 0)) for split in SPLITS} for period in periods}
@@ -56,10 +58,16 @@ class Summary:
             labels[spellings.setdefault(same_label(label), label)] += votes[period, label]
         return Summary(counts, labels)
 
-    def __str__(self) -> str:
-        shares = {period: None if share is None else f"{share:.1%}" for period, share in self.overlap.items()}
-        rows = [(period, *counts.values(), shares[period]) for period, counts in self.counts.items()]
-        return table(("period", *SPLITS, f"test texts with a {WORDS}-gram from train"), rows)
+    def to_dict(self) -> dict[str, Any]:
+        return self.counts
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{"period": period, **counts} for period, counts in self.counts.items()]
+
+    def shown(self) -> list[dict[str, Any]]:
+        shares = {period: f"{share:.1%}" for period, share in self.overlap.items() if share is not None}
+        column = f"test texts with a {WORDS}-gram from train"
+        return [row | {column: shares.get(row["period"])} for row in self.records()]
 
 
 def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
@@ -71,7 +79,7 @@ def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
     first = rows["text_hash"].searchsorted(rows["text_hash"])
     first_copy = rows[["origin", "split"]].iloc[first].set_axis(rows.index)
     splits = first_copy["split"]
-    for tenth, name in enumerate(SPLITS[1:], 1):
+    for name, tenth in HELD_OUT_TENTHS.items():
         is_given = (first_copy["split"] == name).groupby(rows["period"]).transform("any")
         is_free = (splits == "") | ((splits == "train") & ~is_given)
         is_drawn = is_free & (first_copy["origin"] % 10 == tenth)
@@ -117,7 +125,7 @@ def write_period(rows: DataFrame, folder: Path) -> None:
                 file.write(_to_json({key: value for key, value in zip(_FIELDS, values, strict=True) if value}) + "\n")
 
 
-def doubt(summary: Summary, wanted: Sequence[Period] | str, data: Data) -> None:
+def warn_of_oddities(summary: Summary, wanted: Sequence[Period] | str, data: Data) -> None:
     """Warn of empty and thin periods, and of labels that may be one."""
     periods = periods_by(wanted, list(map(Period.parse, summary.counts))) if isinstance(wanted, str) else wanted
     if empty := [period for period in periods if period.name not in summary.counts]:
