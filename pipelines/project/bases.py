@@ -16,7 +16,7 @@ from registry.weights.merge.export import write_base
 from registry.weights.reader import StoredModel
 
 ORIGIN = "origin.json"
-"""Says where a fetched base came from."""
+"""The file that says where a fetched base came from."""
 # These two settle the usual cases without the seconds that importing transformers takes.
 _USUAL_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -37,7 +37,8 @@ def is_encoder(config: dict[str, Any]) -> bool:
 
 def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
     """Refuse a base that cannot be trained for this kind of task."""
-    encoder, kind = is_encoder(config), task_kind.name
+    encoder = is_encoder(config)
+    kind = task_kind.name
     masked_generator = encoder and _named_as_generator(config) and not task_kind.problem_type
     if masked_generator or (not encoder and _sees_later_tokens(config)):
         raise InputError(
@@ -74,7 +75,7 @@ def encoder_width(config: dict[str, Any]) -> int | None:
     return int(config.get("hidden_size") or config.get("dim") or 768) if is_encoder(config) else None
 
 
-def settled(task: Task, config: dict[str, Any]) -> Task:
+def with_base_defaults(task: Task, config: dict[str, Any]) -> Task:
     """The task, with its base's own defaults for the keys that it leaves out."""
     task_kind = tasks.kind(task.kind)
     check_can_do(task_kind, config, task.base.model)
@@ -121,7 +122,10 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
     files = fetch(base.model, base.revision)
     folder.mkdir(parents=True)
     for path in files:
-        (folder / path.name).symlink_to(path.resolve()) if link else shutil.copyfile(path, folder / path.name)
+        if link:
+            (folder / path.name).symlink_to(path.resolve())
+        else:
+            shutil.copyfile(path, folder / path.name)
     snapshot = files[0].parent
     revision = snapshot.name if snapshot.parent.name == "snapshots" else None
     write_json(folder / ORIGIN, {"model": base.model, "revision": revision})

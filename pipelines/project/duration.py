@@ -10,7 +10,7 @@ from pipelines.project.params import Task
 from registry.tasks import kind
 from registry.tasks.base import Row
 
-_CHARACTERS_PER_TOKEN = 4.5
+_USUAL_CHARACTERS_PER_TOKEN = 4.5
 _OVERHEAD = 1.6
 """Attention, padding and held-out rows, as measured on MiniLM and t5-small."""
 
@@ -29,7 +29,7 @@ def training_seconds(task: Task, config: dict[str, Any], summary: Summary, rows:
     body = model.num_parameters(exclude_embeddings=True) / (2 if config.get("is_encoder_decoder") else 1)
 
     def tokens(field: str, most: float) -> float:
-        return mean(min(len(row.get(field, "")) / _CHARACTERS_PER_TOKEN, most) for row in rows)
+        return mean(min(len(row.get(field, "")) / _USUAL_CHARACTERS_PER_TOKEN, most) for row in rows)
 
     if not kind(task.kind).answer:
         read = tokens("text", float("inf"))
@@ -49,7 +49,8 @@ def _operations_a_second() -> float:
 
     from registry.tasks.loading import best_device
 
-    matrix, times = torch.ones(768, 768, device=best_device()), []
+    matrix = torch.ones(768, 768, device=best_device())
+    times = []
     for _ in range(5):
         start = time.perf_counter()
         float((matrix @ matrix)[0, 0])

@@ -43,14 +43,16 @@ def misfits(project: Project) -> list[str]:
 
     A file to which its owner has added still fits.
     """
-    have, wanted = _stages_in(project.root / "dvc.yaml"), pipeline(project)["stages"]
+    have = _stages_in(project.root / "dvc.yaml")
+    wanted = pipeline(project)["stages"]
     lacking = [name for name, stage in wanted.items() if not _holds(have.get(name), stage)]
     return [*lacking, *(name for name in have.keys() - wanted.keys() if _is_ours(have[name]))]
 
 
 def text(project: Project) -> str:
     """The project's `dvc.yaml`, with any stages that its owner added to the one that is there."""
-    fields, path = pipeline(project), project.root / "dvc.yaml"
+    fields = pipeline(project)
+    path = project.root / "dvc.yaml"
     added = {name: stage for name, stage in (_stages_in(path) if path.exists() else {}).items() if not _is_ours(stage)}
     return _HEADER + to_yaml(fields | {"stages": fields["stages"] | added})
 
@@ -61,11 +63,14 @@ def is_generated(path: Path) -> bool:
 
 
 def _task_stages(project: Project, entry: str, typed: dict[str, Any]) -> dict[str, Any]:
-    splits, vectors, results = _HERE.splits(entry), _HERE.vectors(entry), _HERE.results(entry)
+    splits = _HERE.splits(entry)
+    vectors = _HERE.vectors(entry)
+    results = _HERE.results(entry)
     source = []
     if project.task(entry).data.path:
         source = [f"${{tasks.{entry}.data.path}}" if "path" in typed.get("data", {}) else "${data.path}"]
-    task, base = project.task(entry), project.base_of(entry).relative_to(project.root)
+    task = project.task(entry)
+    base = project.base_of(entry).relative_to(project.root)
     training = [_HERE.settings(f"{entry}.train"), base]
     everything = [*training, _HERE.settings(f"{entry}.periods"), splits]
     scoring = [_HERE.settings(f"{entry}.score"), base, splits, vectors]

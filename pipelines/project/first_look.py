@@ -27,7 +27,7 @@ class _Length(NamedTuple):
     """How the length of a text or of an answer follows from the rows."""
 
     percentile: int
-    """Of the rows' lengths."""
+    """The percentile of the rows' lengths that has to fit."""
     margin: float
     """What that is multiplied by, for later rows."""
     most: int
@@ -38,11 +38,11 @@ _CONVERSATION = _Length(99, 1.5, 4096)
 _ANSWER = _Length(99, 1.25, 2048)
 
 
-def looked_at(task: Task, rows: DataFrame, given: Collection[str]) -> Task:
+def fitted_to_rows(task: Task, rows: DataFrame, given: Collection[str]) -> Task:
     """The task, with lengths that suit its rows unless those keys were `given`. What is doubtful is warned of."""
     task_kind = kind(task.kind)
     summary = Summary.of(rows, task_kind.cleaner)
-    _doubt_labels(task, summary)
+    _warn_of_odd_labels(task, summary)
     if (cap := task.data.max_rows.train) and (capped := [p for p, n in summary.counts.items() if n["train"] == cap]):
         say(f"{some(capped)}: only {cap} rows are trained on. Time grows in proportion to `data.max_rows.train`.")
     sample = rows[rows["split"] == "train"].groupby("period").head(_SAMPLE // len(summary.counts) + 1)
@@ -76,7 +76,7 @@ def _text_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
 
 
 def _answer_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
-    """Each with the token that ends it. A conversation may have earlier answers too."""
+    """The answers' lengths, each with its end token. A conversation may have earlier answers too."""
     answers = rows["summary"].tolist()
     if kind(task.kind).converses:
         answers += [turn["content"] for text in rows["text"] for turn in turns_in(text) if turn["role"] == "assistant"]
@@ -118,10 +118,11 @@ def _with_text_length(task: Task, lengths: Array, room: float, given: Collection
     return task
 
 
-def _doubt_labels(task: Task, summary: Summary) -> None:
+def _warn_of_odd_labels(task: Task, summary: Summary) -> None:
     if not isinstance(kind(task.kind), Labelled) or task.labels:
         return
-    labels, rows = set(summary.labels), sum(sum(counts.values()) for counts in summary.counts.values())
+    labels = set(summary.labels)
+    rows = sum(sum(counts.values()) for counts in summary.counts.values())
     numbers = [label for label in labels if re.fullmatch(r"-?\d+([.,]\d+)?", label)]
     if len(numbers) == len(labels) > 10 and (
         any(not n.lstrip("-").isdigit() for n in numbers) or rows < 5 * len(labels)

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipelines.project.bases import ORIGIN, encoder_width, settled
+from pipelines.project.bases import ORIGIN, encoder_width, with_base_defaults
 from pipelines.project.params import Base, Params, Task, parse_params
 from pipelines.project.yaml_files import read_yaml
 from registry import migration
@@ -32,18 +32,18 @@ class Project:
 
     @cached_property
     def params(self) -> Params:
-        """Its `params.yaml`, validated."""
+        """The project's `params.yaml`, validated."""
         return parse_params(self.upgraded(read_yaml(self.root / "params.yaml")))
 
     def upgraded(self, fields: Any) -> Any:
-        """The fields of its `params.yaml`. If an earlier release wrote the project, with that one's defaults."""
+        """The fields of `params.yaml`, with an earlier release's defaults if that release wrote the project."""
         if migration.is_earlier_project(self.root, fields):
             migration.upgrade_params(fields, lambda base: encoder_width(self._config(valid(Base, base))))
         return fields
 
     @property
     def registry(self) -> StrPath:
-        """Where it registers. A project never writes to the registry of a folder above it."""
+        """The project's registry. A project never writes to the registry of a folder above it."""
         return os.environ.get("TVEC_REGISTRY") or self.receipt.parent
 
     def matrix(self, entry: str) -> Path:
@@ -56,18 +56,20 @@ class Project:
             raise InputError(f"params.yaml has no task {entry!r}. {suggestion(entry, self.params.tasks)}")
         return self.params.tasks[entry]
 
-    def settled(self, entry: str) -> Task:
+    def task_with_defaults(self, entry: str) -> Task:
         """The task with the defaults that its base gives it."""
-        return settled(self.task(entry), self._config(self.task(entry).base))
+        return with_base_defaults(self.task(entry), self._config(self.task(entry).base))
 
     def is_chained(self, entry: str) -> bool:
         """Whether a task's periods start from each other. Only for `lm` does the default depend on the base."""
         task = self.task(entry)
-        return (task if task.kind != LM or "start" in task.training.model_fields_set else self.settled(entry)).chained
+        return (
+            task if task.kind != LM or "start" in task.training.model_fields_set else self.task_with_defaults(entry)
+        ).chained
 
     def spec(self, entry: str) -> TaskSpec:
         """What the entry's vectors record of their task."""
-        return self.settled(entry).spec(read_json(self.splits(entry) / "labels.json")["labels"])
+        return self.task_with_defaults(entry).spec(read_json(self.splits(entry) / "labels.json")["labels"])
 
     def has_own_base(self, entry: str) -> bool:
         """Whether a task's base is not the project's."""

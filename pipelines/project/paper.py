@@ -54,7 +54,7 @@ class Dataset(NamedTuple):
 
     @property
     def spec(self) -> dict[str, Any]:
-        """How its models are prompted."""
+        """How the dataset's models are prompted."""
         inputs = _INPUT_TOKENS.get(self.task, 128)
         return {
             "kind": self.kind,
@@ -80,7 +80,11 @@ DATASETS = {
     "wmt": Dataset("lm", "news", "lm", "lm-wmt", _NEWS, _hub("WMT-year")),
     "newssum": Dataset("newssum", "news", "summarization", "news_sum", _NEWS, _NEWSROOM),
     "newscls": Dataset(
-        "newscls", "news", "classification", "news_cls", _NEWS,
+        "newscls",
+        "news",
+        "classification",
+        "news_cls",
+        _NEWS,
         _NEWSROOM | {"columns": {"label": "url"}, "label_pattern": r"\b(foxnews|nytimes|washingtonpost)\.com"},
     ),
     "twitter": Dataset("lm", "twitter", "lm", "lm-twitter", _TWITTER, _hub("twitter-year")),
@@ -89,7 +93,7 @@ DATASETS = {
     ),
     "arxiv": Dataset("lm", "science", "lm", "lm-arxiv", _SCIENCE, _hub("arxiv-year")),
     "aic": Dataset("aic", "science", "classification", "aic", _SCIENCE, _luu("aic", "")),
-}  # fmt: skip
+}
 MONTHLY = DATASETS["wmt"]._replace(periods=list(_MONTHS), data=_hub("WMT-month", "{year}_{month0}_{split}"))
 
 
@@ -98,7 +102,8 @@ def params(size: str) -> dict[str, Any]:
     tasks = {}
     for entry, dataset in {**DATASETS, "wmt-monthly": MONTHLY}.items():
         experiments = ["misalignment", "similarity", "interpolation", "soups", "swaps", "layers"]
-        experiments += ["analogy"] * (dataset.task != "lm")
+        if dataset.task != "lm":
+            experiments.append("analogy")
         monthly = dataset is MONTHLY
         tasks[entry] = {
             "name": dataset.task,
@@ -146,10 +151,8 @@ def released(
     if len(found) > 1:
         raise InputError(f"The paper has an lm for each of {some(d.domain for d in found)}. Choose one with --domain.")
     dataset = found[0]
-    years, months = (
-        {name: name for name in dataset.periods},
-        _MONTHS_OF.get(dataset.model, {}),
-    )
+    years = {name: name for name in dataset.periods}
+    months = _MONTHS_OF.get(dataset.model, {})
     times = months if monthly else years
     if period is not None:
         times = {name: time for name, time in (years | months).items() if name == Period.parse(period).name}

@@ -85,7 +85,7 @@ class Lora(Section):
     alpha: PositiveFloat = 32
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     targets: tuple[str, ...] | Literal["all-linear"] | None = None
-    """None leaves the choice to PEFT."""
+    """The modules to adapt. None leaves the choice to PEFT."""
 
 
 class Training(Section):
@@ -231,7 +231,7 @@ class Task(Section, TaskSpec):
 
     @property
     def all_periods(self) -> list[Period]:
-        """Those that are trained on, and those that are only scored."""
+        """The periods that are trained on, and those that are only scored."""
         return sorted(map(Period.parse, {*self.periods, *self.test_periods}))
 
     @property
@@ -240,7 +240,7 @@ class Task(Section, TaskSpec):
         return self.training.start == "previous"
 
     def spec(self, labels: Sequence[str]) -> TaskSpec:
-        """What its vectors record of it, once the data has shown its labels."""
+        """What vectors record of the task, once the data has shown its labels."""
         return TaskSpec.model_validate(self.model_dump(include=set(TaskSpec.model_fields)) | {"labels": tuple(labels)})
 
     def recipe(self) -> dict[str, Any]:

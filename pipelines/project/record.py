@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pipelines.project.bases import is_encoder, settled
+from pipelines.project.bases import is_encoder, with_base_defaults
 from pipelines.project.params import Task
 from registry import migration
 from registry.tasks.model import spec_of
@@ -14,7 +14,7 @@ from registry.values.version import Version
 from registry.weights.reader import ObjectReader
 
 
-def settling_version(versions: Sequence[Version]) -> Version:
+def settings_source(versions: Sequence[Version]) -> Version:
     """The one whose settings stand for its series: the last that was trained here and is in service, if any is."""
     return max(versions, key=lambda v: (bool(v.origin.parameters), v.current, not v.retired, v.registered))
 
@@ -42,7 +42,7 @@ def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
 
 def recorded_task(version: Version, objects: ObjectReader) -> Task:
     """The task that a version was trained for."""
-    return settled(Task.model_validate(recorded_keys(version, objects)), base_config(objects, version.base))
+    return with_base_defaults(Task.model_validate(recorded_keys(version, objects)), base_config(objects, version.base))
 
 
 def _imported_training(manifest: Manifest) -> dict[str, Any]:
@@ -66,7 +66,8 @@ def base_config(objects: ObjectReader, base: str) -> dict[str, Any]:
 def overrides(recorded: Mapping[str, Any], wanted: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each setting that differs, with its recorded and its wanted value."""
     for name in sorted(recorded.keys() | wanted.keys()):
-        old, new = recorded.get(name), wanted.get(name)
+        old = recorded.get(name)
+        new = wanted.get(name)
         if isinstance(old, dict) and isinstance(new, dict) and name != "label_map":
             yield from overrides(old, new, f"{path}{name}.")
         elif old != new:

@@ -73,8 +73,12 @@ def dvc(root: Path, *arguments: str, capture: bool = False) -> str:
     environment = {"DVC_NO_ANALYTICS": "1", **os.environ, "PATH": path}
     done = subprocess.run(
         [sys.executable, "-m", "dvc", *arguments],
-        cwd=root, env=environment, text=True, stdout=subprocess.PIPE if capture else sys.stderr.fileno(), check=False,
-    )  # fmt: skip
+        cwd=root,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE if capture else sys.stderr.fileno(),
+        check=False,
+    )
     if done.returncode:
         raise InputError(f"`dvc {arguments[0]}` failed; its message is above.")
     return done.stdout or ""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipelines.data.split import Summary, doubt, read_splits, write_splits
+from pipelines.data.split import Summary, read_splits, warn_of_oddities, write_splits
 from pipelines.project.params import Task
 from registry.errors import InputError, some, warn
 from registry.files import write_json
@@ -23,7 +23,7 @@ def split_task(task: Task, source: Source, out: Path, where: str) -> Summary:
     out.mkdir(parents=True)
     reader = kind(task.kind).reader(source, task.label_map)
     summary = write_splits(read_splits(reader, task.all_periods), reader, out)
-    doubt(summary, task.all_periods, source.data)
+    warn_of_oddities(summary, task.all_periods, source.data)
     check_listed(task, summary, where)
     write_json(out / "labels.json", {"labels": labels_found(task, summary.labels, LabelMap(), (), where)})
     return summary

@@ -8,11 +8,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from pipelines.data.split import Summary, doubt, read_splits
-from pipelines.project.bases import is_encoder, settled
+from pipelines.data.split import Summary, read_splits, warn_of_oddities
+from pipelines.project.bases import is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.duration import training_seconds
-from pipelines.project.first_look import looked_at
+from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Task
 from pipelines.project.readability import better_base
 from pipelines.project.splitting import check_listed, labels_found
@@ -49,7 +49,7 @@ class DataSummary(Result):
             notes.append(f"It has {len(labels)} labels: {some(labels, 12)}.")
         if self.seconds is not None:
             minutes = max(round(self.seconds / 60), 1)
-            time = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} minute{'s' * (minutes > 1)}"
+            time = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} minutes" if minutes > 1 else "1 minute"
             notes.append(f"Training will take roughly {time} on this machine. Fewer rows or tokens make it shorter.")
         return notes
 
@@ -66,7 +66,7 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
         task_kind = classification.KIND
     keys = {"name": task_kind.task_name if source else "main"} | keys | {"base": base, "kind": task_kind.name}
     task = task_with(keys)
-    task = settled(task, config) if config else task
+    task = with_base_defaults(task, config) if config else task
     findings = None
     where: dict[str, Any] = {"path": "data.csv"}
     if source:
@@ -79,8 +79,8 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
         rows = rows[rows["period"].isin(periods)]
         summary = Summary.of(rows, task_kind.cleaner)
         check_listed(task, summary, task.name)
-        doubt(summary, task.all_periods, task.data)
-        task = looked_at(task, rows, keys) if config else task
+        warn_of_oddities(summary, task.all_periods, task.data)
+        task = fitted_to_rows(task, rows, keys) if config else task
         labels_found(task, summary.labels, LabelMap(), (), task.name)
         seconds = training_seconds(task, config, summary, rows.head(200).to_dict("records")) if config else None
         findings = DataSummary(task, summary, seconds)
