@@ -26,7 +26,8 @@ class Devices:
             kwargs_handlers=[copies],
         )
         self.device = torch.device("cpu") if self.accelerator.device.type == "cpu" else self.accelerator.device
-        self.count, self.number = self.accelerator.num_processes, self.accelerator.process_index
+        self.count = self.accelerator.num_processes
+        self.number = self.accelerator.process_index
 
     def prepare(self, model: Any) -> Any:
         """Put a model on the device, and return what to call for a forward pass."""
@@ -58,23 +59,22 @@ class Devices:
         return torch.empty(0) if self.number else gathered(whole)
 
     def as_the_first_says(self, verdict: bool) -> bool:
-        """Processes have their own clocks, and must still act together."""
-        return (
-            verdict
-            if self.count == 1
-            else self.totals([torch.tensor(verdict * (not self.number), device=self.device)])[0] > 0
-        )
+        """The first process's verdict. Processes have their own clocks, and must still act together."""
+        if self.count == 1:
+            return verdict
+        vote = int(verdict and self.number == 0)
+        return self.totals([torch.tensor(vote, device=self.device)])[0] > 0
 
     @contextmanager
     def first_writes(self) -> Iterator[bool]:
-        """Gives whether this process is the one that writes. All go on once it has."""
+        """A context that says whether this process is the one that writes. All processes go on once it has."""
         yield not self.number
         self.accelerator.wait_for_everyone()
 
 
 @contextmanager
 def own_accelerator_state() -> Iterator[None]:
-    """accelerate keeps its settings for the whole process. Those of a caller, such as a notebook, are put back."""
+    """A context with fresh settings for accelerate, which are global. A caller's, as in a notebook, are put back."""
     shared = [cls._shared_state for cls in (AcceleratorState, PartialState, GradientState)]
     before = [dict(state) for state in shared]
     for state in shared:

@@ -25,7 +25,8 @@ from pipelines.training.learner import Learner
 from pipelines.training.rehearsal import rehearse
 from registry.errors import InputError, WeightsError, say, warn
 from registry.files import write_file
-from registry.tasks.base import Example, Kind, Row
+from registry.tasks.base import Kind, Row
+from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
 from registry.tasks.loading import explaining_memory
 from registry.values.labels import same_label
@@ -36,12 +37,14 @@ DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as both the base's
 and that of its start.
 """
-_STEPS_BETWEEN_LOOKS = 16
-"""On a GPU, reading a loss makes the host wait, so losses are read this seldom."""
+_STEPS_BETWEEN_READS = 16
+"""The steps between two reads of the loss on a GPU, where each read makes the host wait."""
 _SLACK = 0.3
 """A few rows move a small loss by this much, and a poor model is for the gate to stop."""
-_WARM_UP, _BATCHES_SORTED_TOGETHER = 0.05, 16
-_ROWS_FOR_A_HEAD, _ROWS_FOR_NEW_LABELS = 2000, 400
+_WARM_UP = 0.05
+_BATCHES_SORTED_TOGETHER = 16
+_ROWS_FOR_A_HEAD = 2000
+_ROWS_FOR_NEW_LABELS = 400
 
 
 class Step(NamedTuple):
@@ -68,7 +71,9 @@ def finetune(
     `watch` is shown the record after every step. `parent` holds the tensors of the vector that the job names as its
     start.
     """
-    learner, state, result = Learner(base, job.training, job.spec), work / STATE, work / "result"
+    learner = Learner(base, job.training, job.spec)
+    state = work / STATE
+    result = work / "result"
     rows = Splits(splits, relabel=partial(learner.model.kind.relabelled, name=partial(_class_of, job)))
     steps = _schedule(job, learner, rows)
     rehearse(job, learner, base, rows.sample(next(iter(job.data)), "train").rows[:2])
@@ -86,7 +91,7 @@ def finetune(
         examples=sum(len(step.examples) for step in steps),
         checkpoints={s.completes: s.completes if job.name == "online" else "." for s in steps if s.completes},
         parent=job.parent,
-        standing=job.standing,
+        lineage=job.lineage,
     )
     if state.exists():
         learner.load_state(state)
@@ -112,9 +117,10 @@ def finetune(
             decay = 1 - number / len(steps) if job.training.schedule == "linear" else 1
             warm_up = min((number + 1) / (_WARM_UP * len(steps)), 1)
             unread.append(learner.step(step.examples, job.training.learning_rate * job.lr_scale * decay * warm_up))
-            if learner.is_remote and len(unread) < _STEPS_BETWEEN_LOOKS and not step.completes:
+            if learner.is_remote and len(unread) < _STEPS_BETWEEN_READS and not step.completes:
                 continue
-            losses, unread = learner.devices.totals(unread), []
+            losses = learner.devices.totals(unread)
+            unread = []
             if bad := [place for place, loss in enumerate(losses) if not math.isfinite(loss)]:
                 raise refuse(f"its loss is {losses[bad[0]]} at step {len(run.losses) + bad[0] + 1}")
             if step.completes:
@@ -149,7 +155,8 @@ def _start(
     """Put the model where the job starts, and return its loss there."""
     if parent:
         learner.start_from(parent)
-    rows, kind = [row for period in job.data for row in splits.rows(period, "train")], learner.model.kind
+    rows = [row for period in job.data for row in splits.rows(period, "train")]
+    kind = learner.model.kind
     if isinstance(kind, Labelled) and learner.output:
         truth = kind.truth(job.spec.labels, rows)
         if (new := learner.new_labels.numpy()).any():
@@ -158,7 +165,7 @@ def _start(
             learner.fit_new_labels([row for number, row in enumerate(rows) if number < most or among_its_first[number]])
         if job.amends:
             # Late or corrected rows are no fair sample of their period's labels, so their shares must teach nothing.
-            usual = np.array([job.standing["label_rows"].get(label, 0) + 1 for label in job.spec.labels])
+            usual = np.array([job.lineage["label_rows"].get(label, 0) + 1 for label in job.spec.labels])
             usual = usual / usual.sum()
             learner.offset_logits(np.log((truth.sum(0) + 10 * usual) / (truth.sum() + 10) / usual).tolist())
     if learner.restored and not parent:
@@ -168,8 +175,10 @@ def _start(
 
 def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
-    training, shuffler = job.training, random.Random(job.training.seed)
-    size, task = training.batch_size * training.accumulation, learner.model.kind
+    training = job.training
+    rng = random.Random(job.training.seed)
+    size = training.batch_size * training.accumulation
+    task = learner.model.kind
     periods = [splits.sample(period, "train").rows for period in job.data]
     if job.earlier:
         periods.append(_replayed(job, task, splits, round((training.replay or 0) * len(periods[0]))))
@@ -183,19 +192,19 @@ def _schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
         if not examples:
             raise InputError(f"The texts of {period} are too short to train on. Add data for it, or leave it out.")
         if task.answer == "summary":
-            _doubt_cut_answers(period, examples, learner)
+            _warn_of_cut_answers(period, examples, learner)
         if training.balance and isinstance(task, Labelled):
             examples = task.balanced(examples, training.balance)
         shared = _shared_ends(examples)
         for _ in range(training.epochs_for(len(examples))):
-            shuffler.shuffle(examples)
-            shown = [_with_token_dropout(e, training.tokens_shown(len(e.source)), shared, shuffler) for e in examples]
-            steps += map(Step, batches_for(shown, size, shuffler))
+            rng.shuffle(examples)
+            shown = [_with_token_dropout(e, training.tokens_shown(len(e.source)), shared, rng) for e in examples]
+            steps += map(Step, batches_for(shown, size, rng))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
 
 
-def _doubt_cut_answers(period: str, examples: Sequence[Example], learner: Learner) -> None:
+def _warn_of_cut_answers(period: str, examples: Sequence[Example], learner: Learner) -> None:
     ends = learner.model.end_tokens
     if (share := sum(example.target[-1] not in ends for example in examples) / len(examples)) > 0.05:
         most = learner.model.spec.target_tokens
@@ -220,13 +229,13 @@ def _with_token_dropout(example: Example, kept: int, shared: tuple[int, int], rn
     return example._replace(source=[*source[:first], *(source[place] for place in inner), *source[-last:]])
 
 
-def batches_for(examples: list[Example], size: int, shuffler: random.Random) -> list[list[Example]]:
+def batches_for(examples: list[Example], size: int, rng: random.Random) -> list[list[Example]]:
     """The examples of each step. Each holds texts of like length, which need less padding."""
     pool = size * _BATCHES_SORTED_TOGETHER
     pools = (sorted(examples[at : at + pool], key=lambda e: e.length) for at in range(0, len(examples), pool))
     examples = list(chain(*pools))
     found = [examples[start : start + size] for start in range(0, len(examples), size)]
-    return shuffler.sample(found, len(found))
+    return rng.sample(found, len(found))
 
 
 def _replayed(job: Job, task: Kind, splits: Splits, count: int) -> list[Row]:

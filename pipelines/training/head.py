@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from registry.tasks.base import Example
+from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
 from registry.weights.tensor import Array
 

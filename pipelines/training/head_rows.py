@@ -10,6 +10,8 @@ from registry.values.display import LEAST_TO_COMPARE
 from registry.values.documents import Value
 from registry.values.labels import same_label
 
+MOST_PERIODS = 24
+"""How many periods back a finetune replays rows, and a baseline learns from them."""
 RECENT_PERIODS = 3
 """How many periods back the gate looks for rows, and a label that a period lacks is kept up."""
 ROWS_FOR_EACH_LABEL = 20

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from pipelines.project.params import Training
 from pipelines.project.recipes import RECIPES
@@ -14,7 +14,8 @@ from registry.values.documents import Document, Value, digest
 from registry.values.labels import LabelMap
 from registry.values.manifest import TaskSpec
 
-RECORD, STATE = "run.json", "state.safetensors"
+RECORD = "run.json"
+STATE = "state.safetensors"
 
 
 class Job(Value):
@@ -43,23 +44,23 @@ class Job(Value):
     """Whether the parent is the period's own vector, whose rows are not in hand."""
     head: HeadRows | None = None
     """The rows that a classifier's head is fitted to at the end."""
-    standing: dict[str, Any] = {}
-    """Keys of its lineage: how many rows its vector will have learnt from, and its place in the chain."""
+    lineage: dict[str, Any] = {}
+    """Keys for the vector's lineage: how many rows it will have learnt from, and its place in the chain."""
 
     @property
     def key(self) -> str:
         """Jobs with one key give one result."""
-        fields = self.model_dump(mode="json", exclude={"standing"})
+        fields = self.model_dump(mode="json", exclude={"lineage"})
         return digest(fields | {"training": self.training.recipe(), "recipe": RECIPES["train"]})
 
     @property
     def data_hash(self) -> str:
-        """A hash of its own training rows."""
+        """A hash of the job's own training rows."""
         return self.data.get(self.name) or digest(self.data)
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Its settings, flat, as MLflow shows them."""
+        """The job's settings, flat, as MLflow shows them."""
         training = self.training.recipe()
         lora = {f"lora_{name}": value for name, value in training.pop("lora", {}).items()}
         base = {"base": self.base["model"], "base_revision": self.base["revision"]}
@@ -70,7 +71,7 @@ class Job(Value):
 class Run(Document):
     """The record of a finetune, which lies beside its checkpoint."""
 
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="ignore", validate_by_name=True, serialize_by_alias=True)
 
     id: str
     key: str
@@ -79,7 +80,7 @@ class Run(Document):
     data_hash: str
     git_commit: str | None
     started: int
-    """Unix time in milliseconds."""
+    """When the finetune started, as Unix time in milliseconds."""
     device: str = ""
     examples: int = 0
     seconds: float = 0
@@ -87,11 +88,11 @@ class Run(Document):
     checkpoints: dict[str, str] = {}
     """The folder of each period's checkpoint, beside this record."""
     parent: str | None = None
-    standing: dict[str, Any] = {}
+    lineage: dict[str, Any] = Field(default={}, validation_alias="standing", serialization_alias="standing")
 
     @property
     def ended(self) -> int:
-        """When its last step was taken, as `started` is given."""
+        """When the last step was taken, as Unix time in milliseconds."""
         return self.started + int(self.seconds * 1000)
 
 

@@ -25,11 +25,17 @@ _PARENT = "parent.safetensors"
 
 
 def run(
-    job: Job, base: Path, splits: Path, work: Path, git_commit: str | None,
-    watch: Callable[[Run], None] = lambda _: None, parent: StoredModel | None = None,
-) -> None:  # fmt: skip
+    job: Job,
+    base: Path,
+    splits: Path,
+    work: Path,
+    git_commit: str | None,
+    watch: Callable[[Run], None] = lambda _: None,
+    parent: StoredModel | None = None,
+) -> None:
     """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
-    count, gpus = job.training.processes, torch.cuda.device_count()
+    count = job.training.processes
+    gpus = torch.cuda.device_count()
     _free_the_gpu()
     if count == 1:
         finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
@@ -39,7 +45,8 @@ def run(
         raise InputError(f"training.processes is {count}, and this process sees {gpus} GPUs. Ask for one for each.")
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work.parent) as name:
-        folder, paths = Path(name).resolve(), [str(path.resolve()) for path in (base, splits, work)]
+        folder = Path(name).resolve()
+        paths = [str(path.resolve()) for path in (base, splits, work)]
         write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
         if parent:
             write_tensors(folder / _PARENT, start_of(parent, job))
@@ -82,8 +89,11 @@ def _torchrun(folder: Path, count: int) -> None:
 
 
 def _take_part(folder: Path) -> None:
-    fields, number, gpu = read_json(folder / "job.json"), int(os.environ["RANK"]), torch.cuda.is_available()
-    job, (base, splits, work) = Job.model_validate(fields["job"]), map(Path, fields["paths"])
+    fields = read_json(folder / "job.json")
+    number = int(os.environ["RANK"])
+    gpu = torch.cuda.is_available()
+    job = Job.model_validate(fields["job"])
+    (base, splits, work) = map(Path, fields["paths"])
     if gpu:
         torch.cuda.set_device(number)
     meeting = (folder / "meeting").as_uri()

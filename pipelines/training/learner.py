@@ -4,12 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Training
+from pipelines.training.allocator import reuse_freed_memory
 from pipelines.training.devices import Devices, gathered, placed_like
 from pipelines.training.head import Embedded, refitted, with_new_labels
 from pipelines.training.head_rows import HeadRows
@@ -26,8 +28,9 @@ from pipelines.training.models import (
 from pipelines.training.precision import uses_bf16
 from registry.errors import InputError
 from registry.files import new_file, read_json
-from registry.tasks.base import Example, Row
+from registry.tasks.base import Row
 from registry.tasks.cutting import batches
+from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
 from registry.tasks.loading import load_tokenizer
 from registry.tasks.model import TaskModel
@@ -46,67 +49,79 @@ class Learner:
     """A base model in training, with its optimiser."""
 
     def __init__(self, base: Path, training: Training, spec: TaskSpec = _TEXT) -> None:
-        self.training, self.devices, tokenizer = training, Devices(training), load_tokenizer(base)
-        self.device, config = self.devices.device, read_json(base / "config.json")
+        self.training = training
+        self.devices = Devices(training)
+        self.device = self.devices.device
         self.is_remote = self.device.type != "cpu"
         """Whether reading a result makes the host wait for a device."""
-        # A frozen base that is stored in bf16 never has to be any wider.
-        narrow = training.method == "lora" and "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
-        dtype = torch.bfloat16 if narrow and uses_bf16(training.precision) else torch.float32
-        head: list[str] = []
-        # Seeded on the CPU, so that every run of a series starts from the same head and the same LoRA factors.
-        torch.manual_seed(training.seed)
+        if not self.is_remote:
+            reuse_freed_memory()
         self.restored: list[str] = []
         """The parameters of a masked language model's head, if the base has lost it."""
-        if is_encoder(config) and not spec.labels:
-            model, self.restored = load_masked(base, self.device, dtype)
-        elif is_encoder(config):
-            model, head = load_classifier(base, self.device, dtype, spec, training)
-            tokenizer.model_max_length = min(
-                spec.input_tokens, Runner(model, tokenizer).head_tokens or spec.input_tokens
-            )
-        else:
-            model = load_generator(base, self.device, dtype)
-        self.head_start = {
-            f"{name}.{leaf}": p.detach().float().clone()
-            for name in head
-            for leaf, p in model.get_submodule(name).named_parameters()
-        }
-        self.head_start |= {name: model.get_parameter(name).detach().float().clone() for name in self.restored}
+        config = read_json(base / "config.json")
+        tokenizer = load_tokenizer(base)
+        model, head = self._load(base, config, spec)
+        if head:
+            positions = Runner(model, tokenizer).head_tokens
+            tokenizer.model_max_length = min(spec.input_tokens, positions or spec.input_tokens)
+        new = [f"{name}.{leaf}" for name in head for leaf, _ in model.get_submodule(name).named_parameters()]
+        self.head_start = {name: model.get_parameter(name).detach().float().clone() for name in (*new, *self.restored)}
+        self.saved = self._made_trainable(model, head, is_encoder(config))
+        self.forward = self.devices.prepare(model)
+        self.runner = Runner(model, tokenizer, self.forward)
+        self.model = TaskModel(self.runner, spec)
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.output = model.get_submodule(head[-1]) if head else None
+        """The layer that gives a new head's logits."""
+        self.new_labels = torch.full((len(spec.labels),), bool(head))
+        """Marks the labels whose rows of the head are still to be fitted."""
+        output = self._parameters_in(head[-1:]) | set(self.restored)
+        fixed = self._parameters_in(head[:-1]) if training.identity_pooler else set()
+        self._output_parameters = [parameter for name, parameter in self.parameters.items() if name in output]
+        body = [parameter for name, parameter in self.parameters.items() if name not in output | fixed]
+        head_scale = (training.head_learning_rate or training.learning_rate) / training.learning_rate
+        groups = [{"params": body, "lr_scale": 1}, {"params": self._output_parameters, "lr_scale": head_scale}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+        if self.devices.number:
+            torch.manual_seed(training.seed + self.devices.number)  # Each process has its own dropout.
+
+    def _load(self, base: Path, config: dict[str, Any], spec: TaskSpec) -> tuple[Any, list[str]]:
+        """The base in the form that the task needs, and the names of a new classification head's modules."""
+        training = self.training
+        # A frozen base that is stored in bf16 never has to be any wider.
+        is_narrow = training.method == "lora" and "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+        dtype = torch.bfloat16 if is_narrow and uses_bf16(training.precision) else torch.float32
+        # Seeded on the CPU, so that every run of a series starts from the same head.
         torch.manual_seed(training.seed)
-        self.saved = with_lora(model, training, head) if training.method == "lora" else model
+        if not is_encoder(config):
+            return load_generator(base, self.device, dtype), []
+        if spec.labels:
+            return load_classifier(base, self.device, dtype, spec, training)
+        model, self.restored = load_masked(base, self.device, dtype)
+        return model, []
+
+    def _made_trainable(self, model: Any, head: Sequence[str], encoder: bool) -> Any:
+        """Prepare a model for the chosen method and precision, and return what is to be saved of it."""
+        training = self.training
+        torch.manual_seed(training.seed)  # Every run of a series starts from the same LoRA factors.
+        saved = with_lora(model, training, head) if training.method == "lora" else model
         for name in self.restored:
             model.get_parameter(name).requires_grad_(True)
         if uses_bf16(training.precision):
             cast_frozen_layers(model)
-        for parameter in (p for p in model.parameters() if p.requires_grad):
-            parameter.data = parameter.data.float()
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        has_lora_dropout = training.dropout and training.lora.dropout
         if training.gradient_checkpointing:
             with_checkpointing(model, training.dropout)
-        elif is_encoder(config) and not (uses_bf16(training.precision) or (training.dropout and training.lora.dropout)):
+        elif encoder and not (uses_bf16(training.precision) or has_lora_dropout):
             merge_on_the_fly(model)
-        self.forward = self.devices.prepare(model)
-        self.runner = Runner(model, tokenizer, self.forward)
-        self.model = TaskModel(self.runner, spec)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.output = model.get_submodule(head[-1]) if head else None
-        """The layer that gives a new head's logits."""
-        self.new_labels = torch.full((len(spec.labels),), bool(head))
-        """Those whose rows are still to be fitted."""
-        output = {name for name in self.parameters if head and _stored_name(name).rpartition(".")[0] == head[-1]}
-        output |= set(self.restored)
-        self._output_parameters = [p for name, p in self.parameters.items() if name in output]
-        still = {
-            n for n in self.parameters if training.identity_pooler and _stored_name(n).rpartition(".")[0] in head[:-1]
-        }
-        boost = (training.head_learning_rate or training.learning_rate) / training.learning_rate
-        groups = [
-            {"params": [p for name, p in self.parameters.items() if name not in output | still], "boost": 1},
-            {"params": self._output_parameters, "boost": boost},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
-        if self.devices.number:
-            torch.manual_seed(training.seed + self.devices.number)  # Each process has its own dropout.
+        return saved
+
+    def _parameters_in(self, modules: Sequence[str]) -> set[str]:
+        """The names of some modules' trained parameters."""
+        return {name for name in self.parameters if _stored_name(name).rpartition(".")[0] in modules}
 
     @torch.no_grad()
     def start_from(self, parent: Mapping[str, Tensor]) -> None:
@@ -164,9 +179,11 @@ class Learner:
         Returns this process's part of that loss, still on the device. Accumulation exists to save memory, so small
         batches are joined for as long as they fit in one pass.
         """
-        devices, accelerator = self.devices, self.devices.accelerator
+        devices = self.devices
+        accelerator = self.devices.accelerator
         self.runner.model.train(self.training.dropout or self.training.gradient_checkpointing)
-        tokens, total = sum(e.weight * len(e.scored) for e in examples), torch.zeros((), device=self.device)
+        tokens = sum(e.weight * len(e.scored) for e in examples)
+        total = torch.zeros((), device=self.device)
         passes = self._own_passes(examples)
         for number, batch in enumerate(passes, 1):
             weights = torch.tensor([example.weight for example in batch]).to(self.device, non_blocking=True)
@@ -177,7 +194,7 @@ class Learner:
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_([p for group in self.optimizer.param_groups for p in group["params"]], 1.0)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * group["boost"]
+            group["lr"] = learning_rate * group["lr_scale"]
         self.optimizer.step()
         self.runner.model.zero_grad()
         return total
@@ -200,12 +217,14 @@ class Learner:
                 self.saved.save_pretrained(folder, state_dict=state)
             else:
                 config = self.saved.peft_config["default"]
-                config.base_model_name_or_path, config.revision = base_name, revision
+                config.base_model_name_or_path = base_name
+                config.revision = revision
                 self.saved.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)
             if self.restored and self.training.method == "lora":  # PEFT saves only whole modules, and this is tied.
                 own = {f"base_model.model.{name}": gathered(self.parameters[name]) for name in self.restored}
-                save_file(load_file(path := folder / "adapter_model.safetensors") | own, path, {"format": "pt"})
+                path = folder / "adapter_model.safetensors"
+                save_file(load_file(path) | own, path, {"format": "pt"})
             if self.head_start or self.runner.masked:
                 save_file(self.head_start, folder / HEAD_START)
                 self.runner.tokenizer.save_pretrained(folder)
@@ -268,7 +287,7 @@ class Learner:
         return {name: whole[id(tensor)] for name, tensor in state.items()}
 
     def _own_passes(self, examples: Sequence[Example]) -> list[list[Example]]:
-        """This process's share. All make as many passes, if need be on an example that counts for nothing."""
+        """This process's passes. All processes make as many, if need be on an example that counts for nothing."""
         shares = [self._passes(examples[number :: self.devices.count]) for number in range(self.devices.count)]
         own = shares[self.devices.number]
         return own + [[examples[0]._replace(weight=0)]] * (max(map(len, shares)) - len(own))

@@ -18,14 +18,16 @@ class _Merged(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *given: Any) -> tuple[torch.Tensor | None, ...]:
-        (slope,), (inputs, merged, a, b) = given, context.saved_tensors
-        rows, slopes = inputs.flatten(0, -2), slope.flatten(0, -2)
+        (slope,) = given
+        (inputs, merged, a, b) = context.saved_tensors
+        rows = inputs.flatten(0, -2)
+        slopes = slope.flatten(0, -2)
         of_inputs = slope @ merged if context.needs_input_grad[0] else None
         return of_inputs, None, None, (slopes @ b).T @ rows, slopes.T @ (rows @ a.T)
 
 
 def merge_on_the_fly(model: torch.nn.Module) -> None:
-    """For float32 without dropout on the update. Each pass keeps a copy of the weights, so the model must be small."""
+    """Give LoRA layers the quicker pass. It needs float32 and no dropout, and copies the weights in each pass."""
     from peft.tuners.lora import Linear
 
     for layer in model.modules():
@@ -34,5 +36,6 @@ def merge_on_the_fly(model: torch.nn.Module) -> None:
 
 
 def _forward(layer: Any, inputs: torch.Tensor) -> Any:
-    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight * layer.scaling["default"]
     return _Merged.apply(inputs, layer.base_layer.weight, layer.base_layer.bias, a, b)  # type: ignore[no-untyped-call]

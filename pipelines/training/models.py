@@ -22,7 +22,8 @@ def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     seq2seq = AutoConfig.from_pretrained(base, trust_remote_code=False).is_encoder_decoder
-    usual, config = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM, read_json(base / "config.json")
+    usual = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    config = read_json(base / "config.json")
     # A model that also sees images has a config in parts, which only its own class takes whole.
     model, loading = _load(("text_config" in config and model_class(config)) or usual, base, device, dtype)
     if loading["missing_keys"]:
@@ -69,37 +70,29 @@ def load_classifier(
         if square and name != output and (name in new or name.endswith("pooler.dense")):
             new.add(name)
             for parameter in module.parameters():
-                torch.nn.init.eye_(parameter) if parameter.dim() == 2 else torch.nn.init.zeros_(parameter)
+                if parameter.dim() == 2:
+                    torch.nn.init.eye_(parameter)
+                else:
+                    torch.nn.init.zeros_(parameter)
     return model, [*sorted(new - {output}), output]
 
 
 def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
     """The model wrapped by PEFT. The modules of a head are trained in full."""
     from peft import LoraConfig, get_peft_model
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
-    usual: list[str] | str | None = None if model.config.model_type in USUAL_TARGETS else "all-linear"
-    if _has_layers_that_peft_refuses(model):
-        usual = _plain_layers(model) or usual
-    masked = type(model).__name__.endswith("ForMaskedLM")
-    targets: list[str] | str | None = list(own) if isinstance(own := training.lora.targets, tuple) else own or usual
-    if targets == "all-linear" and isinstance(usual, list):
-        targets = usual
-    elif targets == training.lora.targets == "all-linear" and (masked or head):
-        body = model.base_model.named_modules(prefix=model.base_model_prefix)
-        targets = [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
+    if type(model).__name__.endswith("ForMaskedLM"):
+        task_type = None
+    elif head:
+        task_type = "SEQ_CLS"
+    else:
+        task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     config = LoraConfig(
-        task_type=None
-        if masked
-        else "SEQ_CLS"
-        if head
-        else "SEQ_2_SEQ_LM"
-        if model.config.is_encoder_decoder
-        else "CAUSAL_LM",
+        task_type=task_type,
         r=training.lora.rank,
         lora_alpha=training.lora.alpha,
         lora_dropout=training.lora.dropout,
-        target_modules=targets,
+        target_modules=_lora_targets(model, training, head),
         # PEFT itself saves a module named `classifier`, and would wrap its parts a second time.
         modules_to_save=[name for name in head if not name.startswith("classifier.")] or None,
     )
@@ -113,6 +106,23 @@ def with_lora(model: Any, training: Training, head: Sequence[str]) -> Any:
         raise InputError(
             f"LoRA's usual layers do not fit the base: {gist(error)} Set `training.method` to `full`."
         ) from None
+
+
+def _lora_targets(model: Any, training: Training, head: Sequence[str]) -> list[str] | str | None:
+    """The modules to adapt, as PEFT takes them."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
+
+    wanted = training.lora.targets
+    if isinstance(wanted, tuple):
+        return list(wanted)
+    if _has_layers_that_peft_refuses(model) and (plain := _plain_layers(model)):
+        return plain
+    if wanted is None:
+        return None if model.config.model_type in USUAL_TARGETS else "all-linear"
+    if head or type(model).__name__.endswith("ForMaskedLM"):
+        body = model.base_model.named_modules(prefix=model.base_model_prefix)
+        return [name for name, part in body if isinstance(part, torch.nn.Linear) and name not in head]
+    return wanted
 
 
 def _has_layers_that_peft_refuses(model: Any) -> bool:
@@ -151,7 +161,8 @@ def with_checkpointing(model: Any, dropout: bool) -> None:
 
 def in_memory(model: Any, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A checkpoint's tensors as a loaded model has them, such as with its experts fused."""
-    architecture, groups = Architecture(model), defaultdict[str, dict[str, torch.Tensor]](dict)
+    architecture = Architecture(model)
+    groups = defaultdict[str, dict[str, torch.Tensor]](dict)
     for name, tensor in saved.items():
         groups[architecture.place(name)[1]][name] = tensor
     converted = (architecture.converted(group) if architecture.converts(group) else group for group in groups.values())

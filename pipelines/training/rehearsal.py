@@ -45,7 +45,7 @@ def rehearse(job: Job, learner: Learner, base: Path, rows: Sequence[Row]) -> Non
                 precision = nullcontext()
         with _doing("used to predict", job), precision:
             model.runner.model.eval()
-            model._replace(spec=model.spec.model_copy(update={"target_tokens": 2})).measure(rows)
+            TaskModel(model.runner, model.spec.model_copy(update={"target_tokens": 2})).measure(rows)
     _rehearsed.add(key)
 
 

@@ -17,7 +17,7 @@ from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
 from pipelines.project.params import Task
 from pipelines.project.splitting import ROWS_FOR_A_CLASS
-from pipelines.training.head_rows import RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
+from pipelines.training.head_rows import MOST_PERIODS, RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
 from registry.migration import is_earlier_result
@@ -37,12 +37,11 @@ from registry.weights.ingest.draft import Draft, Drafts, draft_base, draft_vecto
 from registry.weights.merge.heads import labels_of
 
 Watcher = Callable[[], AbstractContextManager[Callable[[Run], None]]]
-"""For each finetune, gives the function that is shown its record after every step."""
+"""Gives, for each finetune, the function that is shown the run's record after every step."""
 
 
 _ENOUGH_ROWS = 2000
 """A period with this many rows is never thin, however many the others have."""
-_PAST_PERIODS = 24
 
 
 class Finetune(NamedTuple):
@@ -50,7 +49,7 @@ class Finetune(NamedTuple):
 
     run: Run
     versions: list[Version]
-    """In order of time. Only the online run has more than one."""
+    """The job's versions, in order of time. Only the online run has more than one."""
 
 
 @dataclass
@@ -59,7 +58,7 @@ class Trainer:
 
     task: Task
     spec: TaskSpec
-    """With every label that is known. A job has only those of its own rows and of its parent."""
+    """The task with every known label. A job has only the labels of its own rows and of its parent."""
     base_folder: Path
     splits: Splits
     scratch: Path
@@ -78,7 +77,7 @@ class Trainer:
     def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
         """The trainer of one of a project's tasks."""
         return Trainer(
-            project.settled(entry),
+            project.task_with_defaults(entry),
             project.spec(entry),
             project.base_of(entry),
             Splits(project.splits(entry)),
@@ -99,51 +98,66 @@ class Trainer:
         periods: Sequence[str] = (),
         after: Iterable[Version] = (),
         amends: Version | None = None,
-        in_doubt: Collection[str] = (),
+        skipped_by_head: Collection[str] = (),
     ) -> Job:
         """The finetune of a period or a variant; or under any other name, one on these periods' data.
 
         It starts from the version that it `amends`, or else from the last of the vectors `after` that ends before its
         data begins, or else from the base. Its head learns from the periods of those vectors, unless they are
-        `in_doubt`.
+        `skipped_by_head`.
         """
-        task_kind = kind(self.spec.kind)
+        training = self.task.training
         data = sorted(map(Period.parse, periods or (self.task.periods if name in self.task.variants else [name])))
-        last_day = max(period.end for period in data) - timedelta(days=1)
         earlier = Timeline.of(version for version in after if version.span.end <= data[0].start)
         start = amends or (earlier.newest if earlier else None)
-        past = [version.period for version in earlier[-_PAST_PERIODS:] if self.splits.has(version.period, "train")]
+        past = [version.period for version in earlier[-MOST_PERIODS:] if self.splits.has(version.period, "train")]
         rows = [row for period in data for row in self.splits.rows(period.name, "train")]
         labels = self._labels([period.name for period in data], past, start)
         absent = {} if amends else self.absent_labels(rows, past, labels)
-        usual = max((min(rows_of(version), _ENOUGH_ROWS) for version in earlier[-4:]), default=0)
-        total = len(rows) + (rows_of(amends) if amends else 0)
-        counts = task_kind.label_counts(rows)
-        for label, count in amends.origin.label_rows.items() if amends else ():
-            counts[same_label(self.changes.name(label))] += count
-        standing = Lineage(rows=total, label_rows={x: counts[same_label(x)] for x in labels}).to_dict()
-        standing |= {"pace": round(math.sqrt(total / usual), 3)} if total < usual / 2 else {}
-        standing |= {"amended": True, "follows": amends.link} if amends else {}
-        one_period = len(data) == 1 and name not in self.task.variants
-        replayed = past if self.task.training.replay and not amends else past[-RECENT_PERIODS:] if absent else []
-        epochs = self.task.training.epochs_for(max(total, usual))
-        for_head = 0 if amends or name == "online" else self.task.training.head_rows_for(len(rows))
+        replayed = past[-RECENT_PERIODS:] if absent else []
+        if training.replay and not amends:
+            replayed = past
+
+        usual_rows = max((min(rows_of(version), _ENOUGH_ROWS) for version in earlier[-4:]), default=0)
+        total_rows = len(rows) + (rows_of(amends) if amends else 0)
+        lineage = Lineage(rows=total_rows, label_rows=self._label_rows(rows, labels, amends)).to_dict()
+        thin_scale = 1.0
+        if total_rows < usual_rows / 2:
+            thin_scale = round(math.sqrt(total_rows / usual_rows), 3)
+            lineage |= Lineage(lr_scale=thin_scale).to_dict()
+        if amends:
+            lineage |= Lineage(amended=True, follows=amends.link).to_dict()
+
+        head = None
+        if not amends and name != "online" and (most := training.head_rows_for(len(rows))):
+            head = self._head_rows(data, earlier, labels, most, skipped_by_head)
+        last_day = max(period.end for period in data) - timedelta(days=1)
+        is_one_period = len(data) == 1 and name not in self.task.variants
+        epochs = training.epochs_for(max(total_rows, usual_rows))
         return Job(
             name=name,
-            period=data[0].name if one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
+            period=data[0].name if is_one_period else Period.parse(f"{data[0].start.year}-{last_day.year}").name,
             spec=self.spec.model_copy(update={"labels": labels}),
-            training=self.task.training.model_copy(update={"epochs": epochs, "min_steps": 0}),
+            training=training.model_copy(update={"epochs": epochs, "min_steps": 0}),
             base=self._origin,
             data={period.name: file_digest(self.splits.path(period.name, "train")) for period in data},
             parent=start.vector if start else None,
             earlier=tuple(replayed),
             absent=absent,
             changes=self.changes,
-            lr_scale=round(standing.get("pace", 1) * math.sqrt(len(rows) / max(total, 1)), 3),
+            lr_scale=round(thin_scale * math.sqrt(len(rows) / max(total_rows, 1)), 3),
             amends=bool(amends),
-            head=self._head_rows(data, earlier, labels, for_head, in_doubt) if for_head else None,
-            standing=standing,
+            head=head,
+            lineage=lineage,
         )
+
+    def _label_rows(self, rows: Sequence[Row], labels: Sequence[str], amends: Version | None) -> dict[str, int]:
+        """How many rows of each label a job's vector will have learnt from."""
+        counts = kind(self.spec.kind).label_counts(rows)
+        if amends:
+            for label, count in amends.origin.label_rows.items():
+                counts[same_label(self.changes.name(label))] += count
+        return {label: counts[same_label(label)] for label in labels}
 
     def absent_labels(self, rows: Sequence[Row], past: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
         """The labels that some rows lack and that were common in the last `past` periods, with the shortfall."""
@@ -155,7 +169,12 @@ class Trainer:
         return {key: round(count) - own[key] for key, count in expected.items() if count >= 5 and own[key] < count / 10}
 
     def _head_rows(
-        self, own: Sequence[Period], earlier: Timeline, labels: Sequence[str], most: int, in_doubt: Collection[str]
+        self,
+        own: Sequence[Period],
+        earlier: Timeline,
+        labels: Sequence[str],
+        most: int,
+        skipped_by_head: Collection[str],
     ) -> HeadRows | None:
         """The rows for a job's head. It is not refitted if it would forget a label whose rows are not in hand."""
         task_kind = kind(self.spec.kind)
@@ -167,9 +186,10 @@ class Trainer:
             counts = self._learnt_labels(version)
             learnt += counts
             is_needed = total < most or any(in_hand[label] < ROWS_FOR_EACH_LABEL for label in counts)
-            if is_needed and version.period not in in_doubt:
+            if is_needed and version.period not in skipped_by_head:
                 periods.append(version.period)
-                in_hand += task_kind.label_counts(rows := self.splits.rows(version.period, "train"))
+                rows = self.splits.rows(version.period, "train")
+                in_hand += task_kind.label_counts(rows)
                 total += len(rows)
         if any(in_hand[key] < min(learnt[key], ROWS_FOR_EACH_LABEL) // 2 for key in map(same_label, labels)):
             return None
@@ -246,7 +266,9 @@ class Trainer:
 
     def read(self, folder: Path) -> Finetune:
         """A finished job's vectors."""
-        run, task, versions = read_run(folder), self.task, []
+        run = read_run(folder)
+        task = self.task
+        versions = []
         facts = run.model_dump(include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
         facts |= run.model_dump(include={"parent"}, exclude_none=True)
         spec = self.spec.model_copy(update={"labels": tuple(run.parameters.get("labels", self.spec.labels))})
@@ -262,7 +284,7 @@ class Trainer:
                     base_name=base_name_of(task.base.model),
                     period=period,
                     vector=draft.manifest.id,
-                    lineage=Lineage(**facts, **run.standing, job=run.key, settings=task.recorded()).to_dict(),
+                    lineage=Lineage(**facts, **run.lineage, job=run.key, settings=task.recorded()).to_dict(),
                 )
             )
         return Finetune(run, sorted(versions, key=lambda version: version.span))
