@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from pipelines.data.samples import Sample
 from pipelines.scoring.series import SeriesScorer
+from pipelines.training.head_rows import MOST_PERIODS
 from registry.files import new_file
 from registry.tasks.base import Row
 from registry.tasks.labelled import Labelled, tally
@@ -30,18 +31,21 @@ TFIDF = "TF-IDF with a linear SVM"
 FROZEN = "the frozen base with a linear head"
 COMBINED = "one SVM on both"
 BASELINES = (TFIDF, FROZEN, COMBINED)
-MOST_PERIODS, MOST_ROWS = 24, 20_000
+MOST_ROWS = 20_000
+_STRENGTHS = (3, 30)
+"""The inverse penalties that the frozen base's head tries."""
 
 
 class Baselines:
-    """Fits them to a classifier's rows. What takes time is kept beside its scores."""
+    """Fits linear models to a classifier's rows. Features and results are cached beside the classifier's scores."""
 
     def __init__(self, study: SeriesScorer) -> None:
         assert isinstance(study.kind, Labelled)
-        self.study, self.kind = study, study.kind
+        self.study = study
+        self.kind = study.kind
 
     def counts(self, train: Sequence[Sample], test: Sample, most_frozen: int | None = None) -> dict[str, Array]:
-        """Each one's tally on the test rows. `train` has the most useful rows first. With too little, there is none.
+        """Each baseline's tally on the test rows, unless there is too little to fit. `train` has the best rows first.
 
         With `most_frozen`, the base reads only so many rows, and the model on both kinds of features is left out.
         """
@@ -94,7 +98,8 @@ class Baselines:
         def measured() -> Array:
             import torch
 
-            runner, spec = self._runner, self.study.spec
+            runner = self._runner
+            spec = self.study.spec
             most = min(
                 spec.input_tokens,
                 runner.tokenizer.model_max_length,
@@ -170,7 +175,7 @@ def _svm_answers(features: Any, truth: Array, unknown: Any) -> Array:
 
 
 def _frozen_answers(features: Array, truth: Array, unknown: Array) -> Array:
-    """The penalty is chosen on a fifth of the rows."""
+    """The answers of a logistic regression, whose penalty is chosen on a fifth of the rows."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import f1_score
 
@@ -180,12 +185,12 @@ def _frozen_answers(features: Array, truth: Array, unknown: Array) -> Array:
         )
 
     held = np.arange(len(truth)) % 5 == 4
+
+    def held_out_score(strength: float) -> float:
+        return float(f1_score(truth[held], fitted(strength, ~held).predict(features[held]), average="macro"))
+
     can_choose = held.any() and len(np.unique(truth[~held], axis=0)) > 1
-    best = (
-        max((3, 30), key=lambda c: f1_score(truth[held], fitted(c, ~held).predict(features[held]), average="macro"))
-        if can_choose
-        else 3
-    )
+    best = max(_STRENGTHS, key=held_out_score) if can_choose else _STRENGTHS[0]
     return np.asarray(fitted(best, slice(None)).predict(unknown))
 
 

@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     low: float = math.nan
     high: float = math.nan
     cosine: float = math.nan
-    """Between the vector and that period's own."""
+    """The cosine between the vector and the tested period's own vector."""
     commonest_label: float = math.nan
     """The score of always giving it."""
     distinct_answers: float = math.nan
@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 
     @property
     def is_too_small(self) -> bool:
-        """Whether it is known to be from too few rows to tell anything."""
+        """Whether the score is known to be from too few rows to tell anything."""
         return self.rows < LEAST_TO_COMPARE
 
     @property
@@ -63,7 +63,7 @@ class Matrix:
 
     @staticmethod
     def of(metric: str, higher_is_better: bool, cells: Mapping[tuple[Period, ...], Cell]) -> "Matrix":
-        """From the cell of each pair of a training and a test period."""
+        """A matrix from the cell of each pair of a training and a test period."""
         trained, tested = (sorted({pair[side] for pair in cells}) for side in (0, 1))
         return Matrix(metric, higher_is_better, trained, tested, cells)
 
@@ -83,7 +83,7 @@ class Matrix:
         return Matrix.of(*metric, cells)
 
     def save(self, path: Path) -> None:
-        """Write it as the CSV that `dvc plots` draws."""
+        """Write the matrix as the CSV that `dvc plots` draws."""
         with new_file(path) as temporary, temporary.open("w", newline="") as file:
             writer = csv.writer(file)
             writer.writerow([*KEYS, self.metric, *COLUMNS])
@@ -103,7 +103,7 @@ class Matrix:
         return self.cells.get((period, period), Cell()).flags
 
     def unflagged(self) -> "Matrix":
-        """Without the models that did not learn their task, whose scores say nothing of time."""
+        """The matrix without the models that did not learn their task, whose scores say nothing of time."""
         cells = {pair: cell for pair, cell in self.cells.items() if not self.flags(pair[0])}
         return Matrix.of(self.metric, self.higher_is_better, cells)
 
@@ -120,7 +120,9 @@ class Matrix:
 
     def td(self, normalized: bool) -> tuple[float | None, float | None]:
         """The slope against years of misalignment, and its R², each averaged over the test periods."""
-        values, slopes, fits = self.degradation if normalized else self._worse(self.scores), [], []
+        values = self.degradation if normalized else self._worse(self.scores)
+        slopes = []
+        fits = []
         for column, period in zip(values.T, self.tested, strict=True):
             known = ~np.isnan(column)
             years = np.array([float(period.distance(other)) / 12 for other in self.trained])[known]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from registry.resolved import Resolved, laid_out
+from registry.resolved import Resolved, merge_for_device
 from registry.tasks.model import TaskModel
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
@@ -14,18 +14,19 @@ class LiveModel:
     """One loaded model that is switched from plan to plan. Not for two threads at once."""
 
     def __init__(self, device: str | None = None, dtype: str | None = None) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._model: tuple[object, Any] = (None, None)
         self._tokenizer: tuple[object, Any] = (None, None)
         self._last: tuple[Plan, TaskSpec | None, TaskModel] | None = None
 
-    def become(self, plan: Plan, objects: Objects, spec: TaskSpec | None = None) -> TaskModel:
+    def switch_to(self, plan: Plan, objects: Objects, spec: TaskSpec | None = None) -> TaskModel:
         """Switch to a plan. It loads anew only if it cannot hold the plan, as for more tokens."""
         if self._last and self.holds(plan) and self._last[1] == spec:
             return self._last[2]
         self._last = None
         found = Resolved(plan, objects, device=self._device, dtype=self._dtype)
-        merge = laid_out(found)
+        merge = merge_for_device(found)
         outputs = output_tensors(merge.lead.manifest)  # A head is resized in place.
         layout = {name: (t.dtype, t.shape[name in outputs :]) for name, t in merge.tensors.items()}
         architecture = (layout, merge.lead.manifest.settings | {"id2label": None})
@@ -39,6 +40,6 @@ class LiveModel:
         return self._last[2]
 
     def holds(self, plan: Plan) -> bool:
-        """Whether it is that plan's model now."""
+        """Whether the loaded model is that plan's now."""
         own = self._last[0] if self._last else None
         return own is not None and (own.terms, own.task, own.labels) == (plan.terms, plan.task, plan.labels)

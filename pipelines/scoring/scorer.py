@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Equal for trials that give the same counts."""
+        """A hash that is equal for trials that give the same counts."""
         task = self.spec.model_dump(exclude={"labels"})  # The vectors have their own, whatever the series gains later.
         return digest([self.plan.model_id, task, self.sample.id, self.precision, RECIPES["score"]])
 
@@ -44,7 +44,8 @@ class Scorer:
     """Measures trials on one loaded model, and keeps the results in a folder."""
 
     def __init__(self, objects: Drafts, cache: Path) -> None:
-        self.objects, self.cache = objects, cache
+        self.objects = objects
+        self.cache = cache
         self._live: tuple[str | None, LiveModel] | None = None
         self._used: set[Path] = set()
 
@@ -59,7 +60,8 @@ class Scorer:
     def logits(self, trial: Trial) -> Array:
         """A classifier's logits for each row. If the rows have labels, their counts come from the same pass."""
         if not (self._path(trial).exists() and "logits" in load_file(self._path(trial))):
-            model, rows = self.model(trial.plan, trial.precision, trial.spec), trial.sample.rows
+            model = self.model(trial.plan, trial.precision, trial.spec)
+            rows = trial.sample.rows
             assert isinstance(model.kind, Labelled)
             with _autocast(trial.precision):
                 logits = model.logits([row["text"] for row in rows])
@@ -91,7 +93,7 @@ class Scorer:
             dtype = "bfloat16"
         if not self._live or self._live[0] != dtype:
             self._live = (dtype, LiveModel(dtype=dtype))
-        return self._live[1].become(plan, self.objects, spec)
+        return self._live[1].switch_to(plan, self.objects, spec)
 
     def unload(self) -> None:
         """Let go of the loaded model, so that a finetune has the device to itself."""
@@ -103,7 +105,8 @@ class Scorer:
 
     def file(self, key: str) -> Path:
         """Where a result is kept."""
-        self._used.add(path := self.cache / f"{key}.safetensors")
+        path = self.cache / f"{key}.safetensors"
+        self._used.add(path)
         return path
 
     def prune(self) -> None:

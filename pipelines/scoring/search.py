@@ -13,7 +13,7 @@ SCALES = [step / 10 for step in range(6, 23, 2)]
 SHIFTS = [step / 10 for step in range(1, 7)]
 """The paper's grid: of the task vector's weight, and of each lm vector's."""
 _LENGTH_SCALE = 0.35
-"""As a share of each coefficient's range."""
+"""The kernel's length scale, as a share of each coefficient's range."""
 _NOISE = 0.1
 
 
@@ -41,5 +41,6 @@ def _expected_improvement(points: Array, seen: list[int], gains: list[float]) ->
     reach = np.sqrt(5) * np.linalg.norm(points[:, None] - points[seen], axis=-1) / _LENGTH_SCALE
     kernel = (1 + reach + reach**2 / 3) * np.exp(-reach)  # Matérn 5/2
     influence = np.linalg.solve(kernel[seen] + _NOISE * np.eye(len(seen)), kernel.T).T
-    lead, spread = influence @ targets - targets.max(), np.sqrt(np.maximum(1 - (influence * kernel).sum(1), 1e-12))
+    lead = influence @ targets - targets.max()
+    spread = np.sqrt(np.maximum(1 - (influence * kernel).sum(1), 1e-12))
     return np.asarray(lead * norm.cdf(lead / spread) + spread * norm.pdf(lead / spread))

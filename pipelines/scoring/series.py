@@ -44,29 +44,29 @@ class SeriesScorer:
     spec: TaskSpec
     scorer: Scorer
     task: Task | None
-    """How it was trained. That of imported vectors is not known."""
+    """How the series was trained. For imported vectors, that is not known."""
     changes: LabelMap = field(default_factory=LabelMap, kw_only=True)
     """What has become of its labels."""
     history: History = field(default_factory=History, kw_only=True)
 
     @property
     def kind(self) -> Kind:
-        """Its kind of task."""
+        """The series' kind of task."""
         return kind(self.spec.kind)
 
     @property
     def metric(self) -> Metric:
-        """What its scores measure."""
+        """What the series' scores measure."""
         return self.kind.metric
 
     @property
     def evaluation(self) -> Evaluation:
-        """How it is scored and swept."""
+        """How the series is scored and swept."""
         return self.task.evaluation if self.task else Evaluation()
 
     @cached_property
     def precision(self) -> Precision:
-        """The precision that it is scored in on this machine."""
+        """The precision that the series is scored in on this machine."""
         if self.evaluation.precision != "auto":
             return self.evaluation.precision
         from pipelines.training.precision import actual
@@ -80,7 +80,7 @@ class SeriesScorer:
         return Plan(**names, method="fitted", terms=tuple(terms)).relabelled(self.changes)
 
     def labels(self, terms: Terms) -> tuple[str, ...]:
-        """Those that these terms' model answers with."""
+        """The labels that these terms' model answers with."""
         return task_in(merge_of(self.plan(terms), self.scorer.objects, fetch=False)).labels if self.spec.labels else ()
 
     def source(self, table: Table, data: Mapping[str, Any] | None) -> Source:

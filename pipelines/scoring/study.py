@@ -33,14 +33,14 @@ class Study(SeriesScorer):
 
     splits: Splits
     periods: Sequence[Period]
-    """Those that have test rows."""
+    """The periods that have test rows."""
     variants: Mapping[str, Sequence[Version]] = field(default_factory=dict)
 
     @staticmethod
     def of(project: Project, entry: str, scorer: Scorer | None = None, with_lm: bool = False) -> "Study":
         """One of a project's tasks, read from its outputs."""
         scorer = scorer or Scorer(Drafts(), project.scores)
-        task = project.settled(entry)
+        task = project.task_with_defaults(entry)
         drafts = scorer.objects
 
         def read(entry: str, names: Iterable[str]) -> dict[str, list[Version]]:
@@ -89,7 +89,7 @@ class Study(SeriesScorer):
         return Lineage(baselines={name: float(own[0]) for name, own in draws.items()}, baseline_lead=lead.interval)
 
     def matrix(self, pairs: Sequence[tuple[Version, Period]] | None = None) -> Matrix:
-        """These vectors on these periods' test splits. By default, every vector on every period, with their cosines."""
+        """The scores of these vectors on these periods. By default, of every vector on every period, with cosines."""
         places = {} if pairs else {version.span: number for number, version in enumerate(self.vectors)}
         similar = self.cosines(self.vectors) if places else np.zeros(0)
         pairs = pairs or [(version, period) for version in self.vectors for period in self.periods]
