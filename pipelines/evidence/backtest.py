@@ -51,13 +51,12 @@ _ADVICE = {
 
 def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = False) -> list[Evidence]:
     """The evidence for gaps and for the future. Of two for one scope, the later comes first in `resolve`."""
-    findings, trainer = [], cache(trainer)
+    findings = []
+    trainer = cache(trainer)
     if retrain and not trainer():
         raise InputError("These vectors were imported, so there are no settings to retrain with. Leave out `retrain`.")
-    has_cases = False
     for scope in _SCOPES:
         cases = list(cases_of(study, scope, trainer, budget))
-        has_cases |= bool(cases)
         if not cases:
             if scope == "gap" and len(study.periods) > 2 and study.vectors.newest.link:
                 warn(
@@ -65,16 +64,13 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
                     "cannot be trained again."
                 )
             continue
-        if (rows := _test_rows(cases)) < LEAST_TO_COMPARE:
-            warn(f"The hidden periods have {rows} test rows: {TOO_FEW} how to resolve {_SCOPES[scope]}.")
-            continue
         plain = options_in(cases, PLAIN)
         details = _details(cases, scope, trainer if retrain else lambda: None)
         if decided(cases, plain, incumbent(study, scope)).name == "analogy":
             # For the periods that have no lm vector of their own.
             findings.append(evidence_of(cases, scope, [o for o in plain if o.name != "analogy"], details))
         findings.append(evidence_of(cases, scope, plain, details))
-    if not has_cases:
+    if not findings:
         raise InputError(
             f"A backtest hides a period that has data and an earlier vector. {study.vectors[0].name} has none."
         )
@@ -88,7 +84,7 @@ def incumbent(study: Study, scope: Scope) -> Option:
 
 
 def options_in(cases: Sequence[Case], options: Sequence[Option]) -> list[Option]:
-    """Those that apply in some case."""
+    """The options that apply in some case."""
     return [option for option in options if any(option in case.plans for case in cases)]
 
 
@@ -97,15 +93,15 @@ def favourite(cases: Sequence[Case], options: Sequence[Option]) -> Option:
     return options[int(np.mean([case.validation_gains(options) for case in cases], axis=0).argmax()) if cases else 0]
 
 
-def decided(cases: Sequence[Case], options: Sequence[Option], standing: Option = NEAREST) -> Option:
-    """The favourite, if the test splits confirm that it beats the standing option."""
-    option = favourite(cases, [standing, *options])
-    return option if confirmed([case.gain(option) - case.gain(standing) for case in cases]) else standing
+def decided(cases: Sequence[Case], options: Sequence[Option], default: Option = NEAREST) -> Option:
+    """The favourite, if the test splits confirm that it beats the default."""
+    option = favourite(cases, [default, *options])
+    return option if confirmed([case.gain(option) - case.gain(default) for case in cases]) else default
 
 
-def chosen_for(case: Case, cases: Sequence[Case], options: Sequence[Option], standing: Option) -> Option:
+def chosen_for(case: Case, cases: Sequence[Case], options: Sequence[Option], default: Option) -> Option:
     """What a backtest that knew nothing of a hidden period would have decided."""
-    return decided(_blind_to(case, cases), options, standing)
+    return decided(_blind_to(case, cases), options, default)
 
 
 def measured(versions: Sequence[Version]) -> tuple[Measured, ...]:
@@ -118,7 +114,12 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
     study = cases[0].study
     option = decided(cases, options, incumbent(study, scope))
     gain = _mean_gain(cases, option)
-    examples = _test_rows(cases)
+    examples = sum(len(study.sample(case.hidden.period, "test").rows) for case in cases)
+    periods = "1 hidden period" if len(cases) == 1 else f"{len(cases)} hidden periods"
+    source = f"a backtest of {_SCOPES[scope]}, on {examples} test rows of {periods}"
+    summary = f"{_verdict(cases, options, option)} That is from {source}.{_beside_linear(details)}"
+    if examples < LEAST_TO_COMPARE:
+        summary = f"There are {TOO_FEW} in {source}. Nothing is recorded."
     used = [*study.vectors, *filter(None, (study.lm.containing(version.span) for version in study.vectors))]
     return Evidence(
         series=study.vectors[0].series,
@@ -131,16 +132,15 @@ def evidence_of(cases: Sequence[Case], scope: Scope, options: Sequence[Option], 
         examples=examples,
         gain=gain.value,
         interval=(gain.low, gain.high),
-        summary=f"{_verdict(cases, options, option)} That is from a backtest of {_SCOPES[scope]}, "
-        f"on {examples} test rows of {len(cases)} hidden "
-        f"{'period' if len(cases) == 1 else 'periods'}.{_beside_linear(details)}",
+        summary=summary,
         created=now(),
         details=details.model_dump(mode="json"),
     )
 
 
 def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -> str:
-    advice, metric = _ADVICE[option.name], cases[0].study.metric.name
+    advice = _ADVICE[option.name]
+    metric = cases[0].study.metric.name
     if option != NEAREST:
         if option not in options:
             return f"{advice} ({option}), by default: there are too few periods to measure that."
@@ -149,7 +149,8 @@ def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -
         return f"{advice} ({option}): that gains {gain} in {metric} over the closest vector."
     if len(options) == 1:
         return f"{advice}. No merge applies."
-    lead = _mean_gain(cases, rival := favourite(cases, options[1:]))
+    rival = favourite(cases, options[1:])
+    lead = _mean_gain(cases, rival)
     outcome = (
         f"lost {decimals(-lead.value)} in {metric}"
         if lead.value < 0
@@ -158,16 +159,12 @@ def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -
     return f"{advice}. No merge did better: the most promising, {rival}, {outcome}."
 
 
-def _test_rows(cases: Sequence[Case]) -> int:
-    return sum(len(case.study.sample(case.hidden.period, "test").rows) for case in cases)
-
-
 def _mean_gain(cases: Sequence[Case], option: Option) -> Estimate:
     return Estimate.of(np.mean([case.gain(option) for case in cases], axis=0))
 
 
 def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
-    """In a long series, the closest of them."""
+    """The cases that know nothing of this case's hidden period. In a long series, only the closest count."""
     place = bisect_left(cases, case.hidden.span, key=lambda other: other.hidden.span)
     nearby = cases[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]
     return [other for other in nearby if other.knows_nothing_of(case.hidden.span)]
@@ -175,14 +172,14 @@ def _blind_to(case: Case, cases: Sequence[Case]) -> list[Case]:
 
 def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> BacktestDetails:
     plain = options_in(cases, PLAIN)
-    standing = incumbent(cases[0].study, scope)
+    default = incumbent(cases[0].study, scope)
     for case in tqdm(cases, "Validating", leave=False, delay=1, disable=None):
         case.validation_gains(plain)
     picks = {
         name: [favourite(_blind_to(case, cases), [o for o in plain if o.name == name]) for case in cases]
         for name in dict.fromkeys(option.name for option in plain)
     }
-    picks[CHOSEN] = [chosen_for(case, cases, plain, standing) for case in cases]
+    picks[CHOSEN] = [chosen_for(case, cases, plain, default) for case in cases]
     table: list[MethodRow] = []
     lead = None
     if isinstance(kind := cases[0].study.kind, Labelled):
@@ -207,10 +204,11 @@ def _details(cases: Sequence[Case], scope: Scope, trainer: GetTrainer) -> Backte
 
 
 def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
-    """It knows the labels of the closest vector's period, since those of the hidden period are not known."""
+    """The table's row for a fixed answer, which is taken from the closest period's labels, not the hidden one's."""
     draws = []
     for case in cases:
-        study, stale = case.study, case.terms(NEAREST)
+        study = case.study
+        stale = case.terms(NEAREST)
         test = study.sample(case.hidden.period, "test")
         known = study.sample(stale[0].period, "test") if study.splits.has(stale[0].period, "test") else test
         truth = kind.truth(kind.columns(study.spec.labels, known.rows), [*known.rows, *test.rows])
@@ -221,11 +219,13 @@ def _baseline(cases: Sequence[Case], kind: Labelled) -> MethodRow:
 
 def _linear(cases: Sequence[Case], scope: Scope) -> dict[str, list[Draws]]:
     """Each linear model's score in each case. It learns from the earlier periods, and for a gap from later ones too."""
-    study, draws = cases[0].study, defaultdict[str, list[Draws]](list)
+    study = cases[0].study
+    draws = defaultdict[str, list[Draws]](list)
     baselines = Baselines(study)
     rows = cache(lambda period: Sample(study.splits.rows(period, "train", "validation")))
     for case in tqdm(cases, "Fitting baselines", leave=False, delay=1, disable=None):
-        hidden, test = case.hidden.span, study.sample(case.hidden.period, "test")
+        hidden = case.hidden.span
+        test = study.sample(case.hidden.period, "test")
         spans = [
             v.span
             for v in study.vectors
@@ -256,7 +256,9 @@ def _row(name: str, cases: Sequence[Case], plans: Sequence[Terms], draws: Sequen
     scores = np.array(draws or [case.test(terms) for case, terms in zip(cases, plans, strict=True)])
     stale = np.array([case.test(case.terms(NEAREST)) for case in cases])
     own = np.array([case.test(alone(case.hidden)) for case in cases])
-    gains, gap, score = sign * (scores - stale), sign * (own - stale).mean(0), Estimate.of(scores.mean(0))
+    gains = sign * (scores - stale)
+    gap = sign * (own - stale).mean(0)
+    score = Estimate.of(scores.mean(0))
     return MethodRow(
         method=name,
         score=score.value,

@@ -33,7 +33,9 @@ class Option(NamedTuple):
         return self.name + (f" {list(self.coefficients)}" if self.coefficients else "")
 
 
-NEAREST, INTERPOLATE, RECENT = Option("nearest"), Option("interpolate"), Option("recent", (DECAY,))
+NEAREST = Option("nearest")
+INTERPOLATE = Option("interpolate")
+RECENT = Option("recent", (DECAY,))
 PLAIN = [
     NEAREST,
     INTERPOLATE,
@@ -129,7 +131,9 @@ def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int = 24) 
     """Every period that can be hidden as a gap, or as the future. Each method gets a `budget` of settings."""
     # A hidden period keeps its lm vector only if the registry has one for a real period of this scope.
     lm_is_ahead = any(Choices(version.span, study.vectors).scope == scope for version in study.lm)
-    ancestry, lm_ancestry, periods = Ancestry(study.vectors), Ancestry(study.lm), set(study.periods)
+    ancestry = Ancestry(study.vectors)
+    lm_ancestry = Ancestry(study.lm)
+    periods = set(study.periods)
     for hidden in tqdm(
         [v for v in study.vectors if v.span in periods], f"Backtesting ({scope})", leave=False, disable=None
     ):

@@ -9,7 +9,7 @@ from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import Result
 
 NOTABLE_DROP = 3.0
-"""In points of accuracy, or percent of perplexity. The advice changes here, unless a limit is given."""
+"""The drop, in points of accuracy or percent of perplexity, at which a model counts as stale by default."""
 _BLIND_SPOT = (
     "Without labels, this cannot see a change in what they mean. Label some random rows of the same table now and then."
 )
@@ -43,7 +43,7 @@ class CheckedPeriod:
     moved_labels: dict[str, float] = field(default_factory=dict)
     """The labels whose shares of the answers changed most, and beyond noise: by how many points."""
     moved_words: dict[str, float] = field(default_factory=dict)
-    """The same for words, by the share of texts that have them."""
+    """The words whose shares of the texts changed most, and by how many points."""
 
     def notes(self) -> list[str]:
         """What moved, in words."""
@@ -58,7 +58,7 @@ class CheckedPeriod:
 
 @dataclass(frozen=True, repr=False)
 class Check(Result):
-    """For each period of some raw text: how far it has moved, the estimated score, and what to do."""
+    """A staleness check: how far each period's text has moved, the estimated score, and what to do."""
 
     task: str
     metric: str | None

@@ -7,7 +7,7 @@ import numpy as np
 from registry.tasks.bootstrap import Draws
 
 MARGIN = 0.75
-"""In standard errors. Of the margins that pick a loser in under a tenth of short series, it has the least regret."""
+"""The gain, in standard errors, that confirms a choice. It picks a loser in under a tenth of short series."""
 
 
 def confirmed(gains: Sequence[Draws], margin: float = MARGIN) -> bool:

@@ -15,7 +15,8 @@ def estimated_accuracy(before: Profile, after: Profile) -> Estimate:
     It allows for half of the change, and for twice the fall: a model can stay sure of answers that have become wrong.
     """
     assert before.accuracy is not None
-    change, right = after.confidence - before.confidence, min(max(before.accuracy, 5), 95)
+    change = after.confidence - before.confidence
+    right = min(max(before.accuracy, 5), 95)
     noise = 1.96 * math.sqrt(right * (100 - right) * (1 / before.rows + 1 / after.rows))
     changes = (change, min(change / 2, 2 * change) - noise, change + abs(change) / 2 + noise)
     return Estimate(*(min(max(before.accuracy + each, 0), 100) for each in changes))

@@ -9,7 +9,7 @@ from pipelines.data.split import assign_splits, write_splits
 from pipelines.data.table import latest_rows, read_rows
 from pipelines.project.bases import write_stored_base
 from pipelines.project.layout import Project
-from pipelines.project.record import recorded_task, settling_version
+from pipelines.project.record import recorded_task, settings_source
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer
 from pipelines.scoring.study import Study
@@ -29,12 +29,16 @@ from registry.weights.ingest.draft import Drafts
 def registered(backend: Backend, query: Query, project: Project | None = None) -> SeriesScorer:
     """The series that a query means, with the settings that training recorded, and a project's cached scores."""
     planner = backend.planner()
-    vectors, lm = (choices := planner.choices(query)).vectors, choices.lm
-    entry, spec = project and entry_of(project, vectors[0].series), spec_of(backend.objects.open(vectors.newest.vector))
-    settling = settling_version(vectors)
-    task = recorded_task(settling, backend.objects) if settling.origin.parameters else None
+    choices = planner.choices(query)
+    vectors = choices.vectors
+    lm = choices.lm
+    entry = project and entry_of(project, vectors[0].series)
+    spec = spec_of(backend.objects.open(vectors.newest.vector))
+    source = settings_source(vectors)
+    task = recorded_task(source, backend.objects) if source.origin.parameters else None
     scorer = Scorer(Drafts(backend.objects), project.scores if project and entry else cache_folder() / "scores")
-    changes, history = planner.labels(vectors[0].series), backend.history(planner.index)
+    changes = planner.labels(vectors[0].series)
+    history = backend.history(planner.index)
     return SeriesScorer(vectors, lm, spec, scorer, task, changes=changes, history=history)
 
 

@@ -9,12 +9,14 @@ from pydantic import ConfigDict
 from pipelines.project.layout import Project
 from registry.files import read_at_most
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import TOO_FEW, Result
+from registry.values.display import Result
 from registry.values.documents import Document, Value
 from registry.values.evidence import Evidence
 from registry.values.plan import Plan
 
-CHOSEN, RETRAINED, OWN = "chosen", "retrained on all earlier periods", "hidden vector"
+CHOSEN = "chosen"
+RETRAINED = "retrained on all earlier periods"
+OWN = "hidden vector"
 """Names of rows: what `resolve` would have given, one finetune on all the past, and the hidden period's own."""
 
 
@@ -32,15 +34,23 @@ class MethodRow(Value):
     score: float
     interval: tuple[float, float] | None = None
     gain: Estimate
-    """Over `nearest`."""
+    """The method's gain over `nearest`."""
     gap_closed: Estimate | None
-    """That gain, as a share of the hidden vector's."""
+    """The method's gain, as a share of the hidden vector's."""
     examples: float | None = None
-    """The training that it takes for each new period, beyond the vectors that exist."""
+    """The training examples that the method needs for each new period, beyond the vectors that exist."""
     seconds: float | None = None
     rows: float | None = None
-    """Of which each epoch makes an example."""
+    """The rows that those examples are made from."""
     periods: dict[str, InPeriod]
+
+    @property
+    def cost(self) -> str | None:
+        """The training that the method needs for each new period, in words, if that is known."""
+        if not self.examples:
+            return None if self.examples is None else "none"
+        amount = f"{self.rows:.0f} rows" if self.rows else f"{self.examples:.0f} examples"
+        return f"{amount}, {self.seconds:.0f} s"
 
 
 class BacktestDetails(Value):
@@ -55,7 +65,7 @@ class BacktestDetails(Value):
 
     @staticmethod
     def of(evidence: Evidence | None) -> "BacktestDetails":
-        """Those of a backtest's evidence. Any other has empty ones."""
+        """The details of a backtest's evidence. Other evidence has empty details."""
         return BacktestDetails.model_validate(evidence.details if evidence and evidence.scope != "period" else {})
 
     def row(self, method: str) -> MethodRow | None:
@@ -89,11 +99,11 @@ class Backtest(Result):
     """A table of every way to resolve a hidden period, and the verdict that `resolve` now follows."""
 
     evidence: Sequence[Evidence]
-    """For gaps, and for the future."""
+    """The evidence for gaps, and that for the future."""
 
     @staticmethod
     def of(evidence: Sequence[Evidence]) -> "Backtest":
-        """From the newest of this evidence for each scope."""
+        """The backtest that consists of the newest evidence for each scope."""
         newest = {e.scope: e for e in sorted(evidence, key=lambda e: e.created) if e.scope != "period"}
         return Backtest([newest[scope] for scope in sorted(newest, reverse=True)])
 
@@ -114,18 +124,17 @@ class Backtest(Result):
             {
                 "hidden as": e.scope,
                 "method": row.method,
-                e.metric: str(Estimate(row.score, *row.interval)) if row.interval else decimals(row.score),
-                "gain over nearest": str(row.gain),
-                "training for a new period": f"{row.rows or row.examples:.0f} "
-                f"{'rows' if row.rows else 'examples'}, {row.seconds:.0f} s"
-                if row.examples
-                else "none" * (row.examples == 0) or None,
+                e.metric: str(Estimate(row.score, *row.interval).on(e.examples))
+                if row.interval
+                else decimals(row.score),
+                "gain over nearest": str(row.gain.on(e.examples)),
+                "training for a new period": row.cost,
             }
             for e, row in self._rows()
         ]
 
     def notes(self) -> list[str]:
-        return [evidence.summary for evidence in self.evidence] or [f"There are {TOO_FEW}, so nothing is recorded."]
+        return [evidence.summary for evidence in self.evidence]
 
     def _rows(self) -> list[tuple[Evidence, MethodRow]]:
         return [(e, row) for e in self.evidence for row in BacktestDetails.of(e).table]

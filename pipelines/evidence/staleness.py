@@ -26,12 +26,13 @@ from registry.rows.sources import Source
 from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.tasks.labelled import Labelled, correct, tally
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.evidence import Evidence
 from registry.values.lineage import Profile
 from registry.values.period import Period
 from registry.values.plan import Plan
 
-LEAST_ROWS, _LEAST_LABELLED = 20, 10
+_LEAST_LABELLED = 10
 NOTABLE_MOVE = 0.2
 _ROWS_TO_COMPARE_WITH = 100
 
@@ -44,14 +45,15 @@ class Checker:
     query: Query
     study: SeriesScorer
     kept: Splits
-    """Those of the series' kept rows."""
+    """The splits of the series' kept rows."""
     max_drop: float | None = None
     most: int = 1000
     reference: Source | None = None
 
     def check(self, texts: Mapping[Period, Sequence[Row]]) -> Check:
-        """Each period's rows, of which some may have labels."""
-        metric, series = self.study.kind.checked_by, self.study.vectors[0].series
+        """Check each period's rows, of which some may have labels."""
+        metric = self.study.kind.checked_by
+        series = self.study.vectors[0].series
         check_max_drop(self.max_drop, self.study.kind)
         known = self.reference and Sample(_reference_rows(self.study, self.reference, self.most))
         readings = [
@@ -63,7 +65,9 @@ class Checker:
 
     def to_label(self, source: Source, texts: Mapping[Period, Sequence[Row]], count: int) -> list[dict[str, object]]:
         """The source's rows whose labels would teach most."""
-        study, raw, sure = self.study, list[str](), list[float]()
+        study = self.study
+        raw: list[str] = []
+        sure: list[float] = []
         if not isinstance(study.kind, Labelled):
             raise InputError("Only a classifier has rows to label. Leave out --to-label.")
         for period, rows in texts.items():
@@ -83,7 +87,7 @@ class Checker:
         plan = self._plan(period)
         metric = study.kind.checked_by
         fresh = unseen(rows, study.seen)
-        chosen = sampled(fresh if len(fresh) >= LEAST_ROWS else rows, self.most)
+        chosen = sampled(fresh if len(fresh) >= LEAST_TO_COMPARE else rows, self.most)
         sample = Sample(chosen).texts()
         answered = Sample([row for row in chosen if (study.kind.answer or "text") in row])
         known = reference or self._held_out(plan)
@@ -120,7 +124,7 @@ class Checker:
                 labels_moved=sum(abs(share - shares[label]) for label, share in after.shares.items()) / 2,
                 moved_labels=_moved(shares, before.rows, after.shares, after.rows, 3),
             )
-        elif metric == "perplexity" and len(answered.rows) >= LEAST_ROWS:
+        elif metric == "perplexity" and len(answered.rows) >= LEAST_TO_COMPARE:
             then = study.scores([(plan.terms, known)])[0] if known else lead.score or 1
             estimate = Estimate.of(study.draws([(plan.terms, answered)])[0])
             reading = replace(reading, reference=then, estimate=estimate, drop=100 * (estimate.value / then - 1))
@@ -134,13 +138,15 @@ class Checker:
         for version in history.index.ancestry(history.versions(plan)[:1]):
             if len(rows) < _ROWS_TO_COMPARE_WITH and not version.origin.amended:
                 rows += unseen(self.kept.rows(version.period, "validation", "test"), self.study.seen)
-        return Sample(sampled(rows, self.most)) if len(rows) >= LEAST_ROWS else None
+        return Sample(sampled(rows, self.most)) if len(rows) >= LEAST_TO_COMPARE else None
 
     def _accuracy(
         self, plan: Plan, before: Profile, after: Profile, raw: Sample, rows: Sequence[Row]
     ) -> tuple[Estimate, int]:
         """The estimate, and the number of labelled rows that went into it."""
-        study, kind, blind = self.study, self.study.kind, estimated_accuracy(before, after)
+        study = self.study
+        kind = self.study.kind
+        blind = estimated_accuracy(before, after)
         assert isinstance(kind, Labelled)
         if len(rows := sampled(rows, self.most)) < _LEAST_LABELLED:
             return blind, 0
@@ -189,7 +195,9 @@ def _moved(
 
 def labels_bought(evidence: Sequence[Evidence]) -> str | None:
     """What training on a period's own labels gained over resolving it from earlier ones, in the newest backtest."""
-    found = max((e for e in evidence if e.scope == "future"), key=lambda e: e.created, default=None)
+    found = max(
+        (e for e in evidence if e.scope == "future" and e.has_enough_rows), key=lambda e: e.created, default=None
+    )
     details = BacktestDetails.of(found)
     if not (found and (own := details.row(OWN)) and (chosen := details.row(CHOSEN))):
         return None
@@ -211,23 +219,24 @@ def _advice(period: Period, drop: float | None, moved: float | None, limit: floa
 def texts_by_period(study: SeriesScorer, source: Source, by: str) -> dict[Period, list[Row]]:
     """The distinct texts of each period, with the labels that they have. Rows of a table without dates are today's."""
     reader = study.reader(source, optional=True)
-    dated, found = rows_by_date(reader, Period.parse(date.today())), defaultdict[Period, list[Row]](list)
+    dated = rows_by_date(reader, Period.parse(date.today()))
+    found = defaultdict[Period, list[Row]](list)
     for day, rows in dated.items():
         period = period_of(by, anchor_of(day).start, study.vectors[0].span.start.year)
         found[period if period.contains(anchor_of(day)) else day] += rows
     grouped = {period: sampled(sorted(rows, key=lambda row: "label" in row)) for period, rows in found.items()}
-    if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_ROWS]:
+    if thin := [period for period in sorted(grouped) if len(grouped[period]) < LEAST_TO_COMPARE]:
         if len(thin) == len(grouped):
             raise InputError(
-                f"No period of {source.data.origin} has {LEAST_ROWS} texts. Add some, "
+                f"No period of {source.data.origin} has {LEAST_TO_COMPARE} texts. Add some, "
                 f"or choose longer periods with --by."
             )
-        warn(f"Left out, with under {LEAST_ROWS} texts: {some(thin, 12)}.")
+        warn(f"Left out, with under {LEAST_TO_COMPARE} texts: {some(thin, 12)}.")
     return {period: grouped[period] for period in sorted(grouped) if period not in thin}
 
 
 def _reference_rows(study: SeriesScorer, source: Source, most: int) -> list[Row]:
     rows = sampled(all_rows(study.reader(source, optional=not study.kind.checked_by)), most)
-    if len(rows) < LEAST_ROWS:
-        raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_ROWS}.")
+    if len(rows) < LEAST_TO_COMPARE:
+        raise InputError(f"The reference has {len(rows)} usable rows, and needs at least {LEAST_TO_COMPARE}.")
     return list(rows)

@@ -24,7 +24,8 @@ def worth_labelling(texts: Sequence[str], sure: Array, count: int) -> list[str]:
 
 def rows_with(source: Source, texts: Sequence[str]) -> list[dict[str, Any]]:
     """The source's own rows for these texts, with all their columns, and an empty one for the label."""
-    columns, wanted = source.data.columns, {text_hash(text): dict[str, Any]() for text in texts}
+    columns = source.data.columns
+    wanted = {text_hash(text): dict[str, Any]() for text in texts}
     for part in parts(source, names_of(columns.text), dated=False):
         for record in (record for batch in part.batches for record in batch.records()):
             text = text_in(Several((name, cell_in(record.cells, name)) for name in names_of(columns.text)))

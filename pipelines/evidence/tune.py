@@ -22,21 +22,19 @@ from registry.rows.sampling import rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
-from registry.values.display import LEAST_TO_COMPARE
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.version import now
 
-LEAST_ROWS = 2 * LEAST_TO_COMPARE
-"""Half of them confirm the gain."""
+LEAST_ROWS = 10
 
 
 class Fit(NamedTuple):
     """What the fitted weights were measured to gain."""
 
     terms: Terms | None
-    """None keeps the current plan."""
+    """The fitted terms, or None to keep the current plan."""
     gain: Estimate
     metric: str
     examples: int
@@ -46,9 +44,11 @@ class Fit(NamedTuple):
 
 def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, most: int, budget: int) -> Tuning:
     """Tune the query's period on up to `most` rows, and confirm the gain on as many others."""
-    period, planner = query.needs_period(), backend.planner()
+    period = query.needs_period()
+    planner = backend.planner()
     backend.location.check_writable()
-    choices, current = planner.choices(query), planner.plan(query)
+    choices = planner.choices(query)
+    current = planner.plan(query)
     if choices.by("exact"):
         raise InputError(f"{period} has its own vector, and evidence never overrides that. Tune a period without one.")
     rows = _rows_of(study, period, source, 2 * most)
@@ -56,7 +56,9 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
         raise InputError(
             f"{source.data.origin} has {len(rows)} usable rows of {period}. Tuning needs at least {LEAST_ROWS}."
         )
-    fit, held, series = Sample(rows[::2]), Sample(rows[1::2]), choices.vectors[0].series
+    fit = Sample(rows[::2])
+    held = Sample(rows[1::2])
+    series = choices.vectors[0].series
     outcome = _searched(study, choices, current, fit, held, budget)
     used = [*choices.vectors, *choices.lm]
     evidence = Evidence(
@@ -96,7 +98,8 @@ def _rows_of(study: SeriesScorer, period: Period, source: Source, most: int) -> 
 
 def _searched(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample, held: Sample, budget: int) -> Fit:
     """Searches the stale vector's size, its share against the rule's other vectors, and the analogy's shifts."""
-    stale, default = choices.vectors.closest(choices.period), choices.default()
+    stale = choices.vectors.closest(choices.period)
+    default = choices.default()
     assert stale
     others = [t for t in default.terms if t.task == stale.task and t.period != stale.period]
     analogy = choices.by("analogy", (1, 1, 1))
@@ -127,9 +130,9 @@ def _searched(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample,
 def _confirm(study: SeriesScorer, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Fit:
     new, old = study.draws([(terms, held), (rival, held)])
     gain = Estimate.of(study.metric.sign * (new - old))
-    summary = (
-        f"{how} gained {gain} in {study.metric.name} over the plan by {method}, on {len(held.rows)} held-out rows."
-    )
-    if gain.low <= 0:
+    rows = len(held.rows)
+    summary = f"{how} gained {gain.on(rows)} in {study.metric.name} over the plan by {method}, on {rows} held-out rows."
+    is_confirmed = gain.on(rows).low > 0
+    if not is_confirmed:
         summary += " That confirms no gain, so nothing is recorded."
-    return Fit(terms if gain.low > 0 else None, gain, study.metric.name, len(held.rows), summary)
+    return Fit(terms if is_confirmed else None, gain, study.metric.name, rows, summary)
