@@ -20,9 +20,9 @@ class Heatmap(Value):
     column_label: str = "tested on"
     higher_is_better: bool = True
     centred: bool = False
-    """On zero."""
+    """Whether the colours are centred on zero."""
     key: str = ""
-    """What its values measure, if they are scores. Only those are coloured as better or worse."""
+    """The name of the score that the values are. Only scores are coloured as better or worse."""
 
 
 class Curves(Value):
@@ -48,7 +48,7 @@ class Points(Value):
     x: list[float]
     y: list[float]
     names: list[str] = []
-    """If given, the points are a path through these periods."""
+    """The periods that the points are a path through, if they are one."""
 
 
 class TextTable(Value):
@@ -65,7 +65,7 @@ class Finding(Document):
     paper: str = ""
     """The paper's sections."""
     sentence: str
-    """What it shows for this data."""
+    """What the experiment shows for this data."""
     values: dict[str, Any] = {}
     figures: list[Heatmap | Curves | Points] = []
     tables: list[TextTable] = []

@@ -14,7 +14,8 @@ _TUNED = "best α for each period (upper bound)"
 def run(study: Study) -> Finding:
     """Sweep between the first vector and the last, and test on the periods between them."""
     steps = study.evaluation.steps
-    first, last = study.vectors[0], study.vectors[-1]
+    first = study.vectors[0]
+    last = study.vectors[-1]
     between = [v for v in study.vectors if first.span.position < v.span.position < last.span.position]
     if not between:
         return Finding(title="Interpolation", paper="4.3", sentence="This needs three or more periods.")

@@ -10,7 +10,8 @@ _GROUPS = {"aligned": "same month and year", "same_month": "same month, another 
 
 def of_matrix(matrix: Matrix) -> Finding:
     """Compare a month's model on that month of other years, and on other months."""
-    seasons, means = matrix.seasons(), matrix.summary()["seasonality"]
+    seasons = matrix.seasons()
+    means = matrix.summary()["seasonality"]
     if not seasons or means["same_month"] is None or means["other"] is None:
         return Finding(title="Seasonality", paper="3.2", sentence="This needs monthly vectors from more than one year.")
     lead = means["other"] - means["same_month"]

@@ -16,7 +16,8 @@ UMAP_AT_LEAST = 6
 
 def run(study: Study) -> Finding:
     """The vectors' cosines, by group of parameters, and how they go with the scores."""
-    vectors, matrix = study.vectors, study.matrix()
+    vectors = study.vectors
+    matrix = study.matrix()
     names = [version.period for version in vectors]
     groups = {
         group: geometry.cosines(products)
@@ -51,8 +52,9 @@ def run(study: Study) -> Finding:
 
 
 def of_matrix(matrix: Matrix) -> Finding:
-    """The same from the cosines that a matrix holds."""
-    r, known = matrix.pearson_r(), ~np.isnan(matrix.grid("cosine") + matrix.degradation)
+    """The finding, from the cosines that a matrix holds."""
+    r = matrix.pearson_r()
+    known = ~np.isnan(matrix.grid("cosine") + matrix.degradation)
     if r is None:
         return Finding(title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate.")
     verdict = (

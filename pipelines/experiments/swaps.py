@@ -10,7 +10,8 @@ from registry.weights import geometry
 
 def run(study: Study) -> Finding:
     """Swap each group of parameters in turn, and test on the last period."""
-    first, last = study.vectors[0], study.vectors[-1]
+    first = study.vectors[0]
+    last = study.vectors[-1]
     changed = set(study.gram([first, last]))
     groups = {
         group: {name for name in changed if geometry.group_of(name) == group}
