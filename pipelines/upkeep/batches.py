@@ -30,7 +30,7 @@ class BatchHeader(Document):
     corrected: int = 0
     deleted: int = 0
     held: str | None = None
-    """Why it was not trusted."""
+    """Why the batch was not trusted."""
 
 
 @dataclass
@@ -51,7 +51,7 @@ class KeptRows:
         with ThreadPoolExecutor(8) as pool:
             read = list(pool.map(lambda item: read_parquet_with_header(store, item[0], item[1].size), files))
         self.batches: dict[str, RowBatch] = {}
-        """By id, oldest first."""
+        """The batches by id, oldest first."""
         tables = []
         for (key, _), (table, header) in zip(files, read, strict=True):
             batch = self._list(key.removeprefix("batches/").removesuffix(".parquet"), BatchHeader.parse(header, key))

@@ -42,8 +42,10 @@ def _fitted(task: Labelled, labels: Sequence[str], members: Sequence[str], logit
     """The blend that comes closest to adding the members' probabilities, which no linear head does exactly."""
     from scipy.optimize import minimize
 
-    keys, start = list(map(same_label, members)), even_blend(members)
-    names, chances = dict.fromkeys(keys, members[0]), task.probabilities(logits)
+    keys = list(map(same_label, members))
+    start = even_blend(members)
+    names = dict.fromkeys(keys, members[0])
+    chances = task.probabilities(logits)
     order = [same_label(label) for label in LabelMap(names=names).present(labels)]
     owners = [names.get(same_label(label), label) for label in labels]
     wanted = (chances @ np.equal.outer(list(map(same_label, owners)), order)).clip(max=1)

@@ -25,7 +25,7 @@ def undo(upkeep: Upkeep, number: int | None) -> UpdateReport:
             upkeep.kept.decide(upkeep.kept.batches[batch.id], "undone")
         else:
             upkeep.backend.record(change.undoing() for change, _ in upkeep.relabellings if change.id == batch.id)
-    return carried_out(upkeep, f"Batch {batch.batch} is undone.")
+    return sync_after_decision(upkeep, f"Batch {batch.batch} is undone.")
 
 
 def accept(upkeep: Upkeep, number: int) -> UpdateReport:
@@ -37,7 +37,7 @@ def accept(upkeep: Upkeep, number: int) -> UpdateReport:
         else:
             changes = (change for change, _ in upkeep.relabellings if change.id == batch.id)
             upkeep.backend.record(change.model_copy(update={"created": now()}) for change in changes)
-    return carried_out(upkeep, f"Batch {batch.batch} is accepted.")
+    return sync_after_decision(upkeep, f"Batch {batch.batch} is accepted.")
 
 
 def forget(upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None) -> UpdateReport:
@@ -75,7 +75,7 @@ def forget(upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None) -> Upda
     return UpdateReport(upkeep.task.name, steps, remarks=remarks)
 
 
-def carried_out(upkeep: Upkeep, remark: str) -> UpdateReport:
+def sync_after_decision(upkeep: Upkeep, remark: str) -> UpdateReport:
     """Bring a series up to date after a decision."""
     upkeep.read_again()
     steps = Sync(upkeep).periods(upkeep.periods)

@@ -11,7 +11,7 @@ from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.project.yaml_files import read_yaml
 from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.upkeep.blends import blends_for
-from pipelines.upkeep.decisions import carried_out
+from pipelines.upkeep.decisions import sync_after_decision
 from pipelines.upkeep.series import Upkeep
 from registry.errors import InputError, some
 from registry.rows.settings import Section, valid
@@ -34,7 +34,7 @@ class LabelRules(Section):
 
     @staticmethod
     def in_file(path: Path) -> "LabelRules":
-        """Those of a YAML file."""
+        """The rules in a YAML file."""
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
         return valid(LabelRules, read_yaml(path) or {})
@@ -48,7 +48,7 @@ class LabelRow:
     status: str
     """`active`, `absent` from the last few periods, `retired`, or `waiting` for enough rows to become a class."""
     rows: int
-    """Those that were trained on; for a label that no head has, those that are kept."""
+    """The rows that were trained on; for a label that no head has, the rows that are kept."""
     first: str | None
     last: str | None
     formerly: str
@@ -117,7 +117,7 @@ def relabel(upkeep: Upkeep, typed: LabelRules, filed: LabelRules, dry_run: bool)
         upkeep.backend.record(undoings)
         upkeep.read_again()
     if undone:
-        remarks += carried_out(upkeep, "The labels are apart again.").notes()
+        remarks += sync_after_decision(upkeep, "The labels are apart again.").notes()
     return Labels(_rows(upkeep, after), [*remarks, *remarks_on_labels(upkeep)])
 
 
@@ -136,7 +136,7 @@ def remarks_on_labels(upkeep: Upkeep) -> list[str]:
 
 
 def _renames_to_undo(upkeep: Upkeep, restored: Sequence[str]) -> tuple[list[Relabelling], dict[str, str]]:
-    """To restore a former name is to undo the changes that renamed it. Returns those, and their other renames."""
+    """The changes that restoring these former names undoes, and those changes' other renames."""
     keys = {same_label(label) for label in restored if not upkeep.changes.is_retired(label)}
     undone = [c for c, gone in upkeep.relabellings if not gone and not keys.isdisjoint(map(same_label, c.rename))]
     return undone, {old: new for c in undone for old, new in c.rename.items() if same_label(old) not in keys}
@@ -175,7 +175,7 @@ def _trained_rows(upkeep: Upkeep, changes: LabelMap) -> Counter[str]:
 
 
 def _label_rows(upkeep: Upkeep, changes: LabelMap) -> Counter[str]:
-    """The same, and the labels that only kept rows have."""
+    """The labels of the current heads, and those that only kept rows have, with their numbers of rows."""
     rows = _trained_rows(upkeep, changes)
     trained = set(map(same_label, rows))
     for label, count in Summary.of(upkeep.table, upkeep.kind.cleaner).labels.items():
@@ -190,7 +190,7 @@ def _rows(upkeep: Upkeep, changes: LabelMap) -> list[LabelRow]:
     for version in upkeep.current:
         for label in (label for label, count in version.origin.label_rows.items() if count):
             periods[changes.name(label)].append(version.period)
-    recent = [v.span for v in upkeep.current if v.origin.label_rows and v.origin.pace == 1][-RECENT_PERIODS:]
+    recent = [v.span for v in upkeep.current if v.origin.label_rows and v.origin.lr_scale == 1][-RECENT_PERIODS:]
 
     def row(label: str, count: int) -> LabelRow:
         own = periods[label]

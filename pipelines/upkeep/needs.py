@@ -27,7 +27,7 @@ class Difference(NamedTuple):
     new: int = 0
     corrected: int = 0
     deleted: int = 0
-    """Only rows that it was trained on count."""
+    """The deleted rows that the version was trained on."""
     matters: bool = False
     """Whether the rows to train on differ."""
 
@@ -37,7 +37,7 @@ class Need(NamedTuple):
 
     action: Action
     difference: Difference
-    """From the current version."""
+    """How the rows differ from the current version's."""
     version: Version | None
     """The one that stands for the rows already, that is to be restored or retired, or that is to be amended."""
     blocked: str | None = None
@@ -66,10 +66,10 @@ class Needs:
         blocked = self._blocked(versions, current)
         parent = chain.preceding(Period.parse(period))
         for version in sorted(versions, key=lambda version: version.current)[::-1]:
-            if self._counts(version, versions, current) and self._is_up_to_date(version, parent):
+            if self._may_stand_for_rows(version, versions, current) and self._is_up_to_date(version, parent):
                 again = not (version.current or version.retired) and self._may_return(version, current, blocked)
                 return Need("restore" if again else "wait", difference, version, blocked)
-        anchor = current and self._anchor(current)
+        anchor = current and self._vector_to_amend(current)
         least = 1 if period in self.upkeep.task.periods else self.upkeep.task.data.least_rows
         if not (self.exact or tainted or difference.deleted):
             least = max(least, self.rows_to_judge(period))
@@ -119,7 +119,7 @@ class Needs:
         return bool(record.rows["text_hash"].isin(self.upkeep.kept.log["text_hash"]).mean() >= NEARLY_ALL)
 
     def difference(self, version: Version) -> Difference:
-        """How its period's rows have changed since a version was trained. Without a record, all of them are new."""
+        """How a period's rows have changed since a version was trained. Without a record, all rows are new."""
         if (key := (version.period, version.vector)) not in self._differences:
             self._differences[key] = self._difference(version)
         return self._differences[key]
@@ -175,7 +175,7 @@ class Needs:
             upkeep.records.put(version, upkeep.record_of(version.period)._replace(header=RecordHeader()))
         return upkeep.records.get(version)
 
-    def _counts(self, version: Version, versions: list[Version], current: Version | None) -> bool:
+    def _may_stand_for_rows(self, version: Version, versions: list[Version], current: Version | None) -> bool:
         """Whether a version may stand for its period's rows. One that lost a conflict to a pulled version may not."""
         if self.is_tainted(version):
             return False
@@ -183,7 +183,7 @@ class Needs:
             return True
         if version.origin.staged:
             return not self.is_tainted(current)
-        replaced = any(version.vector in other.origin.stands_for for other in versions)
+        replaced = any(version.vector in other.origin.replaces for other in versions)
         return replaced or not current.origin.job or bool(self._record(current))
 
     def _is_up_to_date(self, version: Version, parent: Version | None) -> bool:
@@ -209,7 +209,7 @@ class Needs:
             return self.exact and not blocked and not self.upkeep.stage_reason
         return not current or ((current.origin.registered or "") > version.registered and bool(self._record(current)))
 
-    def _anchor(self, current: Version) -> Version | None:
+    def _vector_to_amend(self, current: Version) -> Version | None:
         """The vector to go on from gently, since its own rows are not in hand."""
         if self.in_hand(current):
             return None
@@ -226,7 +226,8 @@ class Needs:
         remedy = f"To lift that, undo the batch that was at fault, or run `{last.promotion()}`."
         if not current:
             return f"Version {last.number} of {last.period} was retired. {remedy}" if last.retired else None
-        record, own = self._record(last), self._record(current)
+        record = self._record(last)
+        own = self._record(current)
         is_earlier = own or last.parent in current.ids
         if record and is_earlier and set(record.header.sources) - set(own.header.sources if own else ()):
             return f"{last.period} was rolled back from version {last.number}, whose rows are still kept. {remedy}"

@@ -17,7 +17,7 @@ from pipelines.data.split import Summary, assign_splits, write_period
 from pipelines.evidence.inputs import registered
 from pipelines.project.bases import write_stored_base
 from pipelines.project.params import Task
-from pipelines.project.record import recorded_task, settling_version
+from pipelines.project.record import recorded_task, settings_source
 from pipelines.project.splitting import labels_found
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer
@@ -75,7 +75,7 @@ def scratch_of(backend: Backend, task: str, work: str = "") -> Path:
 
 
 def versions_of(backend: Backend, query: Query) -> list[Version]:
-    """Those of the one series that a query means, whether or not any is current. None if there is no such series."""
+    """The versions of the one series that a query means, current or not. None if there is no such series."""
     everything = {series: versions for series, versions in backend.index().series.items() if not series.variant}
     try:
         found = [everything[series] for series in query.matching(everything)]
@@ -124,8 +124,8 @@ class Upkeep:
         if not (versions := versions_of(backend, query)):
             known = suggestion(str(query.task), {version.task for version in backend.index().versions})
             raise ResolveError(f"There is no series {query.task!r}. {known} To start one, run `tvec train`.")
-        settling = settling_version(versions)
-        return Upkeep(backend, recorded_task(settling, backend.objects), settling.series, folder)
+        source = settings_source(versions)
+        return Upkeep(backend, recorded_task(source, backend.objects), source.series, folder)
 
     @property
     def query(self) -> Query:
@@ -134,22 +134,22 @@ class Upkeep:
 
     @property
     def versions(self) -> list[Version]:
-        """All of its versions."""
+        """All of the series' versions."""
         return self.history.index.series.get(self.series, [])
 
     @property
     def current(self) -> Timeline:
-        """Its current versions."""
+        """The series' current versions."""
         return self.history.index.current(self.series)
 
     @cached_property
     def kept(self) -> KeptRows:
-        """Its batches of rows."""
+        """The series' batches of rows."""
         return KeptRows(self.records.store_of(self.series))
 
     @cached_property
     def relabellings(self) -> list[tuple[Relabelling, bool]]:
-        """Its changes of labels, oldest first, each with whether it was undone."""
+        """The series' changes of labels, oldest first, each with whether it was undone."""
         return label_changes(self.backend.planner(self.history.index).records(self.series))
 
     @cached_property
@@ -227,7 +227,7 @@ class Upkeep:
 
     @property
     def periods(self) -> list[str]:
-        """Those that have kept rows or a version, in order of time."""
+        """The periods that have kept rows or a version, in order of time."""
         return sorted({*self._by_period, *(version.period for version in self.versions)}, key=Period.parse)
 
     @cached_property
@@ -244,7 +244,7 @@ class Upkeep:
         return Splits(folder, write=write)
 
     def head_labels(self) -> list[str]:
-        """Those of its newest vector."""
+        """The labels of the series' newest vector."""
         return list(spec_of(self.scorer.objects.open(self.current.newest.vector)).labels) if self.current else []
 
     def served_scorer(self) -> SeriesScorer:

@@ -19,7 +19,7 @@ class ListedBatch:
     """A batch of rows, or a change of labels."""
 
     batch: int
-    """Its number, in order of arrival."""
+    """The batch's number, in order of arrival."""
     id: str
     arrived: str
     command: str
@@ -29,9 +29,9 @@ class ListedBatch:
     corrected: int = 0
     deleted: int = 0
     versions: tuple[int, ...] = ()
-    """Those that were trained when it was the newest of their period's batches."""
+    """The versions that were trained while this was the newest of their period's batches."""
     note: str | None = None
-    """Why it was held, or what it did to the labels."""
+    """Why the batch was held, or what it did to the labels."""
 
     def advice(self, task: str) -> str:
         """What to do about a batch that is not accepted."""
@@ -49,7 +49,7 @@ class Batches(Result):
 
     @staticmethod
     def of(upkeep: Upkeep) -> "Batches":
-        """Those of a series."""
+        """The batches of a series."""
         made = defaultdict(list)
         for version in upkeep.versions:
             made[version.origin.batch].append(version.number)
@@ -99,16 +99,16 @@ class UpdatedPeriod:
     """`promoted`, `staged`, `retired`, `waiting`, or `held` after a rollback; in a dry run, `planned`."""
     version: int | None = None
     score: float | None = None
-    """On the period's test split."""
+    """The version's score on the period's test split."""
     test_rows: int | None = None
     baselines: dict[str, float] = field(default_factory=dict)
     """What linear models scored on the same test split, when trained on the kept rows."""
     baseline_lead: tuple[float, float] | None = None
     """The 95% interval of the best of those scores, less the version's."""
     gain: Estimate | None = None
-    """Over the model that was served for the period, on held-out rows."""
+    """The version's gain over the model that was served for the period, on held-out rows."""
     reason: str | None = None
-    """Why it was staged or held."""
+    """Why the version was staged or held."""
     missing: int | None = None
     """How many more rows a waiting period needs."""
 
@@ -122,7 +122,7 @@ class UpdatedPeriod:
 
     @staticmethod
     def of(period: str, need: Need, status: str, version: Version | None, **more: Any) -> "UpdatedPeriod":
-        """From what the period needed, and the version that came of that."""
+        """The summary of what a period needed, and of the version that came of that."""
         if version:
             more |= {"version": version.number, "score": version.score}
             more |= version.origin.model_dump(include={"test_rows", "baselines", "baseline_lead"})
@@ -136,10 +136,10 @@ class UpdateReport(Result):
     task: str
     periods: Sequence[UpdatedPeriod] = ()
     batches: Sequence[ListedBatch] = ()
-    """Those that it made, and the held or undone ones whose rows it was given again."""
+    """The batches that the call made, and the held or undone ones whose rows it was given again."""
     unlabelled: int = 0
     check: Check | None = None
-    """Of the unlabelled rows, from the newest trained period on."""
+    """The staleness check of the unlabelled rows, from the newest trained period on."""
     remarks: Sequence[str] = ()
     dry_run: bool = False
 

@@ -26,12 +26,12 @@ class Sync:
     upkeep: Upkeep
     whole: Collection[str] = ()
     exact: bool = False
-    """These two are as for `Needs`."""
+    """`whole` and `exact` are as for `Needs`."""
     run: Callable[[Job], Finetune] | None = None
     """Does a job somewhere else than in this process."""
     registers: bool = True
-    """Without it, the verdicts hold only for this call, and the registry is left as it is."""
-    standing: dict[str, Version] = field(default_factory=dict)
+    """Whether to write to the registry. If not, the verdicts hold only for this call."""
+    version_of: dict[str, Version] = field(default_factory=dict)
     """For each period that was done, the version that stands for its rows, live or not."""
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Sync:
                 done.append(self._publish(Need("restore", self.needs.difference(fallback), fallback), period))
             need = self.needs.of(period, self.chain())
             if need.action == "wait":
-                self.standing |= {period: need.version} if need.version else {}
+                self.version_of |= {period: need.version} if need.version else {}
                 done.append(self.unchanged(need, period))
             elif need.action == "retire" and need.version:
                 self.retire([need.version], "Too few of its rows are left.")
@@ -73,7 +73,7 @@ class Sync:
         """The vectors that a period may start from: the current ones, or if nothing goes live, this call's own."""
         if not self.upkeep.task.chained:
             return Timeline()
-        staged = [v for v in self.standing.values() if self.upkeep.stage_reason and not v.retired]
+        staged = [v for v in self.version_of.values() if self.upkeep.stage_reason and not v.retired]
         return (
             Timeline.of({v.period: v for v in (*self.upkeep.current, *staged)}.values())
             if staged
@@ -83,8 +83,8 @@ class Sync:
     def job(self, period: str, amends: Version | None = None) -> Job:
         """A period's finetune."""
         chain = self.chain()
-        in_doubt = [version.period for version in chain if self.needs.has_rejected_successor(version)]
-        return self.upkeep.trainer.job(period, after=chain, amends=amends, in_doubt=in_doubt)
+        skipped_by_head = [version.period for version in chain if self.needs.has_rejected_successor(version)]
+        return self.upkeep.trainer.job(period, after=chain, amends=amends, skipped_by_head=skipped_by_head)
 
     def retire(self, versions: Sequence[Version], reason: str) -> None:
         """Take versions out of service for good."""
@@ -115,11 +115,12 @@ class Sync:
             if current and not trainer.finished(job):
                 say(f"Training {period} again: {_cause(need, job, current)}.")
             run, (version,) = (self.run or trainer.finish)(job)
-            upkeep.records.put(version, record := upkeep.record_of_job(job))
+            record = upkeep.record_of_job(job)
+            upkeep.records.put(version, record)
             self.needs.forget(version)
             batches = [source for source in record.header.sources if source in upkeep.kept.batches]
             version = version.noting(Lineage(batch=max(batches, default=None)))
-        version = version.noting(Lineage(stands_for=self._places_taken(version, current)))
+        version = version.noting(Lineage(replaces=self._places_taken(version, current)))
         candidate = Candidate(version, upkeep.backend, trainer, upkeep.scorer, upkeep.history)
         if run:
             past = [p for p in upkeep.periods if Period.parse(p) <= version.span]
@@ -138,7 +139,7 @@ class Sync:
         else:
             version = version.but(current=not verdict.objection)
         self._note([version])
-        self.standing[period] = version
+        self.version_of[period] = version
         if version.current:
             return UpdatedPeriod.of(period, need, "promoted", version, gain=verdict.gain)
         return UpdatedPeriod.of(period, need, "staged", version, gain=verdict.gain, reason=why_staged(version))

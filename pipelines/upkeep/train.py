@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.data.periods import length_of
-from pipelines.data.split import Summary, assign_splits, doubt
+from pipelines.data.split import Summary, assign_splits, warn_of_oddities
 from pipelines.data.table import latest_rows, read_rows
-from pipelines.project.bases import fetch_base, is_encoder, settled
+from pipelines.project.bases import fetch_base, is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
-from pipelines.project.first_look import looked_at
+from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Base, Task
 from pipelines.project.readability import better_base
-from pipelines.project.record import base_config, overrides, recorded_keys, recorded_task, settling_version
+from pipelines.project.record import base_config, overrides, recorded_keys, recorded_task, settings_source
 from pipelines.project.splitting import check_listed, labels_found
 from pipelines.upkeep.batches import RowBatch
 from pipelines.upkeep.intake import take_in
@@ -71,7 +71,7 @@ def train(
     periods = _large_enough(upkeep, summary)
     if not recorded:
         say(_introduction(task))
-        upkeep.task = looked_at(task, used, keys)
+        upkeep.task = fitted_to_rows(task, used, keys)
         labels_found(task, summary.labels, upkeep.changes, (), task.name)
     whole = list(summary.counts if known else {*summary.counts, *upkeep.kept.log["period"].unique()})
     refuse_held(upkeep, take_in(upkeep, rows, "train", whole, save=True))
@@ -81,7 +81,7 @@ def train(
     sync.periods(sorted({*periods, *descendants}, key=Period.parse))
     for remark in remarks_on_labels(upkeep):
         say(remark)
-    return Versions(sync.standing[period] for period in periods if period in sync.standing)
+    return Versions(sync.version_of[period] for period in periods if period in sync.version_of)
 
 
 def refuse_held(upkeep: Upkeep, batches: Sequence[RowBatch]) -> None:
@@ -110,14 +110,14 @@ def _large_enough(upkeep: Upkeep, summary: Summary) -> list[str]:
         )
     if strays:
         warn(f"Left out until they have {least} rows: {strays}. Their rows are kept.")
-    doubt(Summary(counts, summary.labels), (), task.data)
+    warn_of_oddities(Summary(counts, summary.labels), (), task.data)
     return list(counts)
 
 
 def _inherited_from(backend: Backend, query: Query, base: Base | None, folder: Path) -> Version | None:
     """The version that settles the series. With a base, that is the series on those very weights."""
     if not base:
-        return settling_version(versions) if (versions := versions_of(backend, query)) else None
+        return settings_source(versions) if (versions := versions_of(backend, query)) else None
     others = [v for v in backend.index().versions if v.task == query.task and query.domain in (None, v.domain)]
     if not others:
         return None
@@ -129,7 +129,7 @@ def _inherited_from(backend: Backend, query: Query, base: Base | None, folder: P
         say(
             f"{query.task} has a series on {some(current)}. This starts another, so queries will have to name the base."
         )
-    return settling_version(versions) if versions else None
+    return settings_source(versions) if versions else None
 
 
 def _settings(
@@ -149,7 +149,7 @@ def _settings(
     if recorded and task.training.method != recorded.training.method and is_encoder(config):
         past["training"] = {name: value for name, value in past["training"].items() if name != "learning_rate"}
         task = task_with(overlaid(past, keys | {"base": task.base}))
-    task = settled(task, config)
+    task = with_base_defaults(task, config)
     reading = {name: getattr(source.data, name) for name in READING}
     task = task.model_copy(update={"data": task.data.model_copy(update=reading)})
     return task, source.but(repeats=task.data.repeats), recorded

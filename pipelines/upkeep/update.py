@@ -9,8 +9,8 @@ from pandas import DataFrame
 from pipelines.data.periods import length_of
 from pipelines.data.table import frame_of, latest_rows, read_rows
 from pipelines.evidence.check_result import Check
-from pipelines.evidence.staleness import LEAST_ROWS, Checker, check_max_drop
-from pipelines.project.record import settling_version
+from pipelines.evidence.staleness import Checker, check_max_drop
+from pipelines.project.record import settings_source
 from pipelines.upkeep.intake import take_in
 from pipelines.upkeep.labels import remarks_on_labels
 from pipelines.upkeep.needs import NEARLY_ALL
@@ -20,6 +20,7 @@ from pipelines.upkeep.sync import Sync
 from registry.errors import InputError, NoRowsError, some
 from registry.rows.sources import Source
 from registry.tables.memory import Table
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.period import Period
 
 _CHECKED_ROWS = 1000
@@ -36,7 +37,7 @@ def update(
     source = source.but(repeats="keep" if task.data.repeats == "keep" else "correct")
     upkeep.task = task.model_copy(update={"data": task.data.model_copy(update={"columns": _columns(upkeep, source)})})
     reader = upkeep.reader(source, optional=True)
-    usual = settling_version(upkeep.versions).span
+    usual = settings_source(upkeep.versions).span
     try:
         given = read_rows(reader, length_of(usual), usual.start.year)
     except NoRowsError:
@@ -98,7 +99,7 @@ def _checked(upkeep: Upkeep, raw: DataFrame, labelled: DataFrame, max_drop: floa
         return None
     newest = upkeep.current.newest.span
     sizes = raw["period"].value_counts()
-    periods = sorted(Period.parse(name) for name in sizes.index[sizes >= LEAST_ROWS])
+    periods = sorted(Period.parse(name) for name in sizes.index[sizes >= LEAST_TO_COMPARE])
     labelled = labelled.assign(label=upkeep.kind.cleaner.renamed_column(labelled["label"], upkeep.changes.served_name))
     texts = {
         period: [

@@ -9,7 +9,7 @@ from pandas import DataFrame
 from pipelines.data.samples import Sample
 from pipelines.data.split import Summary
 from pipelines.data.table import is_revision
-from pipelines.gate import doubt_of_labels
+from pipelines.gate import objection_to_labels
 from pipelines.project.readability import why_unreadable
 from pipelines.upkeep.series import Upkeep
 from registry.errors import some
@@ -85,7 +85,7 @@ def _wrong_labels(upkeep: Upkeep, rows: DataFrame) -> str | None:
     for _, own in rows.groupby(rows["period"].where(is_large, "")):
         served = planner.plan(replace(upkeep.query, period=Period.parse(own["period"].mode()[0])))
         sample = Sample(own.sort_values("text_hash")[["text", "label"]][:_MOST_SCORED].to_dict("records"))
-        if doubt := doubt_of_labels(study, served, [sample]):
+        if doubt := objection_to_labels(study, served, [sample]):
             return f"{doubt} Check that each label of {served.period} is on its own row."
     return None
 
