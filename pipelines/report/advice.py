@@ -33,11 +33,11 @@ class Served(NamedTuple):
 
     name: str
     period: Period
-    """The latest that it has learnt from."""
+    """The latest period that the model has learnt from."""
     own: Cell | None
-    """Its score on that period."""
+    """The model's score on that period."""
     later: Cell | None
-    """Its score on the newest text, if that is later."""
+    """The model's score on the newest text, if that is later."""
     flags: Sequence[str]
 
     @staticmethod
@@ -100,7 +100,8 @@ def recommendation(task: str, served: Served, matrix: Matrix, why_not_served: st
 
 def decay(matrix: Matrix) -> Finding:
     """How each model scores after its own period."""
-    sound, periods = matrix.unflagged(), matrix.tested
+    sound = matrix.unflagged()
+    periods = matrix.tested
     words = [_typical_loss(sound)]
     if flagged := [period for period in matrix.trained if matrix.flags(period)]:
         words.append(f"The models of {some(flagged)} do not beat the baseline, so they say nothing of decay.")
@@ -154,21 +155,27 @@ def backtest_table(evidence: Sequence[Evidence]) -> list[Finding]:
 
 def label_shares(shares: Mapping[Period, Mapping[str, float]], balanced: bool) -> Finding:
     """How common each label is in each period, in percent."""
-    periods, totals = sorted(shares), {label: 0.0 for found in shares.values() for label in found}
+    periods = sorted(shares)
+    totals = {label: 0.0 for found in shares.values() for label in found}
     for found in shares.values():
         totals |= {label: totals[label] + share for label, share in found.items()}
     labels = sorted(totals, key=lambda label: (-totals[label], label))[:20]
-    first, last = shares[periods[0]], shares[periods[-1]]
+    first = shares[periods[0]]
+    last = shares[periods[-1]]
     most = max(labels, key=lambda label: abs(last.get(label, 0) - first.get(label, 0)))
     sentence = (
         f"From {periods[0]} to {periods[-1]}, the label {most} moves most: from {decimals(first.get(most, 0))}% of the "
         f"rows to {decimals(last.get(most, 0))}%."
     )
     figure = Heatmap(
-        title="Share of each label, %", rows=[label[:30] for label in labels], columns=[p.name for p in periods],
-        values=[[shares[p].get(label, 0) for p in periods] for label in labels], row_label="", column_label="",
-    )  # fmt: skip
-    caveat = " These rows were sampled to balance the labels, so the source's shares differ." * balanced
+        title="Share of each label, %",
+        rows=[label[:30] for label in labels],
+        columns=[p.name for p in periods],
+        values=[[shares[p].get(label, 0) for p in periods] for label in labels],
+        row_label="",
+        column_label="",
+    )
+    caveat = " These rows were sampled to balance the labels, so the source's shares differ." if balanced else ""
     return Finding(title="Labels by period", sentence=sentence + caveat, figures=[figure])
 
 

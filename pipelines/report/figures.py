@@ -20,7 +20,8 @@ from registry.errors import InputError
 from registry.tasks.bootstrap import decimals
 from registry.values.period import Period
 
-_MOST_TICKS, _MOST_NUMBERS = 16, 80
+_MOST_TICKS = 16
+_MOST_NUMBERS = 80
 _TIME = ListedColormap(colormaps["viridis"](np.linspace(0, 0.85, 256)))
 
 
@@ -37,7 +38,10 @@ def png(spec: Heatmap | Curves | Points) -> bytes:
         else:
             axes.set(xlabel=spec.x_label, ylabel=spec.y_label)
             axes.ticklabel_format(useOffset=False)
-            _curves(figure, axes, spec) if isinstance(spec, Curves) else _points(figure, axes, spec)
+            if isinstance(spec, Curves):
+                _curves(figure, axes, spec)
+            else:
+                _points(figure, axes, spec)
         image = BytesIO()
         figure.savefig(image, format="png", metadata={"Software": None})
     return image.getvalue()
@@ -45,7 +49,8 @@ def png(spec: Heatmap | Curves | Points) -> bytes:
 
 def _heatmap(figure: Figure, axes: Axes, spec: Heatmap) -> None:
     values = np.array(spec.values, dtype=float)
-    known, norm = values[~np.isnan(values)], Normalize()
+    known = values[~np.isnan(values)]
+    norm = Normalize()
     if spec.centred and known.size:
         # In a large matrix the diagonal would take up the whole range of colours.
         norm = CenteredNorm(0, float(np.percentile(np.abs(known), 97 if known.size > _MOST_NUMBERS else 100)) or 1)
@@ -66,7 +71,8 @@ def _heatmap(figure: Figure, axes: Axes, spec: Heatmap) -> None:
 
 def _curves(figure: Figure, axes: Axes, spec: Curves) -> None:
     """Lines that are no periods are black, and told apart by their strokes."""
-    periods, strokes = list(filter(_is_period, spec.lines)), cycle(("--", "s-", "^:", "x-."))
+    periods = list(filter(_is_period, spec.lines))
+    strokes = cycle(("--", "s-", "^:", "x-."))
     for name, line in spec.lines.items():
         values = np.array(line, dtype=float)
         if name in periods:

@@ -22,7 +22,7 @@ _SCRIPT = (
 
 
 def write_page(path: Path, title: str, sections: Sequence[TaskSection]) -> None:
-    """One file, which fetches nothing."""
+    """Write the report as one file, which fetches nothing."""
     check_ours(path, "a report", lambda old: b"<title>Time vectors: " in read_at_most(old, 1000))
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     templates.filters["image"] = lambda figure: f"data:image/png;base64,{b64encode(png(figure)).decode()}"
