@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from pipelines.serving.predicting import Prediction, Predictor
-from pipelines.serving.requests import Asked
+from pipelines.serving.requests import ParsedRequest
 from registry.errors import RegistryError
 from registry.values.plan import Plan
 
@@ -22,7 +22,7 @@ class Reply(NamedTuple):
     labels: list[str]
 
 
-class Gatherer:
+class Batcher:
     """A bounded queue in front of a predictor."""
 
     def __init__(self, predictor: Predictor, most_waiting: int) -> None:
@@ -30,7 +30,7 @@ class Gatherer:
         self.most_waiting = most_waiting
         self.broken: Exception | None = None
         """Why the model last failed on a plain text, until it answers again."""
-        self._queue: dict[asyncio.Future[Reply], Asked] = {}
+        self._queue: dict[asyncio.Future[Reply], ParsedRequest] = {}
         self._worker: asyncio.Task[None] | None = None
 
     @property
@@ -38,7 +38,7 @@ class Gatherer:
         """How many rows are in the queue."""
         return sum(len(asked.questions) for asked in list(self._queue.values()))
 
-    async def ask(self, asked: Asked) -> Reply:
+    async def ask(self, asked: ParsedRequest) -> Reply:
         """The answers for one request. If this is cancelled, the request leaves the queue."""
         if self._queue and self.waiting_rows + len(asked.questions) > self.most_waiting:
             message = f"The server is busy: its queue has a limit of {self.most_waiting} rows. Try again shortly."
@@ -62,7 +62,7 @@ class Gatherer:
 
     async def _work(self) -> None:
         while self._queue:
-            taken: dict[asyncio.Future[Reply], Asked] = {}
+            taken: dict[asyncio.Future[Reply], ParsedRequest] = {}
             rows = 0
             while self._queue and rows < _ROWS_AT_ONCE:
                 reply = next(iter(self._queue))
@@ -77,8 +77,8 @@ class Gatherer:
                 else:
                     reply.set_result(outcome)
 
-    def _outcomes(self, requests: Sequence[Asked]) -> Sequence[Reply | Exception]:
-        """If a batch fails, each of its requests is tried alone, so that a bad row fails only its own."""
+    def _outcomes(self, requests: Sequence[ParsedRequest]) -> Sequence[Reply | Exception]:
+        """Each request's reply or error. If a batch fails, each is tried alone, so a bad row fails only its own."""
         try:
             return self._replies(requests)
         except Exception as error:
@@ -88,7 +88,7 @@ class Gatherer:
                 self.probe()
             return [error]
 
-    def _replies(self, requests: Sequence[Asked]) -> list[Reply]:
+    def _replies(self, requests: Sequence[ParsedRequest]) -> list[Reply]:
         plan_for = self.predictor.plans(date for asked in requests for date in asked.dates)
         texts = [question.text for asked in requests for question in asked.questions]
         plans = [plan_for[date] for asked in requests for date in asked.dates]
@@ -96,7 +96,7 @@ class Gatherer:
         found = zip(self.predictor.answer(texts, plans, with_probabilities), plans, strict=True)
         return [self._reply(asked, list(islice(found, len(asked.questions)))) for asked in requests]
 
-    def _reply(self, asked: Asked, found: Sequence[tuple[Prediction, Plan]]) -> Reply:
+    def _reply(self, asked: ParsedRequest, found: Sequence[tuple[Prediction, Plan]]) -> Reply:
         reply = Reply([], [])
         for question, (prediction, plan) in zip(asked.questions, found, strict=True):
             is_sure = self.predictor.is_sure(prediction, plan, asked.min_accuracy)

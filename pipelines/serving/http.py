@@ -49,7 +49,7 @@ class ImpatientProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         self._watch()
 
     def connection_lost(self, error: Exception | None) -> None:
-        """Stop watching it."""
+        """Stop watching the connection."""
         self._timer.cancel()
         super().connection_lost(error)
 

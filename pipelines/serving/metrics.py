@@ -6,22 +6,22 @@ from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from pipelines.serving.gathering import Gatherer, Reply
+from pipelines.serving.batching import Batcher, Reply
 from registry.errors import RegistryError
 
 
 class Metrics:
     """One server's counters."""
 
-    def __init__(self, gatherer: Gatherer) -> None:
+    def __init__(self, batcher: Batcher) -> None:
         self.registry = own = CollectorRegistry()
-        self._predictor = gatherer.predictor
+        self._predictor = batcher.predictor
         self.requests = Counter("tvec_requests", "Requests to /invocations.", ["status"], registry=own)
         self.latency = Histogram("tvec_request_seconds", "From a request's arrival to its answer.", registry=own)
         self._rows = Counter("tvec_rows", "Rows that were predicted, or abstained on.", registry=own)
         self._labels = Counter("tvec_predictions", "A classifier's answers.", ["label"], registry=own)
         self._abstentions = Counter("tvec_abstentions", "Rows that got no answer.", registry=own)
-        Gauge("tvec_waiting_rows", "Rows in the queue.", registry=own).set_function(lambda: gatherer.waiting_rows)
+        Gauge("tvec_waiting_rows", "Rows in the queue.", registry=own).set_function(lambda: batcher.waiting_rows)
         age = Gauge("tvec_newest_vector_age_seconds", "Since a current vector was last registered.", registry=own)
         age.set_function(self._age)
 

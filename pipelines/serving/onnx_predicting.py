@@ -32,7 +32,7 @@ _MARKER = ".tvec-graph"
 
 
 class OnnxPredictor(Predictor):
-    """One session serves all dates of a series of LoRA vectors. A full finetune has a session of its own."""
+    """A predictor on onnxruntime. LoRA vectors share one session, and a full finetune has its own."""
 
     def __init__(self, backend: Backend, query: Query, int8: bool) -> None:
         check_installed()
@@ -80,7 +80,7 @@ class OnnxPredictor(Predictor):
 
 
 def _features(session: OnnxModel, texts: Sequence[str], mixtures: Sequence[Mixture]) -> Array:
-    """Each pass has the rows of one set of vectors, so that its cost does not grow with the length of the series."""
+    """The input of the head's last layer. A pass has one set of vectors, so its cost does not grow with the series."""
     by_set = defaultdict[VectorSet, list[int]](list)
     for number, mixture in enumerate(mixtures):
         by_set[mixture.vector_set].append(number)

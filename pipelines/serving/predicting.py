@@ -34,7 +34,7 @@ _ROWS_WORTH_A_SWITCH = 128
 _BATCHES_WORTH_A_SWITCH = 3
 """Building a plan's weights pays when this many batches in turn have only that plan."""
 KEPT_BYTES = 2 << 30
-"""Of vectors and their base, in memory."""
+"""The most bytes of vectors and their base that stay in memory."""
 
 
 class Prediction(NamedTuple):
@@ -44,7 +44,7 @@ class Prediction(NamedTuple):
     probabilities: dict[str, float] | None = None
     confidence: float = 1
     labels: Sequence[str] = ()
-    """Those in a classifier's answer."""
+    """The labels in a classifier's answer."""
 
 
 class Predictor:
@@ -79,7 +79,7 @@ class Predictor:
     def holding(self, plan: Plan) -> Iterator[TaskModel]:
         """A plan's model, which no other thread switches meanwhile."""
         with self._lock:
-            yield self._live.become(plan, self.objects)
+            yield self._live.switch_to(plan, self.objects)
 
     def plans(self, dates: Iterable[Period]) -> dict[Period, Plan]:
         """The plan for each date, as the catalog stands now."""
@@ -156,11 +156,11 @@ class Predictor:
         from pipelines.serving.mixing import mixed_features
 
         first = mixtures[0].vector_set
-        model = self._live.become(self._bare_plans.setdefault(first.family, first.bare_plan), self.objects)
+        model = self._live.switch_to(self._bare_plans.setdefault(first.family, first.bare_plan), self.objects)
         return mixed_features(model, texts, mixtures)
 
     def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
-        model = self._live.become(plan, self.objects)
+        model = self._live.switch_to(plan, self.objects)
         if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
             return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in model.predict(texts)]
         if isinstance(model.kind, Labelled):
@@ -176,7 +176,7 @@ class Predictor:
 
 @dataclass(frozen=True)
 class ModelKey:
-    """Equal for plans that give one model."""
+    """A key that is equal for plans that give one model."""
 
     terms: tuple[Term, ...]
     labels: str
@@ -184,7 +184,7 @@ class ModelKey:
 
     @staticmethod
     def of(plan: Plan) -> "ModelKey":
-        """That of a plan."""
+        """The key of a plan."""
         return ModelKey(plan.terms, plan.labels.model_dump_json() if plan.labels else "", plan)
 
 

@@ -25,7 +25,7 @@ _FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 _PARAMS = ("probabilities", "min_accuracy")
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     """One request: its rows, the date of each, and its options."""
 
     questions: list[Question]
@@ -34,7 +34,9 @@ class Asked(NamedTuple):
     min_accuracy: float | None
 
 
-def read_request(body: bytes, content_type: str, data: Data, converses: bool, min_accuracy: float | None) -> Asked:
+def read_request(
+    body: bytes, content_type: str, data: Data, converses: bool, min_accuracy: float | None
+) -> ParsedRequest:
     """Read a request's rows as `data` says. `min_accuracy` is the server's own, which a request may replace."""
     reader = Questions(data, "The request", "line" if content_type == "text/csv" else "row", converses)
     params: dict[str, Any] = {}
@@ -56,7 +58,7 @@ def read_request(body: bytes, content_type: str, data: Data, converses: bool, mi
         with suppress(TypeError, ValueError):
             wanted = float(wanted)
         wanted = check_accuracy(wanted)
-    return Asked(questions, [dates[question.date] for question in questions], probabilities, wanted)
+    return ParsedRequest(questions, [dates[question.date] for question in questions], probabilities, wanted)
 
 
 def _file_records(body: bytes, suffix: str, reader: Questions) -> list[Record]:

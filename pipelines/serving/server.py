@@ -13,16 +13,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from pipelines.serving import MAX_WAITING
+from pipelines.serving.batching import Batcher
 from pipelines.serving.completions.local import LocalCompleter
 from pipelines.serving.completions.routes import Completions
-from pipelines.serving.gathering import Gatherer
 from pipelines.serving.http import MAX_SECONDS, body_of, run, status_and_message, while_connected
 from pipelines.serving.metrics import Metrics
 from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.requests import CONTENT_TYPES, read_request
 from registry.errors import gist, some
 
-MAX_WAITING = 2000
 _QUICKLY_READ = 10_000
 _COLUMNS_TRUSTED_SECONDS = 1
 
@@ -35,8 +35,8 @@ def serve(predictor: Predictor, host: str, port: int, min_accuracy: float | None
 
 def application(predictor: Predictor, min_accuracy: float | None = None, most_waiting: int = MAX_WAITING) -> Starlette:
     """The ASGI application."""
-    gatherer = Gatherer(predictor, most_waiting)
-    metrics = Metrics(gatherer)
+    batcher = Batcher(predictor, most_waiting)
+    metrics = Metrics(batcher)
     reading = ttl_cache(1, _COLUMNS_TRUSTED_SECONDS)(predictor.reading)
 
     async def answered(request: Request) -> Response:
@@ -48,7 +48,7 @@ def application(predictor: Predictor, min_accuracy: float | None = None, most_wa
         body = await body_of(request)
         read = partial(read_request, body, content_type, reading(), predictor.kind.converses, min_accuracy)
         asked = read() if len(body) < _QUICKLY_READ else await asyncio.to_thread(read)
-        reply = await while_connected(request, gatherer.ask(asked))
+        reply = await while_connected(request, batcher.ask(asked))
         metrics.count(reply)
         share = sum(answer["prediction"] is not None for answer in reply.answers) / len(reply.answers)
         fields = {"predictions": reply.answers} | ({"answered": share} if asked.min_accuracy else {})
@@ -65,10 +65,10 @@ def application(predictor: Predictor, min_accuracy: float | None = None, most_wa
         return response
 
     def ping(request: Request) -> Response:
-        if gatherer.broken:
-            gatherer.probe()
-        if gatherer.broken:
-            return _refusal(request, HTTPException(503, f"The model no longer answers: {gist(gatherer.broken)}"))
+        if batcher.broken:
+            batcher.probe()
+        if batcher.broken:
+            return _refusal(request, HTTPException(503, f"The model no longer answers: {gist(batcher.broken)}"))
         return PlainTextResponse("\n")
 
     routes = [Route(path, ping) for path in ("/ping", "/health")]

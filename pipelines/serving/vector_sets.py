@@ -46,7 +46,7 @@ class VectorSet:
         files = {name: file.meaning for name, file in lead.files.items() if name != "config.json"}
         reading = self.spec.model_dump(exclude={"labels"})
         self.family = digest([plan.base, dense, self.lora_layers, lead.settings | {"id2label": None}, files, reading])
-        """Equal for sets that can share a loaded model."""
+        """A hash that is equal for sets that can share a loaded model."""
         self._label_changes = plan.labels
         self._is_softmax = is_softmax(merge.lead.model)
         self._ranks = [

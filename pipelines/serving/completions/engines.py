@@ -25,7 +25,7 @@ from registry.backend import Backend
 from registry.errors import InputError, gist
 from registry.planning.query import Query
 from registry.resolved import Resolved
-from registry.tables.conversations import defused, prompted
+from registry.tables.conversations import defused, pattern_of, prompted
 from registry.values.plan import Plan, Term
 from registry.weights.ingest.checkpoint import chat_template_in
 from registry.weights.reader import StoredModel
@@ -111,7 +111,7 @@ class Engine:
         return body | {"messages": prompted(turns, prompting.prompt)}
 
     async def _ask_llama_cpp(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
-        """Its adapters are fixed when it starts. It is asked for them each time, since it may have started again."""
+        """A request for llama.cpp. Its adapters are listed anew each time, since it may have been restarted."""
         loaded = await self._get("/lora-adapters")
         scales = {adapter["id"]: 0.0 for adapter in loaded}
         for term in plan.terms:
@@ -128,7 +128,7 @@ class Engine:
         return await self._post(path, body | {"lora": lora, "cache_prompt": False, "repeat_penalty": 1})
 
     async def _ask_vllm(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
-        """It takes one adapter for a request, and never reads a name twice. So each sum has a name of its own."""
+        """A request for vLLM, which takes one adapter and never reads a name twice. So each sum has its own name."""
         name = f"{plan.task}-{plan.model_id}"
         body = body | {"model": name, "repetition_penalty": 1}
         if name in self._exported:
@@ -201,8 +201,8 @@ def _prompting_of(vector: StoredModel) -> Prompting:
     elif chat_template_in(files) != chat_template_in(base_files):
         obstacle = "This model has a chat template of its own, and an engine would apply the base's."
     added = json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", ())
-    special = "|".join(re.escape(token["content"]) for token in added if token["special"])
-    return Prompting(task.prompt if task else "", re.compile(special) if special else None, obstacle)
+    special = pattern_of(token["content"] for token in added if token["special"])
+    return Prompting(task.prompt if task else "", special, obstacle)
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:

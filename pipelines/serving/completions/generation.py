@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pipelines.serving.completions.requests import ChatRequest, CompletionRequest, TextRequest
 from registry.errors import InputError
-from registry.tasks.base import GREEDY
+from registry.tasks.examples import GREEDY
 from registry.tasks.model import TaskModel, inferring
 
 

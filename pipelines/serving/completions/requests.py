@@ -58,7 +58,7 @@ class CompletionRequest(Sampling):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        """From JSON."""
+        """Read a request from JSON."""
         try:
             return cls.model_validate(json.loads(body))
         except ValidationError as error:
@@ -81,7 +81,7 @@ class CompletionRequest(Sampling):
 
 
 class TextRequest(CompletionRequest):
-    """For `/v1/completions`: a text to go on from, as it is."""
+    """A request to `/v1/completions`: a text to go on from, as it is."""
 
     prompt: str | tuple[str]
     max_tokens: Annotated[int, Field(ge=1)] = 16
@@ -100,7 +100,7 @@ class TextRequest(CompletionRequest):
 
 
 class ChatRequest(CompletionRequest):
-    """For `/v1/chat/completions`: a conversation to answer."""
+    """A request to `/v1/chat/completions`: a conversation to answer."""
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None

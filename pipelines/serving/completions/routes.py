@@ -40,7 +40,7 @@ class Completions:
     completer: Completer
 
     def routes(self) -> list[Route]:
-        """For a Starlette application."""
+        """The routes, for a Starlette application."""
         return [
             Route("/v1/chat/completions", partial(self._complete, ChatRequest), methods=["POST"]),
             Route("/v1/completions", partial(self._complete, TextRequest), methods=["POST"]),
