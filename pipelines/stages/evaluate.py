@@ -46,7 +46,8 @@ def backtest(project: Project, entry: str) -> None:
     from pipelines.evidence.inputs import with_splits
     from pipelines.evidence.results import Backtest, BacktestOutput
 
-    study, settings = Study.of(project, entry, with_lm=True), project.task(entry).backtest or BacktestSettings()
+    study = Study.of(project, entry, with_lm=True)
+    settings = project.task(entry).backtest or BacktestSettings()
     study = with_splits(study, study.splits, settings.rows)
     drafts = study.scorer.objects
     found = []
@@ -54,8 +55,4 @@ def backtest(project: Project, entry: str) -> None:
         trainer = replace(Trainer.of(project, entry, drafts), splits=study.splits, changes=study.changes)
         found = backtesting.backtest(study, lambda: trainer, settings.budget, settings.retrain)
     write_file(project.results(entry) / "backtest.json", BacktestOutput(evidence=found).to_bytes())
-    print(
-        Backtest.of(found)
-        if len(study.vectors) > 1
-        else f"{entry} has one period, so there is nothing to backtest yet."
-    )
+    print(Backtest.of(found) if found else f"{entry} has one period, so there is nothing to backtest yet.")

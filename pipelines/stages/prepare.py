@@ -24,7 +24,7 @@ def configure(project: Project) -> None:
     if params.base:
         write_json(project.settings("base"), params.base.model_dump())
     for entry in params.tasks:
-        task = project.settled(entry)
+        task = project.task_with_defaults(entry)
         fields = task.model_dump(mode="json")
         language = {other: params.tasks[other].periods for other in params.language_models(entry)}
         settings = {
@@ -54,7 +54,7 @@ def split(project: Project, entry: str) -> None:
     """Split a task's data."""
     from pipelines.project.splitting import split_task
 
-    task = project.settled(entry)
+    task = project.task_with_defaults(entry)
     set_aside_finetunes(project.vectors(entry), project.earlier_vectors(entry))
     print(split_task(task, Source(task.data, project.root), project.splits(entry), f"params.yaml: tasks.{entry}"))
 

@@ -45,7 +45,8 @@ def _with_scores(upkeep: Upkeep, matrix: Matrix) -> list[Version]:
         for run, (output,) in finetunes:
             if known := index.find(output):
                 logged = replay(tracker, trainer.task, run)
-                versions.append(version := known.noting(scores_in(matrix, known)).but(run=logged.info.run_id))
+                version = known.noting(scores_in(matrix, known)).but(run=logged.info.run_id)
+                versions.append(version)
                 tracker.log(logged, {}, {f"{matrix.metric}/{p}": score for p, score in version.origin.scores.items()})
         commit(index.with_versions(versions))
     return sorted(versions, key=lambda version: version.span)

@@ -67,7 +67,7 @@ def train_all(sync: Sync, run: Callable[[Job], Finetune]) -> None:
         sync.periods([period])
         output = trainer.outputs[0] / period
         made = read_run(output).key if (output / RECORD).exists() else ""
-        if period not in sync.standing or sync.standing[period].origin.job != made:
+        if period not in sync.version_of or sync.version_of[period].origin.job != made:
             run(sync.job(period))
     for name in trainer.task.variants:
         run(trainer.job(name))
