@@ -46,7 +46,8 @@ _SWEEPS = ("interpolation", "analogy", "soups", "online", "swaps")
 
 def run_on(project: Project, address: str, store: str | None) -> None:
     """Have a Ray cluster do a project's finetunes and scores. `store` is how files reach the workers."""
-    settings, entries = project.params.ray, list(project.params.tasks)
+    settings = project.params.ray
+    entries = list(project.params.tasks)
     store = store or settings.store or os.environ.get("TVEC_STORE")
     if not (store and store.startswith("s3://")) and address != "local":
         raise InputError(
@@ -106,10 +107,14 @@ class Cluster(Scorer):
     """Has Ray's workers train and score. Several threads may use it."""
 
     def __init__(self, project: Project, address: str, bar: "tqdm[Any]") -> None:
-        self.project, self.address, self.store, self.bar = project, address, store_at(address), bar
+        self.project = project
+        self.address = address
+        self.store = store_at(address)
+        self.bar = bar
         super().__init__(Drafts(), project.scores)
         self._sent: dict[str, Blob | None] = {}
-        self._lock, self.pool = threading.Lock(), Pool(project.params.ray)
+        self._lock = threading.Lock()
+        self.pool = Pool(project.params.ray)
 
     def train(self, stages: Iterable[tuple[str, str]]) -> None:
         """Do these stages' finetunes. Those of one chain go in order, beside everything else."""
@@ -154,7 +159,8 @@ class Cluster(Scorer):
         _side_by_side(jobs, 16)
 
     def measure_all(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Array]]]:
-        done, calls = [], []
+        done = []
+        calls = []
         for trial in trials:
             if finished(self.store, trial.key):
                 done.append(trial)
@@ -204,6 +210,6 @@ class Cluster(Scorer):
             return self._sent[trial.sample.id]
 
     def _fetch(self, key: str, folder: Path) -> None:
-        if not (parcel := finished(self.store, key)):
+        if not (stored := finished(self.store, key)):
             raise StoreError(f"A worker's result is not in {self.store}. Give every node the same AWS endpoint.")
-        unpack(self.store, parcel, folder)
+        unpack(self.store, stored, folder)

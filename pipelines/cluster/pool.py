@@ -31,7 +31,8 @@ class Pool:
     """Runs calls on a cluster, and retries those whose worker is lost. Several threads may use it."""
 
     def __init__(self, needs: Ray) -> None:
-        self._needs, self._idle = needs, SimpleQueue[Any]()
+        self._needs = needs
+        self._idle = SimpleQueue[Any]()
         if needs.gpus:
             nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
             count = sum(int(min(has.get("GPU", 0) / needs.gpus, has.get("CPU", 0) / needs.cpus)) for has in nodes)

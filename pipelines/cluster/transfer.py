@@ -17,7 +17,7 @@ from registry.values.manifest import Blob
 _Inside = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
 
-class Parcel(Document):
+class StoredFolder(Document):
     """A folder in a store: the blob of each file."""
 
     files: dict[_Inside, Blob]
@@ -28,7 +28,7 @@ def store_at(address: str) -> Store:
     return CachedBucket(address) if "://" in address else FolderStore(Path(address))
 
 
-def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
+def pack(store: Store, folder: Path, paths: Iterable[Path]) -> StoredFolder:
     """Put some of a folder's files in a store."""
     files = {}
     for path in filter(Path.is_file, paths):
@@ -37,20 +37,22 @@ def pack(store: Store, folder: Path, paths: Iterable[Path]) -> Parcel:
             with scratch_file(store.scratch) as copy:
                 shutil.copyfile(path, copy)
                 store.take(blob_key(blob.sha256), copy)
-    return Parcel(files=files)
+    return StoredFolder(files=files)
 
 
-def unpack(store: Store, parcel: Parcel, folder: Path) -> None:
-    """Write a parcel's files into a folder."""
-    for name, blob in parcel.files.items():
+def unpack(store: Store, stored: StoredFolder, folder: Path) -> None:
+    """Write a stored folder's files into a folder."""
+    for name, blob in stored.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         store.download(blob, folder / name)
 
 
-def finished(store: Store, key: str) -> Parcel | None:
+def finished(store: Store, key: str) -> StoredFolder | None:
     """The result of a finetune or a trial, if any worker has delivered it."""
-    data = store.read(_result_key(key), Parcel.limit)
-    return None if data is None else Parcel.unseal(data, f"{store}/{_result_key(key)}", "Delete it and run again.")
+    data = store.read(_result_key(key), StoredFolder.limit)
+    return (
+        None if data is None else StoredFolder.unseal(data, f"{store}/{_result_key(key)}", "Delete it and run again.")
+    )
 
 
 def deliver(store: Store, key: str, folder: Path) -> None:

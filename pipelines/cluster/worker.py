@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from filelock import FileLock
 from safetensors.numpy import save_file
 
-from pipelines.cluster.transfer import Parcel, deliver, finished, store_at, unpack
+from pipelines.cluster.transfer import StoredFolder, deliver, finished, store_at, unpack
 from pipelines.data.samples import Sample
 from pipelines.project.params import Precision
 from pipelines.scoring.scorer import Scorer, Trial
@@ -30,21 +30,24 @@ from registry.weights.reader import ObjectReader
 COUNTS = "counts.safetensors"
 
 
-def finetune(address: str, base_id: str, job: Job, splits: Parcel, git_commit: str | None) -> None:
+def finetune(address: str, base_id: str, job: Job, splits: StoredFolder, git_commit: str | None) -> None:
     """Do one finetune, unless another worker has. Its checkpoints go to the store, for a retry on any node."""
     from pipelines.training import launch
 
-    store, key = _objects(address).store, f"checkpoints/{job.key}"
+    store = _objects(address).store
+    key = f"checkpoints/{job.key}"
     if finished(store, job.key):
         return
     with TemporaryDirectory() as name:
         folder = Path(name)
         unpack(store, splits, folder / "splits")
-        (work := folder / "work").mkdir()
+        work = folder / "work"
+        work.mkdir()
         if store.size(key) is not None:
             store.give(key, folder / "checkpoint.tar")
             shutil.unpack_archive(folder / "checkpoint.tar", work, filter="data")
-        base, parent = _base_folder(address, base_id), _objects(address).open(job.parent) if job.parent else None
+        base = _base_folder(address, base_id)
+        parent = _objects(address).open(job.parent) if job.parent else None
         with _uploading_checkpoints(work, store, key):
             launch.run(job, base, folder / "splits", work, git_commit, parent=parent)
         deliver(store, job.key, work / "result")
@@ -66,7 +69,8 @@ def _uploading_checkpoints(work: Path, store: Store, key: str) -> Iterator[None]
                     store.take(key, archive)
                     sent = saved
 
-    (thread := threading.Thread(target=watch, daemon=True)).start()
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -93,7 +97,7 @@ def _objects(address: str) -> ObjectReader:
 
 @lru_cache(maxsize=1)
 def _scorer(address: str) -> Scorer:
-    """A worker keeps its model from one task to the next."""
+    """The worker's scorer, which keeps its model from one task to the next."""
     return Scorer(Drafts(_objects(address)), cache_folder() / "scores")
 
 
@@ -107,6 +111,6 @@ def _base_folder(address: str, base_id: str) -> Path:
 
 
 def _node_lock() -> FileLock:
-    """Of a node's workers, only the first fetches the base."""
+    """The lock that lets only the first of a node's workers fetch the base."""
     cache_folder().mkdir(parents=True, exist_ok=True)
     return FileLock(cache_folder() / "base.lock")
