@@ -61,7 +61,7 @@ def split(
         Literal["drop", "keep", "correct"],
         Option(help="The later copies of a text: with `correct`, one with another label counts."),
     ] = "correct",
-) -> Printed:
+) -> object:
     """Split dated text by period, and into train, validation and test."""
     from pipelines.data import split as splitting
     from registry.files import new_folder
@@ -73,8 +73,8 @@ def split(
     reader = Reader(source, needs=named, may_have=[role for role in ("label", "summary") if role not in named])
     with new_folder(out, ".tvec-splits") as temporary:
         done = splitting.write_splits(splitting.read_splits(reader, by or "year"), reader, temporary)
-    splitting.doubt(done, by or "year", reader.data)
-    return Printed(done.counts, done)
+    splitting.warn_of_oddities(done, by or "year", reader.data)
+    return done
 
 
 def repro(

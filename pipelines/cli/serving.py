@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from typer import Argument, Option
 
+from pipelines.serving import MAX_WAITING
 from registry.cli.options import AnySeries, Dtype, Host, Int8, Opened, Port, Reading, Task
 from registry.cli.shell import Printed
 from registry.errors import InputError
@@ -61,7 +62,7 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 5001,
     min_accuracy: MinAccuracy = None,
-    max_waiting: Annotated[int, Option(help="Refuse requests while this many rows are waiting.", min=1)] = 2000,
+    max_waiting: Annotated[int, Option(help="Refuse requests while this many rows are waiting.", min=1)] = MAX_WAITING,
     engine: Annotated[str | None, Option(help="The URL of llama-server or vLLM. Only plan, and forward to it.")] = None,
     adapters: Annotated[Path | None, Option(help="For vLLM: a folder that it can read. Default: in the cache.")] = None,
 ) -> None:
@@ -94,7 +95,7 @@ def predict(
     min_accuracy: MinAccuracy = None,
 ) -> Printed:
     """Predict each row of a file with the model for its date."""
-    from pipelines.serving.batch import predict_file
+    from pipelines.serving.files import predict_file
 
     predictor = served.predictor()
     data = predictor.reading(reading)

@@ -47,7 +47,8 @@ def report(
         from pipelines.stages.register import log_report
         from registry.api import backend_of
 
-        project, backend = Project(), backend_of(registry)
+        project = Project()
+        backend = backend_of(registry)
         page.write_report(project, out, backend, lambda _: backend.index())
         log_report(backend, project, out)
     return Printed({"out": str(out)}, f"Wrote {out}")
