@@ -4,9 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipelines.api import accept, backtest, batches, check, compact, forget, relabel, train, tune, undo, update
+    from pipelines.api import (
+        accept,
+        advisories,
+        backtest,
+        batches,
+        check,
+        compact,
+        forget,
+        relabel,
+        train,
+        tune,
+        undo,
+        update,
+    )
 
-__all__ = ["accept", "backtest", "batches", "check", "compact", "forget", "relabel", "train", "tune", "undo", "update"]
+__all__ = [
+    "accept",
+    "advisories",
+    "backtest",
+    "batches",
+    "check",
+    "compact",
+    "forget",
+    "relabel",
+    "train",
+    "tune",
+    "undo",
+    "update",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from pipelines.evidence import tune as tuning
 from pipelines.evidence.check_result import Check
 from pipelines.evidence.inputs import entry_of, registered, splits_of, trainer_of, with_splits
 from pipelines.evidence.results import Backtest, Tuning
+from pipelines.example_data import advisories as advisories
 from pipelines.project import params
 from pipelines.project.layout import Project
 from pipelines.tracking import record_evidence
@@ -75,7 +76,8 @@ def train(
         known = [*params.Task.model_fields, "columns", "by", "registry"]
         hint = f"Write columns={{{unknown[0]!r}: ...}}." if unknown[0] in ColumnNames.model_fields else ""
         raise InputError(f"`train` has no keyword {unknown[0]!r}. {hint or suggestion(unknown[0], known)}")
-    backend, asked = backend_of(registry), Query.of(task=task, domain=domain)
+    backend = backend_of(registry)
+    asked = Query.of(task=task, domain=domain)
     model = valid(params.Base, dict(base) if isinstance(base, Mapping) else str(base)) if base else None
     keys |= {"data": data} if (data := _reading(keys.get("data"), columns)) else {}
     with turn_at(backend, task) as folder:
@@ -216,7 +218,8 @@ def backtest(
             raise InputError(f"Neither a project nor kept rows of {task} are here. Give its dated text with --data.")
         study = with_splits(known, splits, max_rows)
         # Finetunes are kept until the backtest is done, so that one which is interrupted can go on.
-        trainer = partial(trainer_of, study, name / "base", scratch := scratch_of(backend, task, "backtest"))
+        scratch = scratch_of(backend, task, "backtest")
+        trainer = partial(trainer_of, study, name / "base", scratch)
         found = backtesting.backtest(study, trainer, budget, retrain)
         shutil.rmtree(scratch, ignore_errors=True)
     record_evidence(backend, found)

@@ -17,12 +17,10 @@ from registry.planning.rules import term
 from registry.rows.sampling import ANY_TIME, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.bootstrap import Estimate
-from registry.values.display import Result
+from registry.values.display import LEAST_TO_COMPARE, Result
 from registry.values.version import Version, now
 from registry.weights import compact
 from registry.weights.ingest.draft import Draft
-
-LEAST_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,13 @@ class CompactedPeriod:
     period: str
     version: int | None
     share: float
-    """Of the exact vector's size."""
+    """The compact form's size, as a share of the exact vector's."""
     rows: int
     exact: float
     compact: float
     loss: Estimate
     loss_in_a_sum: Estimate | None
-    """Of the midpoint with the period before, since the errors of a sum's terms add."""
+    """The loss at the midpoint with the period before. The errors of a sum's terms add up."""
     current: bool
 
 
@@ -67,15 +65,18 @@ class Compaction(Result):
         ]
 
     def notes(self) -> list[str]:
-        live, staged = ([o.period for o in self.periods if o.current == wanted] for wanted in (True, False))
-        kept = "The exact vectors are kept: `tvec retire` and `tvec gc` free their space."
-        return [kept] * bool(live) + [f"The score did not hold for {some(staged)}. Try a larger size."] * bool(staged)
+        notes = []
+        if any(period.current for period in self.periods):
+            notes.append("The exact vectors are kept: `tvec retire` and `tvec gc` free their space.")
+        if staged := [period.period for period in self.periods if not period.current]:
+            notes.append(f"The score did not hold for {some(staged)}. Try a larger size.")
+        return notes
 
 
 def compact_series(
     backend: Backend, study: SeriesScorer, source: Source, size: float, tolerance: float, most: int
 ) -> Compaction:
-    """Each vector is measured on the rows of its own period. Rows without a date count for all."""
+    """Make each dense vector compact, and measure it on its own period's rows. Rows without a date count for all."""
     backend.location.check_writable()
     if not 0 < size < 1 or not tolerance >= 0:
         raise InputError(
@@ -84,7 +85,9 @@ def compact_series(
     dense = [version for version in study.vectors if compact.is_dense(study.scorer.objects.open(version.vector))]
     if not dense:
         raise InputError(f"{study.vectors[0].name} has no dense vector: LoRA and compact ones are small already.")
-    samples, outcomes, before = _samples(study, dense, source, most), [], None
+    samples = _samples(study, dense, source, most)
+    outcomes = []
+    before = None
     for exact in tqdm(
         [version for version in dense if version.period in samples], "Compacting", leave=False, disable=None
     ):
@@ -94,18 +97,21 @@ def compact_series(
             raise InputError(f"{exact.period} cannot be made that small. {error}") from None
         own = {name: value for name, value in exact.lineage.items() if name not in ("job", "registered", "staged")}
         small = exact.but(vector=draft.manifest.id, created=now(), lineage=own | {"compact_of": exact.vector})
-        outcomes.append(
-            outcome := _tried(backend, study, (exact, small), draft, before, samples[exact.period], tolerance)
-        )
+        outcome = _tried(backend, study, (exact, small), draft, before, samples[exact.period], tolerance)
+        outcomes.append(outcome)
         before = (exact, small if outcome.current else exact)
     return Compaction(study.metric.name, outcomes)
 
 
 def _tried(
-    backend: Backend, study: SeriesScorer, pair: tuple[Version, Version], draft: Draft,
+    backend: Backend,
+    study: SeriesScorer,
+    pair: tuple[Version, Version],
+    draft: Draft,
     before: tuple[Version, Version] | None,
-    sample: Sample, tolerance: float,
-) -> CompactedPeriod:  # fmt: skip
+    sample: Sample,
+    tolerance: float,
+) -> CompactedPeriod:
     def compared(exact: Terms, small: Terms) -> tuple[float, float, Estimate]:
         old, new = study.draws([(exact, sample), (small, sample)])
         return float(old[0]), float(new[0]), Estimate.of(100 * study.metric.sign * (old - new) / (old[0] or 1))
@@ -128,22 +134,23 @@ def _samples(study: SeriesScorer, versions: Sequence[Version], source: Source, m
     """Each period's rows that no vector was trained on. Too few are added to from the other periods."""
     # Where the rows are not on record, those that our own split would have trained on are passed over.
     unrecorded = [version.span for version in study.history.unrecorded(study.vectors)]
-    dated, samples = {}, {}
+    dated = {}
+    samples = {}
     for date, found in rows_by_date(study.reader(source)).items():
         doubtful = any(span.contains(date) for span in unrecorded)
         dated[date] = [row for row in unseen(found, study.seen) if not doubtful or is_held_out(row["text"])]
-    others = sampled(chain.from_iterable(dated.values()), 2 * LEAST_ROWS)
+    others = sampled(chain.from_iterable(dated.values()), 2 * LEAST_TO_COMPARE)
     for version in versions:
         own = (rows for date, rows in dated.items() if date == ANY_TIME or version.span.contains(date))
-        if 0 < len(rows := sampled(chain.from_iterable(own), most)) < LEAST_ROWS:
+        if 0 < len(rows := sampled(chain.from_iterable(own), most)) < LEAST_TO_COMPARE:
             rows = sampled([*rows, *others])
-        if len(rows) >= LEAST_ROWS:
+        if len(rows) >= LEAST_TO_COMPARE:
             samples[version.period] = Sample(rows)
     if not samples:
         raise InputError(
-            f"{source.data.origin} has {LEAST_ROWS} rows for none of {some(v.period for v in versions)}, beside those "
-            "that the vectors were trained on."
+            f"{source.data.origin} has {LEAST_TO_COMPARE} rows for none of {some(v.period for v in versions)}, "
+            "beside those that the vectors were trained on."
         )
     if thin := [version.period for version in versions if version.period not in samples]:
-        warn(f"Left as they are, with under {LEAST_ROWS} rows to be measured on: {some(thin, 12)}.")
+        warn(f"Left as they are, with under {LEAST_TO_COMPARE} rows to be measured on: {some(thin, 12)}.")
     return samples

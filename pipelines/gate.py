@@ -18,7 +18,7 @@ from registry.values.plan import Plan
 from registry.weights.tensor import Array
 
 LOSS = 1.5
-"""In standard errors. A model that loses more than this to the served one is worse."""
+"""The loss to the served model, in standard errors, beyond which a new model is worse."""
 _RECALL_LOST = 0.2
 """The most recall that a label may lose when a period has none of its rows."""
 _ROWS_FOR_USUAL_AGREEMENT = 300
@@ -31,7 +31,7 @@ class AbsentLabel(NamedTuple):
     sample: Sample
     """Held-out rows of it, from the periods before."""
     share: float
-    """How many rows it would usually have, for each row of the period."""
+    """How many rows the label would usually have, for each row of the period."""
 
 
 class HeldOut(NamedTuple):
@@ -57,7 +57,7 @@ class Verdict(NamedTuple):
 
 
 def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Verdict:
-    """Set a new model beside the served one, for one date."""
+    """Compare a new model with the served one, for one date."""
     samples = rows.samples
     if (count := sum(len(sample.rows) for sample in samples)) < LEAST_TO_COMPARE:
         return Verdict(f"There are only {count} held-out rows: too few to tell whether it is worse.")
@@ -72,7 +72,7 @@ def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Ver
         change = correct(new_counts).astype(float) - correct(old_counts)
         if _is_loss(change):
             objection = f"{worse}: by {-100 * change.mean():.1f} points of accuracy."
-        elif rows.own and gain.low <= 0 and (doubt := doubt_of_labels(study, served, rows.own)):
+        elif rows.own and gain.low <= 0 and (doubt := objection_to_labels(study, served, rows.own)):
             objection = f"{doubt} The new one does no better. Check this period's labels."
         objection = _forgotten_label(study, new, served.terms, rows) or objection
     # A perplexity's draws have a long tail, which widens their standard error however clear the loss is.
@@ -82,8 +82,8 @@ def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Ver
     return Verdict(objection, gain)
 
 
-def doubt_of_labels(study: SeriesScorer, served: Plan, samples: Sequence[Sample]) -> str | None:
-    """Says so if some rows' labels have far less to do with the served model's answers than labels usually have.
+def objection_to_labels(study: SeriesScorer, served: Plan, samples: Sequence[Sample]) -> str | None:
+    """An objection, if some rows' labels agree far less with the served model's answers than labels usually do.
 
     Drift weakens that link. Labels that were joined to the wrong rows have none, or next to none.
     """

@@ -63,7 +63,7 @@ class Candidate:
         )
 
     def measured(self, baselines_from: Sequence[str] = ()) -> Lineage:
-        """Its score, flags and profiles; and what linear models score that were trained on these periods."""
+        """The version's score, flags and profile, and the scores of linear models that learn from these periods."""
         study = self.study
         version = self.version
         lineage = Lineage(metric=study.metric.name).to_dict()
@@ -92,7 +92,7 @@ class Candidate:
         return own._replace(objection=self._compared(today, newest if in_hand else version).objection)
 
     def beats(self, before: Index) -> str | None:
-        """Why it is not better beyond noise, on its test split, than what an index serves for its period."""
+        """Why the version is not better beyond noise, on its test split, than what an index serves for its period."""
         if not self.study.splits.has(self.version.period, "test"):
             return "It has no test row that neither model was trained on: too few rows to tell."
         served = self.backend.serving(self.version, before)

@@ -47,7 +47,8 @@ def replay(tracker: Tracker, task: Task, record: Run) -> Any:
 
 
 def record_evidence(backend: Backend, findings: Sequence[Evidence]) -> None:
-    """Give evidence to the registry, and show each piece as a run."""
+    """Give evidence to the registry, and show each piece as a run. What is from too few rows is left out."""
+    findings = [evidence for evidence in findings if evidence.has_enough_rows]
     backend.record(findings)
     tracker = backend.tracker()
     for evidence in findings:
