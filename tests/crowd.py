@@ -27,7 +27,8 @@ def fill(uri):
         rows["RegisteredModel"].append({"name": name, "creation_time": 1, "last_updated_time": 1})
         rows["RegisteredModelTag"].append({"name": name, "key": FORMAT_TAG, "value": "2"})
         for number in range(1, 101):
-            period, own = f"{1900 + number}", {"name": name, "version": number}
+            period = f"{1900 + number}"
+            own = {"name": name, "version": number}
             version = Version(
                 domain="crowd", task=f"task{series}", base=digest(0), base_name="t5", period=period, vector=digest(own)
             )

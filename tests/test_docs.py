@@ -23,7 +23,8 @@ from registry.tasks import kind
 from tests import chats, projects, tiny
 from tests.releases import surface
 
-ROOT, INSTALLED = Path(__file__).parents[1], Path(sys.executable).with_name("tvec")
+ROOT = Path(__file__).parents[1]
+INSTALLED = Path(sys.executable).with_name("tvec")
 BLOCKS = {
     page.name: blocks
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -90,7 +91,9 @@ def needs_s3(page):
 @pytest.mark.parametrize("page", [pytest.param(p, marks=[pytest.mark.services] * needs_s3(p)) for p in BLOCKS])
 def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
     """A command has to end as its comment says, as in `# exits with 3`, or else with 0."""
-    names, answers, port = {}, [], str(free_port())
+    names = {}
+    answers = []
+    port = str(free_port())
     with ExitStack() as servers, warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
         if needs_s3(page):

@@ -74,7 +74,8 @@ def load(folder, **options):
 @torch.no_grad()
 def nudged(source, seed, size=0.003):
     """Stands for a finetune: every weight moves a little."""
-    own, generator = copy.deepcopy(source), torch.Generator().manual_seed(seed)
+    own = copy.deepcopy(source)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in own.parameters():
         parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
     return own
@@ -109,6 +110,23 @@ def with_adapter(base, adapter):
 def logits(source):
     inputs = {"decoder_input_ids": TOKENS} if source.config.is_encoder_decoder else {}
     return source(input_ids=TOKENS.to(source.device), **{k: v.to(source.device) for k, v in inputs.items()}).logits
+
+
+@torch.no_grad()
+def label_likelihoods(folder, text, labels):
+    """How likely an exported model is to write each label and then stop, as shares of their sum."""
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    exported = load(folder)
+    totals = []
+    for label in labels:
+        source = words(text).input_ids
+        target = [*words(label, add_special_tokens=False).input_ids, words.eos_token_id]
+        inputs = (
+            (source, target) if exported.config.is_encoder_decoder else (source + target, [-100] * len(source) + target)
+        )
+        loss = exported(input_ids=torch.tensor([inputs[0]]), labels=torch.tensor([inputs[1]])).loss
+        totals.append(-loss * len(target))
+    return dict(zip(labels, torch.stack(totals).softmax(0).tolist(), strict=True))
 
 
 def assert_same_logits(first, second):
@@ -147,7 +165,8 @@ def edit_json(path, **changes):
 
 def corpus(years, rows=120, seed=0):
     """Dated texts whose words drift with the years. The last word gives the label away."""
-    generator, found = random.Random(seed), []
+    generator = random.Random(seed)
+    found = []
     for year in years:
         for _ in range(rows):
             side = generator.randrange(2)
@@ -187,7 +206,8 @@ ENCODERS = {
 def save_encoder(kind, folder, **more):
     """Its weights are large enough for a frozen body to tell the words apart."""
     name, own = ENCODERS[kind]
-    cls, sizes = getattr(transformers, name), {"hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.1}
+    cls = getattr(transformers, name)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.1}
     torch.manual_seed(0)
     cls(cls.config_class(**_SPECIAL | _SIZES | sizes | own | more)).save_pretrained(folder)
     words = tokenizer()
@@ -208,7 +228,8 @@ def labelled(years, rows=240, seed=0):
 
 def topics(year, labels=("tax", "farm", "army"), rows=240, seed=0):
     """Rows for any of several labels, each of which has two words of its own."""
-    generator, names = random.Random(f"{year} {seed}"), ["tax", "farm", "army", "school", "sea"]
+    generator = random.Random(f"{year} {seed}")
+    names = ["tax", "farm", "army", "school", "sea"]
     return [
         {
             "date": f"{year}-06-01",

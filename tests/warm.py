@@ -34,7 +34,8 @@ def serve(address):
                 if not (child := os.fork()):
                     for number, descriptor in enumerate(socket.recv_fds(client, 1, 3)[1]):
                         os.dup2(descriptor, number)
-                    sys.stdout, sys.stderr = os.fdopen(1, "w"), os.fdopen(2, "w", 1)
+                    sys.stdout = os.fdopen(1, "w")
+                    sys.stderr = os.fdopen(2, "w", 1)
                     arguments, folder, environment = json.loads(client.makefile().readline())
                     os.chdir(folder)
                     os.environ.clear()

@@ -64,7 +64,8 @@ def test_dvc_repro_gives_the_same_vectors_and_trains_only_what_changed(chain, en
 
 @pytest.mark.parametrize("rows", [range(2012, 2017), [2016]], ids=["all the rows", "the new rows alone"])
 def test_one_more_period_trains_only_that_period(rows, train, chain, capfd):
-    before, every = chain.list(), tiny.labelled(range(2012, 2017))
+    before = chain.list()
+    every = tiny.labelled(range(2012, 2017))
     train([row for row in every if int(row["date"][:4]) in rows])
     assert {line[:13] for line in capfd.readouterr().err.splitlines() if line.startswith("Training")} == {
         "Training 2016"
@@ -151,7 +152,8 @@ def test_a_first_call_that_fails_in_training_registers_nothing_and_can_be_mended
 
 def test_a_result_says_the_same_as_json_as_a_frame_and_in_print(chain):
     found = pipelines.backtest("side", ROWS, max_rows=20)
-    plain, frame = json.loads(json.dumps(found.to_dict())), found.to_frame()
+    plain = json.loads(json.dumps(found.to_dict()))
+    frame = found.to_frame()
     for scope in ("gap", "future"):
         stored = {row["method"]: (row["score"], row["gain"][0]) for row in plain[scope]["details"]["table"]}
         assert {row.method: (row.score, row.gain) for row in frame[frame.hidden_as == scope].itertuples()} == stored
@@ -164,11 +166,15 @@ def test_a_label_stays_text_in_a_notebook(train, reg):
     rows = [row | {"label": f"<b>{row['label']}"} for row in ROWS[:240]]
     train(rows)
     page = reg.resolve("side, 2012").score([row | {"text": f"w9 {row['text']}"} for row in rows])._repr_html_()
-    assert ("&lt;b&gt;Left" in page, "<b>" in page) == (True, False)
+    assert "&lt;b&gt;Left" in page
+    assert "<b>" not in page
 
 
 def test_train_reads_its_table_once_and_runs_each_held_out_row_once(train, reg, monkeypatch):
-    reads, texts, batches, classify = [], [], Reader.batches, Runner.classify
+    reads = []
+    texts = []
+    batches = Reader.batches
+    classify = Runner.classify
     monkeypatch.setattr(Reader, "batches", lambda *a, **k: reads.append(1) or batches(*a, **k))
     monkeypatch.setattr(Runner, "classify", lambda self, ids: texts.extend(map(tuple, ids)) or classify(self, ids))
     train(ROWS[:240], kind="classification", promote="better")

@@ -35,9 +35,11 @@ def test_a_tenth_of_the_size_is_close_to_the_delta_and_sums_like_any_other(exact
     assert [v.lineage["compact_of"] for v in reg.list()] == [v.vector for v in exact]
     for version in exact:
         reg.retire(version.vector)
-    assert (len(reg.gc().files), reg.verify()) == (4, [])
+    assert len(reg.gc().files) == 4
+    assert reg.verify() == []
 
-    base, small = flat(tiny.load(wide[0])), [flat(reg.resolve("lm", year).model) for year in (2014, 2016)]
+    base = flat(tiny.load(wide[0]))
+    small = [flat(reg.resolve("lm", year).model) for year in (2014, 2016)]
     for ours, folder in zip(small, wide[1], strict=True):
         # At three bits, no code for normal noise errs by less than an eighth.
         assert 0.12 < (ours - flat(tiny.load(folder))).norm() / (ours - base).norm() < 0.19
@@ -56,7 +58,8 @@ def test_a_form_whose_score_does_not_hold_is_only_staged(wide, reg, tvec, tmp_pa
     (version,) = pipelines.train(rows := tiny.corpus([2014], 200), task="lm", base=wide[0], training=training)
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     (outcome,) = tvec("compact", "lm", "--data", file, "--size", 0.012, "--json").json["periods"]
-    assert (outcome["current"], outcome["loss"][0] > 0.5) == (False, True)
+    assert not (outcome["current"])
+    assert outcome["loss"][0] > 0.5
     unseen = [row for row in rows if is_held_out(row["text"])]
     assert outcome["rows"] == len(unseen)
     assert reg.resolve("lm, 2014@2").score(unseen).score == pytest.approx(outcome["compact"], rel=1e-4)

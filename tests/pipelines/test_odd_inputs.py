@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -168,8 +169,9 @@ def test_a_score_on_few_rows_has_no_interval_and_a_flawless_one_leaves_doubt(cha
 
 
 def test_a_backtest_on_few_rows_records_nothing(chain):
-    with pytest.warns(Warning, match="too few rows to tell"):
-        assert pipelines.backtest("side", max_rows=3).evidence == []
+    printed = str(pipelines.backtest("side", max_rows=3))
+    assert "There are too few rows to tell in a backtest of the future" in printed
+    assert not re.search(r"\d to |Use the|Interpolate between", printed)
     assert chain.evidence("side") == []
 
 

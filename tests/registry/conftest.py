@@ -11,7 +11,8 @@ def keep(reg, tmp_path):
     years = itertools.count(2001)
 
     def keep(model, base, **options):
-        year, folder = next(years), model
+        year = next(years)
+        folder = model
         if hasattr(model, "save_pretrained"):
             model.save_pretrained(folder := tmp_path / f"kept-{year}")
         return reg.add(folder, base=base, **{"task": "news", "period": year} | options)

@@ -18,21 +18,27 @@ def test_add_list_resolve(bases, finetunes, tvec, tmp_path):
     assert added == tvec("list", "--json").json
     plan = tvec("resolve", "poli_aff, 2018", "--json").json
     assert plan == {
-        "format": 1, "domain": "twitter", "task": "poliaff", "period": "2018", "method": "interpolate",
+        "format": 1,
+        "domain": "twitter",
+        "task": "poliaff",
+        "period": "2018",
+        "method": "interpolate",
         "base": added[0]["base"],
         "terms": [
             {"vector": added[0]["vector"], "task": "poliaff", "period": "2015", "weight": 0.4},
             {"vector": added[1]["vector"], "task": "poliaff", "period": "2020", "weight": 0.6},
         ],
-        "reason": "No vector for 2018; it lies between 2015 and 2020.", "evidence": None,
-    }  # fmt: skip
+        "reason": "No vector for 2018; it lies between 2015 and 2020.",
+        "evidence": None,
+    }
     assert "twitter.poliaff.t5" in tvec("show", "poliaff, 2015").out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mlruns", "runs"]
 
 
 def test_a_refused_checkpoint_creates_no_registry(bases, tvec, tmp_path):
     refused = tvec("add", "./nothing", "--task", "news", "--period", "2015", "--base", bases["t5"], "--registry", "new")
-    assert (refused.error.count("\n"), (tmp_path / "new").exists()) == (1, False)
+    assert refused.error.count("\n") == 1
+    assert not ((tmp_path / "new").exists())
 
 
 def test_a_pattern_adds_all_or_none(bases, finetunes, reg, tvec, tmp_path):
@@ -86,7 +92,8 @@ def test_a_mistake_is_one_message(arguments, message, add, tvec):
 def test_warnings_go_to_stderr(add, tvec):
     add(0, 2015)
     done = tvec("resolve", "news, 2019", "--json")
-    assert (done.json["method"], done.err) == ("nearest", "Warning: The vector used, 2015, is 4 years from 2019.\n")
+    assert done.json["method"] == "nearest"
+    assert done.err == "Warning: The vector used, 2015, is 4 years from 2019.\n"
 
 
 def test_resolving_and_building_load_neither_torch_nor_mlflow(add, finetunes, tmp_path, monkeypatch):

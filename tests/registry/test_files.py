@@ -14,7 +14,8 @@ def test_sigterm_leaves_nothing(add, monkeypatch):
     add(0, 2015)
     monkeypatch.setattr(export, "write_tensors", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     ended = processes.started(main, ["resolve", "news, 2015", "--out", "exports/model"])
-    assert (processes.exit_code(ended), list(Path("exports").iterdir())) == (143, [])
+    assert processes.exit_code(ended) == 143
+    assert list(Path("exports").iterdir()) == []
 
 
 def test_what_a_kill_left_is_removed_once_it_is_abandoned(tmp_path, monkeypatch):

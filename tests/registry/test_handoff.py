@@ -39,10 +39,13 @@ def test_export_writes_a_folder_with_a_card_for_each_period(chain, tvec, encoder
     for period, folder in written.items():
         # What vLLM's resolver asks of CACHE_DIR/NAME before it loads the adapter.
         config = json.loads(Path(folder, "adapter_config.json").read_text())
-        assert (config["peft_type"], config["base_model_name_or_path"]) == ("LORA", str(encoder))
+        assert config["peft_type"] == "LORA"
+        assert config["base_model_name_or_path"] == str(encoder)
         assert answers_of_the_card(Path(folder)) == chain.resolve("side", period).predict(TEXTS)
-    card, plan = ModelCard.load(Path(folder, "README.md")), chain.resolve("side, 2017").plan
-    assert (card.data.library_name, card.data.pipeline_tag) == ("peft", "text-classification")
+    card = ModelCard.load(Path(folder, "README.md"))
+    plan = chain.resolve("side, 2017").plan
+    assert card.data.library_name == "peft"
+    assert card.data.pipeline_tag == "text-classification"
     for fact in (plan.formula, "backtest of the future", f"{chain.show('side, 2015')['scores']['2015']:.1f} macro_f1"):
         assert fact in card.text
     assert list(tvec("export", "side", "--out", "models", "--json").json) == ["2012", "2013", "2014", "2015"]

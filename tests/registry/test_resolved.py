@@ -71,10 +71,8 @@ def test_a_failed_export_leaves_the_earlier_one(found, wanted, tmp_path, monkeyp
 
 
 def test_the_delta_is_the_model_minus_the_base(found, wanted, bases, tmp_path):
-    delta, base = (
-        load_file(found.save_delta(tmp_path / "tau.safetensors")),
-        load_file(bases["t5"] / "model.safetensors"),
-    )
+    delta = load_file(found.save_delta(tmp_path / "tau.safetensors"))
+    base = load_file(bases["t5"] / "model.safetensors")
     assert delta.keys() == base.keys()
     for name, tensor in delta.items():
         torch.testing.assert_close(tensor.double(), wanted.state_dict()[name] - base[name], atol=1e-8, rtol=1e-5)
@@ -130,7 +128,8 @@ def test_a_model_is_loaded_without_a_copy_on_disk(device, found, wanted, monkeyp
     monkeypatch.setattr(export, "write_tensors", None)
     with pytest.warns(match="Rounding to bfloat16"):
         model = found.to(device, "bfloat16").model
-    assert (model.device.type, model.dtype) == (device, torch.bfloat16)
+    assert model.device.type == device
+    assert model.dtype == torch.bfloat16
     tiny.assert_same_weights(model, wanted.float().bfloat16(), tolerance=1e-2)
     with pytest.raises(RegistryError, match="cannot be used"):
         found.to("abacus").model  # noqa: B018
@@ -155,8 +154,10 @@ def test_nothing_of_a_switch_is_left_on_the_cpu(lora, bases, finetunes, keep, mi
 
 
 def test_scoring_halves_its_batches_after_running_out_of_memory(chain, monkeypatch):
-    found, texts = chain.resolve("side, 2015"), [row["text"] for row in tiny.corpus([2015], 300)]
-    wanted, sizes = found.predict(texts), []
+    found = chain.resolve("side, 2015")
+    texts = [row["text"] for row in tiny.corpus([2015], 300)]
+    wanted = found.predict(texts)
+    sizes = []
     monkeypatch.setattr(runner, "_tokens_that_fit", {})
 
     def small_device(_, arguments, named):

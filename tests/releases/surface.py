@@ -66,7 +66,8 @@ def commands(monkeypatch):
     apps = []
     monkeypatch.setattr(typer.Typer, "__call__", lambda app, **_: apps.append(app))
     main([])
-    group, found = typer.main.get_command(apps[0]), {}
+    group = typer.main.get_command(apps[0])
+    found = {}
     for name, command in {"": group, **group.commands}.items():
         for number, parameter in enumerate(sorted(command.params, key=lambda p: p.param_type_name)):
             flags = [*parameter.opts, *parameter.secondary_opts] if parameter.param_type_name == "option" else [number]

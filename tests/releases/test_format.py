@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from registry import Registry, RegistryWarning
 from registry.values.index import Index
+from tests import tiny
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -39,7 +40,8 @@ def test_a_plan_over_raw_zstd_and_lora_builds_the_same_model(old):
     torch.testing.assert_close(
         load_file(found.save("out") / "model.safetensors"), load_file(FIXTURE / "expected.safetensors")
     )
-    assert found.predict(["w1"])[0] in ("left", "right")
+    likelihoods = tiny.label_likelihoods(Path("out"), f"{found.task.prompt}w1", ["left", "right"])
+    assert found.predict_proba(["w1"]) == [pytest.approx(likelihoods, abs=1e-4)]
 
 
 def test_it_can_still_be_changed(old):
@@ -64,19 +66,22 @@ def test_ids_are_what_the_docs_say():
 
 
 def test_it_gains_a_ledger_by_being_read(old, tmp_path):
-    before, evidence = old.history(), old.evidence()
+    before = old.history()
+    evidence = old.evidence()
     (tmp_path / "old/mlflow.db").unlink()
-    assert (Registry("old").recover(), Registry("old").evidence()) == (before, evidence)
+    assert Registry("old").recover() == before
+    assert Registry("old").evidence() == evidence
 
 
 def test_a_write_gives_its_models_the_present_tags_and_mends_an_edited_one(old):
     client = old._location.catalog.client
-    before, evidence = old.history(), old.evidence()
+    before = old.history()
+    evidence = old.evidence()
     client.delete_model_version_tag(before[0].name, "1", "base_id")
     with pytest.warns(RegistryWarning, match="tags of version 1 .* were edited"):
         assert old.resolve("news, 2012").plan.base == before[0].base
     old.recover()
     assert client.get_model_version(before[0].name, "1").tags.keys() == {"period", "domain", "task", "vector_details"}
-    assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "2"
+    assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "3"
     assert old.history() == before
     assert old.evidence() == evidence

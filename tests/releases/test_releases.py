@@ -66,7 +66,8 @@ def test_the_registry_gives_the_answers_that_it_gave(release, old, tvec):
 
 @first
 def test_dvc_repro_keeps_the_vectors_and_trains_only_a_new_period(old, warm_stages):
-    before, pipeline = vectors(), Path("dvc.yaml").read_text()
+    before = vectors()
+    pipeline = Path("dvc.yaml").read_text()
     assert projects.repro(old) == []
     params = Path("params.yaml").read_text()
     Path("params.yaml").write_text(params.replace("- '2012'\n    - '2014'", "- '2012'\n    - '2013'\n    - '2014'"))
@@ -87,25 +88,32 @@ def test_its_evidence_and_its_models_are_what_they_were(release, old, tvec):
 
 @later_releases
 def test_a_projects_chain_goes_on_from_its_last_vector(old, warm_stages):
-    before, params = vectors(), Path("params.yaml").read_text()
+    before = vectors()
+    params = Path("params.yaml").read_text()
     Path("params.yaml").write_text(
         params.replace("- '2014'", "- '2014'\n    - '2015'").replace('"2014"', '"2014", "2015"')
     )
     assert trained(projects.dvc(old, "repro")) == ["2015"]
     assert [(period, status) for _, period, _, status in vectors() - before] == [("2015", "current")]
     *_, parent, new = Registry().list("side")
-    assert (before < vectors(), new.parent) == (True, parent.vector)
+    assert before < vectors()
+    assert new.parent == parent.vector
 
 
 @second
 def test_the_call_that_trained_a_series_trains_nothing_again(old):
     before = vectors()
     pipelines.train(
-        "desk.jsonl", task="desk", base="base", by="quarter", periods=["2020-Q1", "2020-Q3", "2021-Q1"],
-        input_tokens=24, data={"columns": {"date": "when", "text": "body"}},
+        "desk.jsonl",
+        task="desk",
+        base="base",
+        by="quarter",
+        periods=["2020-Q1", "2020-Q3", "2021-Q1"],
+        input_tokens=24,
+        data={"columns": {"date": "when", "text": "body"}},
         labels={"Left": "port", "Right": "starboard"},
         training=tiny.FAST | {"method": "full", "learning_rate": 0.002},
-    )  # fmt: skip
+    )
     assert vectors() == before
 
 
@@ -114,10 +122,10 @@ def test_the_call_that_trained_a_series_trains_nothing_again(old):
 def test_init_writes_out_the_settings_that_a_project_had_and_nothing_is_trained_again(old, tvec, new_registry, capfd):
     """The registry is new, as in a fresh clone, so only the outputs can tell what was trained."""
     before = {version.vector for version in Registry().list() if version.task in Project().params.tasks}
-    settings = {entry: Project().settled(entry) for entry in Project().params.tasks}
+    settings = {entry: Project().task_with_defaults(entry) for entry in Project().params.tasks}
     assert tvec("init", ".").code == 0
     assert not re.search("edition|label_case", Path("params.yaml").read_text())
-    assert {entry: Project().settled(entry) for entry in settings} == settings
+    assert {entry: Project().task_with_defaults(entry) for entry in settings} == settings
     shutil.rmtree("mlruns")
     new_registry(old / "mlruns")
     shutil.rmtree("outputs/splits")
@@ -143,7 +151,8 @@ def test_a_series_of_the_first_edition_goes_on_with_its_settings(old):
 
 @third
 def test_an_amended_and_relabelled_series_takes_its_whole_table_and_trains_nothing(old):
-    before, table = vectors(), rows_in("desk.jsonl", "late.jsonl")
+    before = vectors()
+    table = rows_in("desk.jsonl", "late.jsonl")
     assert pipelines.update("desk", table, whole=True).periods == []
     assert vectors() == before
     late = [{"when": "2020", "body": row["text"], "label": row["label"]} for row in tiny.topics(2020, rows=40, seed=2)]

@@ -38,7 +38,8 @@ def url(s3, monkeypatch):
 @contextmanager
 def postgresql(log):
     programs = Path(shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))).parent
-    port, user = free_port(), {"user": "postgres"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+    port = free_port()
+    user = {"user": "postgres"} if os.geteuid() == 0 else {}  # It refuses to run as root.
     with TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, "postgres")
@@ -57,7 +58,8 @@ def postgresql(log):
 @pytest.fixture(scope="session")
 def server(s3, tmp_path_factory):
     """The URL of an MLflow server, and that of its database."""
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    folder = tmp_path_factory.mktemp("mlflow")
+    port = free_port()
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "AWS_ENDPOINT_URL": s3.meta.endpoint_url}
     with postgresql(folder / "postgres.log") as database:
         command = [

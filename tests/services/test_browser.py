@@ -40,7 +40,8 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
     tour = page.get_by_role("dialog").last
     page.add_locator_handler(tour, lambda: tour.get_by_role("button", name="Close").first.click())
     page.goto(f"{site}/#/models")
-    search, link = page.get_by_test_id("model-search-input"), page.get_by_role("link", name=MODEL)
+    search = page.get_by_test_id("model-search-input")
+    link = page.get_by_role("link", name=MODEL)
     for query in ("tags.domain = 'tiny'", "tags.task = 'side'", "tags.period LIKE '%2014%'"):
         for typed, count in (("tags.task = 'nothing'", 0), (query, 1)):
             search.fill(typed)

@@ -32,7 +32,8 @@ def test_two_processes_give_the_vectors_of_one(way, bases, tmp_path):
         fields = projects.params(bases["gpt2"], lm={"periods": ["2012", "2013"], "training": training})
         return projects.run_stages(projects.write(tmp_path / name, fields), until="split" if more else "train")
 
-    one, two = project("one"), project("two", processes=2, shard=way == "shards")
+    one = project("one")
+    two = project("two", processes=2, shard=way == "shards")
     done = cluster.isolated("tests.services.test_distributed", two.root)
     assert done.returncode == 0, done.stderr[-5000:]
     folders = [each.vectors("lm") / "2013" for each in (one, two)]

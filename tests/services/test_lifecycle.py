@@ -16,7 +16,9 @@ pytestmark = [
     pytest.mark.xdist_group("servers"),
     pytest.mark.filterwarnings("ignore:MLflow has lost the latest state"),
 ]
-CLONES, PERIODS, RUNS = st.sampled_from("ab"), st.sampled_from(["2015", "2016"]), st.integers(0, 2)
+CLONES = st.sampled_from("ab")
+PERIODS = st.sampled_from(["2015", "2016"])
+RUNS = st.integers(0, 2)
 
 
 def test_no_vector_is_lost_and_no_decision_undone(add, new_registry, url, tmp_path):
@@ -61,7 +63,8 @@ def test_no_vector_is_lost_and_no_decision_undone(add, new_registry, url, tmp_pa
         @rule(clone=CLONES, period=PERIODS, run=RUNS, retire=st.booleans())
         def promote_or_retire(self, clone, period, run, retire):
             if kept := [n for n, status in self.catch_up(clone, period).items() if status != "retired"]:
-                run, registry = kept[run % len(kept)], self.clones[clone]
+                run = kept[run % len(kept)]
+                registry = self.clones[clone]
                 (registry.retire if retire else registry.promote)(f"news, {period}@{vectors[run][:12]}")
                 self.decide(clone, period, run, "retired" if retire else "current")
 

@@ -88,7 +88,8 @@ def test_one_workspaces_gc_touches_nothing_of_anothers(add, reg, url, monkeypatc
         ours = workspace("ours")
         ours.retire("news, 2016"), ours.retire("news, 2017")
         assert len(ours.gc().files) == 2
-        assert (workspace("theirs").verify(), len(workspace("theirs").list())) == ([], 2)
+        assert workspace("theirs").verify() == []
+        assert len(workspace("theirs").list()) == 2
 
 
 def test_a_deleted_model_is_named_and_recovered(shared, task, add, tvec):

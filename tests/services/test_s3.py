@@ -37,7 +37,8 @@ def other(new_registry, tmp_path):
 @pytest.fixture
 def requests(monkeypatch):
     """The operation and key of each call to S3."""
-    seen, original = [], botocore.client.BaseClient._make_api_call
+    seen = []
+    original = botocore.client.BaseClient._make_api_call
 
     def recorded(client, operation, arguments):
         seen.append((operation, arguments.get("Key", "").partition("/")[2]))
@@ -138,7 +139,8 @@ def test_pushes_at_once_are_all_published(add, new_registry, url, tmp_path):
         Registry(tmp_path / str(number)).push(url)
 
     assert list(map(processes.exit_code, [processes.started(push, number) for number in range(4)])) == [0] * 4
-    assert (len(Registry(url).list()), Registry(url).verify()) == (4, [])
+    assert len(Registry(url).list()) == 4
+    assert Registry(url).verify() == []
 
 
 @pytest.mark.parametrize("command", ["push", "pull"])
@@ -157,7 +159,8 @@ def test_a_kill_at_any_step(command, add, reg, other, url, tmp_path):
         if command == "push":
             Registry(shutil.copytree(tmp_path / "old", folder.with_name("old"))).push(remote)
             shutil.copytree(folder.with_name("old") / "store/remotes", folder / "store/remotes", dirs_exist_ok=True)
-        work, changed = partial(getattr(Registry(folder), command), remote), remote if command == "push" else folder
+        work = partial(getattr(Registry(folder), command), remote)
+        changed = remote if command == "push" else folder
         if not processes.killed_at(step, work):
             break
         assert state(Registry(changed)) in (state(other), state(reg))
@@ -201,7 +204,8 @@ def test_damage_on_either_side_never_becomes_a_model_and_is_repaired(
     for attempt in (lambda: Registry(url).resolve("news, 2015").model, lambda: other.pull(url)):
         with pytest.raises(RegistryError, match="damaged"):
             attempt()
-    assert (other.history(), (tmp_path / "cache/store" / name).exists()) == ([], False)
+    assert other.history() == []
+    assert not ((tmp_path / "cache/store" / name).exists())
     reg.push(url, repair=True)
     tiny.assert_same_weights(Registry(url).resolve("news, 2015").model, tiny.load(finetunes[0]), tolerance=0)
 
@@ -240,7 +244,8 @@ def test_evidence_travels(add, reg, other, url, tvec):
 
 
 def test_a_fresh_clone_pulls_from_dvc_and_trains_nothing(bases, url, tmp_path):
-    first, clone = tmp_path / "first", tmp_path / "clone"
+    first = tmp_path / "first"
+    clone = tmp_path / "clone"
     projects.write(first, projects.params(bases["gpt2"], lm={"periods": ["2012"]}), dvc=True)
     projects.dvc(first, "remote", "add", "--default", "team", url)
     projects.repro(first)

@@ -84,7 +84,8 @@ def test_the_cache_drops_what_was_used_longest_ago(pushed, reg, monkeypatch, fin
     def size():
         return sum(path.stat().st_size for path in Path("cache/store/blobs").iterdir())
 
-    limit, remote = size() + 100, Registry(pushed)
+    limit = size() + 100
+    remote = Registry(pushed)
     monkeypatch.setenv("TVEC_CACHE_GB", str(limit / 1e9))
     for number in (1, 0, 1):
         tiny.assert_same_weights(remote.resolve("news", 2015 + number).model, tiny.load(finetunes[number]), tolerance=0)
@@ -115,7 +116,8 @@ def test_push_and_gc_work_on_a_peculiar_service(quirk, pushed, reg, service):
     reg.retire("news, 2016")
     reg.push(pushed)
     assert len(Registry(pushed).gc().files) == 2
-    assert (Registry(pushed).gc().files, Registry(pushed).verify()) == ([], [])
+    assert Registry(pushed).gc().files == []
+    assert Registry(pushed).verify() == []
 
 
 def test_a_service_that_refuses_every_condition_is_named(pushed, reg, service):
@@ -131,7 +133,8 @@ def test_a_service_that_refuses_every_condition_is_named(pushed, reg, service):
 def test_a_gc_in_the_middle_of_a_push_takes_nothing_that_the_push_needs(pushed, reg, service):
     reg.retire("news, 2016")
     reg.push(pushed)
-    version, collected = reg.promote("news, 2016@2"), []
+    version = reg.promote("news, 2016@2")
+    collected = []
 
     def gc_first(send, arguments):
         if arguments["Key"].endswith("index.json"):

@@ -122,7 +122,8 @@ def test_several_columns_of_text_are_named_once(reg, encoder):
     pipelines.train(
         frame, task="side", base=encoder, columns={"text": ["title", "body"], "label": "side"}, promote="always"
     )
-    found, joined = reg.resolve("side"), [f"{row['text'][:7].strip()}\n{row['text'][7:].strip()}" for row in ROWS]
+    found = reg.resolve("side")
+    joined = [f"{row['text'][:7].strip()}\n{row['text'][7:].strip()}" for row in ROWS]
     assert found.predict_proba(frame) == found.predict_proba(frame.to_arrow()) == found.predict_proba(joined)
 
 

@@ -45,4 +45,6 @@ def test_it_is_refused(name, write):
     write(Path(name))
     command = ["init", "."] if name == "params.yaml" else ["split", name, "--out", "out"]
     done = subprocess.run(["prlimit", f"--as={2 << 30}", "--cpu=10", "tvec", *command], capture_output=True, text=True)
-    assert (done.returncode, "the limit of" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1
+    assert "the limit of" in done.stderr
+    assert "Traceback" not in done.stderr

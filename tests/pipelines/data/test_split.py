@@ -74,7 +74,8 @@ def test_every_row_lands_once_in_its_own_period(split):
 
 
 def workbook():
-    book, saved = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    saved = io.BytesIO()
     book.active.append(["Notes"])
     sheet = book.create_sheet()
     for cells in (
@@ -328,5 +329,6 @@ def test_a_periods_own_folder_is_read_without_a_warning(tvec):
     tiny.write_jsonl(Path("rows.jsonl"), tiny.labelled([2015]))
     tvec("split", "rows.jsonl", "--out", "first")
     again = tvec("split", "first/2015", "--out", "second")
-    assert (again.code, "Warning" in again.err) == (0, False)
+    assert again.code == 0
+    assert "Warning" not in again.err
     assert Path("second/2015/test.jsonl").read_bytes() == Path("first/2015/test.jsonl").read_bytes()

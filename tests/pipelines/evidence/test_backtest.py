@@ -18,9 +18,7 @@ from registry.planning.query import Query
 from tests import projects, tiny
 
 ROWS = tiny.labelled(range(2012, 2016))
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The (newest )?vector used", "ignore:The delta of .* is implausibly large"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
 
 
 def table(found, scope):
@@ -28,17 +26,22 @@ def table(found, scope):
 
 
 def test_no_hidden_period_is_scored_with_a_vector_that_descends_from_it(chain, monkeypatch):
-    jobs, trials, train, counts = [], [], Trainer.train, Scorer.counts
+    jobs = []
+    trials = []
+    train = Trainer.train
+    counts = Scorer.counts
     monkeypatch.setattr(Trainer, "train", lambda self, job: jobs.append(job) or train(self, job))
     monkeypatch.setattr(Scorer, "counts", lambda self, asked: trials.extend(asked) or counts(self, asked))
-    found, years = pipelines.backtest("side", ROWS, retrain=True), {v.vector: v.period for v in chain.list()}
+    found = pipelines.backtest("side", ROWS, retrain=True)
+    years = {v.vector: v.period for v in chain.list()}
     assert [(list(job.data), years.get(job.parent)) for job in jobs if job.parent] == [
         (["2014"], "2012"),
         (["2015"], "2013"),
     ]
     assert {tuple(job.data) for job in jobs if not job.parent} == {("2012", "2013"), ("2012", "2013", "2014")}
     for trial in trials:
-        hidden, used = trial.sample.rows[0]["date"][:4], [years.get(term.vector, "") for term in trial.plan.terms]
+        hidden = trial.sample.rows[0]["date"][:4]
+        used = [years.get(term.vector, "") for term in trial.plan.terms]
         assert max(used) < hidden or used == [hidden]
     rows = table(found, "future")
     assert {"commonest label", "nearest", "recent", "scale", "hidden vector"} <= rows.keys()
@@ -56,7 +59,8 @@ def test_a_real_gain_is_confirmed_and_resolve_follows_it(reg, bases):
     )
     pipelines.backtest("lm", rows, budget=1)
     plan = reg.resolve("lm, 2015").plan
-    assert (plan.method, plan.evidence.interval[0] > 0) == ("interpolate", True)
+    assert plan.method == "interpolate"
+    assert plan.evidence.interval[0] > 0
 
 
 def draws(gain, noise):
@@ -90,10 +94,12 @@ def test_what_cannot_apply_to_an_imported_head_is_skipped_and_named_splits_are_k
     imported()
     for number, name in enumerate(("train", "validation", "test")):
         tiny.write_jsonl(Path(f"data/{name}.jsonl"), tiny.labelled(range(2012, 2016), 10 + number, seed=number))
-    scored, counts = [], Scorer.counts
+    scored = []
+    counts = Scorer.counts
     monkeypatch.setattr(Scorer, "counts", lambda self, asked: scored.extend(asked) or counts(self, asked))
     found = pipelines.backtest("theirs", "data")
-    assert ("scale" in table(found, "gap"), "interpolate" in table(found, "gap")) == (False, True)
+    assert "scale" not in table(found, "gap")
+    assert "interpolate" in table(found, "gap")
     assert {len(trial.sample.rows) for trial in scored} == {11, 12}
     assert found.to_dict()["future"]["examples"] == 3 * 12
 
@@ -108,7 +114,8 @@ def test_imported_finetunes_name_their_parents(imported, chain):
 def test_unsure_tuning_records_nothing_and_evidence_can_be_withdrawn(chain, tvec):
     backtest = pipelines.backtest("side", ROWS, max_rows=20).to_dict()["future"]["id"]
     found = pipelines.tune("side, 2017", tiny.labelled([2017], 10), budget=3)
-    assert (found.recorded, found.plan.evidence.id) == (False, backtest)
+    assert found.recorded is False
+    assert found.plan.evidence.id == backtest
     assert len(tvec("evidence", "side", "--json").json) == 2
     assert tvec("withdraw", backtest[:12], "--json").json == [backtest]
     assert chain.resolve("side, 2017").plan.evidence is None
@@ -146,7 +153,8 @@ def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):
     from pipelines.scoring.series import alone
     from pipelines.training import precision
 
-    study, found = registered(backend_of(None), Query.of("lm")), []
+    study = registered(backend_of(None), Query.of("lm"))
+    found = []
     study = replace(study, task=study.task.model_copy(update={"evaluation": Evaluation(precision="auto")}))
     for bf16 in (True, False):
         monkeypatch.setattr(

@@ -18,7 +18,6 @@ from tests import projects, tiny
 from tests.pipelines import oracle
 
 # The tiny base is random, so its finetunes move far from it.
-pytestmark = pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large")
 
 
 def texts(year, rows=80, *fields):
@@ -33,7 +32,8 @@ def test_the_search_finds_a_smooth_optimum_beside_a_cliff(seed):
         grid[:, 0] > 1.9
     )
     tried = search(grid, 98, gains.__getitem__, 24)
-    assert (len(tried), next(iter(tried))) == (24, 98)
+    assert len(tried) == 24
+    assert next(iter(tried)) == 98
     assert gains[best(tried)] >= np.sort(gains)[-4]
 
 
@@ -54,7 +54,8 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
             assert all(period < hidden or (scope == "gap" and period > hidden) for _, period, _ in case["terms"])
 
     plan = tvec("resolve", "lm, 2019", "--json").json
-    assert (plan["method"], plan["evidence"]["id"]) == (found["future"]["method"], found["future"]["id"])
+    assert plan["method"] == found["future"]["method"]
+    assert plan["evidence"]["id"] == found["future"]["id"]
     uri = Registry()._location.catalog.uri
     client = mlflow.MlflowClient(uri, uri)
     (run,) = client.search_runs([client.get_experiment_by_name("tiny.lm").experiment_id], "run_name = 'backtest gap'")
@@ -66,14 +67,16 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     for year in projects.YEARS:
         Registry().add(project.vectors("lm") / "all-periods", task="lm", domain="tiny", period=year)
     lapsed = tvec("resolve", "lm, 2019", "--json")
-    assert (lapsed.json["evidence"], "has lapsed" in lapsed.err) == (None, True)
+    assert lapsed.json["evidence"] is None
+    assert "has lapsed" in lapsed.err
 
 
 class Known:
     """A hidden period whose gains are given."""
 
     def __init__(self, on_validation, on_test, noise=0.1):
-        self.on_validation, self.draws = on_validation, on_test + np.append(0, np.linspace(-noise, noise, 100))
+        self.on_validation = on_validation
+        self.draws = on_test + np.append(0, np.linspace(-noise, noise, 100))
 
     def validation_gains(self, options):
         return [self.on_validation * (option != backtest.NEAREST) for option in options]
@@ -118,8 +121,10 @@ def test_tuning_a_language_model_beats_the_stale_model_on_text_it_never_saw(proj
     """The closest vector is one that never saw the text of 2015."""
     Registry().add(project.vectors("lm") / "2012", task="lm", domain="tiny", period=2019)
     found = tvec("tune", "lm, 2018", "--data", texts(2015), "--json").json
-    assert (found["plan"]["method"], found["plan"]["evidence"]["examples"]) == ("fitted", 40)
-    unseen, stale = oracle.rows(project, "lm", "2015"), oracle.model(project, (1, "lm/2012"))
+    assert found["plan"]["method"] == "fitted"
+    assert found["plan"]["evidence"]["examples"] == 40
+    unseen = oracle.rows(project, "lm", "2015")
+    stale = oracle.model(project, (1, "lm/2012"))
     assert oracle.perplexity(Registry().resolve("lm, 2018").model, unseen) < 0.7 * oracle.perplexity(stale, unseen)
     assert tvec("resolve", "lm, 2018", "--method", "nearest", "--json").json["evidence"] is None
     assert tvec("resolve", "lm, 2018", "--as-of", "2017", "--json").json["evidence"] is None
@@ -131,11 +136,14 @@ def test_tuning_on_labels_keeps_the_current_plan_unless_held_out_rows_confirm_a_
     kept = tvec(
         "tune", "side, 2016", "--data", tiny.write_jsonl(Path("noise.jsonl"), noise), "--budget", "5", "--json"
     ).json
-    assert (kept["recorded"], kept["plan"]["evidence"], kept["details"]["evaluations"]) == (False, None, 5)
+    assert not (kept["recorded"])
+    assert kept["plan"]["evidence"] is None
+    assert kept["details"]["evaluations"] == 5
     # The closest vector to 2010 is now one that never learnt the task.
     Registry().add(project.vectors("lm") / "2013", task="side", domain="tiny", period=2009)
     found = tvec("tune", "side, 2010", "--data", texts(2012, 120, "label"), "--json").json
-    assert (found["plan"]["method"], found["details"]["evaluations"]) == ("fitted", 24)
+    assert found["plan"]["method"] == "fitted"
+    assert found["details"]["evaluations"] == 24
     assert oracle.macro_f1(Registry().resolve("side, 2010").model, oracle.rows(project, "side", "2012")) > 85
 
 

@@ -35,7 +35,9 @@ def test_it_tells_text_that_the_model_can_read_from_text_that_it_cannot(unsure, 
     texts = {"2016": blurred(FRESH, 0.2), "2017": blurred(FRESH)}
     rows = [row for year in texts for row in raw(texts[year], f"{year}-02-01")]
     same, moved = pipelines.check("side", rows, max_drop=10).periods
-    assert (same.period, same.advice, same.text_moved < 0.1) == ("2016", "Nothing.", True)
+    assert same.period == "2016"
+    assert same.advice == "Nothing."
+    assert same.text_moved < 0.1
     for reading in (same, moved):
         true = unsure.resolve("side, 2015").score(texts[reading.period]).accuracy
         assert reading.estimate.low <= true <= reading.estimate.high

@@ -67,7 +67,8 @@ def test_similarity(project):
 @pytest.mark.filterwarnings("ignore::ImportWarning")
 def test_umap_keeps_clusters_apart_and_leaves_torch_its_threads(monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling takes far longer than these few points do.
-    groups, threads = np.arange(12) // 6, torch.get_num_threads()
+    groups = np.arange(12) // 6
+    threads = torch.get_num_threads()
     points = similarity.umap(np.where(np.equal.outer(groups, groups), 0.9, 0.1) + 0.1 * np.eye(12))
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
     assert distances[:6, :6].mean() < distances[:6, 6:].mean()
@@ -144,7 +145,8 @@ def test_a_new_period_costs_only_its_row_and_column_and_an_interruption_nothing(
     fields = read_yaml(Path("params.yaml"))
     fields["tasks"]["side"]["periods"].append("2015")
     Path("params.yaml").write_text(to_yaml(fields))
-    measured, measure = [], Scorer.measure
+    measured = []
+    measure = Scorer.measure
 
     def counted(scorer, trial):
         measured.append(trial.key)
@@ -157,7 +159,8 @@ def test_a_new_period_costs_only_its_row_and_column_and_an_interruption_nothing(
     with pytest.raises(KeyboardInterrupt):
         stage("evaluate", "side")
     stage("evaluate", "side")
-    assert (len(measured), len(set(measured))) == (5, 4)
+    assert len(measured) == 5
+    assert len(set(measured)) == 4
 
 
 def test_bootstrap_intervals_are_those_of_a_mean_and_are_paired():

@@ -19,14 +19,16 @@ def analyze(tvec):
 
 @pytest.mark.parametrize(("metric", "sign"), [("perplexity", 1), ("Macro_F1", -1)])
 def test_td_is_the_mean_slope_and_positive_is_worse(metric, sign, analyze):
-    slopes, years = {2012: 1, 2014: 2, 2018: 6}, (2012, 2014, 2018)
+    slopes = {2012: 1, 2014: 2, 2018: 6}
+    years = (2012, 2014, 2018)
     columns = {b: [50 + sign * slopes[b] * abs(a - b) for a in years] for b in years}
     found = analyze(metric, [(a, b, score) for b in years for a, score in zip(years, columns[b], strict=True)]).json
     assert (found["td_score"], found["td_r2"]) == pytest.approx((3, 1))
     assert found["td_score_normalized"] == pytest.approx(
         statistics.mean(100 * slopes[b] / statistics.mean(columns[b]) for b in years)
     )
-    assert (found["pearson_r"], found["seasonality"]["aligned"]) == (None, None)
+    assert found["pearson_r"] is None
+    assert found["seasonality"]["aligned"] is None
 
 
 def test_seasonality_and_correlation_with_gaps(analyze):

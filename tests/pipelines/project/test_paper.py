@@ -38,12 +38,14 @@ def test_the_released_models_resolve_with_no_training(hub, reg, bases, finetunes
         hub(f"KaiNylund/t5-770M-poli_aff-{year}", tiny.save_adapter(bases["t5"], tmp_path / str(year), year))
     assert len(tvec("add", "--preset", "paper", "--task", "newssum", "--json").json) == 5
     assert tvec("add", "--preset", "paper", "--task", "PoliAff", "--size", "large").code == 0
-    summaries, sides = registry.resolve(task="newssum", period="2015"), registry.resolve("PoliAff, 2018")
+    summaries = registry.resolve(task="newssum", period="2015")
+    sides = registry.resolve("PoliAff, 2018")
     assert [(f.plan.domain, f.task.prompt) for f in (summaries, sides)] == [
         ("news", "summarize: "),
         ("twitter", "lm:"),
     ]
-    assert (summaries.task.input_tokens, sides.task.labels) == (1024, ("0", "1"))
+    assert summaries.task.input_tokens == 1024
+    assert sides.task.labels == ("0", "1")
     tiny.assert_same_weights(summaries.model, tiny.load(finetunes[3]), tolerance=0)
     tiny.assert_same_logits(sides.model, tiny.with_adapter(bases["t5"], tmp_path / "2018"))
 
@@ -60,16 +62,16 @@ def test_their_months_count_from_zero(hub, reg, finetunes, tvec):
 
 def test_the_preset_reads_their_data_and_says_where_to_get_it(tvec):
     tasks = tvec("init", ".", "--preset", "paper", "--size", "3b", "--json").json["tasks"]
-    assert (len(tasks), len(tasks["wmt-monthly"]), tasks["aic"][-1]) == (8, 58, "2018-2020")
+    assert len(tasks) == 8
+    assert len(tasks["wmt-monthly"]) == 58
+    assert tasks["aic"][-1] == "2018-2020"
     project = Project()
     training = project.task("newssum").training
-    assert (training.method, training.learning_rate, training.epochs, training.batch_size, training.accumulation) == (
-        "lora",
-        2e-4,
-        3,
-        2,
-        8,
-    )
+    assert training.method == "lora"
+    assert training.learning_rate == 2e-4
+    assert training.epochs == 3
+    assert training.batch_size == 2
+    assert training.accumulation == 8
     assert "data/newsroom.jsonl.gz, which is missing. Request Newsroom at https://" in tvec("stage", "configure").error
 
     def rows(*origin, **fields):

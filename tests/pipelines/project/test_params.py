@@ -25,9 +25,14 @@ def parsed(text):
 
 def test_a_task_inherits_and_overrides():
     news, lm = parsed(GOOD).tasks.values()
-    assert (news.training.learning_rate, news.training.lora.rank, news.training.lora.alpha) == (0.003, 4, 2)
-    assert (news.periods, list(news.labels)) == (("2015", "2016-03"), ["yes", "no"])
-    assert (lm.kind, lm.data.path, lm.data.max_rows.train) == ("lm", None, 5)
+    assert news.training.learning_rate == 0.003
+    assert news.training.lora.rank == 4
+    assert news.training.lora.alpha == 2
+    assert news.periods == ("2015", "2016-03")
+    assert list(news.labels) == ["yes", "no"]
+    assert lm.kind == "lm"
+    assert lm.data.path is None
+    assert lm.data.max_rows.train == 5
 
 
 @pytest.mark.parametrize(
@@ -74,7 +79,8 @@ def test_init_lists_the_periods_that_it_finds_and_never_overwrites(tvec, tmp_pat
         "classify": ["2014-02", "2014-08", "2015-02", "2015-08"]
     }
     data = Project(tmp_path / "new").task("classify").data
-    assert (data.path, data.columns.text) == ("../my data.jsonl", 'the "text": #1')
+    assert data.path == "../my data.jsonl"
+    assert data.columns.text == 'the "text": #1'
     assert "analytics = false" in (tmp_path / "new/.dvc/config").read_text()
     assert "has a params.yaml" in tvec("init", "new", *options).error
     (tmp_path / "new/dvc.yaml").write_text("stages: {}")
@@ -87,6 +93,10 @@ def test_init_takes_the_tasks_settings_and_says_what_it_found(tvec, encoder, tmp
     assert "2019 has no train rows" in tvec("init", "new", *options, "--periods", "2013,2019").error
     done = tvec("init", "new", *options, "--periods", "2013, 2015", "--json")
     task = Project(tmp_path / "new").task("topic")
-    assert (task.periods, task.data.max_rows.train, task.input_tokens) == (("2013", "2015"), 60, 16)
-    assert (task.chained, task.promote, done.json["rows"]["2015"]["train"]) == (True, "baseline", 60)
+    assert task.periods == ("2013", "2015")
+    assert task.data.max_rows.train == 60
+    assert task.input_tokens == 16
+    assert task.chained
+    assert task.promote == "baseline"
+    assert done.json["rows"]["2015"]["train"] == 60
     assert "It has 2 labels: Left, Right.\nTraining will take roughly" in done.err

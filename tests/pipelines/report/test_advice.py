@@ -100,7 +100,7 @@ def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
         assert Path(name).read_bytes() == before
 
 
-@pytest.mark.filterwarnings("ignore:The (newest )?vector used")
+@pytest.mark.filterwarnings("ignore:The (newest )?vector used", "ignore:No lm vector", "ignore:The analogy")
 def test_the_report_judges_the_model_that_is_served(project, tvec):
     assert tvec("retire", "side, 2014").code == tvec("report").code == 0
     page = Path("report.html").read_text()

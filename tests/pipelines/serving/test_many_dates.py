@@ -19,7 +19,7 @@ from starlette.testclient import TestClient
 
 import pipelines
 from benchmarks.servers import free_port, running
-from pipelines.serving.gathering import Gatherer
+from pipelines.serving.batching import Batcher
 from pipelines.serving.onnx_predicting import OnnxPredictor
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.requests import read_request
@@ -61,9 +61,10 @@ def test_each_row_gets_what_its_own_export_gives_from_one_loaded_model(kind, tas
         data={"max_rows": {"train": 40, "test": 4}},
     )
     pipelines.relabel("side", rename={"farm": "tax"})
-    predictor, dice = predictor_of(reg), random.Random(0)
+    predictor = predictor_of(reg)
+    rng = random.Random(0)
     predictor.warm_up()
-    asked = [(" ".join(dice.sample(tiny.WORDS[8:], dice.randint(1, 12))), day) for day in DAYS * 3]
+    asked = [(" ".join(rng.sample(tiny.WORDS[8:], rng.randint(1, 12))), day) for day in DAYS * 3]
     plans = predictor.plans(map(Period.parse, DAYS))
     with monkeypatch.context() as patch:
         patch.delattr(apply, "_write")
@@ -81,7 +82,9 @@ def test_each_row_gets_what_its_own_export_gives_from_one_loaded_model(kind, tas
 
 
 def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a_bound(chain, monkeypatch):
-    predictor, sizes, free = predictor_of(chain), [], threading.Event()
+    predictor = predictor_of(chain)
+    sizes = []
+    free = threading.Event()
     answer = predictor.answer
 
     def watched(texts, *more):
@@ -92,9 +95,9 @@ def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a
         return answer(texts, *more)
 
     async def ask(texts):
-        gatherer = Gatherer(predictor, most_waiting=4)
+        batcher = Batcher(predictor, most_waiting=4)
         asked = [
-            gatherer.ask(read_request(json.dumps(body(text)).encode(), "application/json", Data(), False, None))
+            batcher.ask(read_request(json.dumps(body(text)).encode(), "application/json", Data(), False, None))
             for text in texts
         ]
         asyncio.get_running_loop().call_later(0.1, free.set)
@@ -102,8 +105,12 @@ def test_waiting_requests_share_a_pass_a_bad_one_fails_alone_and_the_queue_has_a
 
     monkeypatch.setattr(predictor, "answer", watched)
     first, bad, *others, refused = asyncio.run(ask(["w0", "w7", "w1", "w1", "w0"]))
-    assert (sizes[0], str(bad), [len(reply.answers) for reply in (first, *others)]) == (4, "A bad row.", [1, 1, 1])
-    assert (type(refused), refused.status_code, "limit of 4 rows" in refused.detail) == (HTTPException, 503, True)
+    assert sizes[0] == 4
+    assert str(bad) == "A bad row."
+    assert [len(reply.answers) for reply in (first, *others)] == [1, 1, 1]
+    assert isinstance(refused, HTTPException)
+    assert refused.status_code == 503
+    assert "limit of 4 rows" in refused.detail
 
 
 def test_ping_tells_the_truth_after_the_device_has_failed(chain, monkeypatch):
@@ -125,7 +132,8 @@ def test_a_token_beyond_the_embeddings_never_reaches_the_device(chain):
 
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
 def test_the_server_abstains_and_counts(runtime, chain, tmp_path):
-    rows, url = tiny.labelled([2013], 24, seed=4), f"http://127.0.0.1:{(port := free_port())}"
+    rows = tiny.labelled([2013], 24, seed=4)
+    url = f"http://127.0.0.1:{(port := free_port())}"
     with running(["tvec", "serve", "side", "--port", port, "--runtime", runtime], tmp_path / "log", f"{url}/ping"):
         with ThreadPoolExecutor(8) as pool:
             replies = list(
@@ -134,24 +142,29 @@ def test_the_server_abstains_and_counts(runtime, chain, tmp_path):
         unsure = requests.post(f"{url}/invocations", json=body(min_accuracy=0.9999)).json()
         families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
     assert [reply["predictions"][0]["prediction"] for reply in replies] == chain.resolve("side, 2013").predict(rows)
-    assert (unsure["predictions"][0]["prediction"], unsure["answered"]) == (None, 0)
+    assert unsure["predictions"][0]["prediction"] is None
+    assert unsure["answered"] == 0
     seen = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
     assert seen["tvec_requests_total", "200"] == seen[("tvec_request_seconds_count",)] == 25
     assert seen["tvec_predictions_total", "Left"] + seen["tvec_predictions_total", "Right"] == 24
-    assert (seen[("tvec_abstentions_total",)], 0 < seen[("tvec_newest_vector_age_seconds",)] < 3600) == (1, True)
+    assert seen[("tvec_abstentions_total",)] == 1
+    assert 0 < seen[("tvec_newest_vector_age_seconds",)] < 3600
 
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_an_onnx_folder_runs_by_its_card(int8, chain, tvec, monkeypatch):
     texts = [row["text"] for row in tiny.labelled([2015], 30, seed=2)] + ["w0", "w1 " * 300]
     assert tvec("resolve", "side, 2016", "--onnx", *["--int8"] * int8, "--out", "model").code == 0
-    wanted, code = chain.resolve("side, 2016").predict(texts), Path("model/README.md").read_text().split("```")[1]
+    wanted = chain.resolve("side, 2016").predict(texts)
+    code = Path("model/README.md").read_text().split("```")[1]
     rows = tiny.write_jsonl(Path("in.jsonl"), [{"date": 2016, "text": text} for text in texts])
     assert tvec("predict", "side", rows, "--out", "out.csv", "--runtime", "onnx", *["--int8"] * int8).code == 0
     assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == wanted
     monkeypatch.chdir("model")
     exec(code.removeprefix("python").replace('["Your text here."]', repr(texts)), names := {})
-    assert (names["answers"], "torch" in code, "transformers" in code) == (wanted, False, False)
+    assert names["answers"] == wanted
+    assert "torch" not in code
+    assert "transformers" not in code
 
 
 def test_an_onnx_export_that_answers_otherwise_is_not_kept(chain, monkeypatch):

@@ -46,9 +46,12 @@ def test_each_date_gets_its_model_with_its_usage(client, support):
     assert [model.id for model in client.models.list()] == ["support", "support@2019", "support@2021"]
     assert text_of(ask(client, "support@2019-08-15")) == "B old"
     reply = ask(client)
-    assert (text_of(reply), reply.choices[0].finish_reason, reply.model) == ("B new", "stop", "support")
+    assert text_of(reply) == "B new"
+    assert reply.choices[0].finish_reason == "stop"
+    assert reply.model == "support"
     ids = support.resolve("support").tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), len("B new") + 1)
+    assert reply.usage.prompt_tokens == len(ids)
+    assert reply.usage.completion_tokens == len("B new") + 1
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,8 @@ def test_another_task_is_a_404(client):
 
 
 def test_the_work_for_a_client_that_left_is_dropped(client, support, monkeypatch):
-    steps, drawn = [], Generation._drawn
+    steps = []
+    drawn = Generation._drawn
     monkeypatch.setattr(Generation, "_drawn", lambda *given: steps.append(time.sleep(0.02)) or drawn(*given))
     with ask(client, stream=True, logit_bias={support.resolve("support").tokenizer("x").input_ids[0]: 100}) as stream:
         next(stream)
@@ -165,7 +169,8 @@ def test_vllm_gets_an_adapter_for_each_plan_and_never_serves_a_stale_one(support
         assert [text_of(ask(client, "support@2020"))] == support.resolve("support, 2020").predict([QUESTION])
         old_habits = [row | {"date": "2022"} for row in chats.rows(2019, 60, seed=1)]
         assert pipelines.update("support", old_habits).promoted == ["2022"]
-        assert (text_of(reply := ask(client)), reply.model) == ("B old", "support")
+        assert text_of(reply := ask(client)) == "B old"
+        assert reply.model == "support"
         assert sorted(loaded) == sorted(path.name for path in Path("adapters").glob("support-*"))
         assert len(loaded) == 2
         loaded.clear()  # As when vLLM starts again.

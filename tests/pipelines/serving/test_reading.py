@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 import pipelines
 from benchmarks.servers import free_port, running
 from pipelines.serving import http
-from pipelines.serving.gathering import Gatherer
+from pipelines.serving.batching import Batcher
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.requests import read_request
 from pipelines.serving.server import application
@@ -133,15 +133,15 @@ def test_a_request_whose_client_left_is_not_computed(chain, monkeypatch):
         return answer(texts, *more)
 
     async def three_clients():
-        gatherer = Gatherer(predictor, most_waiting=10)
+        batcher = Batcher(predictor, most_waiting=10)
         asked = []
         for text in ("w1", "w2", "w3"):
             request = read_request(json.dumps({"inputs": [text]}).encode(), "application/json", Data(), False, None)
-            asked.append(asyncio.create_task(gatherer.ask(request)))
+            asked.append(asyncio.create_task(batcher.ask(request)))
             await asyncio.sleep(0.01)
         asked[1].cancel()
         await asyncio.sleep(0.01)
-        assert gatherer.waiting_rows == 1
+        assert batcher.waiting_rows == 1
         free.set()
         await asked[2]
 

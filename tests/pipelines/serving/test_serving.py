@@ -69,7 +69,8 @@ def test_the_server(series, tmp_path):
 
         for shape in ("inputs", "instances"):
             (answer,) = ask([("w9", 2013)], shape).json()["predictions"]
-            assert (answer["method"], answer["prediction"]) == ("interpolate", wanted["w9", "2013"])
+            assert answer["method"] == "interpolate"
+            assert answer["prediction"] == wanted["w9", "2013"]
             assert answer["vectors"] == series.resolve("echo, 2013").plan.to_dict()["terms"]
         answers = ask([("w9", 2012), (" ", 2012)]).json()["predictions"]
         assert [answer["warnings"] for answer in answers] == [[], ["The prediction for an empty text means nothing."]]
@@ -79,7 +80,8 @@ def test_the_server(series, tmp_path):
         }
         for form, body in bodies.items():
             (answer,) = post(data=body, headers={"Content-Type": form}).json()["predictions"]
-            assert (answer["period"], len(answer["warnings"])) == ("2015-10", 1)
+            assert answer["period"] == "2015-10"
+            assert len(answer["warnings"]) == 1
         for body in ({"inputs": ["w9"]}, {"dataframe_split": {"columns": ["text"], "data": [["w9"]]}}):
             assert post(body).json()["predictions"][0]["period"] == str(datetime.date.today())
 

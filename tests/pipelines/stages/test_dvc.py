@@ -70,18 +70,20 @@ def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project
     for _ in ("live", "replayed"):
         stage("register")
         run = runs("tiny.side")["2013"]
-        assert (len(runs("tiny.side")), run.info.status, run.data.params["learning_rate"]) == (3, "FINISHED", "0.004")
+        assert len(runs("tiny.side")) == 3
+        assert run.info.status == "FINISHED"
+        assert run.data.params["learning_rate"] == "0.004"
         assert run.data.params["data_hash"] == record["data_hash"]
         curve = [point.value for point in client().get_metric_history(run.info.run_id, "loss")]
         assert curve == pytest.approx(list(pandas.Series(record["losses"]).rolling(10, min_periods=1).mean()))
         assert run.data.metrics["macro_f1/2015"] == scores["2015"]
         shown = Registry().show("side, 2013")
-        assert (shown["run"], shown["scores"]) == (run.info.run_id, scores)
+        assert shown["run"] == run.info.run_id
+        assert shown["scores"] == scores
         shutil.rmtree("mlruns")
         new_registry(project.root / "mlruns")
 
 
-@pytest.mark.filterwarnings("ignore:The delta of .* is implausibly large")
 def test_choices_made_by_hand_survive_unless_the_periods_vector_changed(project):
     made = current()
     other = Registry().add(project.vectors("side") / "2014", task="side", domain="tiny", period=2012)

@@ -50,7 +50,8 @@ def test_it_trains_by_default_and_answers(name, reg, tmp_path):
     kind = "summarization" if "Qwen3_5" in name else "classification"  # Its tokenizer class cannot read our tiny words.
     base = saved(name, MODELS[name], tmp_path / "base")
     pipelines.train(ROWS, task="side", kind=kind, base=base, target_tokens=3, promote="always", training={"epochs": 1})
-    found, texts = reg.resolve("side, 2012"), ["w1 </s> w2 <pad>", "w3"]
+    found = reg.resolve("side, 2012")
+    texts = ["w1 </s> w2 <pad>", "w3"]
     assert found.predict(texts) == [found.predict(text)[0] for text in texts]
     if found.model.config.is_encoder_decoder:
         assert (
@@ -77,13 +78,16 @@ def test_running_out_of_memory_names_the_setting(reg, encoder, monkeypatch):
 
 
 def test_on_a_device_losses_are_read_seldom_and_all_are_kept(reg, encoder, monkeypatch):
-    reads, totals, start = [], Devices.totals, Learner.__init__
+    reads = []
+    totals = Devices.totals
+    start = Learner.__init__
     monkeypatch.setattr(Devices, "totals", lambda self, values: reads.append(len(values)) or totals(self, values))
     monkeypatch.setattr(
         Learner, "__init__", lambda self, *given: start(self, *given) or setattr(self, "is_remote", True)
     )
     (version,) = pipelines.train(ROWS, task="side", base=encoder, training=tiny.FAST | {"batch_size": 4})
-    assert (reads[0], sum(reads)) == (16, 3 * -(-version.lineage["rows"] // 4))
+    assert reads[0] == 16
+    assert sum(reads) == 3 * -(-version.lineage["rows"] // 4)
 
 
 def test_only_the_process_that_writes_keeps_a_checkpoint():
@@ -103,4 +107,5 @@ def test_a_callers_accelerator_outlives_training(reg, encoder):
     accelerate.state.AcceleratorState._reset_state(True)
     own = accelerate.Accelerator(mixed_precision="bf16", cpu=True, gradient_accumulation_steps=3)
     pipelines.train(ROWS, task="side", base=encoder, training=tiny.FAST)
-    assert (own.mixed_precision, own.gradient_accumulation_steps) == ("bf16", 3)
+    assert own.mixed_precision == "bf16"
+    assert own.gradient_accumulation_steps == 3

@@ -17,7 +17,8 @@ from pipelines.training.lora import merge_on_the_fly
 from registry import RegistryError, RegistryWarning
 from tests import tiny
 
-ROWS, UNSEEN = tiny.labelled([2012, 2013]), tiny.labelled([2013], 40, seed=3)
+ROWS = tiny.labelled([2012, 2013])
+UNSEEN = tiny.labelled([2013], 40, seed=3)
 TEXTS = [row["text"] for row in UNSEEN]
 pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
 
@@ -71,7 +72,8 @@ def test_raw_text_moves_a_classifier_through_a_masked_language_model(kind, metho
         base=base,
         training={"method": method, "epochs": 6, "learning_rate": 0.005},
     )
-    model, rows = reg.resolve("lm, 2013"), tiny.corpus([2013], 400, seed=5)
+    model = reg.resolve("lm, 2013")
+    rows = tiny.corpus([2013], 400, seed=5)
     assert model.score(rows, against=reg.resolve("lm, 2012")).gain.low > 0
     filled = transformers.pipeline("fill-mask", str(model.save("lm")), device="cpu")("w15 : w16")
     assert filled[0]["token_str"] in {word for row in rows for word in row["text"].split()}
@@ -106,17 +108,19 @@ def test_the_quick_pass_through_lora_has_the_gradients_of_peft(encoder):
     ids=["default", "turned off"],
 )
 def test_each_epoch_sees_another_part_of_a_long_text_and_a_series_keeps_its_choice(training, shown, reg, tmp_path):
-    base, seen = tiny.save_encoder("bert", tmp_path / "long", max_position_embeddings=256), []
+    base = tiny.save_encoder("bert", tmp_path / "long", max_position_embeddings=256)
+    seen = []
     tiny.edit_json(base / "tokenizer_config.json", model_max_length=256)
-    dice, step = random.Random(0), Learner.step
+    rng = random.Random(0)
+    step = Learner.step
 
     def noted(learner, examples, rate):
         seen.extend(tuple(example.source) for example in examples)
         return step(learner, examples, rate)
 
     def rows(year):
-        texts = ([f"w{dice.randrange(30)}" for _ in range(size - 2)] for size in (40, 100, 200) * 20)
-        return [{"date": year, "text": " ".join(words), "label": dice.choice("ab")} for words in texts]
+        texts = ([f"w{rng.randrange(30)}" for _ in range(size - 2)] for size in (40, 100, 200) * 20)
+        return [{"date": year, "text": " ".join(words), "label": rng.choice("ab")} for words in texts]
 
     with warnings.catch_warnings(action="ignore", category=RegistryWarning), patch.object(Learner, "step", noted):
         pipelines.train(rows("2012"), task="side", base=base, input_tokens=256, training=training | {"epochs": 2})

@@ -19,13 +19,15 @@ from pipelines.training.learner import Learner
 from registry import RegistryWarning
 from registry.rows.sampling import text_hash
 from registry.tasks import kind
-from registry.tasks.base import Example
+from registry.tasks.examples import Example
 from tests import tiny
 from tests.tiny import topics, with_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vector used", "ignore:Dropped", "ignore:Thin")
 CLASSIFICATION = kind("classification")
-TRAIN, VALIDATION, TEST = (0, *range(3, 10)), (1,), (2,)
+TRAIN = (0, *range(3, 10))
+VALIDATION = (1,)
+TEST = (2,)
 
 
 def texts(rows, tenths):
@@ -35,7 +37,8 @@ def texts(rows, tenths):
 @pytest.fixture
 def refits(monkeypatch):
     """The texts that each head is fitted to."""
-    found, refit = [], Learner.refit_head
+    found = []
+    refit = Learner.refit_head
 
     def noted(learner, rows):
         found.append({row["text"] for row in rows.rows})
@@ -62,7 +65,8 @@ def test_the_fit_is_scikit_learns_logistic_regression():
 
 
 def test_old_rows_count_for_less_once_the_validation_rows_show_that_two_labels_swapped():
-    new, old = [0, 1] * 30, [0, 1, 2] * 100
+    new = [0, 1] * 30
+    old = [0, 1, 2] * 100
     train = clusters(new + old, [1 - label for label in new] + old)
     validation = clusters(new[:40], [1 - label for label in new[:40]], seed=1)
     fresh = clusters([0, 1, 2] * 50, [1, 0, 2] * 50, seed=2)
@@ -94,7 +98,8 @@ def test_the_cap_keeps_every_label_and_then_the_newest_rows(periods, most):
 
 
 def test_a_head_learns_from_no_test_row_and_no_later_one(reg, encoder, refits):
-    first, second = topics(2019, rows=400), topics(2020, rows=300)
+    first = topics(2019, rows=400)
+    second = topics(2020, rows=300)
     pipelines.train(first + second, task="desk", base=encoder, training=tiny.FAST)
     assert refits == [texts(first, TRAIN), texts(first, TRAIN + VALIDATION) | texts(second, TRAIN)]
     with pytest.warns(RegistryWarning, match="which the model was trained on"):

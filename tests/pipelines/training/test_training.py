@@ -22,8 +22,8 @@ from pipelines.training.jobs import read_run
 from pipelines.training.learner import Learner
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
-from registry.tasks.base import Example
 from registry.tasks.cutting import batches
+from registry.tasks.examples import Example
 from registry.weights.merge import load as loading
 from tests import chats, projects, tiny
 
@@ -99,10 +99,8 @@ def test_all_periods_start_from_the_same_lora_factors(bases, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums are not repeatable")
 @pytest.mark.parametrize(("method", "file"), [("lora", "adapter_model.safetensors"), ("full", "model.safetensors")])
 def test_an_interrupted_run_goes_on_to_the_same_weights(method, file, bases, tmp_path):
-    project, seen = (
-        prepared(tmp_path, bases["t5"], method=method, dropout=True, checkpoint_seconds=0, max_examples=64),
-        [],
-    )
+    project = prepared(tmp_path, bases["t5"], method=method, dropout=True, checkpoint_seconds=0, max_examples=64)
+    seen = []
 
     def interrupt(run):
         seen.append(len(run.losses))
@@ -169,7 +167,9 @@ def test_lora_leaves_a_bf16_base_narrow_and_trains_in_float32(bases, tmp_path):
 
 def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_path, monkeypatch):
     project = prepared(tmp_path, bases["gpt2"], checkpoint_seconds=0, max_examples=64)
-    trainer, store, steps = Trainer.of(project, "main"), store_at(str(tmp_path / "store")), []
+    trainer = Trainer.of(project, "main")
+    store = store_at(str(tmp_path / "store"))
+    steps = []
     job = trainer.job("2012")
     trainer.base.write(store)
     arguments = (
@@ -193,7 +193,8 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
         worker.finetune(*arguments)
     worker.finetune(*arguments)
     unpack(store, finished(store, job.key), tmp_path / "delivered")
-    assert (len(steps), read_run(tmp_path / "delivered").losses) == (9, pytest.approx(wanted))
+    assert len(steps) == 9
+    assert read_run(tmp_path / "delivered").losses == pytest.approx(wanted)
 
 
 def test_no_model_would_fetch_kernels_from_the_hub(support, chat_base):
@@ -209,7 +210,10 @@ def test_a_base_too_large_to_load_twice_is_rehearsed_in_bf16(reg, encoder, monke
 
 
 def test_no_other_model_is_loaded_while_a_period_trains(reg, encoder, monkeypatch):
-    loaded, alive, load, step = weakref.WeakSet(), [], loading.load, Learner.step
+    loaded = weakref.WeakSet()
+    alive = []
+    load = loading.load
+    step = Learner.step
 
     def noted_load(*given):
         loaded.add(model := load(*given))

@@ -86,7 +86,8 @@ def test_a_spoilt_batch_is_held_each_time_it_comes(fault, desk, tvec):
 
 def test_later_rows_go_on_beside_held_ones_and_a_mended_batch_is_taken_whole(desk):
     right = [row | {"label": "tax" if number % 2 else row["label"]} for number, row in enumerate(more(2021, 90))]
-    good, later = more(2021, 90), more(2020, 40, seed=2)
+    good = more(2021, 90)
+    later = more(2020, 40, seed=2)
     assert pipelines.update("desk", TABLE + misjoined(right)).held == [2]
     report = pipelines.update("desk", TABLE + misjoined(right) + later)
     assert report.held == [2]
@@ -173,7 +174,8 @@ def test_a_truncated_or_empty_table_deletes_nothing(desk):
 
 
 def test_undoing_the_last_batch_brings_back_the_version_before_it_without_training(desk, tvec):
-    before, rows = served(desk), more(2020, 60)
+    before = served(desk)
+    rows = more(2020, 60)
     pipelines.update("desk", rows)
     assert did(pipelines.undo("desk")) == [("2020", "restore", "promoted")]
     assert served(desk) == before
@@ -252,7 +254,8 @@ def test_a_damaged_batch_is_named(desk):
 
 def test_without_its_rows_a_period_goes_on_gently_until_it_is_given_the_whole_table(desk):
     shutil.rmtree("mlruns-rows")
-    anchor, late = desk.list()[1], more(2020, 180)
+    anchor = desk.list()[1]
+    late = more(2020, 180)
     assert pipelines.update("desk", late[:30]).waiting == ["2020"]
     for rows in (late[30:150], late[150:]):
         report = pipelines.update("desk", rows)

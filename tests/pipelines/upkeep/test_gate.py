@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used", "ign
 
 def spoilt_for_training(rows):
     """Two labels are swapped in most training rows. That is too few to hold the batch, and ruins a model."""
-    rng, following = random.Random(0), {"tax": "farm", "farm": "tax", "army": "army"}
+    rng = random.Random(0)
+    following = {"tax": "farm", "farm": "tax", "army": "army"}
     return [
         row | {"label": following[row["label"]]} if not is_held_out(row["text"]) and rng.random() < 0.7 else row
         for row in rows
@@ -35,7 +36,8 @@ def outcome(registry):
 def test_train_update_and_dvc_repro_give_the_same_vectors_and_verdicts(encoder, new_registry, tvec, warm_stages):
     years = [topics(2019), spoilt_for_training(topics(2020, rows=960)), topics(2021)]
     rows = [row for year in years for row in year]
-    once, stepwise = new_registry(Path("once")), new_registry(Path("stepwise"))
+    once = new_registry(Path("once"))
+    stepwise = new_registry(Path("stepwise"))
     pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST, registry=once)
     pipelines.train(years[0], task="desk", base=encoder, training=tiny.FAST, registry=stepwise)
     assert [pipelines.update("desk", year, registry=stepwise).exit_status for year in years[1:]] == [4, 0]

@@ -61,7 +61,8 @@ def test_a_row_is_mixed_among_the_heads_that_know_its_label(grown):
 
 
 def test_after_any_change_the_export_the_adapter_a_switched_model_and_predict_agree(grown, tvec, encoder):
-    saved, loaded = grown.resolve("desk, 2023").plan.to_dict(), grown.resolve("desk, 2020").model
+    saved = grown.resolve("desk, 2023").plan.to_dict()
+    loaded = grown.resolve("desk, 2020").model
     before = grown.build(saved).predict_proba(TEXTS)
     changes = ["--rename", "army=Defence", "--rename", "farm=tax", "--json"]
     assert {r["label"]: r["formerly"] for r in tvec("labels", "desk", *changes).json["labels"]} == {
@@ -88,7 +89,8 @@ def test_after_any_change_the_export_the_adapter_a_switched_model_and_predict_ag
     assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == found.predict(
         TEXTS
     )
-    assert (grown.build(saved).predict_proba(TEXTS), len(grown.history())) == (before, 3)
+    assert grown.build(saved).predict_proba(TEXTS) == before
+    assert len(grown.history()) == 3
 
 
 def test_rows_may_use_either_name_and_nothing_is_trained_again(grown):
@@ -201,8 +203,8 @@ def test_a_project_trains_only_the_period_that_brings_a_label(encoder, tvec, war
 
 def hard(rows, seed):
     """A third of the texts lose their cues."""
-    dice = random.Random(seed)
-    return [row | {"text": row["text"].split(" ", 3)[3]} if dice.random() < 1 / 3 else row for row in rows]
+    rng = random.Random(seed)
+    return [row | {"text": row["text"].split(" ", 3)[3]} if rng.random() < 1 / 3 else row for row in rows]
 
 
 @pytest.fixture
@@ -212,13 +214,15 @@ def unsure(reg, encoder):
 
 
 def test_it_abstains_to_reach_the_accuracy_that_was_asked_for(unsure, tvec):
-    rows, found = hard(tiny.topics(2020, rows=900, seed=1), 1), unsure.resolve("desk, 2020")
+    rows = hard(tiny.topics(2020, rows=900, seed=1), 1)
+    found = unsure.resolve("desk, 2020")
     answers = found.predict(rows, min_accuracy=0.95)
     pulled = Registry(shutil.copytree("mlruns", "pulled"))
     assert pulled.resolve("desk, 2020").predict(rows, min_accuracy=0.95) == answers
     right = [answer == row["label"] for answer, row in zip(answers, rows, strict=True) if answer]
     assert found.score(rows).accuracy < 85
-    assert (np.mean(right) > 0.94, answers.answered) == (True, pytest.approx(2 / 3, abs=0.08))
+    assert np.mean(right) > 0.94
+    assert answers.answered == pytest.approx(2 / 3, abs=0.08)
     done = tvec(
         "predict",
         "desk",
@@ -235,10 +239,8 @@ def test_it_abstains_to_reach_the_accuracy_that_was_asked_for(unsure, tvec):
 
 def test_the_rows_to_label_bias_no_later_estimate(unsure, tvec):
     rows = hard(tiny.topics(2021, rows=1500, seed=2), 2)
-    truth, raw = (
-        {row["text"]: row["label"] for row in rows},
-        [{"id": n, "date": r["date"], "text": r["text"]} for n, r in enumerate(rows)],
-    )
+    truth = {row["text"]: row["label"] for row in rows}
+    raw = [{"id": n, "date": r["date"], "text": r["text"]} for n, r in enumerate(rows)]
     assert (
         tvec(
             "check", "desk", "--data", tiny.write_jsonl(Path("raw.jsonl"), raw), "--to-label", 300, "--out", "next.csv"
@@ -246,7 +248,8 @@ def test_the_rows_to_label_bias_no_later_estimate(unsure, tvec):
         == 0
     )
     picked = [row | {"label": truth[row["text"]]} for row in csv.DictReader(Path("next.csv").read_text().splitlines())]
-    assert (len(picked), raw[int(picked[0]["id"])]["text"]) == (300, picked[0]["text"])
+    assert len(picked) == 300
+    assert raw[int(picked[0]["id"])]["text"] == picked[0]["text"]
     assert sum(len(row["text"].split()) == 5 for row in picked) > 230
     (reading,) = pipelines.check("desk", raw + picked).periods
     assert reading.labelled == 60
@@ -257,14 +260,17 @@ def test_check_names_what_moved_in_the_served_model(grown):
     rows = [{"date": "2023", "text": f"{row['text']} blockade"} for row in tiny.topics(2023, ("army",) * 3 + FOUR)]
     (reading,) = pipelines.check("desk", rows).periods
     assert reading.model == "2022"
-    assert (next(iter(reading.moved_labels)), next(iter(reading.moved_words))) == ("army", "blockade")
+    assert next(iter(reading.moved_labels)) == "army"
+    assert next(iter(reading.moved_words)) == "blockade"
 
 
 def test_prediction_powered_intervals_hold_and_are_narrower_than_the_labels_alone():
-    dice, held, widths = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    held = []
+    widths = []
     for _ in range(400):
-        sure = dice.beta(0.8, 0.3, 2000)
-        found = prediction_powered(sure, sure[:150], (dice.random(150) < 0.9 * sure[:150]).astype(float))
+        sure = rng.beta(0.8, 0.3, 2000)
+        found = prediction_powered(sure, sure[:150], (rng.random(150) < 0.9 * sure[:150]).astype(float))
         held.append(found.low <= 90 * 0.8 / 1.1 <= found.high), widths.append(found.high - found.low)
     assert np.mean(held) > 0.93
     assert np.mean(widths) < 0.9 * 392 * np.sqrt(0.65 * 0.35 / 150)

@@ -39,15 +39,20 @@ def test_nothing_new_loads_no_model(chain):
 @pytest.mark.parametrize("rows", [[], tiny.labelled([2016], 5), tiny.labelled([2015], 5, seed=3)])
 def test_a_quiet_night_succeeds_and_says_that_it_waits(rows, chain, tvec):
     done = tvec("update", "side", "--data", tiny.write_jsonl(Path("night.jsonl"), rows))
-    assert (done.code, "aiting for more" in done.out, len(chain.history())) == (0, True, 4)
+    assert done.code == 0
+    assert "aiting for more" in done.out
+    assert len(chain.history()) == 4
 
 
 def test_only_the_new_rows_and_the_whole_table_give_the_vector_that_train_gives(chain, encoder, new_registry):
-    new, copy = tiny.labelled([2016], seed=1), new_registry(Path("other"))
+    new = tiny.labelled([2016], seed=1)
+    copy = new_registry(Path("other"))
     assert did(pipelines.update("side", new, dry_run=True)) == [("2016", "train", "planned")]
     assert len(chain.history()) == 4
     report = pipelines.update("side", [*ROWS, *new])
-    assert (report.trained, report.promoted, report.exit_status) == (["2016"], ["2016"], 0)
+    assert report.trained == ["2016"]
+    assert report.promoted == ["2016"]
+    assert report.exit_status == 0
     pipelines.train(ROWS, task="side", base=encoder, training=tiny.FAST, registry=copy)
     pipelines.update("side", new, registry=copy)
     assert [v.vector for v in copy.list()] == [v.vector for v in pipelines.train([*ROWS, *new], task="side")]
@@ -70,7 +75,8 @@ def test_train_also_retrains_the_later_periods_from_their_kept_rows(chain):
 
 
 def test_the_baselines_get_all_kept_rows(chain, monkeypatch):
-    sizes, counts = [], Baselines.counts
+    sizes = []
+    counts = Baselines.counts
 
     def noted(self, train, *more):
         sizes.append(sum(len(sample.rows) for sample in train))
@@ -116,7 +122,8 @@ def test_what_was_rolled_back_stays_so(chain):
     assert pipelines.train(ROWS, task="side")[-1].retired
     with pytest.warns(RegistryWarning, match="Version 4 of 2015 was retired"):
         report = pipelines.update("side", [*ROWS, *tiny.labelled([2015], 30, seed=6), *tiny.labelled([2016], seed=7)])
-    assert (report.staged, report.promoted) == (["2015"], ["2016"])
+    assert report.staged == ["2015"]
+    assert report.promoted == ["2016"]
     assert chain.list()[-1].parent == chain.list()[2].vector
 
 
@@ -158,7 +165,8 @@ def test_a_later_call_inherits_everything_and_says_what_it_overrides(reg, encode
 
 
 def test_a_call_that_is_killed_loses_only_its_last_step(chain, monkeypatch):
-    rows, run = tiny.labelled([2016, 2017], seed=1), launch.run
+    rows = tiny.labelled([2016, 2017], seed=1)
+    run = launch.run
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(launch, "run", lambda job, *more: run(job, *more) if job.name == "2016" else sys.exit(143))
         pipelines.update("side", rows)
@@ -178,7 +186,8 @@ def test_a_series_that_does_not_exist_is_named(chain):
 
 
 def test_no_model_is_compared_on_rows_that_it_or_an_ancestor_trained_on(chain):
-    new, old = chain.resolve("side, 2015"), chain.resolve("side, 2014")
+    new = chain.resolve("side, 2015")
+    old = chain.resolve("side, 2014")
     with pytest.warns(RegistryWarning, match="Left out"):
         found = new.score(ROWS[:240] * 3, against=old)
     assert found.rows == chain.list()[0].lineage["test_rows"]

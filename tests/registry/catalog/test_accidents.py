@@ -13,7 +13,8 @@ from registry import Registry, RegistryError, RegistryWarning
 from registry.values.index import Index
 from tests import tiny
 
-MODEL, DATABASE = "default.news.t5", Path("mlruns/mlflow.db")
+MODEL = "default.news.t5"
+DATABASE = Path("mlruns/mlflow.db")
 
 
 @pytest.fixture
@@ -49,7 +50,8 @@ def test_an_edit_affects_one_version_and_the_advice_restores_what_was_serving(ed
     (advice,) = re.findall(r"`tvec ((?:promote|recover)[^`]*)`", tvec("resolve", "news, 2015").err)
     assert tvec(*shlex.split(advice)).code == 0
     assert reg.resolve("news, 2015").plan.terms[0].vector == serving
-    assert (sorted(state(reg), key=str), reg.verify()) == (before, [])
+    assert sorted(state(reg), key=str) == before
+    assert reg.verify() == []
 
 
 def test_a_blend_that_a_lost_version_would_have_been_part_of_warns(add, reg, client):
@@ -69,7 +71,8 @@ def test_what_users_add_in_mlflow_is_theirs(serving, reg, client):
     assert state(reg) == before
     reg.promote("news, 2015@2")
     version = client.get_model_version(MODEL, "2")
-    assert (version.description, version.tags["reviewed"]) == ("Do not use before Monday.", "yes")
+    assert version.description == "Do not use before Monday."
+    assert version.tags["reviewed"] == "yes"
 
 
 LOSSES = {
@@ -87,14 +90,17 @@ def test_the_store_alone_brings_the_catalog_back(loss, chain, tvec):
 
     chain.retire("side, 2012")
     pipelines.backtest("side", tiny.labelled(range(2013, 2016)), max_rows=20)
-    before, evidence = state(chain), chain.evidence()
+    before = state(chain)
+    evidence = chain.evidence()
     LOSSES[loss](client_for(chain._location.catalog.uri))
     assert "tvec recover" in tvec("verify").out
     assert "tvec recover" in tvec("resolve", "side, 2014").err
     assert tvec("recover").code == 0
     shutil.rmtree("mlruns/store/ledgers")  # So that MLflow itself has to answer.
     again = Registry()
-    assert (state(again), again.evidence(), again.verify()) == (before, evidence, [])
+    assert state(again) == before
+    assert again.evidence() == evidence
+    assert again.verify() == []
     assert len(evidence) == 2
 
 
@@ -148,7 +154,8 @@ def test_a_wait_for_the_lock_is_bounded(serving, reg, monkeypatch):
 
 def test_nothing_that_grows_is_a_tag_and_a_wedged_registry_works_again(add, reg, client):
     """An earlier release left this journal, and MLflow refused its tag at every later write."""
-    version, catalog = add(0, 2015), reg._location.catalog
+    version = add(0, 2015)
+    catalog = reg._location.catalog
     large = version.but(
         period="2016", number=None, lineage={"parameters": {"labels": [f"{n:055}" for n in range(2000)]}}
     )
@@ -157,7 +164,8 @@ def test_nothing_that_grows_is_a_tag_and_a_wedged_registry_works_again(add, reg,
     assert not catalog.journal.exists()
     assert max(len(text) for v in client.search_model_versions() for text in v.tags.values()) < 500
     shutil.rmtree(catalog.root / "store/ledgers")
-    assert (reg.gc().files, Registry(catalog.root).list()[0].lineage) == ([], large.lineage)
+    assert reg.gc().files == []
+    assert Registry(catalog.root).list()[0].lineage == large.lineage
 
 
 def test_a_change_that_mlflow_refuses_does_not_stay_in_the_journal(add, reg):

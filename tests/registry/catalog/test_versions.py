@@ -6,7 +6,7 @@ import mlflow
 import pytest
 import torch
 
-from registry import Registry, RegistryError
+from registry import Registry, RegistryError, RegistryWarning
 from tests import crowd, tiny
 
 MODEL = "default.news.t5"
@@ -17,17 +17,20 @@ def current(reg, period=2015):
 
 
 def test_new_weights_make_a_version_and_old_ones_come_back(add, reg):
-    first, second = add(0, 2015), add(1, 2015)
+    first = add(0, 2015)
+    second = add(1, 2015)
     assert [(v.number, v.status) for v in reg.history()] == [(1, "kept"), (2, "current")]
     before = reg.history()
     assert add(1, 2015) == second
     assert reg.history() == before
     assert add(0, 2015).number == 1
-    assert (current(reg), len(reg.history())) == (first.vector, 2)
+    assert current(reg) == first.vector
+    assert len(reg.history()) == 2
 
 
 def test_a_staged_candidate_waits_for_its_promotion(add, reg, tvec):
-    first, candidate = add(0, 2015), add(1, 2015, promote=False)
+    first = add(0, 2015)
+    candidate = add(1, 2015, promote=False)
     assert current(reg) == first.vector
     assert tvec("promote", "news, 2015", "--json").json["vector"] == candidate.vector == current(reg)
     assert tvec("promote", "news, 2015", "--version", "1", "--json").json["vector"] == first.vector == current(reg)
@@ -62,7 +65,8 @@ def test_a_vector_that_another_period_uses_is_not_collected(add, reg):
 def test_diff_matches_torch(add, bases, finetunes, tvec, tmp_path, reg):
     adapters = [tiny.save_adapter(bases["t5"], tmp_path / str(seed), seed, r=seed) for seed in (2, 3)]
     folders = dict(zip((2015, 2016, 2017), (finetunes[0], *adapters), strict=True))
-    base, deltas = dict(tiny.load(bases["t5"]).named_parameters()), {}
+    base = dict(tiny.load(bases["t5"]).named_parameters())
+    deltas = {}
     for period, folder in folders.items():
         reg.add(folder, task="news", period=period, base=bases["t5"])
         state = tiny.weights64(bases["t5"], folder)
@@ -76,7 +80,8 @@ def test_diff_matches_torch(add, bases, finetunes, tvec, tmp_path, reg):
 
 
 def test_mlflow_holds_the_names_and_an_alias_moved_there_is_obeyed(add, reg, client):
-    first, _ = add(0, 2015), add(1, 2015)
+    first = add(0, 2015)
+    _ = add(1, 2015)
     version = client.get_model_version(MODEL, "1")
     assert {"domain": "default", "task": "news", "period": "2015"}.items() <= version.tags.items()
     assert version.source == f"tvec://vectors/{first.vector}"
@@ -111,7 +116,8 @@ def test_five_thousand_vectors(reg):
 
 @pytest.mark.parametrize("fate", ["deleted", "moved", "restored"])
 def test_a_folder_that_is_replaced_under_a_running_program_gets_the_next_write(add, reg, tmp_path, fate):
-    folder, old = reg._location.catalog.root, tmp_path / "old"
+    folder = reg._location.catalog.root
+    old = tmp_path / "old"
     add(0, 2015)
     folder.rename(old)
     if fate == "deleted":
@@ -122,3 +128,17 @@ def test_a_folder_that_is_replaced_under_a_running_program_gets_the_next_write(a
     assert [v.period for v in Registry(folder).history()] == (["2015", "2016"] if fate == "restored" else ["2016"])
     if fate != "deleted":
         assert [v.period for v in Registry(old).history()] == ["2015"]
+
+
+def test_a_checkpoint_of_another_base_is_staged(reg, add, bases, tmp_path):
+    first = add(0, 2015)
+    tiny.model("t5", seed=7).save_pretrained(tmp_path / "other")
+    with pytest.warns(RegistryWarning, match="is staged, not promoted"):
+        wrong = reg.add(tmp_path / "other", task="news", period=2015, base=bases["t5"])
+    assert not wrong.current
+    assert reg.list() == [first]
+
+
+def test_a_finetune_that_moved_far_from_its_own_base_goes_live(reg, bases, tmp_path):
+    far = tiny.save_finetune(bases["gpt2"], tmp_path / "far", 0, size=0.025)
+    assert reg.add(far, task="news", period=2015, base=bases["gpt2"]).current

@@ -18,7 +18,8 @@ def state(folder):
 
 def test_eight_processes_add_to_a_registry_that_does_not_exist(bases, finetunes, tmp_path, add):
     add(0, 2000)  # Imports all that the forks need.
-    folder, barrier = tmp_path / "new", processes.FORK.Barrier(8)
+    folder = tmp_path / "new"
+    barrier = processes.FORK.Barrier(8)
 
     def work(number):
         barrier.wait()
@@ -86,7 +87,9 @@ def test_gc_beside_a_running_add_frees_nothing_that_it_needs(add, tmp_path):
     while adding.is_alive():
         Registry(folder).gc()
         rounds += 1
-    assert (processes.exit_code(adding), len(state(folder)), Registry(folder).verify()) == (0, 5, [])
+    assert processes.exit_code(adding) == 0
+    assert len(state(folder)) == 5
+    assert Registry(folder).verify() == []
     assert rounds > 1
 
 
@@ -105,7 +108,8 @@ def test_damage_anywhere_is_named_and_never_becomes_a_model(codec, add, bases, f
             for p in Registry(folder).resolve("news, 2015", method="scale", coefficients=[0.5]).save("out").iterdir()
         }
 
-    whole, refused = built(), 0
+    whole = built()
+    refused = 0
     for path in [*folder.glob("store/blobs/*"), *folder.glob("store/manifests/*")]:
         data = path.read_bytes()
         for damaged in (flipped(data, 20), flipped(data, len(data) // 2), flipped(data, len(data) - 3), data[:-5]):

@@ -14,9 +14,16 @@ from registry.values.version import Version
 def after(index, *moves):
     for period, name, status in moves:
         version = Version(
-            domain="d", task="t", base=digest(0), base_name="b", period=period, vector=digest(name), created=name,
-            current=status == "current", retired=status == "retired",
-        )  # fmt: skip
+            domain="d",
+            task="t",
+            base=digest(0),
+            base_name="b",
+            period=period,
+            vector=digest(name),
+            created=name,
+            current=status == "current",
+            retired=status == "retired",
+        )
         index = index.with_versions([version])
     return index
 
@@ -38,7 +45,8 @@ def test_changes_to_different_periods_are_all_kept(shared, ours, theirs):
 @given(moves("2015"), moves("2015"), moves("2015"))
 def test_a_settled_merge_loses_no_version_and_is_the_same_from_either_side(shared, ours, theirs):
     seen = after(Index(), *shared)
-    mine, other = after(seen, *ours), after(seen, *theirs)
+    mine = after(seen, *ours)
+    other = after(seen, *theirs)
     merged = state(reconcile(mine, other, seen, "target"))
     assert merged.keys() == state(mine).keys() | state(other).keys()
     assert merged == state(reconcile(other, mine, seen, "incoming"))

@@ -64,7 +64,8 @@ def test_an_analogy_moves_the_closest_vector_and_warns():
     assert "untested" in plan(known, 2020).warnings[0]
     assert "the newest, 2020, stands for it" in plan(known, 2023).warnings[0]
     given = plan(known, 2020, coefficients="1.5,0.3,0.1")
-    assert ([t.weight for t in given.terms], given.warnings) == ([1.5, 0.3, -0.1], ())
+    assert [t.weight for t in given.terms] == [1.5, 0.3, -0.1]
+    assert given.warnings == ()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,8 @@ def test_an_analogy_moves_the_closest_vector_and_warns():
 )
 def test_without_two_fitting_lm_vectors_the_nearest_is_used(lm):
     found = plan(vectors([2016]) + lm, 2020)
-    assert (found.method, found.warnings) == ("nearest", ("The vector used, 2016, is 4 years from 2020.",))
+    assert found.method == "nearest"
+    assert found.warnings == ("The vector used, 2016, is 4 years from 2020.",)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +188,8 @@ def test_the_newest_evidence_wins_and_tuning_beats_a_backtest():
 )
 def test_evidence_gives_way(known, options):
     found = plan(known, 2015, [evidence("gap", "nearest")], **options)
-    assert (found.method, found.evidence) == ("interpolate", None)
+    assert found.method == "interpolate"
+    assert found.evidence is None
 
 
 @pytest.mark.parametrize("later", [vectors([2016, 2020]), vectors([2018], vector=digest("retrained"))])

@@ -172,7 +172,8 @@ def test_lengths_follow_the_rows_and_a_small_period_gets_enough_steps(reg, bases
     parameters = reg.list()[0].origin.parameters
     assert parameters["target_tokens"] > 112
     assert parameters["epochs"] == 6
-    assert (parameters["lora_rank"], parameters["prompt"]) == (2, "say: ")
+    assert parameters["lora_rank"] == 2
+    assert parameters["prompt"] == "say: "
     assert "Did you mean 'training'" in tvec("train", "notes", "--data", "rows.jsonl", "--set", "traning.seed=1").error
 
 

@@ -26,16 +26,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
 
 def tagged(years, count=400, seed=0):
     """A word gives each label away. Some texts have none."""
-    dice, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for year in years:
         for _ in range(count):
-            numbers = [n for n in range(3) if dice.random() < 0.45]
-            words = [*(f"w{n}" for n in numbers), *(f"w{dice.randrange(10, 50)}" for _ in range(4))]
+            numbers = [n for n in range(3) if rng.random() < 0.45]
+            words = [*(f"w{n}" for n in numbers), *(f"w{rng.randrange(10, 50)}" for _ in range(4))]
             rows.append({"date": year, "text": " ".join(words), "label": [LABELS[n] for n in numbers]})
     return rows
 
 
-ROWS, UNSEEN = tagged([2012, 2013, 2014]), tagged([2014], 80, seed=1)
+ROWS = tagged([2012, 2013, 2014])
+UNSEEN = tagged([2014], 80, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +53,15 @@ def tags(_tags, tmp_path):
 
 
 def test_lists_are_learnt_and_scored_as_scikit_learn_does(tags):
-    found, noisy = tags.resolve("tags"), [row | {"label": row["label"][: 1 + n % 3]} for n, row in enumerate(UNSEEN)]
-    assert (found.task.kind, found.task.labels, found.plan.method) == ("multilabel", tuple(LABELS), "nearest")
+    found = tags.resolve("tags")
+    noisy = [row | {"label": row["label"][: 1 + n % 3]} for n, row in enumerate(UNSEEN)]
+    assert found.task.kind == "multilabel"
+    assert found.task.labels == tuple(LABELS)
+    assert found.plan.method == "nearest"
     assert found.score(UNSEEN).score > 90
-    said = [[label in answer.split(", ") for label in LABELS] for answer in found.predict(noisy)]
-    true, score = [[label in row["label"] for label in LABELS] for row in noisy], found.score(noisy)
+    said = [[label in answer for label in LABELS] for answer in found.predict(noisy)]
+    true = [[label in row["label"] for label in LABELS] for row in noisy]
+    score = found.score(noisy)
     assert score.score == pytest.approx(100 * f1_score(true, said, average="macro"))
     assert score.micro_f1 == pytest.approx(100 * f1_score(true, said, average="micro"))
     assert score.baseline == pytest.approx(100 * f1_score(true, numpy.ones((80, 3)), average="macro"))
@@ -73,15 +79,18 @@ def test_a_column_for_each_label_gives_the_same_vectors(tags, encoder, new_regis
     frame = pandas.DataFrame(ROWS[:400])
     frame.assign(**{name: frame.label.map(lambda x, name=name: int(name in x)) for name in LABELS}).to_csv("wide.csv")
     (version,) = pipelines.train(
-        "wide.csv", task="tags", base=encoder, training=tiny.FAST, data={"columns": {"label": LABELS}},
+        "wide.csv",
+        task="tags",
+        base=encoder,
+        training=tiny.FAST,
+        data={"columns": {"label": LABELS}},
         registry=new_registry(tmp_path / "other"),
-    )  # fmt: skip
+    )
     assert version.vector == tags.list()[0].vector
     flags = [part for name in LABELS for part in ("--label", name)]
     assert tvec("score", "tags, 2014", "--data", "wide.csv", *flags, "--json").json["micro_f1"] > 90
 
 
-@pytest.mark.filterwarnings("ignore:The delta of")
 def test_exports_the_server_and_an_import_agree(tags, encoder):
     found = tags.resolve("tags, 2016")
     for folder in (found.save("model"), found.save_adapter("adapter")):
@@ -90,6 +99,7 @@ def test_exports_the_server_and_an_import_agree(tags, encoder):
     with TestClient(application(Predictor(backend_of(tags), Query.of("tags")))) as client:
         (answer,) = client.post("/invocations", json={"inputs": ["w0 w2 w30"]}).json()["predictions"]
     assert answer["prediction"] == "Blue, Red"
+    assert [answer["labels"]] == found.predict(["w0 w2 w30"]) == [["Blue", "Red"]]
     assert answer["probabilities"] == pytest.approx({each["label"]: each["score"] for each in theirs}, abs=1e-5)
     tags.add("model", task="theirs", period=2016, base=encoder)
     assert tags.resolve("theirs, 2016").score(UNSEEN) == found.score(UNSEEN)

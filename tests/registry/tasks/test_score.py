@@ -1,7 +1,6 @@
 """Scoring a user's rows, and the gate on promotion."""
 
 import json
-import warnings
 from pathlib import Path
 
 import mlflow
@@ -21,16 +20,18 @@ def staged(chain, encoder):
     """Version 5, for 2015: a model that gives the opposite answers."""
     folder = chain.resolve("side, 2015").save("opposite")
     tiny.rewrite(folder, lambda tensors: {n: t.flip(0) if "classifier" in n else t for n, t in tensors.items()})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The delta of")  # A tiny model learns at a rate that moves it far.
-        return chain.add(folder, task="side", period=2015, base=encoder, promote=False)
+    return chain.add(folder, task="side", period=2015, base=encoder, promote=False)
 
 
 def test_a_score_is_that_of_scikit_learn(chain):
-    rows, found = [*ROWS[:60], *FLIPPED[60:]], chain.resolve("side, 2015")
-    gold, said = [row["label"] for row in rows], found.predict(pandas.DataFrame(rows))
-    score, wanted = found.score(pandas.DataFrame(rows)), classification_report(gold, said, output_dict=True)
-    assert (score.metric, score.rows) == ("macro_f1", 80)
+    rows = [*ROWS[:60], *FLIPPED[60:]]
+    found = chain.resolve("side, 2015")
+    gold = [row["label"] for row in rows]
+    said = found.predict(pandas.DataFrame(rows))
+    score = found.score(pandas.DataFrame(rows))
+    wanted = classification_report(gold, said, output_dict=True)
+    assert score.metric == "macro_f1"
+    assert score.rows == 80
     assert score.interval[0] < score.score == pytest.approx(100 * wanted["macro avg"]["f1-score"])
     assert score.classes["Left"]["recall"] == pytest.approx(100 * wanted["Left"]["recall"])
     commonest = [max(gold, key=gold.count)] * 80
@@ -78,7 +79,8 @@ def test_today_latest_and_any_date(chain, tvec):
     assert tvec("predict", "side", "in.csv", "--out", "out.jsonl", "--probabilities").code == 0
     wanted = chain.resolve("side").predict_proba(["w5 w0", "w5 w1"])
     for row, shares in zip(map(json.loads, Path("out.jsonl").read_text().splitlines()), wanted, strict=True):
-        assert (row["method"], row["probability_Left"]) == ("nearest", pytest.approx(shares["Left"], abs=1e-6))
+        assert row["method"] == "nearest"
+        assert row["probability_Left"] == pytest.approx(shares["Left"], abs=1e-6)
     assert "no column 'when'" in tvec("predict", "side", "in.csv", "--out", "b.csv", "--date", "when").error
 
 
@@ -86,11 +88,13 @@ def test_today_latest_and_any_date(chain, tvec):
 def test_probabilities_by_likelihood_are_those_of_the_models_own_loss(kind, reg, bases, tmp_path):
     import torch
 
-    folder, labels = tiny.save_finetune(bases[kind], tmp_path / "run", 1), ["left", "far right", "far left"]
+    folder = tiny.save_finetune(bases[kind], tmp_path / "run", 1)
+    labels = ["left", "far right", "far left"]
     reg.add(folder, task="side", period=2015, base=bases[kind], labels=labels)
 
     def likelihood(label):
-        source, answer = [13, 17], [*map(tiny.WORDS.index, label.split()), 1]
+        source = [13, 17]
+        answer = [*map(tiny.WORDS.index, label.split()), 1]
         ids, targets = ([*source, 1], answer) if kind == "t5" else (source + answer, [-100, -100, *answer])
         return -len(answer) * tiny.load(folder)(input_ids=torch.tensor([ids]), labels=torch.tensor([targets])).loss
 
@@ -106,5 +110,7 @@ def test_score_and_promote_take_folders_patterns_and_datasets(staged, chain, tve
     wanted = chain.resolve("side, 2015@5").score(FLIPPED).to_dict()
     for source in ("rows", "rows/{period}.jsonl", "hf:rows"):
         found = tvec("score", "side, 2015@5", "--data", source, "--json").json
-        assert (found["rows"], found["score"], found["interval"]) == (80, wanted["score"], list(wanted["interval"]))
+        assert found["rows"] == 80
+        assert found["score"] == wanted["score"]
+        assert found["interval"] == list(wanted["interval"])
     assert tvec("promote", "side, 2015@5", "--if-better-on", "rows/{period}.jsonl", "--json").json["current"]

@@ -59,7 +59,8 @@ def test_perplexity_is_by_token(runner):
     ],
 )
 def test_the_likeliest_label_is_that_of_scoring_every_label_in_full(runner, labels):
-    spec, texts = TaskSpec(kind="classification", prompt="say: ", labels=labels), [row["text"] for row in ROWS]
+    spec = TaskSpec(kind="classification", prompt="say: ", labels=labels)
+    texts = [row["text"] for row in ROWS]
     wanted = [
         min(labels, key=lambda label: loss(runner, ids(runner, f"say: {t}"), [*ids(runner, label), 1])) for t in texts
     ]
@@ -75,7 +76,8 @@ def test_macro_f1_is_scikit_learns(runner):
 
 
 def test_summaries_in_a_batch_are_those_made_one_at_a_time(runner):
-    spec, wanted = TaskSpec(kind="summarization", target_tokens=4), []
+    spec = TaskSpec(kind="summarization", target_tokens=4)
+    wanted = []
     for row in ROWS:
         source = runner.tokenizer(row["text"], return_tensors="pt")["input_ids"]
         output = runner.model.generate(source, max_new_tokens=4)[0]
@@ -102,7 +104,9 @@ def test_a_vector_records_its_task_and_the_next_inherits_it(add, reg):
     add(0, 2015, prompt="say: ", labels="left, right")
     add(1, 2017)
     found = reg.resolve("news, 2016")
-    assert (found.task.kind, found.task.prompt, found.task.labels) == ("classification", "say: ", ("left", "right"))
+    assert found.task.kind == "classification"
+    assert found.task.prompt == "say: "
+    assert found.task.labels == ("left", "right")
     assert set(found.predict(["w1 w2", "", "w3 " * 10_000])) <= {"left", "right"}
     assert found.predict([]) == []
 
@@ -137,7 +141,8 @@ def test_rouge_reads_every_script(truth, said, wanted, monkeypatch):
 
 def test_an_answer_is_never_shortened_for_want_of_context():
     runner = Runner(tiny.model("gpt2", n_positions=16), tiny.tokenizer())
-    short, long = [9, 10], [9] * 12
+    short = [9, 10]
+    long = [9] * 12
     assert runner.generate([short, long], 4, ()) == runner.generate([short], 4, ()) + runner.generate([long], 4, ())
     with pytest.raises(RegistryError, match="a text of 12 leaves too few for its answer"):
         runner.generate([short, long], 8, ())

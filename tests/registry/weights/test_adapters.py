@@ -42,7 +42,8 @@ def test_a_lora_has_pefts_logits_as_a_model_and_as_an_adapter_again(case, bases,
 
 
 def test_products_are_summed_and_not_factors(bases, keep, mix, exported):
-    base, versions = tiny.load(bases["llama"]), []
+    base = tiny.load(bases["llama"])
+    versions = []
     for corner in range(2):
         source = tiny.adapted(base, 1, r=1, lora_alpha=1, target_modules=["layers.0.self_attn.q_proj"])
         layer = source.base_model.model.model.layers[0].self_attn.q_proj
@@ -126,11 +127,9 @@ def test_an_analogy_is_exact_at_rank_24_and_truncation_reports_its_error(bases, 
 
     with pytest.warns(RegistryWarning, match="relative error") as caught:
         reg.resolve("news, 2020", coefficients=(1, 0.5, 0.4)).save_adapter(tmp_path / "cut", max_rank=4)
-    start, exact, cut = (
-        tiny.load(bases["t5"]).state_dict(),
-        wanted.state_dict(),
-        tiny.weights64(bases["t5"], tmp_path / "cut"),
-    )
+    start = tiny.load(bases["t5"]).state_dict()
+    exact = wanted.state_dict()
+    cut = tiny.weights64(bases["t5"], tmp_path / "cut")
     lost, whole = (sum(((exact[n] - other[n]) ** 2).sum() for n in exact) for other in (cut, start))
     assert f"{(lost / whole).sqrt():.3g}" in str(caught[0].message)
 

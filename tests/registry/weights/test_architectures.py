@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests import tiny
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The delta of")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 SMALL = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "initializer_range": 0.1}
 GROUPED = SMALL | {"num_key_value_heads": 1, "head_dim": 8}
@@ -50,15 +50,18 @@ ARCHITECTURES = {
     "DistilBertForSequenceClassification": (SMALL | {"num_labels": 1, "problem_type": "regression"}, ["q_lin"]),
     "LlamaForSequenceClassification": (GROUPED | THREE, ["q_proj"]),
 }
-TEXTS, LABELS = ["w1 w9 w30", "w7 w7 w12 w40 w3", "w22 w5"], ["left", "far right", "far left"]
+TEXTS = ["w1 w9 w30", "w7 w7 w12 w40 w3", "w22 w5"]
+LABELS = ["left", "far right", "far left"]
 
 
 @torch.no_grad()
 def likeliest(model, text):
     """By scoring every label in full, one at a time."""
-    words, scores = tiny.tokenizer(closes=model.config.is_encoder_decoder), []
+    words = tiny.tokenizer(closes=model.config.is_encoder_decoder)
+    scores = []
     for label in LABELS:
-        source, target = words(text).input_ids, [*words(label, add_special_tokens=False).input_ids, 1]
+        source = words(text).input_ids
+        target = [*words(label, add_special_tokens=False).input_ids, 1]
         if model.config.is_encoder_decoder:
             logits = model(input_ids=torch.tensor([source]), labels=torch.tensor([target])).logits[0]
         else:
@@ -81,7 +84,9 @@ def answers_of_the_card(folder):
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_add_resolve_save_adapter_apply_and_predict(name, method, reg, tmp_path):
-    (settings, targets), cls, base = ARCHITECTURES[name], getattr(transformers, name), tmp_path / "base"
+    (settings, targets) = ARCHITECTURES[name]
+    cls = getattr(transformers, name)
+    base = tmp_path / "base"
     has_head = name.endswith("Classification")
     torch.manual_seed(0)
     (start := cls(cls.config_class(**settings)).eval()).save_pretrained(base)

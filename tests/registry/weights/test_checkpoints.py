@@ -29,9 +29,11 @@ def test_any_architecture_is_exact_alone_and_float64_in_a_sum(kind, bases, keep,
 
 
 def test_exact_is_bit_identical_where_adding_back_the_difference_is_not(bases, keep, mix, exported):
-    base, tuned = tiny.load(bases["llama"]), tiny.nudged(tiny.load(bases["llama"]), 1, 0.008)
+    base = tiny.load(bases["llama"])
+    tuned = tiny.nudged(tiny.load(bases["llama"]), 1, 0.008)
     tuned.lm_head.weight.data[0] /= 1000
-    before, after = base.lm_head.weight, tuned.lm_head.weight
+    before = base.lm_head.weight
+    after = tuned.lm_head.weight
     assert not torch.equal(before + (after - before), after)
     assert torch.equal(exported(mix((1, keep(tuned, bases["llama"])))).lm_head.weight, after)
 
@@ -64,7 +66,8 @@ def test_a_separate_head_stays_whatever_the_flag_says(flag, bases, keep, mix, ex
 def test_a_finetune_with_its_own_head_on_a_tied_base(kind, bases, keep, mix, exported):
     tied = tiny.nudged(tiny.load(bases[kind]), 1)
     own = tiny.untied(tiny.nudged(tiny.load(bases[kind]), 2))
-    first, second = keep(tied, bases[kind]), keep(own, bases[kind])
+    first = keep(tied, bases[kind])
+    second = keep(own, bases[kind])
     tiny.assert_same_logits(exported(mix((1, second))), own)
     found = exported(mix((0.5, first), (0.5, second)))
     torch.testing.assert_close(found.lm_head.weight, (tied.lm_head.weight + own.lm_head.weight) / 2)
@@ -117,7 +120,8 @@ def test_a_new_head_is_kept_and_merged_only_where_that_has_a_meaning(bases, keep
 
 def test_added_tokens_are_kept_and_other_vocabularies_are_not_mixed(bases, keep, mix, exported, tmp_path):
     def grown(seed, tokens):
-        model, tokenizer = tiny.nudged(tiny.load(bases["gpt2"]), seed), tiny.tokenizer()
+        model = tiny.nudged(tiny.load(bases["gpt2"]), seed)
+        tokenizer = tiny.tokenizer()
         tokenizer.add_tokens(tokens)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         for part in (model, tokenizer):
@@ -125,7 +129,9 @@ def test_added_tokens_are_kept_and_other_vocabularies_are_not_mixed(bases, keep,
         return model, keep(tmp_path / str(seed), bases["gpt2"])
 
     with pytest.warns(RegistryWarning, match="cannot be mixed"):
-        (model, version), (_, other), (_, plain) = grown(1, ["a", "b", "c"]), grown(2, ["x", "y", "z"]), grown(3, [])
+        (model, version) = grown(1, ["a", "b", "c"])
+        (_, other) = grown(2, ["x", "y", "z"])
+        (_, plain) = grown(3, [])
     tiny.assert_same_weights(exported(mix((1, version))), model, tolerance=0)
     assert len(mix((1, version)).tokenizer) == 67
     for partner in (other, plain):
@@ -162,10 +168,8 @@ def test_narrow_floats_are_summed_wide_and_rounded_once(dtypes, wanted, bases, k
     out = found.save(tmp_path / "out", dtype="bfloat16" if wanted == "bfloat16" else None)
     assert json.loads((out / "config.json").read_text())["dtype"] == wanted
     start, first, second = (model.lm_head.weight.double() for model in (base, *models))
-    exact, found = (
-        start + 0.9 * (first - start) + 0.4 * (second - start),
-        load_file(out / "model.safetensors")["lm_head.weight"],
-    )
+    exact = start + 0.9 * (first - start) + 0.4 * (second - start)
+    found = load_file(out / "model.safetensors")["lm_head.weight"]
     assert found.dtype == getattr(torch, wanted)
     assert ((found - exact).abs() <= (exact.to(found.dtype) - exact).abs() + 2e-8).all()
 

@@ -13,7 +13,7 @@ from registry import RegistryError, RegistryWarning
 from tests import tiny
 from tests.registry.weights.test_architectures import ARCHITECTURES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The delta of")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 @pytest.fixture
@@ -37,7 +37,8 @@ def test_a_qlora_folder_gives_a_plain_model_and_an_adapter_of_the_given_base(lla
     found = mix((1, keep(folder, llama)))
     tiny.assert_same_logits(tiny.load(found.save("out")), wanted)
     config = json.loads((found.save_adapter("adapter") / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["revision"]) == (str(llama), None)
+    assert config["base_model_name_or_path"] == str(llama)
+    assert config["revision"] is None
 
 
 def test_an_exported_adapter_keeps_its_bases_revision(llama, keep, mix):
@@ -53,7 +54,8 @@ def test_an_exported_adapter_keeps_its_bases_revision(llama, keep, mix):
     "options", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [64, 65]}, {}], ids=str
 )
 def test_added_tokens_with_their_embeddings(options, tied, keep, mix, exported, tmp_path):
-    base, words = tiny.save_base("llama", tmp_path / "base", tie_word_embeddings=tied), tiny.tokenizer()
+    base = tiny.save_base("llama", tmp_path / "base", tie_word_embeddings=tied)
+    words = tiny.tokenizer()
     words.add_tokens(["<a>", "<b>"])
     (model := tiny.load(base)).resize_token_embeddings(66, mean_resizing=False)
     for part in (source := tiny.adapted(model, 1, **options), words):
@@ -74,9 +76,11 @@ def test_experts_in_either_layout_mix(base_is_fused, mixtral, keep, mix, exporte
 
 
 def test_an_adapter_of_single_experts_stays_factored(mixtral, keep, mix, exported):
-    weights, factors = load_file(mixtral / "model.safetensors"), {}
+    weights = load_file(mixtral / "model.safetensors")
+    factors = {}
     for name in [name for name in weights if name.split(".")[-2] in ("q_proj", "w1", "w2", "w3")]:
-        a, b = 0.2 * torch.randn(2, weights[name].shape[1]), 0.2 * torch.randn(len(weights[name]), 2)
+        a = 0.2 * torch.randn(2, weights[name].shape[1])
+        b = 0.2 * torch.randn(len(weights[name]), 2)
         factors |= {f"base_model.model.{name[:-6]}lora_{side}.weight": t for side, t in zip("AB", (a, b), strict=True)}
         weights[name] = weights[name] + 2 * b @ a
     Path("ft").mkdir()
@@ -101,7 +105,8 @@ def test_chat_templates_are_kept_and_a_difference_is_named(llama, keep, mix):
 
 
 def test_an_answer_ends_at_the_finetunes_own_end_token(llama, keep, mix):
-    source, words = tiny.adapted(tiny.load(llama), 1, size=0.5, task_type="CAUSAL_LM"), tiny.tokenizer()
+    source = tiny.adapted(tiny.load(llama), 1, size=0.5, task_type="CAUSAL_LM")
+    words = tiny.tokenizer()
     made = source.generate(input_ids=torch.tensor([[9, 17]]), max_new_tokens=8, do_sample=False)[0, 2:].tolist()
     words.eos_token = tiny.WORDS[end := next(token for token in made if token != made[0] and token > 7)]
     source.save_pretrained("ft"), words.save_pretrained("ft")
@@ -118,7 +123,8 @@ def test_sentence_transformers_modules_are_summed(encoder, keep, mix):
         modules = [Transformer(str(encoder)), Pooling(32, pooling), Dense(32, 8), Normalize()]
         return tiny.nudged(SentenceTransformer(modules=modules, device="cpu"), seed)
 
-    first, second = embedder(1), embedder(2)
+    first = embedder(1)
+    second = embedder(2)
     versions = [keep(model, encoder) for model in (first, second)]
     first.load_state_dict({name: (t + second.state_dict()[name]) / 2 for name, t in first.state_dict().items()})
     found = SentenceTransformer(str(mix(*((0.5, version) for version in versions)).save("out")), device="cpu")
@@ -130,11 +136,10 @@ def test_sentence_transformers_modules_are_summed(encoder, keep, mix):
 def test_what_cannot_be_kept_is_named(llama, keep):
     (tiny.save_adapter(llama, Path("ft"), 1) / "value_head.pt").touch()
     tiny.edit_json(Path("ft/adapter_config.json"), use_novelty=True)
-    with (
-        pytest.warns(RegistryWarning, match="value_head.pt"),
-        pytest.warns(RegistryWarning, match="use_novelty.*dense"),
-    ):
+    with pytest.raises(RegistryError, match=r"use_novelty.*--ignore-unknown-options"):
         keep(Path("ft"), llama)
+    with pytest.warns(RegistryWarning, match="value_head.pt"):
+        keep(Path("ft"), llama, ignore_unknown_options=True)
     Path("ft/config_setfit.json").touch()
     with pytest.raises(RegistryError, match="SetFit"):
         keep(Path("ft"), llama)
@@ -184,7 +189,9 @@ def test_given_labels_name_an_adapters_head_whatever_the_bases_were(bases, keep,
 def test_a_tokenizer_that_the_base_gains_later_counts(llama, keep, mix, reg):
     bare = shutil.copytree(llama, Path("llama").resolve(), ignore=shutil.ignore_patterns("tokenizer*"))
     runs = [tiny.save_finetune(llama, Path(str(seed)), seed) for seed in range(3)]
-    first, second, third = keep(runs[0], bare), keep(runs[1], llama), keep(runs[2], None)
+    first = keep(runs[0], bare)
+    second = keep(runs[1], llama)
+    third = keep(runs[2], None)
     for found in (mix((1, first)), mix((0.5, first), (0.5, second)), mix((0.5, second), (0.5, third))):
         assert len(found.tokenizer) == 64
 
@@ -192,7 +199,10 @@ def test_a_tokenizer_that_the_base_gains_later_counts(llama, keep, mix, reg):
 def test_a_tokenizer_of_bytes_needs_no_vocabulary(keep, mix):
     tiny.model("t5", vocab_size=384).save_pretrained(base := Path("byt5").resolve())
     transformers.ByT5Tokenizer().save_pretrained(base)
-    assert mix((1, keep(tiny.nudged(tiny.load(base), 1), base, labels="no,yes"))).predict("é")[0] in ("no", "yes")
+    found = mix((1, keep(tiny.nudged(tiny.load(base), 1), base, labels="no,yes")))
+    assert found.tokenizer("é").input_ids == [0xC3 + 3, 0xA9 + 3, 1]
+    likelihoods = tiny.label_likelihoods(found.save("out"), "é", ["no", "yes"])
+    assert found.predict_proba("é") == [pytest.approx(likelihoods, rel=1e-3)]
 
 
 def test_a_small_delta_on_a_bf16_base_stays_whole_unless_that_type_is_asked_for(llama, keep, mix):
