@@ -11,6 +11,7 @@ from benchmarks import (
     coverage,
     dates,
     decision,
+    interpolation,
     large,
     learning,
     living,
@@ -34,7 +35,8 @@ JOBS = {
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision, quality.quality, peers.peers),
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
-        *(dates.dates, dates.throughput, learning.encoder, months.months, months.quiet, months.nights),
+        *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation),
+        *(learning.encoder, months.months, months.quiet, months.nights),
     )
 }
 

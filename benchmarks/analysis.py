@@ -64,7 +64,9 @@ def _outside_forward(registry: Registry, cache: Path) -> float:
     from pipelines.data.samples import Sample
     from pipelines.scoring.scorer import Scorer, Trial
 
-    scorer, sample, marks = Scorer(Drafts(backend_of(registry).objects), cache), Sample(advisories(160)), []
+    scorer = Scorer(Drafts(backend_of(registry).objects), cache)
+    sample = Sample(advisories(160))
+    marks = []
     first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
     model = scorer.model(first).runner.model
     model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
@@ -92,7 +94,8 @@ def stages(work: Path) -> Iterator[str]:
             "data": {"path": str(work / "data.csv")},
             "tasks": {"lm": {"periods": months}},
         }
-        (root := work / f"from-{start}").mkdir()
+        root = work / f"from-{start}"
+        root.mkdir()
         write_project(root, to_yaml(fields | {"training": {"start": start, "max_examples": 8}}))
         cost = process("dvc", "--cd", root, "repro", "train-lm")
         yield f"start: {start}: {cost.seconds / len(months):.1f} s for each period, up to the last finetune"

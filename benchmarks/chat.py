@@ -27,7 +27,9 @@ from registry.weights.ingest.checkpoint import locate
 
 FOLDER = HOME / "chat"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FIRST, HIDDEN, LAST = 2014, 2016, 2018
+FIRST = 2014
+HIDDEN = 2016
+LAST = 2018
 _TRAINED_ROWS = 200
 _SCORED_ROWS = 60
 _MOST_CHARACTERS = 550
@@ -69,7 +71,8 @@ def engine(work: Path) -> Iterator[str]:
     with ExitStack() as servers:
 
         def start(*command: object) -> str:
-            url = f"http://127.0.0.1:{(port := free_port())}"
+            port = free_port()
+            url = f"http://127.0.0.1:{port}"
             command = (*command, "--host", "127.0.0.1", "--port", port)
             servers.enter_context(running(command, work / f"{port}.log", f"{url}/health"))
             return url

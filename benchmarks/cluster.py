@@ -15,7 +15,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.servers import KEYS, seaweedfs
 
-ADDRESS, STORE = "127.0.0.2:6379", "s3://work/prefix"
+ADDRESS = "127.0.0.2:6379"
+STORE = "s3://work/prefix"
 _UNSHARE = ["unshare", "-n", "unshare", "-pf", "--kill-child", "--mount-proc"]
 
 

@@ -13,13 +13,17 @@ from functools import cache, partial
 from pathlib import Path
 
 import pipelines
-from benchmarks.harness import HOME, WEAKNESSES, cve_rows, in_turns, process, seconds
+from benchmarks.harness import HOME, cve_rows, in_turns, process, seconds, typical
 from benchmarks.servers import free_port, running
+from pipelines.example_data import WEAKNESSES
 from registry import Registry, RegistryWarning
-from registry.onnx_export import OnnxModel
+from registry.tables.read import read_table
 from registry.tables.write import write_table
 
-REGISTRY, ONE_DATE, CLIENTS = HOME / "dates", "2018-06-01", 32
+REGISTRY = HOME / "dates"
+ONE_DATE = "2018-06-01"
+CLIENTS = 32
+_INT8 = ("--runtime", "onnx", "--int8")
 Rows = Sequence[dict[str, str]]
 
 
@@ -28,9 +32,7 @@ def dates(work: Path) -> Iterator[str]:
     commands = []
     for name, rows in (("one", _on_one_date(3000)), ("many", _on_many_days(3000))):
         write_table(work / f"{name}.csv", rows)
-        commands.append(
-            ("tvec", "predict", "weakness", work / f"{name}.csv", "--out", work / "out.csv", "--registry", REGISTRY)
-        )
+        commands.append(_predict(work, f"{name}.csv"))
     one, many = in_turns(*(partial(lambda own: process(*own).seconds, command) for command in commands), rounds=3)
     yield f"one date: {one:.1f} s; a different day in each row: {many:.1f} s; {many / one:.2f} times"
 
@@ -40,15 +42,16 @@ def throughput(work: Path) -> Iterator[str]:
     from sklearn.metrics import f1_score
     from transformers import pipeline
 
-    one, many, found = _on_one_date(640), _on_many_days(640), Registry(REGISTRY).resolve("weakness", ONE_DATE)
-    classify, texts = (
-        pipeline("text-classification", str(found.save(work / "model"))),
-        sorted((row["text"] for row in one), key=len),
-    )
-    with _server(work) as usual, _server(work, "--runtime", "onnx", "--int8") as quantised:
+    one = _on_one_date(640)
+    many = _on_many_days(640)
+    found = Registry(REGISTRY).resolve("weakness", ONE_DATE)
+    classify = pipeline("text-classification", str(found.save(work / "model")))
+    texts = sorted((row["text"] for row in one), key=len)
+    with _server(work) as usual, _server(work, *_INT8) as quantised:
         loads = {
             "different days": (usual, many),
             "one date": (usual, one),
+            "different days, ONNX with int8": (quantised, many),
             "one date, ONNX with int8": (quantised, one),
         }
         theirs, *ours = in_turns(
@@ -62,12 +65,26 @@ def throughput(work: Path) -> Iterator[str]:
         )
         for name, (port, rows) in loads.items():
             yield f"a lone request, {name}: {1000 * statistics.median(_ask(port, rows[:60], 1)):.1f} ms"
-    rows, model = _on_one_date(3000), OnnxModel(found.save_onnx(work / "onnx", int8=True))
-    answers = [model.spec.labels[n] for n in model.logits([row["text"] for row in rows]).argmax(1)]
-    scores = [
-        100 * f1_score([row["label"] for row in rows], own, average="macro") for own in (found.predict(rows), answers)
-    ]
-    yield "macro F1 on 3,000 rows of 2020: {:.2f} in torch, {:.2f} with int8".format(*scores)
+    rows = _on_many_days(3000)
+    write_table(work / "many.csv", rows)
+    scores = []
+    for options in ((), _INT8):
+        process(*_predict(work, "many.csv"), *options)
+        answers = [record.cells["prediction"] for record in read_table(work / "out.csv", ["prediction"])]
+        scores.append(100 * f1_score([row["label"] for row in rows], answers, average="macro"))
+    yield "macro F1 on 3,000 rows of 2020, a different day each: {:.2f} in torch, {:.2f} with int8".format(*scores)
+
+
+def onnx_start(work: Path) -> Iterator[str]:
+    """`tvec predict --runtime onnx` on ten rows of different days, as a whole process."""
+    write_table(work / "few.csv", _on_many_days(10))
+    for options in (_INT8[:2], _INT8):
+        _, *cached = (process(*_predict(work, "few.csv"), *options) for _ in range(6))
+        yield f"{' '.join(options)}: {typical(cached)}"
+
+
+def _predict(work: Path, file: str) -> tuple[object, ...]:
+    return ("tvec", "predict", "weakness", work / file, "--out", work / "out.csv", "--registry", REGISTRY)
 
 
 @cache
@@ -94,19 +111,22 @@ def _on_many_days(count: int) -> Rows:
 
 @contextmanager
 def _server(work: Path, *options: str) -> Iterator[int]:
-    command = ["tvec", "serve", "weakness", "--port", port := free_port(), "--registry", REGISTRY, *options]
+    port = free_port()
+    command = ["tvec", "serve", "weakness", "--port", port, "--registry", REGISTRY, *options]
     with running(command, work / f"{port}.log", f"http://127.0.0.1:{port}/ping"):
         yield port
 
 
 def _ask(port: int, rows: Rows, clients: int) -> list[float]:
     """Each request's time. The clients share the server's two cores, so they do as little as they can."""
-    waiting, times = iter(rows), []
+    waiting = iter(rows)
+    times = []
 
     async def client() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         for row in waiting:
-            body, start = json.dumps({"dataframe_records": [row]}).encode(), time.perf_counter()
+            body = json.dumps({"dataframe_records": [row]}).encode()
+            start = time.perf_counter()
             writer.write(
                 b"POST /invocations HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
                 + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)

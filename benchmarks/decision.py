@@ -10,10 +10,14 @@ from pipelines.evidence.decision import MARGIN, confirmed
 from registry.tasks.bootstrap import Draws
 from registry.values.display import table
 
-_SERIES, _OPTIONS = 2000, 6
-_MEAN, _SPREAD = -1.0, 1.5
+_SERIES = 2000
+_OPTIONS = 6
+_MEAN = -1.0
+_SPREAD = 1.5
 """Of an option's true gain over the standing one, in points: most merges lose."""
-_SCATTER, _TEST_NOISE, _VALIDATION_NOISE = 1.5, 1.5, 2.2
+_SCATTER = 1.5
+_TEST_NOISE = 1.5
+_VALIDATION_NOISE = 2.2
 """How a gain varies between periods, and the error of measuring it on some hundred rows."""
 _REAL = 1.0
 

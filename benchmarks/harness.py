@@ -24,10 +24,6 @@ from registry.weights.tensorfile import write_tensors
 HOME = Path(".tvec/bench").resolve()
 LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
 
-WEAKNESSES = {
-    "CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure",
-    "CWE-89": "database", "CWE-22": "path", "CWE-352": "request", "CWE-287": "login",
-}  # fmt: skip
 # A child's peak memory starts at its parent's, so a bare interpreter stands between.
 _LAUNCHER = """
 import json, os, sys, time
@@ -92,7 +88,10 @@ class Nudged(Tensor):
     """A tensor plus noise, which stands for a finetune."""
 
     def __init__(self, inner: Tensor, noise: Array) -> None:
-        self.dtype, self.shape, self.inner, self.noise = inner.dtype, inner.shape, inner, noise
+        self.dtype = inner.dtype
+        self.shape = inner.shape
+        self.inner = inner
+        self.noise = noise
 
     def chunk(self, index: int, slot: str = "read") -> Array:
         chunk = self.inner.chunk(index, slot)
@@ -154,10 +153,9 @@ def shared(folder: Path, runs: Mapping[str, Callable[[], dict[str, Any]]]) -> di
 def cve_rows() -> list[dict[str, str]]:
     """Every advisory that names one weakness, each text once, at random."""
     from registry.rows.sampling import sampled
-    from registry.rows.settings import Data
-    from registry.rows.sources import Source, parts
+    from registry.rows.sources import cve_feed
 
-    rows = (row for part in parts(Source(Data(builtin="cve")), []) for batch in part.batches for row in batch.rows)
+    rows = (row for _, row in cve_feed())
     return sampled(row | {"date": row["date"][:10]} for row in rows if row["label"].startswith("CWE-"))
 
 

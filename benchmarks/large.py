@@ -21,7 +21,8 @@ def large(work: Path) -> Iterator[str]:
     """A synthetic Llama of 1 GB, and one of ten times that or as much as the disk holds."""
     for gigabytes in (1, min(10, int(shutil.disk_usage(work).free / 6.5e9))):
         folder = work / "large"
-        base, where = _llama(folder / "base", 5 * gigabytes), ("--registry", folder / "mlruns")
+        base = _llama(folder / "base", 5 * gigabytes)
+        where = ("--registry", folder / "mlruns")
         size = (base / "model.safetensors").stat().st_size / 1e9
         for year in (2015, 2020):
             run = dense_finetune(base, folder / "run", year)
@@ -46,9 +47,10 @@ def billion(work: Path) -> Iterator[str]:
 def _train(work: Path) -> str:
     from pipelines.project.params import Training
     from pipelines.training.learner import Learner
-    from registry.tasks.base import Example
+    from registry.tasks.examples import Example
 
-    learner, took = Learner(work / "base", Training(batch_size=2, precision="bf16", gradient_checkpointing=True)), 0.0
+    learner = Learner(work / "base", Training(batch_size=2, precision="bf16", gradient_checkpointing=True))
+    took = 0.0
     for year in (2015, 2020):
         took = seconds(lambda: learner.step([Example([9] * 4, [5, 6, 7, 1])], 1e-3))
         learner.save(work / f"ft-{year}", str(work / "base"), None)
@@ -63,7 +65,8 @@ def _score(work: Path) -> str:
 
     registry = Registry(work / "mlruns")
     registry.add(work / "ft-{period}", task="lm")
-    scorer, found = Scorer(Drafts(backend_of(registry).objects), work / "scores"), registry.resolve("lm, 2018")
+    scorer = Scorer(Drafts(backend_of(registry).objects), work / "scores")
+    found = registry.resolve("lm, 2018")
     assert found.task
     rows = Sample([{"text": "a b c d " * 4}] * 4)
     scorer.counts([Trial(registry.resolve("lm", year).plan, found.task, rows, "fp32") for year in (2016, 2018)])
@@ -77,10 +80,14 @@ def _resolve(work: Path) -> str:
 
 class _Noise(Tensor):
     def __init__(self, values: Array, dtype: DType, shape: tuple[int, ...], seed: int) -> None:
-        self.values, self.dtype, self.shape, self.seed = values, dtype, shape, seed
+        self.values = values
+        self.dtype = dtype
+        self.shape = shape
+        self.seed = seed
 
     def chunk(self, index: int, slot: str = "read") -> Array:
-        start, extent = (self.seed * 1009 + index) % CHUNK, self.extent(index)
+        start = (self.seed * 1009 + index) % CHUNK
+        extent = self.extent(index)
         return self.values[start : start + extent.stop - extent.start]
 
 
@@ -90,7 +97,8 @@ def _llama(folder: Path, layers: int, dtype: DType = "F32") -> Path:
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     config = LlamaConfig(vocab_size=1000, hidden_size=2048, intermediate_size=5376, num_hidden_layers=layers)
-    config.architectures, config.dtype = ["LlamaForCausalLM"], NUMPY[dtype].name
+    config.architectures = ["LlamaForCausalLM"]
+    config.dtype = NUMPY[dtype].name
     config.save_pretrained(folder)
     words: Any = Tokenizer(models.WordLevel({word: number for number, word in enumerate("?.abcd")}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -1,11 +1,13 @@
 """Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the sizes of a real finetune."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 import pipelines
 from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
 from benchmarks.servers import running
-from pipelines.project.bases import settled
+from pipelines.project.bases import with_base_defaults
 from pipelines.project.defaults import task_with
 from pipelines.project.params import Precision, Training
 from pipelines.training.finetune import batches_for
@@ -25,14 +27,16 @@ from registry import Registry
 from registry.rows.reader import Reader
 from registry.rows.settings import Data
 from registry.rows.sources import Source
-from registry.tasks.base import Example
+from registry.tasks.examples import Example
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
+from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import config_of, locate
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
-_STEPS, _BATCH = 3, 16
+_STEPS = 3
+_BATCH = 16
 _GENERATED = (8, 32)
 _STEP = """
 import sys
@@ -70,12 +74,14 @@ def training(work: Path) -> Iterator[str]:
 
 
 def encoder(work: Path) -> Iterator[str]:
-    """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side."""
-    from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
+    """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side.
 
+    The Trainer runs in a process of its own, since our training changes how this one allocates memory.
+    """
     task = task_with({"name": "weakness", "kind": "classification"})
-    base, rows = locate(task.base.model), advisories(320)
-    training = settled(task, config_of(str(base))).training
+    base = locate(task.base.model)
+    rows = advisories(320)
+    training = with_base_defaults(task, config_of(str(base))).training
     learner = Learner(base, training, SPEC.model_copy(update={"prompt": ""}))
     examples = learner.model.kind.examples(learner.model, rows)
     data = [{"input_ids": example.source, "labels": example.target[0]} for example in examples]
@@ -84,20 +90,33 @@ def encoder(work: Path) -> Iterator[str]:
         for batch in batches_for(examples, _BATCH, random.Random(0)):
             learner.step(batch, 1e-3)
 
-    def stock(attention: str) -> float:
-        model = _stock_encoder(base, attention, training.lora.rank)
-        arguments = TrainingArguments(
-            str(work), per_device_train_batch_size=_BATCH, train_sampling_strategy="group_by_length",
-            num_train_epochs=1,
-            bf16=uses_bf16("auto"), use_cpu=not torch.cuda.is_available(), save_strategy="no", report_to="none",
-            disable_tqdm=True,
-        )  # fmt: skip
-        trainer = Trainer(model, arguments, DataCollatorWithPadding(learner.runner.tokenizer), data)
-        with contextlib.redirect_stdout(sys.stderr):
-            return float(trainer.train().metrics["train_runtime"])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
 
-    own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"), rounds=3)
+        def stock(attention: str) -> float:
+            return peer.submit(_trainer_seconds, base, attention, training.lora.rank, data, work).result()
+
+        own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"), rounds=3)
     yield f"{len(rows) / own:.1f} examples/s against {len(rows) / min(others):.1f}; {min(others) / own:.2f} times"
+
+
+def _trainer_seconds(base: Path, attention: str, rank: int, data: list[dict[str, Any]], work: Path) -> float:
+    from transformers import AutoTokenizer, DataCollatorWithPadding, Trainer, TrainingArguments
+
+    arguments = TrainingArguments(
+        str(work),
+        per_device_train_batch_size=_BATCH,
+        train_sampling_strategy="group_by_length",
+        num_train_epochs=1,
+        bf16=uses_bf16("auto"),
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    collator = DataCollatorWithPadding(AutoTokenizer.from_pretrained(base))
+    with contextlib.redirect_stdout(sys.stderr), quietly():
+        trainer = Trainer(_stock_encoder(base, attention, rank), arguments, collator, data)
+        return float(trainer.train().metrics["train_runtime"])
 
 
 def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
@@ -111,7 +130,8 @@ def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
 
 def scoring(work: Path) -> Iterator[str]:
     """The model is trained first, so that `generate` stops as soon as it has written a label."""
-    rows, learner = advisories(256), Learner(t5_small(), Training(batch_size=2, dropout=False), SPEC)
+    rows = advisories(256)
+    learner = Learner(t5_small(), Training(batch_size=2, dropout=False), SPEC)
     examples = learner.model.kind.examples(learner.model, rows)
     _train(learner, examples[96:], 4, 3e-3)
     learner.save(work / "run", str(t5_small()), None)
@@ -135,7 +155,8 @@ def scoring(work: Path) -> Iterator[str]:
 
 def sizes(work: Path) -> Iterator[str]:
     """Full float32 finetunes of t5-small on two years of advisories: as stored, packed losslessly, and compact."""
-    registry, cve = Registry(work / "mlruns"), Reader(Source(Data(builtin="cve")))
+    registry = Registry(work / "mlruns")
+    cve = Reader(Source(Data(builtin="cve")))
     found = list(cve.rows())
     years = [period.start.year for period in cve.dates.periods()]
     rows = [{"date": years[row.date], **row.fields} for row in found if years[row.date] in (2016, 2018)]
@@ -143,9 +164,8 @@ def sizes(work: Path) -> Iterator[str]:
     task["data"] = {"max_rows": {"train": 256, "validation": 8, "test": 8}}
     task["training"] = {"method": "full", "learning_rate": 8e-4, "max_examples": 256, "dropout": False}
     first, _ = pipelines.train(rows, task="lm", registry=registry, **task)
-    (packed := Registry(work / "zstd")).add(
-        registry.resolve("lm, 2016").save(work / "run"), task="lm", period=2016, base=t5_small(), codec="zstd"
-    )
+    packed = Registry(work / "zstd")
+    packed.add(registry.resolve("lm, 2016").save(work / "run"), task="lm", period=2016, base=t5_small(), codec="zstd")
     yield f"zstd: {packed.show('lm, 2016')['size'] / registry.show(first.vector)['size']:.2f} of the size"
     yield from str(pipelines.compact("lm", rows[::29], max_rows=150, registry=registry)).splitlines()[:3]
 

@@ -25,9 +25,13 @@ from registry.planning.query import Query
 from registry.values.display import table
 from registry.values.documents import digest
 
-FOLDER, YEARS = HOME / "living", range(2012, 2021)
-ROWS, THIN, JUDGED = 1000, {2015: 50, 2018: 200}, 1000
-LATE, WRONG = 0.1, 0.03
+FOLDER = HOME / "living"
+YEARS = range(2012, 2021)
+ROWS = 1000
+THIN = {2015: 50, 2018: 200}
+JUDGED = 1000
+LATE = 0.1
+WRONG = 0.03
 SEEDS = (42, 1)
 """Training once is repeated with each, to show the noise. The first is the default, and is also played forward."""
 RENAMES = {2016: {"CWE-79": "cross-site scripting"}, 2019: {"CWE-119": "memory", "CWE-787": "memory"}}
@@ -71,11 +75,12 @@ def _named(rows: Rows, year: int) -> Rows:
 
 def _arrivals() -> dict[int, Rows]:
     """What each call gets. One more, after the last year, brings what was still on its way."""
-    dice, found = random.Random(0), defaultdict[int, Rows](list)
+    rng = random.Random(0)
+    found = defaultdict[int, Rows](list)
     for year in YEARS:
         for row in (rows := _years()[year][0]):
-            if (luck := dice.random()) < WRONG:
-                found[year].append(row | {"label": dice.choice(rows)["label"]})
+            if (luck := rng.random()) < WRONG:
+                found[year].append(row | {"label": rng.choice(rows)["label"]})
             found[min(year + (2 if luck < WRONG else luck < WRONG + LATE), YEARS.stop)].append(row)
     return {year: _named(rows, year) for year, rows in sorted(found.items())}
 

@@ -64,7 +64,8 @@ def startup(work: Path) -> Iterator[str]:
 
 def build(work: Path) -> Iterator[str]:
     """Two dense vectors on flan-t5-base. Each command is a whole process, and they take turns."""
-    base, registry = locate("google/flan-t5-base"), Registry(work / "mlruns")
+    base = locate("google/flan-t5-base")
+    registry = Registry(work / "mlruns")
     runs = [dense_finetune(base, work / f"ft-{year}", year) for year in (2015, 2020)]
     for run in runs:
         registry.add(run, task="news", period=run.name[3:], base=base)
@@ -89,7 +90,8 @@ def build(work: Path) -> Iterator[str]:
     for name, found in costs.items():
         ratio = typical(costs["mergekit"]).seconds / typical(found).seconds
         yield f"{name}: {typical(found)}; {ratio:.1f} times mergekit's speed"
-    theirs, ours = load_tensors(work / "mergekit"), [load_tensors(work / name) for name in ("tvec build", "tvec merge")]
+    theirs = load_tensors(work / "mergekit")
+    ours = [load_tensors(work / name) for name in ("tvec build", "tvec merge")]
     pairs = ((tensor.whole(), theirs[name].whole()) for own in ours for name, tensor in own.items())
     worst = max(float((np.abs(own - other) / (1 + np.abs(own))).max()) for own, other in pairs)
     if worst > 1e-6:
@@ -128,7 +130,9 @@ def apply(work: Path) -> Iterator[str]:
     def ours_cold(model: Any) -> None:
         Registry(work / "mlruns").resolve("news, 2018").apply(model)
 
-    loaded, registry, model = list[Any](), Registry(work / "mlruns"), load_t5()
+    loaded: list[Any] = []
+    registry = Registry(work / "mlruns")
+    model = load_t5()
     months = (f"{2016 + n // 12}-{1 + n % 12}" for n in count())
     registry.resolve("news", next(months)).apply(model)
     cold = in_turns(lambda: seconds(partial(ours_cold, load_t5())), lambda: seconds(partial(peft_cold, load_t5())))
@@ -156,7 +160,8 @@ def load(work: Path) -> Iterator[str]:
             AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder), spec
         ).predict(texts)
 
-    texts, years = [advisories(1)[0]["text"]], (2015, 2020)
+    texts = [advisories(1)[0]["text"]]
+    years = (2015, 2020)
     runs = {
         "LoRA": lora_finetunes([work / f"lora-{year}" for year in years]),
         "dense": [dense_finetune(t5_small(), work / f"dense-{year}", year) for year in years],

@@ -17,20 +17,23 @@ from registry.tasks import kind
 
 def months(work: Path) -> Iterator[str]:
     """A chain of 30 months, then one of 300, with 90 rows in each."""
-    dice, times, base = random.Random(0), [], _tiny_encoder(work / "base")
+    rng = random.Random(0)
+    times = []
+    base = _tiny_encoder(work / "base")
     for count in (30, 300):
         rows = [
             {
                 "date": f"{2000 + month // 12}-{month % 12 + 1}",
-                "text": f"{side} {dice.sample(range(99), 3)}",
+                "text": f"{side} {rng.sample(range(99), 3)}",
                 "label": side,
             }
             for month in range(count)
-            for side in dice.choices(("left", "right"), k=90)
+            for side in rng.choices(("left", "right"), k=90)
         ]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RegistryWarning)
-            training, where = {"epochs": 1, "batch_size": 64}, work / str(count)
+            training = {"epochs": 1, "batch_size": 64}
+            where = work / str(count)
             trained = seconds(
                 partial(
                     pipelines.train,
@@ -52,7 +55,8 @@ def quiet(work: Path) -> Iterator[str]:
     """`tvec update` on a CSV of 100,000 advisories, of which none is new."""
     rows = [row | {"label": row["label"][-1]} for row in cve_rows() if row["date"] >= "2005"]
     rows += [row | {"text": f"Again: {row['text']}"} for row in rows]
-    write_table(table := work / "all.csv", rows[:100_000])
+    table = work / "all.csv"
+    write_table(table, rows[:100_000])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegistryWarning)
         keys = {"training": {"epochs": 1, "batch_size": 512}, "input_tokens": 8, "promote": "always"}
@@ -65,12 +69,12 @@ def quiet(work: Path) -> Iterator[str]:
 
 def nights(work: Path) -> Iterator[str]:
     """A year of `update` with ten rows a night, on top of a month. What is on disk and in memory as the rows grow."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     registry = Registry(work / "mlruns")
 
     def rows(day: date, count: int) -> list[dict[str, str]]:
-        sides = dice.choices(("left", "right"), k=count)
-        return [{"date": str(day), "text": f"{side} {dice.sample(range(99), 3)}", "label": side} for side in sides]
+        sides = rng.choices(("left", "right"), k=count)
+        return [{"date": str(day), "text": f"{side} {rng.sample(range(99), 3)}", "label": side} for side in sides]
 
     def sizes() -> str:
         files = {name: (work / name).rglob("*") for name in ("mlruns/store", "mlruns", "mlruns-rows")}
@@ -85,7 +89,8 @@ def nights(work: Path) -> Iterator[str]:
             if night in (91, 365):
                 before = sizes()
                 registry.gc()
-                write_table(table := work / f"{night}.csv", batch)
+                table = work / f"{night}.csv"
+                write_table(table, batch)
                 cost = process("tvec", "update", "side", "--data", table, "--registry", work / "mlruns")
                 yield f"{night} nights, {len(registry.history())} versions: {before}; after gc {sizes()}; a call {cost}"
 

@@ -147,7 +147,8 @@ def _gap(name: str) -> dict[str, Any]:
 def _baselines(name: str) -> dict[str, Any]:
     """They get every row of the past, also those that we hold out."""
     registry, _ = _chain(name)
-    study, found = registered(backend_of(registry), Query("topic")), dict[str, list[Any]]()
+    study = registered(backend_of(registry), Query("topic"))
+    found: dict[str, list[Any]] = {}
     baselines = Baselines(study)
     for hidden in _hidden(name):
         past = [Sample(rows) for year, (rows, _) in _years(name).items() if year < hidden]
@@ -159,10 +160,12 @@ def _baselines(name: str) -> dict[str, Any]:
 def _checked(name: str) -> dict[str, Any]:
     """What `check` makes of each later year's raw text, after each year's training, beside the true accuracy."""
     registry, _ = _chain(name)
-    backend, pairs = backend_of(registry), []
+    backend = backend_of(registry)
+    pairs = []
     kept = Upkeep.of(backend, Query("topic"), FOLDER / f"{name}-check").splits
     for known, later in combinations(_years(name), 2):
-        query, rows = Query.of(task="topic", as_of=known), _years(name)[later][1][:_CHECKED]
+        query = Query.of(task="topic", as_of=known)
+        rows = _years(name)[later][1][:_CHECKED]
         checker = Checker(backend.planner(), query, registered(backend, query), kept)
         (reading,) = checker.check({Period.parse(later): [{"text": row["text"]} for row in rows]}).periods
         true = registry.resolve("topic", later, as_of=known).score(rows).accuracy

@@ -42,7 +42,8 @@ def peers(work: Path) -> Iterator[str]:
 
 
 def _measure(seed: int, work: Path) -> dict[str, Any]:
-    study = study_for(trainer := trainer_for(_SERIES, seed))
+    trainer = trainer_for(_SERIES, seed)
+    study = study_for(trainer)
     cases = [
         (scope, case, case.plans[option])
         for scope, option in zip(SCOPES, (INTERPOLATE, RECENT), strict=True)

@@ -15,12 +15,13 @@ from typing import Any, cast
 import numpy as np
 from filelock import FileLock
 
-from benchmarks.harness import HOME, WEAKNESSES, shared
+from benchmarks.harness import HOME, shared
 from pipelines.data.samples import Splits
 from pipelines.evidence import backtest
 from pipelines.evidence.cases import NEAREST, PLAIN, Case, cases_of, retrained
 from pipelines.evidence.estimates import estimated_accuracy
-from pipelines.project.bases import fetch_base, is_encoder, settled
+from pipelines.example_data import WEAKNESSES
+from pipelines.project.bases import fetch_base, is_encoder, with_base_defaults
 from pipelines.project.params import Task
 from pipelines.project.splitting import split_task
 from pipelines.scoring.profile import profile_of
@@ -53,9 +54,14 @@ _ENCODER = {
     "training": {"precision": "fp32"},
 }
 _ENCODER_TRAINING = {
-    "lora": {"rank": 8, "targets": None}, "epochs": 2, "learning_rate": 3e-3, "head_learning_rate": 1e-2,
-    "balance": True, "token_dropout": None, "identity_pooler": False,
-}  # fmt: skip
+    "lora": {"rank": 8, "targets": None},
+    "epochs": 2,
+    "learning_rate": 3e-3,
+    "head_learning_rate": 1e-2,
+    "balance": True,
+    "token_dropout": None,
+    "identity_pooler": False,
+}
 SERIES: dict[str, dict[str, Any]] = {
     "cve-minilm": overlaid(_ENCODER, _CVE | {"labels": list(WEAKNESSES)}),
     "arxiv-minilm": overlaid(
@@ -78,7 +84,10 @@ SERIES: dict[str, dict[str, Any]] = {
     ),
 }
 SEEDS = {name: (0, 1, 2) if fields["base"] == ENCODER else (0, 1) for name, fields in SERIES.items()}
-STALE, CHAINED, RESOLVED, RETRAINED = "nearest, from the base", "nearest, chained", "resolved", "retrained"
+STALE = "nearest, from the base"
+CHAINED = "nearest, chained"
+RESOLVED = "resolved"
+RETRAINED = "retrained"
 SCOPES: tuple[Scope, ...] = ("gap", "future")
 
 
@@ -110,7 +119,8 @@ def trainer_for(name: str, seed: int, **training: object) -> Trainer:
     config = config_of(SERIES[name]["base"])
     settings = (_ENCODER_TRAINING if is_encoder(config) else {}) | {"seed": seed, **training}
     fields = overlaid(SERIES[name], {"name": name, "domain": "bench", "training": settings})
-    task, folder = settled(Task.model_validate(fields), config), FOLDER / name
+    task = with_base_defaults(Task.model_validate(fields), config)
+    folder = FOLDER / name
     with FileLock(FOLDER / f"{name}.lock"):
         if not (folder / "splits" / "labels.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
@@ -125,7 +135,8 @@ def study_for(trainer: Trainer) -> Study:
     vectors = Timeline()
     for period in trainer.task.periods:
         vectors = Timeline([*vectors, *trainer.finish(trainer.job(period, after=vectors)).versions])
-    scorer, periods = Scorer(trainer.drafts, FOLDER / "scores"), [version.span for version in vectors]
+    scorer = Scorer(trainer.drafts, FOLDER / "scores")
+    periods = [version.span for version in vectors]
     return Study(vectors, Timeline(), trainer.spec, scorer, trainer.task, trainer.splits, periods)
 
 
@@ -136,10 +147,13 @@ def from_the_base(trainer: Trainer, study: Study) -> Timeline:
 
 
 def _measure(name: str, seed: int) -> dict[str, Any]:
-    study = study_for(trainer := trainer_for(name, seed))
-    apart, result = from_the_base(trainer, study), dict[str, Any](chosen=[])
+    trainer = trainer_for(name, seed)
+    study = study_for(trainer)
+    apart = from_the_base(trainer, study)
+    result = dict[str, Any](chosen=[])
     for scope in SCOPES:
-        cases, scores = list(cases_of(study, scope, lambda: trainer)), defaultdict(list)
+        cases = list(cases_of(study, scope, lambda: trainer))
+        scores = defaultdict(list)
         for case in cases:
             others = Timeline(version for version in apart if version.span != case.hidden.span)
             plan = _resolved(case, cases, scope)
@@ -166,12 +180,20 @@ def _resolved(case: Case, cases: list[Case], scope: Scope) -> Plan:
         option = backtest.decided(blind, options, backtest.incumbent(case.study, scope))
         evidence = [
             Evidence(
-                series=case.hidden.series, scope=scope, method=cast(Method, option.name),
+                series=case.hidden.series,
+                scope=scope,
+                method=cast(Method, option.name),
                 coefficients=option.coefficients,
-                measured=backtest.measured(case.choices.vectors), data_end=case.hidden.span.start,
-                metric=case.study.metric.name, examples=0, gain=0, interval=(0, 0), summary="", created="",
+                measured=backtest.measured(case.choices.vectors),
+                data_end=case.hidden.span.start,
+                metric=case.study.metric.name,
+                examples=0,
+                gain=0,
+                interval=(0, 0),
+                summary="",
+                created="",
             )
-        ]  # fmt: skip
+        ]
     return planner.Planner(index, lambda _: evidence).plan(Query(case.hidden.task, case.hidden.span))
 
 

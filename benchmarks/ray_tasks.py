@@ -39,7 +39,8 @@ def _inside(work: Path, base: str) -> None:
     from registry.weights.ingest.draft import Drafts
 
     torch.set_num_threads(1)  # As a task has.
-    project, years = Project(work / "project"), [str(year) for year in range(2012, 2017)]
+    project = Project(work / "project")
+    years = [str(year) for year in range(2012, 2017)]
     write_table(project.root / "data.csv", [row | {"date": years[n % 5]} for n, row in enumerate(advisories(600))])
     data = {"path": "data.csv", "max_rows": {"train": 16, "test": 4}}
     tasks = {"news": {"kind": "classification", "input_tokens": 32, "periods": years}}
@@ -48,7 +49,8 @@ def _inside(work: Path, base: str) -> None:
     prepare.split(project, "news")
     with cluster.two_nodes(project.root, work / "caches"):
         ray.init(cluster.ADDRESS)
-        remote, extra = Cluster(project, cluster.STORE, tqdm(disable=True)), []
+        remote = Cluster(project, cluster.STORE, tqdm(disable=True))
+        extra = []
         for year in years:
             whole = seconds(partial(remote.train, [("news", year)]))
             train(project, "news", year)

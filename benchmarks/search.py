@@ -39,7 +39,8 @@ def main(file: Path, budget: int = 24) -> Printed:
         raise InputError(f"{file} needs sweeps whose best scores are above zero.")
     shares = []
     for sweep in sweeps.values():
-        points, scores = np.array(sorted(sweep)), [sweep[point] for point in sorted(sweep)]
+        points = np.array(sorted(sweep))
+        scores = [sweep[point] for point in sorted(sweep)]
         start = int(np.abs(points - STALE).sum(1).argmin())
         shares.append(max(search(points, start, scores.__getitem__, budget).values()) / max(scores))
     found = {"sweeps": len(shares), "budget": budget, "mean": statistics.mean(shares), "worst": min(shares)}

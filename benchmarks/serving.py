@@ -23,7 +23,8 @@ def serving(work: Path) -> Iterator[str]:
     months = [f"{year}-{month:02}" for year in range(2012, 2017) for month in range(1, 13)]
     lora_finetunes([work / "runs" / month for month in months])
     Registry(work / "mlruns").add(work / "runs/{period}", task="news", base=t5_small(), labels=list(LABELS.values()))
-    port, text = free_port(), advisories(1)[0]["text"]
+    port = free_port()
+    text = advisories(1)[0]["text"]
     url = f"http://127.0.0.1:{port}"
 
     def ask(month: str) -> None:
@@ -62,10 +63,8 @@ def predicting(work: Path) -> Iterator[str]:
     from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model, tokenizer = (
-        BertForSequenceClassification(BertConfig(vocab_size=32128, **sizes)),
-        AutoTokenizer.from_pretrained(t5_small()),
-    )
+    model = BertForSequenceClassification(BertConfig(vocab_size=32128, **sizes))
+    tokenizer = AutoTokenizer.from_pretrained(t5_small())
     for folder in ("base", "run"):
         model.save_pretrained(work / folder)
         tokenizer.save_pretrained(work / folder)

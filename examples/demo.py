@@ -16,7 +16,9 @@ import pipelines
 import registry
 
 ADVISORY = "SQL injection vulnerability in login.php allows remote attackers to run SQL commands via the id parameter."
-SPLITS, TRAINED, HIDDEN = Path("outputs/splits/weakness"), (2012, 2014, 2016, 2018), (2013, 2015, 2017, 2019, 2020)
+SPLITS = Path("outputs/splits/weakness")
+TRAINED = (2012, 2014, 2016, 2018)
+HIDDEN = (2013, 2015, 2017, 2019, 2020)
 
 
 def rows(year: int, split: str) -> pandas.DataFrame:
@@ -36,7 +38,8 @@ def show_scores() -> None:
     """The resolved model beside the closest earlier vector, and a linear model that has all the training rows."""
     known = pandas.concat(rows(year, "train") for year in TRAINED)
     words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
-    linear, scores = make_pipeline(words, LinearSVC(C=0.5, class_weight="balanced")).fit(known.text, known.label), {}
+    linear = make_pipeline(words, LinearSVC(C=0.5, class_weight="balanced")).fit(known.text, known.label)
+    scores = {}
     for year in HIDDEN:
         models = {
             "TF-IDF + SVM": linear,
