@@ -60,7 +60,8 @@ def load_classifier(
         ignore_mismatched_sizes=True,
     )
     model.config.architectures = [type(model).__name__]
-    output = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)][-1]
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    output = [name for name in linear if not name.startswith(f"{model.base_model_prefix}.")][-1]
     new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
     for parameter in model.get_submodule(output).parameters() if training.head_learning_rate else ():
         torch.nn.init.zeros_(parameter)

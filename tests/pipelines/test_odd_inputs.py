@@ -94,7 +94,7 @@ def test_a_decoder_that_sees_its_answers_is_refused(reg, tmp_path):
         pipelines.train(tiny.corpus([2020]), task="lm", base=base)
 
 
-@pytest.mark.parametrize("name", ["NomicBertModel", "GteModel"])
+@pytest.mark.parametrize("name", ["NomicBertModel", "GteModel", "JinaEmbeddingsV3Model"])
 def test_an_encoder_with_fused_tensors_trains_and_exports(name, reg, tmp_path, monkeypatch):
     monkeypatch.setitem(tiny.ENCODERS, "fused", (name, {"bos_token_id": 1}))
     base = tiny.save_encoder("fused", tmp_path / "base")
