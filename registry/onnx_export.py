@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 import warnings
@@ -30,7 +31,8 @@ PROBES = (
 )
 _TOLERANCE = {False: 1e-3, True: 0.35}
 """By how much a probability may differ from torch's, without and with int8."""
-_TOKENS_PER_PASS = 512
+_TOKENS_PER_PASS = 256
+_PADDING = 32
 _HEAD_NODE = re.compile(r"classifier|pooler|/head/")
 
 
@@ -128,11 +130,11 @@ class OnnxModel:
     ) -> Array:
         """The graph's output for each text. A pass has texts of one of the `groups`, and `more_inputs` for those."""
         sources = list(map(self._source, texts))
-        size = min(_TOKENS_PER_PASS, -(-sum(map(len, sources)) // self._cores))
+        size = min(_TOKENS_PER_PASS, math.ceil(len(sources) / self._cores) * max(map(len, sources)))
         passes = [
             [group[place] for place in places]
             for group in groups
-            for places in batches([len(sources[number]) for number in group], size)
+            for places in batches([len(sources[number]) for number in group], size, padding=_PADDING)
         ]
         passes.sort(key=lambda numbers: -len(numbers) * len(sources[numbers[0]]))
 

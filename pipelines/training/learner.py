@@ -41,7 +41,7 @@ from registry.weights.layouts import HEAD_START, MODEL_CONFIG
 from registry.weights.tensor import Tensor
 
 _TEXT = TaskSpec(kind="lm")
-_PADDING_ON_CPU = 128
+_PADDING_ON_CPU = 64
 """More tokens of padding than this cost a CPU more than another pass does."""
 
 

@@ -29,15 +29,20 @@ def with_shared_room(text: str, room: int, count_tokens: Callable[[str], int]) -
 def batches(
     lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1, padding: int | None = None
 ) -> list[list[int]]:
-    """Positions grouped by length, up to this many tokens a group, and this much padding among them."""
+    """Positions grouped by length. A group has up to `padding` tokens of padding.
+
+    It also has up to `tokens` in all, but that never makes it smaller than `at_least`.
+    """
 
     def fits(group: list[int]) -> bool:
         size = len(group) * lengths[group[0]]
-        return size <= tokens and (padding is None or size - sum(lengths[number] for number in group) <= padding)
+        if padding is not None and size - sum(lengths[number] for number in group) > padding:
+            return False
+        return size <= tokens or len(group) <= at_least
 
     groups: list[list[int]] = []
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and (len(groups[-1]) < at_least or fits([*groups[-1], number])):
+        if groups and fits([*groups[-1], number]):
             groups[-1].append(number)
         else:
             groups.append([number])
