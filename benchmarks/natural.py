@@ -19,7 +19,6 @@ import numpy as np
 
 import pipelines
 from benchmarks.harness import HOME, corpus_path, corpus_rows, cve_rows, shared
-from benchmarks.quality import spread, staleness_line
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
 from pipelines.evidence.staleness import Checker
@@ -83,10 +82,10 @@ def natural(work: Path) -> Iterator[str]:
         for model, figures in models.items():
             found.setdefault((name.split()[0], model), []).append(figures)
     rows = [
-        (*key, len(seeds), *(spread(list(each)) for each in zip(*seeds, strict=True))) for key, seeds in found.items()
+        (*key, len(seeds), *(_spread(list(each)) for each in zip(*seeds, strict=True))) for key, seeds in found.items()
     ]
     yield from table(["series", "model", "seeds", "macro F1", "accuracy", "minutes"], rows).splitlines()
-    yield from (f"{name}: {staleness_line(np.array(pairs))}" for name, pairs in checks.items())
+    yield from (f"{name}: {_staleness_line(np.array(pairs))}" for name, pairs in checks.items())
 
 
 @cache
@@ -171,3 +170,19 @@ def _checked(name: str) -> dict[str, Any]:
         true = registry.resolve("topic", later, as_of=known).score(rows).accuracy
         pairs.append([reading.reference, true, *(reading.estimate or ())])
     return {"pairs": pairs}
+
+
+def _spread(values: list[float]) -> str:
+    """A mean and its standard deviation."""
+    return f"{np.mean(values):.1f} ± {np.std(values, ddof=min(1, len(values) - 1)):.1f}"
+
+
+def _staleness_line(pairs: Any) -> str:
+    """How well accuracy was estimated. A pair has the old and the true accuracy, then the estimate and its range."""
+    own, true, estimate, low, high = pairs.T
+    return (
+        f"estimated accuracy, {len(pairs)} pairs: off by {np.abs(estimate - true).mean():.1f} points on average and "
+        f"{np.abs(estimate - true).max():.1f} at worst, against {np.abs(own - true).mean():.1f} for "
+        f"assuming no change; "
+        f"{np.mean((low <= true) & (true <= high)):.0%} within the range"
+    )
