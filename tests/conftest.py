@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ from tqdm import tqdm
 import pipelines
 from benchmarks.servers import KEYS, running, wait_for
 
-# Before any library reads them: no test reaches beyond this machine, or finds the user's own keys and registry.
+# Before any library reads them: tests stay on this machine, and none finds the user's own keys, models and registry.
 for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(
@@ -22,11 +23,13 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DVC_NO_ANALYTICS="1",
     ORT_DISABLE_TELEMETRY="1",
+    HF_HUB_CACHE=str(Path(__file__).parent / "no-models"),
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
+gc.set_threshold(100_000)  # As the command does, and from the first import on.
 
 from hypothesis import settings  # noqa: E402
 

@@ -3,6 +3,7 @@
 The stage is still a process of its own, with DVC's arguments, folder, environment and output.
 """
 
+import gc
 import json
 import os
 import socket
@@ -22,13 +23,17 @@ def serve(address):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
+        gc.disable()
         import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
         import peft  # noqa: F401
+        from huggingface_hub import constants
 
         import pipelines.report.page
         import pipelines.training.launch  # noqa: F401
         from pipelines.cli import main
 
+        gc.freeze()
+        gc.enable()
         while True:
             with listener.accept()[0] as client:
                 if not (child := os.fork()):
@@ -40,6 +45,7 @@ def serve(address):
                     os.chdir(folder)
                     os.environ.clear()
                     os.environ.update(environment)
+                    constants.HF_HUB_CACHE = environment["HF_HUB_CACHE"]
                     main(arguments)
                 client.sendall(bytes([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256]))
 

@@ -37,7 +37,8 @@ def test_no_vector_is_lost_and_no_decision_undone(add, new_registry, url, tmp_pa
             self.add("a", "2015", 0, True)
             self.push("a")
             self.pull("b")
-            self.backup("a"), self.backup("b")
+            self.backup("a")
+            self.backup("b")
 
         def catch_up(self, clone, period):
             """Conflicts have tests of their own, so a clone fetches a period's news before it changes it."""

@@ -86,7 +86,8 @@ def test_one_workspaces_gc_touches_nothing_of_anothers(add, reg, url, monkeypatc
             for run in runs:
                 add(run, 2015 + run, to=workspace(name))
         ours = workspace("ours")
-        ours.retire("news, 2016"), ours.retire("news, 2017")
+        ours.retire("news, 2016")
+        ours.retire("news, 2017")
         assert len(ours.gc().files) == 2
         assert workspace("theirs").verify() == []
         assert len(workspace("theirs").list()) == 2

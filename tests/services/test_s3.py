@@ -99,7 +99,9 @@ def test_pull_of_one_query_and_then_of_everything(add, reg, other, url, tvec):
 
 
 def test_rollbacks_and_retirements_travel_and_a_stale_side_does_not_undo_them(add, reg, other, url):
-    add(0, 2015), add(1, 2015), add(2, 2016)
+    add(0, 2015)
+    add(1, 2015)
+    add(2, 2016)
     reg.push(url)
     other.pull(url)
     other.promote("news, 2015@1")
@@ -149,7 +151,8 @@ def test_a_kill_at_any_step(command, add, reg, other, url, tmp_path):
     reg.push(url)
     other.pull(url)
     shutil.copytree(tmp_path / "mlruns", tmp_path / "old")
-    add(1, 2015), add(2, 2016)
+    add(1, 2015)
+    add(2, 2016)
     reg.push(url)
     for step in itertools.count():
         folder = shutil.copytree(
@@ -235,8 +238,9 @@ def test_a_remote_that_fails_gives_one_message_and_no_secret(
 
 @pytest.mark.filterwarnings("ignore:The vector used")
 def test_evidence_travels(add, reg, other, url, tvec):
-    add(0, 2012, kind="lm", input_tokens=4), add(1, 2014)
-    tiny.write_jsonl(Path("data.jsonl"), tiny.corpus([2012, 2014], 12))
+    add(0, 2012, kind="lm", input_tokens=4)
+    add(1, 2014)
+    tiny.write_jsonl(Path("data.jsonl"), tiny.corpus([2012, 2014], 300))
     recorded = tvec("backtest", "news", "--data", "data.jsonl", "--budget", "1", "--json").json["future"]["id"]
     reg.push(url)
     other.pull(url, "news, 2020")

@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.services, pytest.mark.xdist_group("processes")]
 
 @pytest.fixture
 def pushed(add, reg, url):
-    add(0, 2015), add(1, 2016)
+    add(0, 2015)
+    add(1, 2016)
     reg.push(url)
     Registry(url).resolve("news, 2015").save("warm")
     return url

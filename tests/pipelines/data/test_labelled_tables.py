@@ -96,7 +96,6 @@ def test_a_series_of_weeks(reg, encoder, tvec):
             "14 rows with a label that its annotator",
         ),
         (lambda n, row: {"text": ROWS[n % 100]["text"]}, "Conflicting labels"),
-        (lambda n, row: {"label": None, "topic": row["label"]}, "language modelling. If one of .*topic"),
         (lambda n, row: {"text": "w9 " * 200 + row["text"]}, "100% of the texts are cut at 128 tokens"),
     ],
 )
@@ -105,6 +104,12 @@ def test_what_is_doubtful_is_named_before_any_training(change, message, encoder)
         pipelines.train(
             [row | change(n, row) for n, row in enumerate(ROWS)], task="side", base=encoder, input_tokens=128
         )
+
+
+def test_labels_under_another_name_are_not_taken_for_plain_text(encoder):
+    rows = [row | {"label": None, "topic": row["label"]} for row in ROWS]
+    with pytest.raises(RegistryError, match=r"If one of .*topic holds them"):
+        pipelines.train(rows, task="side", base=encoder)
 
 
 def test_a_column_named_answer_drops_rows_only_in_prodigys_exports(tvec):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from pipelines.project import dvcfile
+from pipelines.project import dvcfile, layout
 from pipelines.project.layout import Project
 from pipelines.project.params import parse_params
 from registry import RegistryError
@@ -64,7 +64,8 @@ def test_params_of_the_wrong_shape(fields):
         parse_params(fields)
 
 
-def test_the_demos_dvc_file_is_current():
+def test_the_demos_dvc_file_is_current(monkeypatch):
+    monkeypatch.setattr(layout, "config_of", lambda *_: {"model_type": "bert"})  # The demo's base is on the hub.
     root = Path(__file__).parents[3]
     assert (root / "dvc.yaml").read_text() == dvcfile.text(Project(root))
 

@@ -74,9 +74,9 @@ def test_passes_hold_every_example_once_and_keep_to_their_limits():
         lengths = [generator.randint(1, 130) for _ in range(generator.randint(0, 40))]
         groups = batches(lengths, 512, at_least=2, padding=64)
         assert sorted(number for group in groups for number in group) == list(range(len(lengths)))
-        assert all(len(group) >= 2 for group in groups[:-1])
-        for sizes in ([lengths[number] for number in group] for group in groups if len(group) > 2):
+        for sizes in ([lengths[number] for number in group] for group in groups):
             assert len(sizes) * max(sizes) <= min(512, sum(sizes) + 64)
+        assert all(len(group) >= 2 for group in batches(lengths, 100, at_least=2)[:-1])
 
 
 @pytest.mark.gpu

@@ -271,7 +271,8 @@ def test_prediction_powered_intervals_hold_and_are_narrower_than_the_labels_alon
     for _ in range(400):
         sure = rng.beta(0.8, 0.3, 2000)
         found = prediction_powered(sure, sure[:150], (rng.random(150) < 0.9 * sure[:150]).astype(float))
-        held.append(found.low <= 90 * 0.8 / 1.1 <= found.high), widths.append(found.high - found.low)
+        held.append(found.low <= 90 * 0.8 / 1.1 <= found.high)
+        widths.append(found.high - found.low)
     assert np.mean(held) > 0.93
     assert np.mean(widths) < 0.9 * 392 * np.sqrt(0.65 * 0.35 / 150)
 

@@ -21,7 +21,10 @@ DATABASE = Path("mlruns/mlflow.db")
 def serving(add, reg):
     """2015 has a current version, 1, and a staged candidate, 2. 2014 and 2016 have one each."""
     first = add(0, 2015)
-    add(1, 2015, promote=False), add(2, 2014), add(3, 2016), add(0, 2015, task="other")
+    add(1, 2015, promote=False)
+    add(2, 2014)
+    add(3, 2016)
+    add(0, 2015, task="other")
     return first.vector
 
 
@@ -55,7 +58,9 @@ def test_an_edit_affects_one_version_and_the_advice_restores_what_was_serving(ed
 
 
 def test_a_blend_that_a_lost_version_would_have_been_part_of_warns(add, reg, client):
-    add(0, 2010), add(1, 2012), add(2, 2016)
+    add(0, 2010)
+    add(1, 2012)
+    add(2, 2016)
     client.delete_model_version(MODEL, "2")
     with pytest.warns(RegistryWarning, match="2012 has no current version.*deleted"):
         assert [term.period for term in reg.resolve("news, 2014").plan.terms] == ["2010", "2016"]
@@ -142,7 +147,9 @@ def test_a_long_lived_registry_follows_a_vector_that_is_collected_and_stored_ane
     add(0, 2015)
     reg.resolve("news, 2015").save("first")
     other = Registry()
-    other.retire("news, 2015"), other.gc(), add(0, 2015, to=other, codec="zstd")
+    other.retire("news, 2015")
+    other.gc()
+    add(0, 2015, to=other, codec="zstd")
     tiny.assert_same_weights(reg.resolve("news, 2015").model, tiny.load(finetunes[0]), tolerance=0)
 
 

@@ -109,7 +109,8 @@ def test_an_answer_ends_at_the_finetunes_own_end_token(llama, keep, mix):
     words = tiny.tokenizer()
     made = source.generate(input_ids=torch.tensor([[9, 17]]), max_new_tokens=8, do_sample=False)[0, 2:].tolist()
     words.eos_token = tiny.WORDS[end := next(token for token in made if token != made[0] and token > 7)]
-    source.save_pretrained("ft"), words.save_pretrained("ft")
+    source.save_pretrained("ft")
+    words.save_pretrained("ft")
     found = mix((1, keep(Path("ft"), llama, kind="lm", target_tokens=8)))
     assert found.predict("w1 w9") == [words.decode(made[: made.index(end)], skip_special_tokens=True)]
 
