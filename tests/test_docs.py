@@ -1,6 +1,7 @@
 """The manual's Python and its commands, run as they are printed: on tiny models and made-up text."""
 
 import gzip
+import os
 import re
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import boto3
 import mlflow
+import pandas
 import pytest
 from huggingface_hub import constants
 
@@ -32,6 +34,11 @@ BLOCKS = {
 }
 ELSEWHERE = re.compile(r"^(make|pip|python3) |--ray|--preset")
 """These install software, or need a GPU, a cluster or the hub. The flags of ours are still checked."""
+METHODS_SERVED = {
+    "loop.md": ["nearest", "exact", "nearest"],
+    "serving.md": ["interpolate"],
+    "tutorial-classifier.md": ["interpolate"],
+}
 
 
 def rows_of(year, count, seed=0):
@@ -42,6 +49,10 @@ def rows_of(year, count, seed=0):
         row | {"text": f"{row['text'][:-3]} {cues[number % 5].format(row['text'][-1])}".strip()}
         for number, row in enumerate(rows)
     ]
+
+
+def made_up_advisories(*years):
+    return pandas.DataFrame([row for year in years for row in rows_of(year, 500)])
 
 
 def on_the_hub(root, name, folder):
@@ -56,6 +67,7 @@ def _demo(encoder, bases, chat_base, new_registry, tmp_path_factory):
     on_the_hub(root, kind("classification").default_base, encoder)
     on_the_hub(root, kind("lm").default_base, t5 := tiny.save_base("t5", root / "t5", d_ff=2000))
     on_the_hub(root, kind("chat").default_base, chat_base)
+    on_the_hub(root, "HuggingFaceTB/SmolLM2-135M-Instruct", chat_base)
     tiny.write_jsonl(root / "chats.jsonl", chats.rows(2019, 40))
     periods = {"periods": ["2012", "2014", "2016", "2018"], "test_periods": ["2020"]}
     weakness = {"kind": "classification", "training": {"epochs": 1, "precision": "fp32"}, "promote": "always"}
@@ -80,6 +92,7 @@ def demo(_demo, tmp_path, monkeypatch):
     shutil.copytree(_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(pipelines, "advisories", made_up_advisories)
     yield
     mlflow.set_tracking_uri(None)  # A page sets it for the whole process.
 
@@ -121,7 +134,17 @@ def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
                     assert done.code == int((re.findall(r"exits with (\d)", line) or [0])[0]), line + done.err
                     if ">" in arguments:
                         Path(arguments[-1]).write_text(done.out)
-    assert answers == {"loop.md": ["nearest", "exact", "nearest"], "serving.md": ["interpolate"]}.get(page, [])
+    assert answers == METHODS_SERVED.get(page, [])
+
+
+@pytest.mark.services
+def test_the_first_example_prints_what_the_readme_shows(tmp_path):
+    """On the real advisories and the real base, which it downloads."""
+    example, shown = re.search(
+        r"```python\n(.*?)```\n\n```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
+    online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    assert subprocess.check_output([sys.executable, "-c", example], env=online, text=True) == shown
 
 
 def test_the_manual_has_every_command_and_flag_and_no_other(monkeypatch):
@@ -137,10 +160,17 @@ def test_the_manual_has_every_command_and_flag_and_no_other(monkeypatch):
     assert {f"{line[1]} {flag}" for line in lines if line for flag in re.findall(r"--[\w-]+", line[2])} <= real
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"
 
 
 def test_the_api_page_names_everything_public():
