@@ -57,7 +57,7 @@ def throughput(work: Path) -> Iterator[str]:
         theirs, *ours = in_turns(
             partial(seconds, partial(classify, texts, batch_size=32, truncation=True, max_length=48)),
             *(partial(seconds, partial(_ask, port, rows, CLIENTS)) for port, rows in loads.values()),
-            rounds=3,
+            rounds=5,
         )
         yield f"pipeline(): {len(one) / theirs:.0f} rows a second"
         yield from (

@@ -31,7 +31,7 @@ class Batcher:
         self.broken: Exception | None = None
         """Why the model last failed on a plain text, until it answers again."""
         self._queue: dict[asyncio.Future[Reply], ParsedRequest] = {}
-        self._worker: asyncio.Task[None] | None = None
+        self._workers: list[asyncio.Task[None]] = []
 
     @property
     def waiting_rows(self) -> int:
@@ -45,8 +45,9 @@ class Batcher:
             raise HTTPException(503, message, {"Retry-After": "1"})
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._queue[reply] = asked
-        if not self._worker or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+        self._workers = [worker for worker in self._workers if not worker.done()]
+        if len(self._workers) < self.predictor.batches_at_once:
+            self._workers.append(asyncio.create_task(self._work()))
         try:
             return await reply
         finally:

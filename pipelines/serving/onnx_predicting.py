@@ -34,6 +34,9 @@ _MARKER = ".tvec-graph"
 class OnnxPredictor(Predictor):
     """A predictor on onnxruntime. LoRA vectors share one session, and a full finetune has its own."""
 
+    batches_at_once = 2
+    """A session takes several passes at once, so one batch's run while the next is planned and tokenised."""
+
     def __init__(self, backend: Backend, query: Query, int8: bool) -> None:
         check_installed()
         super().__init__(backend, query, "cpu", "float32")
@@ -57,9 +60,10 @@ class OnnxPredictor(Predictor):
         return predictions(session.spec, session.logits(texts))
 
     def _session(self, name: str, write: Callable[[Path], None]) -> OnnxModel:
-        if name not in self._sessions:
-            self._sessions[name] = _cached(digest([name, self._int8, _GRAPH_FORMAT]), write)
-        return self._sessions[name]
+        with self._lock:
+            if name not in self._sessions:
+                self._sessions[name] = _cached(digest([name, self._int8, _GRAPH_FORMAT]), write)
+            return self._sessions[name]
 
     def _write_shared(self, vector_set: VectorSet, folder: Path) -> None:
         from pipelines.serving.mixing import mixed_features

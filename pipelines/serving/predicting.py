@@ -48,7 +48,10 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """One task's models for all dates. Threads take turns at it."""
+    """One task's models for all dates. Threads take turns at its one set of weights."""
+
+    batches_at_once = 1
+    """How many batches a server should have under way."""
 
     def __init__(self, backend: Backend, query: Query, device: str | None = None, dtype: str | None = None) -> None:
         self.backend = backend
@@ -118,18 +121,18 @@ class Predictor:
             groups[ModelKey.of(plan)].append(number)
         found: dict[int, Prediction] = {}
         families = defaultdict[str, dict[int, Mixture]](dict)
-        # There is one set of weights, so it is held from a switch until the last prediction.
-        with self._lock:
-            for key, numbers in groups.items():
+        for key, numbers in groups.items():
+            with self._lock:
                 build = self._is_worth_building(key.plan, len(numbers), alone=len(groups) == 1)
-                if not build and (mixture := self._sets.mixture(key.plan)):
-                    families[mixture.vector_set.family] |= dict.fromkeys(numbers, mixture)
-                else:
-                    built = self._built(key.plan, [texts[number] for number in numbers], probabilities)
-                    found.update(zip(numbers, built, strict=True))
-            for rows in families.values():
-                mixed = self._mixed([texts[number] for number in rows], list(rows.values()))
-                found.update(zip(rows, mixed, strict=True))
+                mixture = None if build else self._sets.mixture(key.plan)
+            if mixture:
+                families[mixture.vector_set.family] |= dict.fromkeys(numbers, mixture)
+            else:
+                built = self._built(key.plan, [texts[number] for number in numbers], probabilities)
+                found.update(zip(numbers, built, strict=True))
+        for rows in families.values():
+            mixed = self._mixed([texts[number] for number in rows], list(rows.values()))
+            found.update(zip(rows, mixed, strict=True))
         return [found[number] for number in range(len(texts))]
 
     def _is_worth_building(self, plan: Plan, rows: int, alone: bool) -> bool:
@@ -156,16 +159,17 @@ class Predictor:
         from pipelines.serving.mixing import mixed_features
 
         first = mixtures[0].vector_set
-        model = self._live.switch_to(self._bare_plans.setdefault(first.family, first.bare_plan), self.objects)
-        return mixed_features(model, texts, mixtures)
+        with self.holding(self._bare_plans.setdefault(first.family, first.bare_plan)) as model:
+            return mixed_features(model, texts, mixtures)
 
     def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
-        model = self._live.switch_to(plan, self.objects)
-        if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
-            return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in model.predict(texts)]
-        if isinstance(model.kind, Labelled):
-            return predictions(model.spec, model.logits(texts))
-        return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))
+        with self.holding(plan) as model:
+            if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
+                answers = model.predict(texts)
+                return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in answers]
+            if isinstance(model.kind, Labelled):
+                return predictions(model.spec, model.logits(texts))
+            return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))
 
     def _spec(self, plan: Plan) -> TaskSpec:
         return task_in(merge_of(plan, self.objects, fetch=False))
