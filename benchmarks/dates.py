@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import pipelines
-from benchmarks.harness import HOME, cve_rows, in_turns, process, seconds, typical
+from benchmarks.harness import HOME, cve_rows, in_turns, peer_process, process, seconds, typical
 from benchmarks.servers import free_port, running
 from pipelines.example_data import WEAKNESSES
 from registry import Registry, RegistryWarning
@@ -40,14 +40,12 @@ def dates(work: Path) -> Iterator[str]:
 def throughput(work: Path) -> Iterator[str]:
     """32 clients that send one row a request, beside `pipeline()` on one model in sorted batches of 32."""
     from sklearn.metrics import f1_score
-    from transformers import pipeline
 
     one = _on_one_date(640)
     many = _on_many_days(640)
-    found = Registry(REGISTRY).resolve("weakness", ONE_DATE)
-    classify = pipeline("text-classification", str(found.save(work / "model")))
+    model = Registry(REGISTRY).resolve("weakness", ONE_DATE).save(work / "model")
     texts = sorted((row["text"] for row in one), key=len)
-    with _server(work) as usual, _server(work, *_INT8) as quantised:
+    with _server(work) as usual, _server(work, *_INT8) as quantised, peer_process() as peer:
         loads = {
             "different days": (usual, many),
             "one date": (usual, one),
@@ -55,9 +53,8 @@ def throughput(work: Path) -> Iterator[str]:
             "one date, ONNX with int8": (quantised, one),
         }
         theirs, *ours = in_turns(
-            partial(seconds, partial(classify, texts, batch_size=32, truncation=True, max_length=48)),
+            lambda: peer.submit(_pipeline_seconds, model, texts).result(),
             *(partial(seconds, partial(_ask, port, rows, CLIENTS)) for port, rows in loads.values()),
-            rounds=5,
         )
         yield f"pipeline(): {len(one) / theirs:.0f} rows a second"
         yield from (
@@ -81,6 +78,15 @@ def onnx_start(work: Path) -> Iterator[str]:
     for options in (_INT8[:2], _INT8):
         _, *cached = (process(*_predict(work, "few.csv"), *options) for _ in range(6))
         yield f"{' '.join(options)}: {typical(cached)}"
+
+
+def _pipeline_seconds(model: Path, texts: list[str]) -> float:
+    from transformers import pipeline
+
+    classify = pipeline("text-classification", str(model))
+    answer = partial(classify, batch_size=32, truncation=True, max_length=48)
+    answer(texts[:32])
+    return seconds(partial(answer, texts))
 
 
 def _predict(work: Path, file: str) -> tuple[object, ...]:

@@ -1,17 +1,20 @@
 """Timing, and the models and texts that the benchmarks share."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -23,6 +26,8 @@ from registry.weights.tensorfile import write_tensors
 
 HOME = Path(".tvec/bench").resolve()
 LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
+USUAL_OPENMP = {"GOMP_SPINCOUNT": "300000"}
+"""OpenMP's own setting, which importing `registry` lowers."""
 
 # A child's peak memory starts at its parent's, so a bare interpreter stands between.
 _LAUNCHER = """
@@ -68,6 +73,15 @@ def in_turns(*timers: Callable[[], float], rounds: int = 5) -> list[float]:
     """The median of some rounds for each, so that a machine's slow minute falls on all sides."""
     measured = [[timer() for timer in timers] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*measured, strict=True)]
+
+
+@contextmanager
+def peer_process() -> Iterator[ProcessPoolExecutor]:
+    """A process for a peer, without our settings of OpenMP and of the allocator."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+        with patch.dict(os.environ, USUAL_OPENMP):
+            peer.submit(int).result()  # The first call starts it.
+        yield peer
 
 
 def t5_small() -> Path:

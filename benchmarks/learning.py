@@ -1,13 +1,11 @@
 """Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the sizes of a real finetune."""
 
 import contextlib
-import multiprocessing
 import os
 import random
 import subprocess
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 import torch
 
 import pipelines
-from benchmarks.harness import LABELS, advisories, in_turns, load_t5, seconds, t5_small
+from benchmarks.harness import LABELS, USUAL_OPENMP, advisories, in_turns, load_t5, peer_process, seconds, t5_small
 from benchmarks.servers import running
 from pipelines.project.bases import with_base_defaults
 from pipelines.project.defaults import task_with
@@ -74,10 +72,7 @@ def training(work: Path) -> Iterator[str]:
 
 
 def encoder(work: Path) -> Iterator[str]:
-    """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side.
-
-    The Trainer runs in a process of its own, since our training changes how this one allocates memory.
-    """
+    """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side."""
     task = task_with({"name": "weakness", "kind": "classification"})
     base = locate(task.base.model)
     rows = advisories(320)
@@ -90,12 +85,12 @@ def encoder(work: Path) -> Iterator[str]:
         for batch in batches_for(examples, _BATCH, random.Random(0)):
             learner.step(batch, 1e-3)
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+    with peer_process() as peer:
 
         def stock(attention: str) -> float:
             return peer.submit(_trainer_seconds, base, attention, training.lora.rank, data, work).result()
 
-        own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"), rounds=3)
+        own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"))
     yield f"{len(rows) / own:.1f} examples/s against {len(rows) / min(others):.1f}; {min(others) / own:.2f} times"
 
 
@@ -181,7 +176,7 @@ def busy(work: Path) -> Iterator[str]:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, "-c", _STEP], env=os.environ | environment, **pipes)
 
-    with started({}) as ours, started({"GOMP_SPINCOUNT": "300000"}) as usual:
+    with started({}) as ours, started(USUAL_OPENMP) as usual:
         alone = in_turns(partial(step, ours), partial(step, usual), rounds=15)
         with running([sys.executable, "-c", "while True: pass"], work / "log"):
             beside = [*in_turns(partial(step, ours)), step(usual)]
