@@ -27,6 +27,7 @@ from registry.planning.query import Query
 from registry.tasks.labelled import Labelled
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.index import Index
+from registry.values.labels import same_label
 from registry.values.lineage import Lineage
 from registry.values.period import Period
 from registry.values.plan import Plan
@@ -136,10 +137,11 @@ class Candidate:
             own.append(Sample(earlier[: 3 * LEAST_TO_COMPARE - count]))
         train = splits.rows(version.period, "train")
         absent = []
-        for label, shortfall in self.trainer.absent_labels(train, past, self.trainer.spec.labels).items():
+        spellings = {same_label(label): label for label in self.trainer.spec.labels}
+        for key, shortfall in self.trainer.absent_labels(train, past, self.trainer.spec.labels).items():
             wanted = max(shortfall * count // len(train), LEAST_TO_COMPARE)
-            if rows := self.study.kind.rows_with(earlier, label)[:wanted]:
-                absent.append(AbsentLabel(label, Sample(rows), shortfall / len(train)))
+            if rows := self.study.kind.rows_with(earlier, key)[:wanted]:
+                absent.append(AbsentLabel(spellings[key], Sample(rows), shortfall / len(train)))
         return HeldOut(own, absent)
 
 

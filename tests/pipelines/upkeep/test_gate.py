@@ -79,12 +79,13 @@ def test_a_label_that_one_period_lacks_is_not_forgotten(desk):
 
 
 def test_a_version_that_forgets_an_absent_label_is_staged(desk, monkeypatch):
+    pipelines.relabel("desk", rename={"army": "Navy"})
     job = Trainer.job
     no_past = {"absent": {}, "head": None}
     monkeypatch.setattr(Trainer, "job", lambda *given, **named: job(*given, **named).model_copy(update=no_past))
     rows = topics(2021, ("tax", "farm", "army") * 3 + ("tax", "farm") * 3, 600)
     rows = [row | {"label": "tax"} if row["label"] == "army" and not is_held_out(row["text"]) else row for row in rows]
-    with pytest.warns(RegistryWarning, match="almost no row of 'army', whose recall would fall from 100 to 0"):
+    with pytest.warns(RegistryWarning, match="almost no row of 'Navy', whose recall would fall from 100 to 0"):
         assert pipelines.update("desk", with_ids([row for row in rows if row["label"] != "army"])).staged == ["2021"]
 
 
