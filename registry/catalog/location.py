@@ -19,6 +19,7 @@ from registry.store.folder import FolderStore
 from registry.store.objects import Store
 from registry.store.s3 import Bucket
 from registry.values.index import Index
+from registry.values.names import paper_hint
 
 
 class Location:
@@ -62,10 +63,12 @@ class Location:
     def read(self, tasks: Collection[str] = ()) -> Snapshot:
         """The catalog of a registry that has to exist."""
         if isinstance(self.catalog, FolderCatalog) and not self.catalog.exists():
-            raise ResolveError(
+            message = (
                 f"The registry at {self} is empty or does not exist. Fill it with `tvec add`, `tvec pull` or "
                 "`dvc repro`, or name another with --registry or TVEC_REGISTRY."
             )
+            hints = filter(None, map(paper_hint, sorted(tasks)))
+            raise ResolveError(" ".join([message, *hints]))
         return self.catalog.read(tasks)
 
     def check_writable(self) -> None:

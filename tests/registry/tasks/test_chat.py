@@ -203,3 +203,8 @@ def test_each_plans_adapter_has_a_name_of_its_own(support):
 def test_an_empty_registry_says_how_to_get_the_papers_models(reg):
     with pytest.raises(RegistryError, match="run `tvec add --preset paper --task newssum`"):
         reg.resolve(task="newssum", period="2015")
+
+
+def test_a_registry_that_does_not_exist_says_so_too(tvec):
+    assert "run `tvec add --preset paper --task newssum`" in tvec("resolve", "newssum, 2015").error
+    assert "--preset" not in tvec("resolve", "tickets, 2015").error
