@@ -144,13 +144,14 @@ def lora_finetunes(folders: list[Path]) -> list[Path]:
     return folders
 
 
-def mergekit(program: str) -> Path:
-    """A program of mergekit's environment. It has its own, since it pins other releases of our libraries."""
+def mergekit() -> Path:
+    """mergekit's command. It has its own environment, since it pins other releases of our libraries."""
     programs = HOME / "mergekit" / "bin"
-    if not (programs / "mergekit-yaml").exists():
+    command = programs / "mergekit-yaml"
+    if not command.exists():
         subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
         subprocess.run([programs / "pip", "install", "-q", "torch==2.13.0", "mergekit==0.1.5"], check=True)
-    return programs / program
+    return command
 
 
 def shared(folder: Path, runs: Mapping[str, Callable[[], dict[str, Any]]]) -> dict[str, dict[str, Any]]:

@@ -75,7 +75,7 @@ def build(work: Path) -> Iterator[str]:
     (work / "merge.yaml").write_text(json.dumps(recipe))
     where = ("--registry", work / "mlruns", "--out")
     commands = {
-        "mergekit": (mergekit("mergekit-yaml"), work / "merge.yaml"),
+        "mergekit": (mergekit(), work / "merge.yaml"),
         "tvec build": ("tvec", "build", work / "plan.json", *where),
         "tvec merge": ("tvec", "merge", *runs, "--weights", "0.4,0.6", "--out"),
         "cp of one model": ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', runs[0]),
