@@ -13,7 +13,7 @@ from tqdm import tqdm
 import pipelines
 from benchmarks.servers import KEYS, running, wait_for
 
-# Before any library reads them: tests stay on this machine, and none finds the user's own keys, models and registry.
+# Before any library reads them: tests are offline by default, and find none of the user's keys, models or registry.
 for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(
