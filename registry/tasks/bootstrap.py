@@ -5,7 +5,6 @@ resampled in the same way, so the difference of two models' draws is their paire
 """
 
 import math
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -73,9 +72,12 @@ def resampled(task: Kind, counts: Array, sample_id: str) -> Draws:
     random = np.random.default_rng(int(sample_id[:16], 16))
     rows = len(counts)
     values = counts.astype(np.float64)
-    times = (np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
-    blocks = (np.array(list(islice(times, _BLOCK)), np.float64) @ values for _ in range(RESAMPLES // _BLOCK))
-    return task.corrected(score(task, np.vstack([values.sum(0), *blocks])), counts, random)
+    totals = [values.sum(0)]
+    for _ in range(RESAMPLES // _BLOCK):
+        drawn = random.integers(rows, size=(_BLOCK, rows))
+        times = np.array([np.bincount(resample, minlength=rows) for resample in drawn], np.float64)
+        totals.append(times @ values)
+    return task.corrected(score(task, np.vstack(totals)), counts, random)
 
 
 def score(task: Kind, totals: Array) -> Array:
