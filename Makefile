@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 TEST_PYTHON ?= $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.services/bin:$(PATH)
 
-.PHONY: demo experiments test test-services test-gpu lint ui bench
+.PHONY: demo experiments test test-services test-timed test-gpu lint ui bench
 
 demo: .venv/demo
 	"$(BIN)/dvc" repro
@@ -21,7 +21,10 @@ test: .venv/dev
 	"$(BIN)/pytest" -n 2 --dist worksteal
 
 test-services: .venv/dev
-	"$(BIN)/pytest" -n 2 --dist loadgroup -m services
+	"$(BIN)/pytest" -n 2 --dist loadgroup -m "services and not timed"
+
+test-timed: .venv/dev
+	"$(BIN)/pytest" -m timed
 
 test-gpu:
 	"$(TEST_PYTHON)" -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"

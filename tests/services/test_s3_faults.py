@@ -47,6 +47,7 @@ def refusal(status):
     return ClientError({"Error": {"Code": str(status)}, "ResponseMetadata": {"HTTPStatusCode": status}}, "PutObject")
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("answer", [b"", b'HTTP/1.1 200 OK\r\nETag: "a"\r\nContent-Length: 999\r\n\r\n{"format":'])
 def test_a_silent_or_cut_off_service_gives_the_offline_answer_in_time(answer, pushed, monkeypatch, finetunes):
     def respond():

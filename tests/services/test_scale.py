@@ -1,10 +1,10 @@
-"""A crowded server. It comes last in the longer group, so that it is timed alone and no other test lists the crowd."""
+"""Planning on a crowded server."""
 
 import pytest
 
 from tests import crowd
 
-pytestmark = [pytest.mark.services, pytest.mark.xdist_group("servers")]
+pytestmark = [pytest.mark.services, pytest.mark.timed]
 
 
 def test_five_thousand_vectors(shared, server):

@@ -109,6 +109,7 @@ def test_a_name_with_quotes_and_markup_stays_text(add, reg, client):
     assert [model.name for model in client.search_registered_models()] == ["économie.bobriendroptableruns.t5"]
 
 
+@pytest.mark.timed
 def test_five_thousand_vectors(reg):
     crowd.fill(reg._location.catalog.uri)
     assert crowd.planning_seconds(reg) < 0.1
