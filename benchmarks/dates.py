@@ -45,7 +45,7 @@ def throughput(work: Path) -> Iterator[str]:
     many = _on_many_days(640)
     model = Registry(REGISTRY).resolve("weakness", ONE_DATE).save(work / "model")
     texts = sorted((row["text"] for row in one), key=len)
-    with _server(work) as usual, _server(work, *_INT8) as quantised, peer_process() as peer:
+    with _server(work) as usual, _server(work, *_INT8) as quantised, peer_process() as in_peer:
         loads = {
             "different days": (usual, many),
             "one date": (usual, one),
@@ -53,7 +53,7 @@ def throughput(work: Path) -> Iterator[str]:
             "one date, ONNX with int8": (quantised, one),
         }
         theirs, *ours = in_turns(
-            lambda: peer.submit(_pipeline_seconds, model, texts).result(),
+            partial(in_peer, _pipeline_seconds, model, texts),
             *(partial(seconds, partial(_ask, port, rows, CLIENTS)) for port, rows in loads.values()),
         )
         yield f"pipeline(): {len(one) / theirs:.0f} rows a second"

@@ -76,12 +76,12 @@ def in_turns(*timers: Callable[[], float], rounds: int = 5) -> list[float]:
 
 
 @contextmanager
-def peer_process() -> Iterator[ProcessPoolExecutor]:
-    """A process for a peer, without our settings of OpenMP and of the allocator."""
+def peer_process() -> Iterator[Callable[..., float]]:
+    """A process for a peer, without our settings of OpenMP and of the allocator. Gives a way to call a timer in it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
         with patch.dict(os.environ, USUAL_OPENMP):
             peer.submit(int).result()  # The first call starts it.
-        yield peer
+        yield lambda timer, *arguments: peer.submit(timer, *arguments).result()
 
 
 def t5_small() -> Path:

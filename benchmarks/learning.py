@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,22 +51,17 @@ def training(work: Path) -> Iterator[str]:
     """The same examples, effective batch, dropout and precision on both sides. The Trainer gets its faster of two
     batches.
     """
-    import peft
-
     rows = advisories(_STEPS * _BATCH)
     for method in ("lora", "full"):
         learner = Learner(t5_small(), Training.model_validate({"method": method, "batch_size": 2}), SPEC)
         examples = learner.model.kind.examples(learner.model, rows)
         learner.step(examples[:2], 8e-4)
-        model = load_t5()
-        if method == "lora":
-            config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
-            model = peft.get_peft_model(model, config)
-        ours, *stock = in_turns(
-            partial(seconds, partial(_train, learner, examples, _BATCH, 8e-4)),
-            *(partial(_stock_seconds, model, learner.runner.tokenizer, examples, size, work) for size in (8, 16)),
-            rounds=3,
-        )
+        with peer_process() as in_peer:
+            ours, *stock = in_turns(
+                partial(seconds, partial(_train, learner, examples, _BATCH, 8e-4)),
+                *(partial(in_peer, _stock_seconds, method, examples, size, work) for size in (8, 16)),
+                rounds=3,
+            )
         theirs = min(stock)
         yield f"{method}: {len(rows) / ours:.1f} examples/s against {len(rows) / theirs:.1f}; {theirs / ours:.1f} times"
 
@@ -85,10 +80,10 @@ def encoder(work: Path) -> Iterator[str]:
         for batch in batches_for(examples, _BATCH, random.Random(0)):
             learner.step(batch, 1e-3)
 
-    with peer_process() as peer:
+    with peer_process() as in_peer:
 
         def stock(attention: str) -> float:
-            return peer.submit(_trainer_seconds, base, attention, training.lora.rank, data, work).result()
+            return in_peer(_trainer_seconds, base, attention, training.lora.rank, data, work)
 
         own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"))
     yield f"{len(rows) / own:.1f} examples/s against {len(rows) / min(others):.1f}; {min(others) / own:.2f} times"
@@ -134,13 +129,14 @@ def scoring(work: Path) -> Iterator[str]:
     registry.add(work / "run", task="weakness", period=2015)
     found = registry.resolve("weakness, 2015")
     runner = Runner(found.model.to(learner.device), found.tokenizer)
+    export = found.save(work / "export")
     precisions: tuple[Precision, ...] = ("fp32", "bf16") if uses_bf16("auto") else ("fp32",)
     for precision in precisions:
-        with torch.no_grad(), autocast(precision):
+        with torch.no_grad(), autocast(precision), peer_process() as in_peer:
             TaskModel(runner, SPEC).measure(rows[:8])
             ours, *stock = in_turns(
                 partial(seconds, partial(TaskModel(runner, SPEC).measure, rows[:96])),
-                *(partial(seconds, partial(_generate, runner, examples[:96], size)) for size in _GENERATED),
+                *(partial(in_peer, _generate_seconds, export, precision, examples[:96], size) for size in _GENERATED),
                 rounds=3,
             )
         for size, theirs in zip(_GENERATED, stock, strict=True):
@@ -189,6 +185,16 @@ def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -
         learner.step(examples[start : start + batch], rate * (1 - start / len(examples)))
 
 
+def _generate_seconds(export: Path, precision: Precision, examples: list[Example], batch: int) -> float:
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    runner = Runner(AutoModelForSeq2SeqLM.from_pretrained(export).to(device), AutoTokenizer.from_pretrained(export))
+    with torch.no_grad(), autocast(precision):
+        _generate(runner, examples[:8], batch)
+        return seconds(partial(_generate, runner, examples, batch))
+
+
 def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
     examples = sorted(examples, key=lambda example: example.length)
     for start in range(0, len(examples), batch):
@@ -196,8 +202,18 @@ def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
         runner.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=8)
 
 
-def _stock_seconds(model: Any, tokenizer: Any, examples: list[Example], batch: int, work: Path) -> float:
-    from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
+@cache
+def _stock_t5(method: str) -> Any:
+    import peft
+
+    if method == "full":
+        return load_t5()
+    config = peft.LoraConfig(r=8, lora_alpha=32, lora_dropout=0.1, task_type="SEQ_2_SEQ_LM")
+    return peft.get_peft_model(load_t5(), config)
+
+
+def _stock_seconds(method: str, examples: list[Example], batch: int, work: Path) -> float:
+    from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
     arguments = Seq2SeqTrainingArguments(
         str(work / "stock"),
@@ -213,6 +229,7 @@ def _stock_seconds(model: Any, tokenizer: Any, examples: list[Example], batch: i
         disable_tqdm=True,
     )
     data = [{"input_ids": example.source, "labels": example.target} for example in examples]
-    trainer = Seq2SeqTrainer(model, arguments, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=data)
+    collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(t5_small()))
+    trainer = Seq2SeqTrainer(_stock_t5(method), arguments, data_collator=collator, train_dataset=data)
     with contextlib.redirect_stdout(sys.stderr):
         return float(trainer.train().metrics["train_runtime"])
