@@ -26,6 +26,7 @@ from registry.rows.reader import Reader
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks.examples import Example
+from registry.tasks.loading import best_device
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
@@ -81,15 +82,12 @@ def encoder(work: Path) -> Iterator[str]:
             learner.step(batch, 1e-3)
 
     with peer_process() as in_peer:
-
-        def stock(attention: str) -> float:
-            return in_peer(_trainer_seconds, base, attention, training.lora.rank, data, work)
-
+        stock = partial(in_peer, _trainer_seconds, base, training.lora.rank, data, work)
         own, *others = in_turns(partial(seconds, ours), partial(stock, "sdpa"), partial(stock, "eager"))
     yield f"{len(rows) / own:.1f} examples/s against {len(rows) / min(others):.1f}; {min(others) / own:.2f} times"
 
 
-def _trainer_seconds(base: Path, attention: str, rank: int, data: list[dict[str, Any]], work: Path) -> float:
+def _trainer_seconds(base: Path, rank: int, data: list[dict[str, Any]], work: Path, attention: str) -> float:
     from transformers import AutoTokenizer, DataCollatorWithPadding, Trainer, TrainingArguments
 
     arguments = TrainingArguments(
@@ -188,8 +186,8 @@ def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -
 def _generate_seconds(export: Path, precision: Precision, examples: list[Example], batch: int) -> float:
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    runner = Runner(AutoModelForSeq2SeqLM.from_pretrained(export).to(device), AutoTokenizer.from_pretrained(export))
+    model = AutoModelForSeq2SeqLM.from_pretrained(export).to(best_device())
+    runner = Runner(model, AutoTokenizer.from_pretrained(export))
     with torch.no_grad(), autocast(precision):
         _generate(runner, examples[:8], batch)
         return seconds(partial(_generate, runner, examples, batch))

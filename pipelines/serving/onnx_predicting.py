@@ -35,7 +35,7 @@ class OnnxPredictor(Predictor):
     """A predictor on onnxruntime. LoRA vectors share one session, and a full finetune has its own."""
 
     batches_at_once = 2
-    """A session takes several passes at once, so one batch's run while the next is planned and tokenised."""
+    """A session takes several passes at once, so one batch can run while the next is planned and tokenised."""
 
     def __init__(self, backend: Backend, query: Query, int8: bool) -> None:
         check_installed()
