@@ -1,4 +1,4 @@
-# Generated from params.yaml, format 2. After adding, removing or renaming a task there, run `tvec init .`
+# Generated from params.yaml, format 3. After adding, removing or renaming a task there, run `tvec init .`
 stages:
   configure:
     cmd: tvec stage configure

@@ -8,9 +8,11 @@ from tempfile import TemporaryDirectory
 from benchmarks import (
     analysis,
     chat,
+    clients,
     coverage,
     dates,
     decision,
+    gpu,
     interpolation,
     large,
     learning,
@@ -34,16 +36,17 @@ JOBS = {
         *(serving.serving, serving.planning, serving.predicting, decision.decision),
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation),
+        *(clients.clients, gpu.gpu),
         *(learning.encoder, months.months, months.quiet, months.nights),
     )
 }
 
-if unknown := set(sys.argv[1:]) - JOBS.keys():
-    sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(JOBS)}.")
+if unknown := set(sys.argv[1:]) - JOBS.keys() - gpu.PARTS.keys():
+    sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(JOBS | gpu.PARTS)}.")
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 HOME.mkdir(parents=True, exist_ok=True)
 for name in sys.argv[1:] or JOBS:
     print(name, flush=True)
     with TemporaryDirectory(dir=HOME) as work, quietly():
-        for line in JOBS[name](Path(work)):
+        for line in (JOBS | gpu.PARTS)[name](Path(work)):
             print(f"  {line}", flush=True)

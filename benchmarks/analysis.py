@@ -62,16 +62,17 @@ def sweep(work: Path) -> Iterator[str]:
 def _outside_forward(registry: Registry, cache: Path) -> float:
     from benchmarks.learning import SPEC
     from pipelines.data.samples import Sample
-    from pipelines.scoring.scorer import Scorer, Trial
+    from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
 
     scorer = Scorer(Drafts(backend_of(registry).objects), cache)
     sample = Sample(advisories(160))
     marks = []
     first, *plans = (registry.resolve("news", year).plan for year in range(2014, 2020))
-    model = scorer.model(first).runner.model
+    with scorer.model(first, FloatTypes()) as loaded:
+        model = loaded.runner.model
     model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
     model.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
-    whole = seconds(lambda: scorer.counts([Trial(plan, SPEC, sample, "fp32") for plan in plans]))
+    whole = seconds(lambda: scorer.counts([Trial(plan, SPEC, sample, FloatTypes()) for plan in plans]))
     return 1 - sum(marks) / whole
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,6 +23,9 @@ from registry.files import read_json, write_json
 from registry.weights.ingest.checkpoint import load_files, load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
 from registry.weights.tensorfile import write_tensors
+
+if TYPE_CHECKING:
+    from pipelines.training.models import ResidentBase
 
 HOME = Path(".tvec/bench").resolve()
 LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
@@ -87,6 +90,15 @@ def peer_process() -> Iterator[Callable[..., float]]:
 def t5_small() -> Path:
     """The folder of t5-small, which is downloaded if need be."""
     return locate("google-t5/t5-small")
+
+
+def resident(folder: Path) -> "ResidentBase":
+    """A base as training takes it."""
+    from pipelines.training.models import ResidentBase
+    from registry.weights.ingest.draft import draft_base
+    from registry.weights.merge.resident import Resident
+
+    return ResidentBase(draft_base(folder), Resident())
 
 
 def advisories(count: int) -> list[dict[str, str]]:

@@ -4,24 +4,23 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import numpy as np
-
-from benchmarks.harness import dense_finetune, process, seconds
+from benchmarks.harness import dense_finetune, process, resident, seconds
+from benchmarks.synthetic import llama, texts
 from registry import Registry
-from registry.values.manifest import DType
-from registry.weights.tensor import CHUNK, NUMPY, Array, Tensor
-from registry.weights.tensorfile import write_tensors
 
 
 def large(work: Path) -> Iterator[str]:
     """A synthetic Llama of 1 GB, and one of ten times that or as much as the disk holds."""
     for gigabytes in (1, min(10, int(shutil.disk_usage(work).free / 6.5e9))):
         folder = work / "large"
-        base = _llama(folder / "base", 5 * gigabytes)
+        base = llama(folder / "base", 5 * gigabytes)
         where = ("--registry", folder / "mlruns")
         size = (base / "model.safetensors").stat().st_size / 1e9
         for year in (2015, 2020):
@@ -37,9 +36,9 @@ def large(work: Path) -> Iterator[str]:
 
 def billion(work: Path) -> Iterator[str]:
     """A bf16 Llama of a billion parameters. Each job is a process, with a bound on its memory."""
-    size = (_llama(work / "base", 21, "BF16") / "model.safetensors").stat().st_size / 1e9
+    size = (llama(work / "base", 21, "BF16") / "model.safetensors").stat().st_size / 1e9
     yield f"weights: {size:.2f} GB, so the bound is {2 * size + 1:.2f} GB"
-    for job in ("train", "score", "resolve"):
+    for job in ("train", "score", "resolve", "periods"):
         cost = process(sys.executable, "-m", __name__, job, work)
         yield f"{job}: {cost}{(work / 'said').read_text()}"
 
@@ -47,19 +46,20 @@ def billion(work: Path) -> Iterator[str]:
 def _train(work: Path) -> str:
     from pipelines.project.params import Training
     from pipelines.training.learner import Learner
+    from pipelines.training.saving import save_result
     from registry.tasks.examples import Example
 
-    learner = Learner(work / "base", Training(batch_size=2, precision="bf16", gradient_checkpointing=True))
+    learner = Learner(resident(work / "base"), Training(batch_size=2, precision="bf16", gradient_checkpointing=True))
     took = 0.0
     for year in (2015, 2020):
         took = seconds(lambda: learner.step([Example([9] * 4, [5, 6, 7, 1])], 1e-3))
-        learner.save(work / f"ft-{year}", str(work / "base"), None)
+        save_result(learner, work / f"ft-{year}", str(work / "base"), None)
     return f"; a LoRA step takes {took:.2f} s"
 
 
 def _score(work: Path) -> str:
     from pipelines.data.samples import Sample
-    from pipelines.scoring.scorer import Scorer, Trial
+    from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
     from registry.api import backend_of
     from registry.weights.ingest.draft import Drafts
 
@@ -68,8 +68,8 @@ def _score(work: Path) -> str:
     scorer = Scorer(Drafts(backend_of(registry).objects), work / "scores")
     found = registry.resolve("lm, 2018")
     assert found.task
-    rows = Sample([{"text": "a b c d " * 4}] * 4)
-    scorer.counts([Trial(registry.resolve("lm", year).plan, found.task, rows, "fp32") for year in (2016, 2018)])
+    rows = Sample([{"text": text} for text in texts(4, 16, 1000)])
+    scorer.counts([Trial(registry.resolve("lm", year).plan, found.task, rows, FloatTypes()) for year in (2016, 2018)])
     return "; two sums in float32, after adding both vectors"
 
 
@@ -78,42 +78,42 @@ def _resolve(work: Path) -> str:
     return f"; the model loads in {seconds(lambda: found.model):.1f} s"
 
 
-class _Noise(Tensor):
-    def __init__(self, values: Array, dtype: DType, shape: tuple[int, ...], seed: int) -> None:
-        self.values = values
-        self.dtype = dtype
-        self.shape = shape
-        self.seed = seed
+def _periods(work: Path) -> str:
+    """One call of `train` with the defaults on three periods, each of 8 rows to train on and 20 held out."""
+    import pipelines
+    from pipelines.training.learner import Learner
+    from pipelines.upkeep.sync import Sync
 
-    def chunk(self, index: int, slot: str = "read") -> Array:
-        start = (self.seed * 1009 + index) % CHUNK
-        extent = self.extent(index)
-        return self.values[start : start + extent.stop - extent.start]
+    for year in (2015, 2016, 2017):
+        rows = iter(texts(28, 8, 1000, year))
+        for split, count in {"train": 8, "validation": 10, "test": 10}.items():
+            (folder := work / "rows" / str(year)).mkdir(parents=True, exist_ok=True)
+            (folder / f"{split}.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in islice(rows, count)))
+    outside: list[float] = []
+    publish = Sync._publish
+    step = Learner.step
 
+    def timed_period(*given: Any, **named: Any) -> Any:
+        outside.append(-time.perf_counter())
+        done = publish(*given, **named)
+        outside[-1] += time.perf_counter()
+        return done
 
-def _llama(folder: Path, layers: int, dtype: DType = "F32") -> Path:
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    def timed_step(*given: Any) -> Any:
+        outside[-1] += time.perf_counter()
+        float(loss := step(*given))
+        outside[-1] -= time.perf_counter()
+        return loss
 
-    config = LlamaConfig(vocab_size=1000, hidden_size=2048, intermediate_size=5376, num_hidden_layers=layers)
-    config.architectures = ["LlamaForCausalLM"]
-    config.dtype = NUMPY[dtype].name
-    config.save_pretrained(folder)
-    words: Any = Tokenizer(models.WordLevel({word: number for number, word in enumerate("?.abcd")}, unk_token="?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".").save_pretrained(folder)
-    with torch.device("meta"):
-        state = LlamaForCausalLM(config).state_dict()
-    values = (np.random.default_rng(0).standard_normal(2 * CHUNK) * 0.02).astype(NUMPY[dtype])
-    tensors = {name: _Noise(values, dtype, tuple(t.shape), seed) for seed, (name, t) in enumerate(state.items())}
-    write_tensors(folder / "model.safetensors", tensors)
-    return folder
+    with patch.object(Sync, "_publish", timed_period), patch.object(Learner, "step", timed_step):
+        table = work / "rows" / "{period}" / "{split}.jsonl"
+        pipelines.train(table, task="lm", base=work / "base", registry=work / "periods")
+    return f"; outside their steps, the periods take {', '.join(f'{own:.1f} s' for own in outside)}"
 
 
 if __name__ == "__main__":
     import torch
 
-    said = {"train": _train, "score": _score, "resolve": _resolve}[sys.argv[1]](Path(sys.argv[2]))
+    said = {"periods": _periods, "train": _train, "score": _score, "resolve": _resolve}[sys.argv[1]](Path(sys.argv[2]))
     gpu = f"; {torch.cuda.max_memory_allocated() / 1e9:.2f} GB on the GPU" if torch.cuda.is_available() else ""
     Path(sys.argv[2], "said").write_text(said + gpu)

@@ -13,24 +13,35 @@ from typing import Any
 import torch
 
 import pipelines
-from benchmarks.harness import LABELS, USUAL_OPENMP, advisories, in_turns, load_t5, peer_process, seconds, t5_small
+from benchmarks.harness import (
+    LABELS,
+    USUAL_OPENMP,
+    advisories,
+    in_turns,
+    load_t5,
+    peer_process,
+    resident,
+    seconds,
+    t5_small,
+)
 from benchmarks.servers import running
 from pipelines.project.bases import with_base_defaults
 from pipelines.project.defaults import task_with
-from pipelines.project.params import Precision, Training
-from pipelines.training.finetune import batches_for
+from pipelines.project.params import FloatName, Training
 from pipelines.training.learner import Learner
-from pipelines.training.precision import autocast, uses_bf16
+from pipelines.training.precision import autocast, for_training
+from pipelines.training.saving import save_result
+from pipelines.training.schedule import batches_for
 from registry import Registry
 from registry.rows.reader import Reader
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks.examples import Example
-from registry.tasks.loading import best_device
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
+from registry.weights.device import best_device
 from registry.weights.ingest.checkpoint import config_of, locate
 
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
@@ -39,10 +50,11 @@ _BATCH = 16
 _GENERATED = (8, 32)
 _STEP = """
 import sys
-from benchmarks.harness import seconds, t5_small
+from benchmarks.harness import resident, seconds, t5_small
 from pipelines.project.params import Training
 from pipelines.training.learner import Example, Learner
-learner, examples = Learner(t5_small(), Training(batch_size=2, dropout=False)), [Example([9] * 48, [5, 1])] * 8
+learner = Learner(resident(t5_small()), Training(batch_size=2, dropout=False))
+examples = [Example([9] * 48, [5, 1])] * 8
 for _ in sys.stdin:
     print(seconds(lambda: learner.step(examples, 1e-3)), flush=True)
 """
@@ -54,7 +66,7 @@ def training(work: Path) -> Iterator[str]:
     """
     rows = advisories(_STEPS * _BATCH)
     for method in ("lora", "full"):
-        learner = Learner(t5_small(), Training.model_validate({"method": method, "batch_size": 2}), SPEC)
+        learner = Learner(resident(t5_small()), Training.model_validate({"method": method, "batch_size": 2}), SPEC)
         examples = learner.model.kind.examples(learner.model, rows)
         learner.step(examples[:2], 8e-4)
         with peer_process() as in_peer:
@@ -73,7 +85,7 @@ def encoder(work: Path) -> Iterator[str]:
     base = locate(task.base.model)
     rows = advisories(320)
     training = with_base_defaults(task, config_of(str(base))).training
-    learner = Learner(base, training, SPEC.model_copy(update={"prompt": ""}))
+    learner = Learner(resident(base), training, SPEC.model_copy(update={"prompt": ""}))
     examples = learner.model.kind.examples(learner.model, rows)
     data = [{"input_ids": example.source, "labels": example.target[0]} for example in examples]
 
@@ -95,7 +107,7 @@ def _trainer_seconds(base: Path, rank: int, data: list[dict[str, Any]], work: Pa
         per_device_train_batch_size=_BATCH,
         train_sampling_strategy="group_by_length",
         num_train_epochs=1,
-        bf16=uses_bf16("auto"),
+        bf16=_has_bf16(),
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
@@ -119,18 +131,18 @@ def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
 def scoring(work: Path) -> Iterator[str]:
     """The model is trained first, so that `generate` stops as soon as it has written a label."""
     rows = advisories(256)
-    learner = Learner(t5_small(), Training(batch_size=2, dropout=False), SPEC)
+    learner = Learner(resident(t5_small()), Training(batch_size=2, dropout=False), SPEC)
     examples = learner.model.kind.examples(learner.model, rows)
     _train(learner, examples[96:], 4, 3e-3)
-    learner.save(work / "run", str(t5_small()), None)
+    save_result(learner, work / "run", str(t5_small()), None)
     registry = Registry(work / "mlruns")
     registry.add(work / "run", task="weakness", period=2015)
     found = registry.resolve("weakness, 2015")
     runner = Runner(found.model.to(learner.device), found.tokenizer)
     export = found.save(work / "export")
-    precisions: tuple[Precision, ...] = ("fp32", "bf16") if uses_bf16("auto") else ("fp32",)
+    precisions: tuple[FloatName, ...] = ("fp32", "bf16") if _has_bf16() else ("fp32",)
     for precision in precisions:
-        with torch.no_grad(), autocast(precision), peer_process() as in_peer:
+        with torch.no_grad(), autocast(precision, best_device()), peer_process() as in_peer:
             TaskModel(runner, SPEC).measure(rows[:8])
             ours, *stock = in_turns(
                 partial(seconds, partial(TaskModel(runner, SPEC).measure, rows[:96])),
@@ -178,17 +190,21 @@ def busy(work: Path) -> Iterator[str]:
         yield "{}: {:.2f} s alone, {:.2f} s beside it".format(name, *times)
 
 
+def _has_bf16() -> bool:
+    return for_training("auto", best_device()) == "bf16"
+
+
 def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -> None:
     for start in range(0, len(examples), batch):
         learner.step(examples[start : start + batch], rate * (1 - start / len(examples)))
 
 
-def _generate_seconds(export: Path, precision: Precision, examples: list[Example], batch: int) -> float:
+def _generate_seconds(export: Path, precision: FloatName, examples: list[Example], batch: int) -> float:
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     model = AutoModelForSeq2SeqLM.from_pretrained(export).to(best_device())
     runner = Runner(model, AutoTokenizer.from_pretrained(export))
-    with torch.no_grad(), autocast(precision):
+    with torch.no_grad(), autocast(precision, best_device()):
         _generate(runner, examples[:8], batch)
         return seconds(partial(_generate, runner, examples, batch))
 
@@ -220,7 +236,7 @@ def _stock_seconds(method: str, examples: list[Example], batch: int, work: Path)
         train_sampling_strategy="group_by_length",
         num_train_epochs=1,
         learning_rate=8e-4,
-        bf16=uses_bf16("auto"),
+        bf16=_has_bf16(),
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",

@@ -29,7 +29,7 @@ def _inside(work: Path, base: str) -> None:
     from pipelines.cluster.driver import Cluster
     from pipelines.project.layout import Project
     from pipelines.project.yaml_files import to_yaml
-    from pipelines.scoring.scorer import Scorer, Trial
+    from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
     from pipelines.scoring.series import alone
     from pipelines.scoring.study import Study
     from pipelines.stages import prepare
@@ -60,7 +60,7 @@ def _inside(work: Path, base: str) -> None:
         study = Study.of(project, "news", local)
         remote.objects = local.objects
         trials = [
-            Trial(study.plan(alone(v)), study.spec, study.sample(y, "test"), "fp32")
+            Trial(study.plan(alone(v)), study.spec, study.sample(y, "test"), FloatTypes())
             for y in years
             for v in study.vectors
         ]

@@ -27,6 +27,7 @@ def run_of(tracker: Tracker, task: Task, record: Run) -> Any:
     tags |= {
         "data_hash": record.data_hash,
         "device": record.device,
+        **({"precision": record.precision} if record.precision else {}),
         "mlflow.runColor": _colour(task, record.name),
         **commit,
     }

@@ -75,7 +75,8 @@ def write_mlmodel(folder: Path, loader: str) -> None:
 
 class _PyFunc:
     def __init__(self, folder: Path, device: str | None = None, dtype: str | None = None) -> None:
-        from registry.tasks.loading import device_named, load_model, load_tokenizer
+        from registry.tasks.loading import load_model, load_tokenizer
+        from registry.weights.device import device_named
 
         spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
         self.parts = load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder), spec

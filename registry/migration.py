@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,8 +14,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from registry.errors import DamagedError
+from registry.files import file_digest
 from registry.store.objects import Store
-from registry.values.documents import overlaid, parse_json
+from registry.values.documents import digest, overlaid, parse_json
 from registry.values.lineage import calibration_of
 from registry.values.version import Version
 
@@ -23,6 +25,7 @@ _PRIVATE_BLOBS = ("fingerprints", "reference")
 _FINGERPRINT = np.dtype([("text_hash", "<u8"), ("answer", "<u4"), ("trained", "?")])
 _SIGMOID_KINDS = ("multilabel",)
 _PROJECT_HEADER = b"# Generated from params.yaml. After"
+_SECOND_PROJECT_HEADER = b"# Generated from params.yaml, format 2."
 
 
 def details_in_tags(tags: Mapping[str, str], run: str | None) -> dict[str, Any]:
@@ -110,6 +113,24 @@ def is_earlier_project(root: Path, params: Any) -> bool:
     return any(f'"{key}":' in json.dumps(params, default=str, skipkeys=True) for key in ("edition", "label_case"))
 
 
+def trained_under_format_2(root: Path) -> set[str]:
+    """The tasks that a project has run, if its `dvc.yaml` has format 2."""
+    pipeline = root / "dvc.yaml"
+    if not (pipeline.is_file() and pipeline.read_bytes().startswith(_SECOND_PROJECT_HEADER)):
+        return set()
+    lock = (root / "dvc.lock").read_text() if (root / "dvc.lock").is_file() else ""
+    return {
+        *re.findall(r"^  split-(\S+):", lock, re.MULTILINE),
+        *(path.name for path in root.glob("outputs/vectors/*")),
+    }
+
+
+def keep_format_2_defaults(typed: Any, task: Any, is_encoder: Callable[[], bool]) -> None:
+    """Write the defaults of format 2 into a task of a `params.yaml`. `task` is that task, validated."""
+    if "train" not in task.data.max_rows.model_fields_set and (task.kind == "lm" or not is_encoder()):
+        typed.setdefault("data", {}).setdefault("max_rows", {})["train"] = 2000
+
+
 def upgrade_params(params: Any, encoder_width: Callable[[Any], int | None]) -> None:
     """Write an earlier release's defaults into each task of a `params.yaml`. A mistake there is left for its reader."""
     with suppress(AttributeError, KeyError, TypeError):
@@ -164,8 +185,14 @@ def set_aside_finetunes(vectors: Path, aside: Path) -> None:
 
 def is_earlier_result(ran: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     """Whether an earlier release trained with these flat parameters, as far as it had them."""
-    incidental = ("edition", "labels", "lora_targets", "start", "identity_pooler", "head_rows", "min_steps")
+    incidental = {"edition", "labels", "lora_targets", "start", "identity_pooler", "head_rows", "min_steps"}
+    incidental.add("tokens_per_pass")
     return _is_earlier_run(ran) and all(wanted.get(n) == ran.get(n) for n in {*ran, *wanted} if n not in incidental)
+
+
+def digest_of_files(base: Path) -> str:
+    """What stood for a base in the key of a finetune up to release 206c760."""
+    return digest({path.name: file_digest(path) for path in base.iterdir()})
 
 
 def _is_earlier_run(parameters: Mapping[str, Any]) -> bool:

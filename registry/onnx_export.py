@@ -53,7 +53,7 @@ def write_onnx(model: TaskModel, folder: Path, int8: bool) -> None:
     own_words = runner.tokenizer.convert_ids_to_tokens(list(range(10, min(len(runner.tokenizer), 40))))
     texts = [*PROBES, " ".join(own_words)]
     with inferring():
-        wanted = runner.classify(model.sources(texts)).cpu().numpy()
+        wanted = model.encoded(texts).logits(runner)
     check_same_answers(OnnxModel(folder).logits(texts), wanted, int8)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, overload
 
 from registry.card import model_card
@@ -32,7 +31,7 @@ from registry.weights.reader import Objects
 from registry.weights.tensor import Array
 
 EXPORT_MARKER = ".tvec-export"
-_LESS_MEMORY = "Ask for the dtype bfloat16, or in a project `evaluation.precision: auto`; or for another device."
+_LESS_MEMORY = "Ask for the dtype bfloat16, or for another device."
 
 
 class Resolved:
@@ -69,11 +68,9 @@ class Resolved:
     @cached_property
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        from registry.tasks.loading import load_tokenizer
+        from registry.tasks.loading import tokenizer_of
 
-        with TemporaryDirectory() as folder:
-            export.write_files(self._merge.lead.model, Path(folder))
-            return load_tokenizer(Path(folder))
+        return tokenizer_of(self._merge.lead.model)
 
     @property
     def task(self) -> TaskSpec | None:
@@ -173,7 +170,7 @@ class Resolved:
 
     def apply(self, model: Any) -> Any:
         """Turn a loaded model of this architecture into this model, in place, and return it."""
-        from registry.tasks.loading import explaining_memory
+        from registry.weights.device import explaining_memory
         from registry.weights.merge.apply import switch
 
         with explaining_memory(_LESS_MEMORY):
@@ -181,6 +178,8 @@ class Resolved:
         return model
 
     def _loaded(self) -> TaskModel:
+        if self._unmerged:
+            return self._unmerged
         if "model" not in vars(self):
             self.model = self._load(meanwhile=lambda: self.tokenizer)
         return TaskModel.of(self.model, self.tokenizer, self.task)
@@ -198,11 +197,11 @@ class Resolved:
         return texts
 
     def _load(self, meanwhile: Callable[[], object] = lambda: None) -> Any:
-        from registry.tasks.loading import device_named, explaining_memory
+        from registry.weights.device import device_named, explaining_memory
         from registry.weights.merge.load import load
 
         with explaining_memory(_LESS_MEMORY):
-            return load(_checked(merge_for_device(self)), device_named(self._device), meanwhile)
+            return load(_checked(self._for_the_device), device_named(self._device), meanwhile)
 
     @cached_property
     def _merge(self) -> Merge:
@@ -212,6 +211,27 @@ class Resolved:
     def _unrounded(self) -> Merge:
         """The sum in float32 if its own type would lose much of the delta, and no type was asked for."""
         return self._wide if not self._dtype and rounding_loss(self._merge) > NOTABLE_LOSS else self._merge
+
+    @cached_property
+    def _for_the_device(self) -> Merge:
+        """The merge behind a loaded model. It keeps its own type where the device has no room for float32."""
+        from registry.weights.device import device_named, fits_in_float32
+
+        count = sum(tensor.count for tensor in self._merge.tensors.values())
+        return self._unrounded if fits_in_float32(count, device_named(self._device)) else self._merge
+
+    @cached_property
+    def _unmerged(self) -> TaskModel | None:
+        """A model whose LoRA terms stay apart, if merging would blur them and `.model` is not in memory."""
+        merge = self._for_the_device
+        has_updates = any(tensor.updates for tensor in merge.tensors.values())
+        if "model" in vars(self) or not has_updates or rounding_loss(merge) <= NOTABLE_LOSS:
+            return None
+        from registry.tasks.live import LiveModel
+        from registry.weights.device import device_named, explaining_memory
+
+        with explaining_memory(_LESS_MEMORY):
+            return LiveModel(device_named(self._device)).switch_to([merge])
 
     def _as_wide_as(self, model: Any) -> Merge:
         """A float32 model gets the sum as it is, even if the vectors' own type is narrower."""
@@ -267,14 +287,6 @@ def merge_of(plan: Plan, objects: Objects, dtype: DType | None = None, fetch: bo
         only = None if term.only is None else frozenset(term.only)
         parts.append(Part(model, term.weight, term.task == plan.task, only, label))
     return Merge(parts, dtype, plan.labels)
-
-
-def merge_for_device(found: Resolved) -> Merge:
-    """The merge behind a loaded model. It keeps its own type where the device has no room for float32."""
-    from registry.tasks.loading import device_named, fits_in_float32
-
-    count = sum(tensor.count for tensor in found._merge.tensors.values())
-    return found._unrounded if fits_in_float32(count, device_named(found._device)) else found._merge
 
 
 def _checked(merge: Merge) -> Merge:

@@ -109,7 +109,9 @@ def with_adapter(base, adapter):
 @torch.no_grad()
 def logits(source):
     inputs = {"decoder_input_ids": TOKENS} if source.config.is_encoder_decoder else {}
-    return source(input_ids=TOKENS.to(source.device), **{k: v.to(source.device) for k, v in inputs.items()}).logits
+    return source(
+        input_ids=TOKENS.to(source.device), **{k: v.to(source.device) for k, v in inputs.items()}
+    ).logits.cpu()
 
 
 @torch.no_grad()

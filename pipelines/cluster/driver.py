@@ -167,7 +167,7 @@ class Cluster(Scorer):
                 continue
             for object_id in (trial.plan.base, *(term.vector for term in trial.plan.terms)):
                 self._send(object_id)
-            calls.append((trial, (trial.plan, trial.spec, self._rows(trial), trial.precision)))
+            calls.append((trial, (trial.plan, trial.spec, self._rows(trial), trial.types)))
         for trials_ready in (done, self._run(worker.measure, calls)):
             for trial in trials_ready:
                 with TemporaryDirectory() as folder:

@@ -14,8 +14,7 @@ from safetensors.numpy import save_file
 
 from pipelines.cluster.transfer import StoredFolder, deliver, finished, store_at, unpack
 from pipelines.data.samples import Sample
-from pipelines.project.params import Precision
-from pipelines.scoring.scorer import Scorer, Trial
+from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
 from pipelines.training.jobs import STATE, Job
 from registry.errors import StoreError
 from registry.files import cache_folder, new_folder, scratch_file
@@ -33,6 +32,7 @@ COUNTS = "counts.safetensors"
 def finetune(address: str, base_id: str, job: Job, splits: StoredFolder, git_commit: str | None) -> None:
     """Do one finetune, unless another worker has. Its checkpoints go to the store, for a retry on any node."""
     from pipelines.training import launch
+    from pipelines.training.models import ResidentBase
 
     store = _objects(address).store
     key = f"checkpoints/{job.key}"
@@ -46,7 +46,8 @@ def finetune(address: str, base_id: str, job: Job, splits: StoredFolder, git_com
         if store.size(key) is not None:
             store.give(key, folder / "checkpoint.tar")
             shutil.unpack_archive(folder / "checkpoint.tar", work, filter="data")
-        base = _base_folder(address, base_id)
+        scorer = _scorer(address)
+        base = ResidentBase(scorer.objects.base_in(_base_folder(address, base_id)), scorer.unloaded())
         parent = _objects(address).open(job.parent) if job.parent else None
         with _uploading_checkpoints(work, store, key):
             launch.run(job, base, folder / "splits", work, git_commit, parent=parent)
@@ -78,13 +79,13 @@ def _uploading_checkpoints(work: Path, store: Store, key: str) -> Iterator[None]
         thread.join()
 
 
-def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, precision: Precision) -> None:
+def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, types: FloatTypes) -> None:
     """Score one plan on one sample."""
     objects = _objects(address)
     with _node_lock():
         objects.prefetch([plan.base])
     sample = Sample(parse_json(objects.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
-    trial = Trial(plan, spec, sample, precision)
+    trial = Trial(plan, spec, sample, types)
     with TemporaryDirectory() as folder:
         save_file(_scorer(address).measure(trial), Path(folder) / COUNTS)
         deliver(objects.store, trial.key, Path(folder))
@@ -97,7 +98,7 @@ def _objects(address: str) -> ObjectReader:
 
 @lru_cache(maxsize=1)
 def _scorer(address: str) -> Scorer:
-    """The worker's scorer, which keeps its model from one task to the next."""
+    """The worker's scorer, which keeps its base on the device from one task to the next."""
     return Scorer(Drafts(_objects(address)), cache_folder() / "scores")
 
 

@@ -87,5 +87,5 @@ def trainer_of(study: Study, folder: Path, scratch: Path) -> Trainer | None:
     found = study.kind.label_counts(row for period in trainable for row in study.splits.rows(period, *SPLITS))
     spec = study.spec.model_copy(update={"labels": tuple(study.changes.present([*study.spec.labels, *found]))})
     return Trainer(
-        task, spec, folder, study.splits, scratch, drafts, changes=study.changes, make_room=study.scorer.unload
+        task, spec, folder, study.splits, scratch, drafts, changes=study.changes, resident=study.scorer.unloaded
     )

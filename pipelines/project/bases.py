@@ -19,6 +19,7 @@ ORIGIN = "origin.json"
 """The file that says where a fetched base came from."""
 # These two settle the usual cases without the seconds that importing transformers takes.
 _USUAL_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2")
+_MOST_ROWS = {"train": None, "validation": 200, "test": 400}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -83,7 +84,6 @@ def with_base_defaults(task: Task, config: dict[str, Any]) -> Task:
     for name in ("token_dropout", "head_rows"):
         if getattr(task.training, name) and not width:
             raise InputError(f"`training.{name}` is for encoders, and {task.base.model} is none. Remove it.")
-    caps: dict[str, int | None] = {"train": 2000, "validation": 200, "test": 400}
     defaults: dict[str, Any] = {}
     if width:
         rate = min(1, 384 / width)  # The rates suit MiniLM, and shrink for a wider encoder.
@@ -97,7 +97,6 @@ def with_base_defaults(task: Task, config: dict[str, Any]) -> Task:
         if task_kind.problem_type:
             defaults |= {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "identity_pooler": True}
             defaults["head_rows"] = "auto" if task.chained else 0
-            caps = {"train": None, "validation": 200, "test": 400}
         else:
             # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
             defaults["start"] = "base"
@@ -109,7 +108,7 @@ def with_base_defaults(task: Task, config: dict[str, Any]) -> Task:
         defaults["lora"] = {"rank": 16, "dropout": 0, "targets": "all-linear"}
         defaults["learning_rate"] = rate * (5e-4 if task.training.method == "lora" else 5e-5)
     training = Training.model_validate(overlaid(defaults, task.training.model_dump(exclude_unset=True)))
-    max_rows = MaxRows(**caps | task.data.max_rows.model_dump(exclude_unset=True))
+    max_rows = MaxRows(**_MOST_ROWS | task.data.max_rows.model_dump(exclude_unset=True))
     changes: dict[str, Any] = {"training": training, "data": task.data.model_copy(update={"max_rows": max_rows})}
     if "chat_template" not in task.model_fields_set:
         is_decoder = not (width or config.get("is_encoder_decoder"))

@@ -37,22 +37,34 @@ def training_seconds(task: Task, config: dict[str, Any], summary: Summary, rows:
     else:
         written = tokens("summary", task.target_tokens)
         read = task.training.tokens_shown(round(tokens("text", task.input_tokens))) + written
-    examples = sum(
-        task.training.epochs_for(n) * n for n in (summary.counts[period]["train"] for period in task.periods)
-    )
+    sizes = (summary.counts[period]["train"] for period in task.periods)
+    examples = sum(task.training.epochs_for(size) * size for size in sizes)
     operations = (4 if task.training.method == "lora" else 6) * examples * (read * body + written * table)
-    return float(_OVERHEAD * operations / _operations_a_second())
+    return float(_OVERHEAD * operations / _operations_a_second(task, model.get_input_embeddings().weight.shape[1]))
 
 
-def _operations_a_second() -> float:
+def announcement(seconds: float) -> str:
+    """How long training will take, in words."""
+    minutes = max(round(seconds / 60), 1)
+    time = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} minutes" if minutes > 1 else "1 minute"
+    return f"Training will take roughly {time} on this machine. A lower `data.max_rows.train` makes it shorter."
+
+
+def _operations_a_second(task: Task, width: int) -> float:
+    """The rate of a product like the model's own, in the type that it will be trained in."""
     import torch
 
-    from registry.tasks.loading import best_device
+    from pipelines.training.precision import autocast, for_training
+    from registry.weights.device import best_device
 
-    matrix = torch.ones(768, 768, device=best_device())
+    device = best_device()
+    tokens, width = (512, min(width, 1024)) if device.type == "cpu" else (2048, width)
+    inputs = torch.ones(tokens, width, device=device)
+    weight = torch.ones(width, width, device=device)
     times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        times.append(time.perf_counter() - start)
-    return 2 * 768**3 / min(times)
+    with autocast(for_training(task.training.precision, device), device):
+        for _ in range(5):
+            start = time.perf_counter()
+            float((inputs @ weight)[0, 0])
+            times.append(time.perf_counter() - start)
+    return 2 * tokens * width**2 / min(times)

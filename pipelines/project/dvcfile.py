@@ -6,7 +6,7 @@ from typing import Any
 from pipelines.project.layout import Project
 from pipelines.project.yaml_files import read_yaml, to_yaml
 
-_HEADER = "# Generated from params.yaml, format 2. After adding, removing or renaming a task there, run `tvec init .`\n"
+_HEADER = "# Generated from params.yaml, format 3. After adding, removing or renaming a task there, run `tvec init .`\n"
 _HERE = Project()
 
 

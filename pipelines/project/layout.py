@@ -1,11 +1,11 @@
 """A project: its parameters, and where its stages keep things."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from pipelines.project.bases import ORIGIN, encoder_width, with_base_defaults
+from pipelines.project.bases import ORIGIN, encoder_width, is_encoder, with_base_defaults
 from pipelines.project.params import Base, Params, Task, parse_params
 from pipelines.project.yaml_files import read_yaml
 from registry import migration
@@ -39,6 +39,10 @@ class Project:
         """The fields of `params.yaml`, with an earlier release's defaults if that release wrote the project."""
         if migration.is_earlier_project(self.root, fields):
             migration.upgrade_params(fields, lambda base: encoder_width(self._config(valid(Base, base))))
+        elif entries := migration.trained_under_format_2(self.root):
+            for entry, task in parse_params(read_yaml(self.root / "params.yaml")).tasks.items():
+                if entry in entries:
+                    migration.keep_format_2_defaults(fields["tasks"][entry], task, partial(self._is_encoder, task.base))
         return fields
 
     @property
@@ -98,6 +102,9 @@ class Project:
     def results(self, entry: str) -> Path:
         """The folder of an entry's scores and findings."""
         return self.outputs / "results" / entry
+
+    def _is_encoder(self, base: Base) -> bool:
+        return is_encoder(self._config(base))
 
     def _config(self, base: Base) -> dict[str, Any]:
         """A base that was already fetched needs no network."""

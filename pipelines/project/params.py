@@ -36,7 +36,8 @@ Experiment = Literal[
     "swaps",
     "layers",
 ]
-Precision = Literal["auto", "bf16", "fp32"]
+FloatName = Literal["bf16", "fp16", "fp32"]
+Precision = Literal["auto", FloatName]
 Variant = Literal["all-periods", "online"]
 Promote = Literal["always", "baseline", "better", "never"]
 
@@ -104,7 +105,8 @@ class Training(Section):
     precision: Precision = "auto"
     max_examples: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 42
-    tokens_per_pass: PositiveInt = 2048
+    tokens_per_pass: PositiveInt | None = None
+    """A ceiling on the size of a pass, which otherwise follows from the free memory."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 300
     start: Literal["base", "previous"] = "previous"
     head_learning_rate: PositiveFloat | None = None
@@ -150,13 +152,15 @@ class Training(Section):
             "start",
             *(["lora"] if self.method == "full" else []),
         }
-        return self.model_dump(mode="json", exclude=ignored)
+        # Stored projects' stages depend on this very value, so no ceiling counts as the one that they had.
+        return self.model_dump(mode="json", exclude=ignored) | {"tokens_per_pass": self.tokens_per_pass or 2048}
 
 
 class Evaluation(Section):
     """How models are scored, and how finely experiments search."""
 
-    precision: Precision = "fp32"
+    precision: Precision | None = None
+    """None is bf16 on a GPU that has it, and else float32."""
     rows: PositiveInt | None = None
     budget: PositiveInt = 24
     steps: PositiveInt = 10

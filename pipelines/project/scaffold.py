@@ -10,7 +10,6 @@ from pipelines.project import dvcfile
 from pipelines.project.layout import Project
 from pipelines.project.params import parse_params
 from pipelines.project.yaml_files import read_yaml
-from registry import migration
 from registry.errors import InputError
 from registry.files import new_file, write_file
 
@@ -49,7 +48,7 @@ def write_project(root: Path, params: str | None) -> None:
         parse_params(YAML(typ="safe", pure=True).load(params))
         pipeline.unlink(missing_ok=True)
         write_file(root / "params.yaml", params.encode())
-    elif migration.is_earlier_project(root, read_yaml(root / "params.yaml")):
+    elif Project(root).upgraded(read_yaml(root / "params.yaml")) != read_yaml(root / "params.yaml"):
         editor = YAML()
         editor.preserve_quotes = True
         fields = Project(root).upgraded(editor.load(root / "params.yaml"))

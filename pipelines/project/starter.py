@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 from pipelines.data.split import Summary, read_splits, warn_of_oddities
 from pipelines.project.bases import is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
-from pipelines.project.duration import training_seconds
+from pipelines.project.duration import announcement, training_seconds
 from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Task
 from pipelines.project.readability import better_base
@@ -48,9 +48,7 @@ class DataSummary(Result):
         if labels := sorted(self.summary.labels):
             notes.append(f"It has {len(labels)} labels: {some(labels, 12)}.")
         if self.seconds is not None:
-            minutes = max(round(self.seconds / 60), 1)
-            time = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} minutes" if minutes > 1 else "1 minute"
-            notes.append(f"Training will take roughly {time} on this machine. Fewer rows or tokens make it shorter.")
+            notes.append(announcement(self.seconds))
         return notes
 
 

@@ -2,17 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from pipelines.data.samples import Sample
-from pipelines.scoring.series import SeriesScorer
+from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.training.head_rows import MOST_PERIODS
 from registry.files import new_file
 from registry.tasks.base import Row
@@ -20,12 +18,13 @@ from registry.tasks.labelled import Labelled, tally
 from registry.tasks.model import inferring
 from registry.tasks.readability import WORD
 from registry.values.documents import digest
-from registry.weights.architecture import quietly
-from registry.weights.merge.export import write_base
+from registry.weights.merge.heads import output_tensors
 from registry.weights.tensor import Array
 
 if TYPE_CHECKING:
-    from registry.tasks.runner import Runner
+    import torch
+
+    from registry.tasks.runner import Batch, Runner
 
 TFIDF = "TF-IDF with a linear SVM"
 FROZEN = "the frozen base with a linear head"
@@ -93,54 +92,45 @@ class Baselines:
     def _features(self, sample: Sample) -> Array:
         """The mean of each text's tokens, as the base sees them, at length 1."""
 
-        prompt = self.study.spec.prompt
-
         def measured() -> Array:
-            import torch
+            from registry.tasks.encoded import Encoded
 
-            runner = self._runner
-            spec = self.study.spec
-            most = min(
-                spec.input_tokens,
-                runner.tokenizer.model_max_length,
-                getattr(runner.model.config, "max_position_embeddings", 1 << 20) - 2,
-            )
-            ids = runner.sources(prompt, [row["text"] for row in sample.rows], most)
-            found: dict[int, Array] = {}
-
-            def work(batch: list[int]) -> None:
-                tokens, mask = runner.padded([ids[number] for number in batch])
-                body = runner.model.get_encoder() if runner.seq2seq else runner.model
-                states = body(input_ids=tokens, attention_mask=mask.long()).last_hidden_state * mask[..., None]
-                found.update(
-                    zip(batch, torch.nn.functional.normalize(states.sum(1).float()).cpu().numpy(), strict=True)
+            with self.study.model(self._frozen) as model, inferring():
+                sources = model.runner.sources(
+                    model.spec.prompt, [row["text"] for row in sample.rows], model.most_tokens
                 )
-
-            with inferring():
-                runner.in_passes(list(map(len, ids)), work)
-            return np.array([found[number] for number in range(len(ids))])
+                return Encoded.of(sources).outputs(model.runner, partial(_mean_states, model.runner))
 
         return self._kept(["features", sample.texts().id], measured)
 
     @cached_property
-    def _runner(self) -> "Runner":
-        from transformers import AutoModel
-
-        from registry.tasks.loading import best_device, load_tokenizer
-        from registry.tasks.runner import Runner
-
-        with TemporaryDirectory() as name, quietly():
-            write_base(self.study.scorer.objects.open(self.study.vectors[0].base), Path(name))
-            model = AutoModel.from_pretrained(name, trust_remote_code=False, use_kernels=False)
-            return Runner(model.to(best_device()).eval(), load_tokenizer(Path(name)))
+    def _frozen(self) -> Terms:
+        """The base, in the form of the series' models. Of a vector it has only what it lacks itself, as a head."""
+        (term,) = alone(self.study.vectors[0])
+        vector = self.study.scorer.objects.open(term.vector)
+        own = (n for n, w in vector.manifest.weights.items() if not (b := vector.base_tensor(n)) or b.shape != w.shape)
+        return (term.model_copy(update={"only": tuple(sorted({*own, *output_tensors(vector.manifest)}))}),)
 
     def _kept(self, key: list[object], measure: Callable[[], Array]) -> Array:
         study = self.study
-        path = study.scorer.file(digest([*key, study.vectors[0].base, study.spec.input_tokens, study.spec.prompt]))
+        reading = study.spec.model_dump(exclude={"labels"})
+        path = study.scorer.file(digest([*key, study.vectors[0].base, reading, study.types]))
         if not path.exists():
             with new_file(path) as temporary:
                 save_file({"values": np.ascontiguousarray(measure())}, temporary)
         return load_file(path)["values"]
+
+
+def _mean_states(runner: "Runner", batch: "Batch") -> "torch.Tensor":
+    from torch.nn.functional import normalize
+
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    if runner.is_decoder:  # Not every decoder has its body as `base_model`.
+        with runner.head_only_at():
+            states = runner.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states[-1]
+    else:
+        states = (runner.model.get_encoder() if runner.seq2seq else runner.model.base_model)(**inputs)[0]
+    return normalize((states.float() * batch["attention_mask"][..., None]).sum(1))
 
 
 def closest(samples: Iterable[Sample], most: int = MOST_ROWS) -> list[Sample]:

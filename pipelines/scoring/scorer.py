@@ -1,27 +1,44 @@
 """Score plans on data. Each result is kept, by plan, data and settings, so nothing is measured twice."""
 
-import math
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from safetensors.numpy import load_file, save_file
 from tqdm import tqdm
 
 from pipelines.data.samples import Sample
-from pipelines.project.params import Precision
+from pipelines.project.params import FloatName, Precision
 from pipelines.project.recipes import RECIPES
-from pipelines.scoring.model import LiveModel
-from registry.files import new_file
+from registry.files import new_file, read_json, write_json
+from registry.resolved import merge_of
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.values.documents import digest
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
 from registry.weights.ingest.draft import Drafts
+from registry.weights.merge.layout import Merge
 from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.encoded import Encoded
+    from registry.tasks.live import LiveModel
+    from registry.weights.merge.resident import Resident
+
+_TOKENS_KEPT = 1 << 28
+
+
+class FloatTypes(NamedTuple):
+    """The types that a score is really computed in."""
+
+    weights: FloatName = "fp32"
+    products: FloatName = "fp32"
 
 
 class Trial(NamedTuple):
@@ -30,24 +47,49 @@ class Trial(NamedTuple):
     plan: Plan
     spec: TaskSpec
     sample: Sample
-    precision: Precision
-    """Never `auto`, which means one thing on one machine and another on the next."""
+    types: FloatTypes
 
     @property
     def key(self) -> str:
         """A hash that is equal for trials that give the same counts."""
         task = self.spec.model_dump(exclude={"labels"})  # The vectors have their own, whatever the series gains later.
-        return digest([self.plan.model_id, task, self.sample.id, self.precision, RECIPES["score"]])
+        return digest([self.plan.model_id, task, self.sample.id, self.types, RECIPES["score"]])
 
 
 class Scorer:
-    """Measures trials on one loaded model, and keeps the results in a folder."""
+    """Measures trials on one loaded base, and keeps the results in a folder."""
 
     def __init__(self, objects: Drafts, cache: Path) -> None:
         self.objects = objects
         self.cache = cache
-        self._live: tuple[str | None, LiveModel] | None = None
+        self._types: dict[object, FloatTypes] = {}
+        self._merge: tuple[object, Merge] | None = None
+        self._encoded = LRUCache[str, "Encoded"](_TOKENS_KEPT, lambda encoded: min(encoded.tokens, _TOKENS_KEPT))
         self._used: set[Path] = set()
+
+    def types(self, base: str, precision: Precision | None) -> FloatTypes:
+        """What a precision comes to for a base, on this machine."""
+        from pipelines.training.precision import for_scoring
+
+        if (key := (base, precision)) not in self._types:
+            self._types[key] = FloatTypes(*for_scoring(precision, self.objects.open(base).manifest, self._resident))
+            write_json(self._types_file(base, precision), self._types[key]._asdict())
+        return self._types[key]
+
+    def trials(self, wanted: Sequence[tuple[Plan, TaskSpec, Sample]], precision: Precision | None) -> list[Trial]:
+        """The trials for some models and samples.
+
+        Only torch can say what a precision comes to. It is not imported if all were measured in the types of last time.
+        """
+        if wanted and "torch" not in sys.modules and (path := self._types_file(wanted[0][0].base, precision)).exists():
+            types = FloatTypes(**read_json(path))
+            earlier = [Trial(*own, types) for own in wanted]
+            if all(self._path(trial).exists() for trial in earlier):
+                return earlier
+        return [Trial(*own, self.types(own[0].base, precision)) for own in wanted]
+
+    def _types_file(self, base: str, precision: Precision | None) -> Path:
+        return self.cache / f"{digest([base, precision])}.json"
 
     def counts(self, trials: Sequence[Trial]) -> list[Array]:
         """For each trial, the counts of each row, from which its kind of task computes the score."""
@@ -60,11 +102,10 @@ class Scorer:
     def logits(self, trial: Trial) -> Array:
         """A classifier's logits for each row. If the rows have labels, their counts come from the same pass."""
         if not (self._path(trial).exists() and "logits" in load_file(self._path(trial))):
-            model = self.model(trial.plan, trial.precision, trial.spec)
             rows = trial.sample.rows
+            with self.model(trial.plan, trial.types, trial.spec) as model:
+                logits = model.logits([], self._tokens(model, trial.sample))
             assert isinstance(model.kind, Labelled)
-            with _autocast(trial.precision):
-                logits = model.logits([row["text"] for row in rows])
             self._keep(
                 trial,
                 model.kind.measured(model.spec.labels, rows, logits) if "label" in rows[0] else {"logits": logits},
@@ -78,26 +119,48 @@ class Scorer:
 
     def measure(self, trial: Trial) -> dict[str, Array]:
         """One trial's measurements, without the cache."""
-        model = self.model(trial.plan, trial.precision, trial.spec)
-        with _autocast(trial.precision):
-            return {name: np.ascontiguousarray(found) for name, found in model.measure(trial.sample.rows).items()}
+        with self.model(trial.plan, trial.types, trial.spec) as model:
+            measured = model.measure(trial.sample.rows, self._tokens(model, trial.sample))
+        return {name: np.ascontiguousarray(found) for name, found in measured.items()}
 
-    def model(self, plan: Plan, precision: Precision = "fp32", spec: TaskSpec | None = None) -> TaskModel:
-        """The loaded model, switched to a plan. For float32 so are its weights, if the device has room for that."""
-        from registry.tasks.loading import best_device, fits_in_float32
+    @contextmanager
+    def model(self, plan: Plan, types: FloatTypes, spec: TaskSpec | None = None) -> Iterator[TaskModel]:
+        """A context with the loaded model, switched to a plan, in which products have their type."""
+        from pipelines.training.precision import STORED_TYPES, autocast
+        from registry.weights.device import explaining_memory
 
-        weights = self.objects.open(plan.base).manifest.weights.values()
-        half = any(weight.dtype == "F16" for weight in weights)
-        dtype = "float32" if precision == "fp32" or half else None  # Autocast does not take float16 to bf16.
-        if not fits_in_float32(sum(math.prod(weight.shape) for weight in weights), best_device()):
-            dtype = "bfloat16"
-        if not self._live or self._live[0] != dtype:
-            self._live = (dtype, LiveModel(dtype=dtype))
-        return self._live[1].switch_to(plan, self.objects, spec)
+        key = (plan.terms, plan.task, plan.labels, types.weights)
+        if not (self._merge and self._merge[0] == key):
+            self._merge = (key, merge_of(plan, self.objects, STORED_TYPES[types.weights]))
+        with explaining_memory("Set `evaluation.precision` to `bf16`, or use a larger device."):
+            model = self._live.switch_to([self._merge[1]], spec)
+        with autocast(types.products, self._resident.device):
+            yield model
 
-    def unload(self) -> None:
-        """Let go of the loaded model, so that a finetune has the device to itself."""
-        self._live = None
+    def unloaded(self) -> "Resident":
+        """Let go of the model, so that a finetune has the device to itself, and give it the base that is there."""
+        self._live.unload()
+        self._merge = None
+        return self._resident
+
+    @cached_property
+    def _resident(self) -> "Resident":
+        from registry.weights.merge.resident import Resident
+
+        return Resident()
+
+    @cached_property
+    def _live(self) -> "LiveModel":
+        from registry.tasks.live import LiveModel
+
+        return LiveModel(self._resident.device, self._resident)
+
+    def _tokens(self, model: TaskModel, sample: Sample) -> "Encoded":
+        reading = [self._live.tokenizer_id, type(model.runner.model).__name__, model.most_tokens]
+        key = digest([sample.id, *reading, model.spec.model_dump(exclude={"labels"})])
+        if key not in self._encoded:
+            self._encoded[key] = model.kind.encoded(model, sample.rows)
+        return self._encoded[key]
 
     def _keep(self, trial: Trial, measured: dict[str, Array]) -> None:
         with new_file(self._path(trial)) as temporary:
@@ -116,9 +179,3 @@ class Scorer:
 
     def _path(self, trial: Trial) -> Path:
         return self.file(trial.key)
-
-
-def _autocast(precision: Precision) -> AbstractContextManager[object]:
-    from pipelines.training.precision import autocast  # Scores that are cached need no torch.
-
-    return autocast(precision)

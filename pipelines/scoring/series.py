@@ -1,6 +1,7 @@
 """A series, and the means to score any sum of its vectors on any rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pipelines.data.samples import Sample
-from pipelines.project.params import Evaluation, Precision, Task
-from pipelines.scoring.scorer import Scorer, Trial
+from pipelines.project.params import Evaluation, Task
+from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
 from registry.errors import WeightsError
 from registry.history import History
 from registry.planning.rules import term
@@ -64,14 +65,10 @@ class SeriesScorer:
         """How the series is scored and swept."""
         return self.task.evaluation if self.task else Evaluation()
 
-    @cached_property
-    def precision(self) -> Precision:
-        """The precision that the series is scored in on this machine."""
-        if self.evaluation.precision != "auto":
-            return self.evaluation.precision
-        from pipelines.training.precision import actual
-
-        return actual("auto")
+    @property
+    def types(self) -> FloatTypes:
+        """The types that the series is scored in on this machine."""
+        return self.scorer.types(self.vectors[0].base, self.evaluation.precision)
 
     def plan(self, terms: Terms) -> Plan:
         """A plan of this series with these terms."""
@@ -98,13 +95,13 @@ class SeriesScorer:
         """The hashes of the texts that any of its vectors, or of their ancestors, was trained on."""
         return self.history.seen(self.vectors)
 
-    def model(self, terms: Terms) -> TaskModel:
-        """The loaded model, switched to these terms."""
-        return self.scorer.model(self.plan(terms), self.precision, self.spec)
+    def model(self, terms: Terms) -> AbstractContextManager[TaskModel]:
+        """A context with the loaded model, switched to these terms."""
+        return self.scorer.model(self.plan(terms), self.types, self.spec)
 
     def logits(self, terms: Terms, sample: Sample) -> Array:
         """A classifier's logits for each row."""
-        return self.scorer.logits(Trial(self.plan(terms), self.spec, sample, self.precision))
+        return self.scorer.logits(*self._trials([(terms, sample)]))
 
     def can_build(self, terms: Terms) -> bool:
         """Whether these terms give a model. An imported head, for one, cannot be scaled."""
@@ -116,7 +113,11 @@ class SeriesScorer:
 
     def counts(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[Array]:
         """For each model and sample, the counts of each row."""
-        return self.scorer.counts([Trial(self.plan(terms), self.spec, rows, self.precision) for terms, rows in pairs])
+        return self.scorer.counts(self._trials(pairs))
+
+    def _trials(self, pairs: Iterable[tuple[Terms, Sample]]) -> list[Trial]:
+        wanted = [(self.plan(terms), self.spec, sample) for terms, sample in pairs]
+        return self.scorer.trials(wanted, self.evaluation.precision)
 
     def pooled(self, terms: Terms, samples: Sequence[Sample]) -> Array:
         """One model's counts for several samples together, each of which is run only once."""

@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 
 from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.requests import ParsedRequest
-from registry.errors import RegistryError
 from registry.values.plan import Plan
 
 _ROWS_AT_ONCE = 128
@@ -28,8 +27,6 @@ class Batcher:
     def __init__(self, predictor: Predictor, most_waiting: int) -> None:
         self.predictor = predictor
         self.most_waiting = most_waiting
-        self.broken: Exception | None = None
-        """Why the model last failed on a plain text, until it answers again."""
         self._queue: dict[asyncio.Future[Reply], ParsedRequest] = {}
         self._workers: list[asyncio.Task[None]] = []
 
@@ -52,14 +49,6 @@ class Batcher:
             return await reply
         finally:
             self._queue.pop(reply, None)
-
-    def probe(self) -> None:
-        """Find out whether the model still works. After an error on a GPU, it may never again."""
-        try:
-            self.predictor.warm_up()
-            self.broken = None
-        except Exception as error:  # Whatever the cause, it cannot serve.
-            self.broken = error
 
     async def _work(self) -> None:
         while self._queue:
@@ -85,8 +74,7 @@ class Batcher:
         except Exception as error:
             if len(requests) > 1:
                 return [outcome for asked in requests for outcome in self._outcomes([asked])]
-            if not isinstance(error, RegistryError):
-                self.probe()
+            self.predictor.note_failure(error)
             return [error]
 
     def _replies(self, requests: Sequence[ParsedRequest]) -> list[Reply]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from pipelines.serving.mixing import through_mixed_layer
+from pipelines.serving.heads import through_mixed_layer
 from pipelines.serving.vector_sets import VectorSet
 from registry.onnx_export import write_graph
 from registry.tasks.model import TaskModel

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from cachetools import LRUCache
 
-from pipelines.serving.predicting import Prediction, Predictor, predictions
+from pipelines.serving.predicting import ModelKey, Prediction, Predictor, predictions
 from pipelines.serving.vector_sets import Mixture, VectorSet
 from registry.backend import Backend
 from registry.errors import InputError, warn
@@ -43,19 +43,22 @@ class OnnxPredictor(Predictor):
         self._int8 = int8
         self._sessions = LRUCache[str, OnnxModel](_GRAPHS_KEPT)
 
-    def _is_worth_building(self, plan: Plan, rows: int, alone: bool) -> bool:
-        return False
+    def _is_worth_merging(self, key: ModelKey, rows: int, alone: bool) -> bool:
+        return not self._sets.mixture(key.plan)
+
+    def _mixture(self, plan: Plan) -> Mixture | None:
+        return self._sets.mixture(plan)
 
     def _features(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> Array:
         first = mixtures[0].vector_set
         return _features(self._session(first.family, partial(self._write_shared, first)), texts, mixtures)
 
-    def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
+    def _by_merged(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
         if not isinstance(kind(self._spec(plan).kind), Labelled):
             raise InputError("Only a classifier runs on ONNX. Leave out --runtime onnx.")
         if len(plan.terms) > 1:
             warn("A sum of vectors that are not plain LoRA runs on torch, since each date would need its own export.")
-            return super()._built(plan, texts, probabilities)
+            return super()._by_merged(plan, texts, probabilities)
         session = self._session(plan.model_id, lambda folder: write_onnx(self._loaded(plan), folder, self._int8))
         return predictions(session.spec, session.logits(texts))
 
@@ -66,13 +69,13 @@ class OnnxPredictor(Predictor):
             return self._sessions[name]
 
     def _write_shared(self, vector_set: VectorSet, folder: Path) -> None:
-        from pipelines.serving.mixing import mixed_features
         from pipelines.serving.onnx_graph import write_shared_graph
 
-        model = self._loaded(vector_set.bare_plan)
         weights = np.full((len(PROBES), len(vector_set.vectors)), 1 / len(vector_set.vectors))
         mixtures = [Mixture(vector_set, row) for row in weights.tolist()]
-        wanted = vector_set.logits(mixed_features(model, PROBES, mixtures), weights)
+        wanted = vector_set.logits(self._models.features(PROBES, mixtures), weights)
+        self._models.live.unload()
+        model = self._loaded(vector_set.bare_plan)
         write_shared_graph(model, vector_set, _inputs(vector_set, weights), folder, self._int8)
         check_same_answers(
             vector_set.logits(_features(OnnxModel(folder), PROBES, mixtures), weights), wanted, self._int8

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from pipelines.scoring.model import LiveModel
 from pipelines.serving.vector_sets import Mixture, VectorSet, VectorSets
 from registry.backend import Backend
+from registry.errors import RegistryError
 from registry.judging import least_confidence
 from registry.planning.query import Query
 from registry.resolved import float_type, merge_of, task_in
@@ -27,12 +27,19 @@ from registry.tasks.readability import UNREADABLE, Vocabulary
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
+from registry.weights.merge.layout import Merge
 from registry.weights.reader import ObjectReader
 from registry.weights.tensor import Array
 
+if TYPE_CHECKING:
+    from pipelines.serving.models import PlanModels
+
+Way = Literal["merged", "unmerged", "heads"]
+"""How rows get their model: one plan in the weights; each row its LoRA terms; or each also its own head."""
 _ROWS_WORTH_A_SWITCH = 128
 _BATCHES_WORTH_A_SWITCH = 3
-"""Building a plan's weights pays when this many batches in turn have only that plan."""
+"""Writing a plan into float32 weights pays when this many batches in turn have only that plan."""
+_BATCHES_AFTER_UNMERGING = 100
 KEPT_BYTES = 2 << 30
 """The most bytes of vectors and their base that stay in memory."""
 
@@ -57,10 +64,14 @@ class Predictor:
         self.backend = backend
         self.query = query
         self.objects = ObjectReader(backend.location.store, KEPT_BYTES)
-        self._live = LiveModel(device, dtype)
+        self.broken: Exception | None = None
+        """Why the model last failed on a plain text, until it answers again."""
+        self._device = device
+        self._dtype = float_type(dtype)
         self._lock = threading.Lock()
-        self._sets = VectorSets(self.objects, float_type(dtype))
-        self._bare_plans: dict[str, Plan] = {}
+        self._sets = VectorSets(self.objects, self._dtype)
+        self._merged: ModelKey | None = None
+        """The plan that the weights hold whole, if any."""
         self._last_lone_model: ModelKey | None = None
         self._lone_batches = 0
         self._thresholds = lru_cache(256)(self._threshold)
@@ -72,17 +83,45 @@ class Predictor:
         self.answer(["a"], [plan])
         return plan
 
+    def probe(self) -> None:
+        """Find out whether the model still works. After an error on a GPU, it may never again."""
+        try:
+            self.warm_up()
+            self.broken = None
+        except Exception as error:  # Whatever the cause, it cannot serve.
+            self.broken = error
+
+    def note_failure(self, error: Exception) -> None:
+        """Probe the model after an error that is not known to be a request's own."""
+        if not isinstance(error, RegistryError):
+            self.probe()
+
+    @cached_property
+    def _models(self) -> "PlanModels":
+        from pipelines.serving.models import PlanModels
+
+        return PlanModels(self.objects, self._device, self._dtype)
+
     @cached_property
     def kind(self) -> Kind:
         """The task's kind."""
         (plan,) = self.backend.plans([replace(self.query, latest=True)])
         return kind(self._spec(plan).kind)
 
-    @contextmanager
-    def holding(self, plan: Plan) -> Iterator[TaskModel]:
-        """A plan's model, which no other thread switches meanwhile."""
+    def laid_out(self, plan: Plan) -> tuple[Merge, str]:
+        """A plan's merge, and a hash that is equal for plans whose rows can share a pass."""
         with self._lock:
-            yield self._live.switch_to(plan, self.objects)
+            merge = self._models.merge(plan)
+            return merge, self._models.live.family(merge)
+
+    @contextmanager
+    def holding(self, merges: Sequence[Merge]) -> Iterator[TaskModel]:
+        """The model for one merge, or for one of a family for each text. No other thread switches it meanwhile."""
+        with self._lock:
+            if self._merged:  # Routes that take turns would otherwise have it merged again for every request.
+                self._lone_batches = -_BATCHES_AFTER_UNMERGING
+            self._merged = None
+            yield self._models.live.switch_to(merges)
 
     def plans(self, dates: Iterable[Period]) -> dict[Period, Plan]:
         """The plan for each date, as the catalog stands now."""
@@ -119,29 +158,42 @@ class Predictor:
         groups = defaultdict[ModelKey, list[int]](list)
         for number, plan in enumerate(plans):
             groups[ModelKey.of(plan)].append(number)
-        found: dict[int, Prediction] = {}
-        families = defaultdict[str, dict[int, Mixture]](dict)
+        ways = defaultdict[tuple[Way, object], list[int]](list)
+        mixtures: dict[int, Mixture] = {}
         for key, numbers in groups.items():
             with self._lock:
-                build = self._is_worth_building(key.plan, len(numbers), alone=len(groups) == 1)
-                mixture = None if build else self._sets.mixture(key.plan)
+                is_merged = self._is_worth_merging(key, len(numbers), alone=len(groups) == 1)
+                mixture = None if is_merged else self._mixture(key.plan)
             if mixture:
-                families[mixture.vector_set.family] |= dict.fromkeys(numbers, mixture)
+                mixtures |= dict.fromkeys(numbers, mixture)
+                ways["heads", mixture.vector_set.family] += numbers
             else:
-                built = self._built(key.plan, [texts[number] for number in numbers], probabilities)
-                found.update(zip(numbers, built, strict=True))
-        for rows in families.values():
-            mixed = self._mixed([texts[number] for number in rows], list(rows.values()))
-            found.update(zip(rows, mixed, strict=True))
+                ways[("merged", key) if is_merged else ("unmerged", self._family(key))] += numbers
+        found: dict[int, Prediction] = {}
+        for (way, _), numbers in ways.items():
+            own_texts = [texts[number] for number in numbers]
+            if way == "heads":
+                answers = self._mixed(own_texts, [mixtures[number] for number in numbers])
+            elif way == "merged":
+                answers = self._by_merged(plans[numbers[0]], own_texts, probabilities)
+            else:
+                answers = self._by_unmerged([plans[number] for number in numbers], own_texts, probabilities)
+            found.update(zip(numbers, answers, strict=True))
         return [found[number] for number in range(len(texts))]
 
-    def _is_worth_building(self, plan: Plan, rows: int, alone: bool) -> bool:
-        """Whether to switch to a plan's own weights, which saves each later row the work of mixing."""
-        key = ModelKey.of(plan) if alone else None
-        self._lone_batches = self._lone_batches + 1 if key and key == self._last_lone_model else 1
-        self._last_lone_model = key
-        is_steady = alone and (self._lone_batches >= _BATCHES_WORTH_A_SWITCH or self._live.holds(plan))
-        return is_steady or rows >= _ROWS_WORTH_A_SWITCH
+    def _is_worth_merging(self, key: "ModelKey", rows: int, alone: bool) -> bool:
+        """Whether to write a plan into the weights, which saves each later row the work of mixing."""
+        self._lone_batches = self._lone_batches + 1 if alone and key == self._last_lone_model else 1
+        self._last_lone_model = key if alone else None
+        is_steady = alone and (self._lone_batches >= _BATCHES_WORTH_A_SWITCH or key == self._merged)
+        return (is_steady or rows >= _ROWS_WORTH_A_SWITCH) and self._models.merge(key.plan).dtype == "F32"
+
+    def _mixture(self, plan: Plan) -> Mixture | None:
+        mixture = self._sets.mixture(plan)
+        return mixture if mixture and self._models.can_mix(mixture.vector_set) else None
+
+    def _family(self, key: "ModelKey") -> object:
+        return self.laid_out(key.plan)[1]
 
     def _mixed(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> list[Prediction]:
         """The predictions of one family's mixtures."""
@@ -156,20 +208,19 @@ class Predictor:
         return [found[number] for number in range(len(texts))]
 
     def _features(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> Array:
-        from pipelines.serving.mixing import mixed_features
+        with self._lock:
+            self._merged = None
+            return self._models.features(texts, mixtures)
 
-        first = mixtures[0].vector_set
-        with self.holding(self._bare_plans.setdefault(first.family, first.bare_plan)) as model:
-            return mixed_features(model, texts, mixtures)
+    def _by_merged(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
+        with self._lock:
+            self._merged = ModelKey.of(plan)
+            return _answers(self._models.live.merged(self._models.merge(plan)), texts, probabilities)
 
-    def _built(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
-        with self.holding(plan) as model:
-            if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
-                answers = model.predict(texts)
-                return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in answers]
-            if isinstance(model.kind, Labelled):
-                return predictions(model.spec, model.logits(texts))
-            return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))
+    def _by_unmerged(self, plans: Sequence[Plan], texts: list[str], probabilities: bool) -> list[Prediction]:
+        merges = {key: self.laid_out(key.plan)[0] for key in set(map(ModelKey.of, plans))}
+        with self.holding([merges[ModelKey.of(plan)] for plan in plans]) as model:
+            return _answers(model, texts, probabilities)
 
     def _spec(self, plan: Plan) -> TaskSpec:
         return task_in(merge_of(plan, self.objects, fetch=False))
@@ -190,6 +241,14 @@ class ModelKey:
     def of(plan: Plan) -> "ModelKey":
         """The key of a plan."""
         return ModelKey(plan.terms, plan.labels.model_dump_json() if plan.labels else "", plan)
+
+
+def _answers(model: TaskModel, texts: list[str], probabilities: bool) -> list[Prediction]:
+    if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
+        return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in model.predict(texts)]
+    if isinstance(model.kind, Labelled):
+        return predictions(model.spec, model.logits(texts))
+    return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))
 
 
 def predictions(spec: TaskSpec, logits: Array) -> list[Prediction]:

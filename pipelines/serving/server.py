@@ -65,10 +65,10 @@ def application(predictor: Predictor, min_accuracy: float | None = None, most_wa
         return response
 
     def ping(request: Request) -> Response:
-        if batcher.broken:
-            batcher.probe()
-        if batcher.broken:
-            return _refusal(request, HTTPException(503, f"The model no longer answers: {gist(batcher.broken)}"))
+        if predictor.broken:
+            predictor.probe()
+        if predictor.broken:
+            return _refusal(request, HTTPException(503, f"The model no longer answers: {gist(predictor.broken)}"))
         return PlainTextResponse("\n")
 
     routes = [Route(path, ping) for path in ("/ping", "/health")]

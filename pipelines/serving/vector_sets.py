@@ -1,7 +1,6 @@
-"""Plans that share one loaded base, whatever their dates. None of this needs torch.
+"""Classifiers' plans that share one loaded encoder, whatever their dates. None of this needs torch.
 
-A linear layer is linear in its weights too. So with LoRA vectors, `y = x·Wᵀ + Σ weight(row)·(x·Aᵀ)·Bᵀ`: the base is
-shared, and each row adds only its own vectors' small updates. Heads mix in the same way.
+A linear layer is linear in its weights too, so each row mixes the outputs of its own vectors' LoRA factors and heads.
 """
 
 import math
@@ -32,13 +31,15 @@ class VectorSet:
 
     def __init__(self, plan: Plan, merge: Merge) -> None:
         lead = merge.lead.manifest
+        self.merge = merge
         self.vectors = [part.model for part in merge.parts]
         self.spec = task_in(merge)
         self.output_layer = _layer_of(output_tensors(lead)[0])
         dense = sorted(_dense_tensors(merge.lead.model))
         self.inner_layers = sorted(set(map(_layer_of, dense)) - {self.output_layer})
         """The head's layers before its last."""
-        self.lora_layers = sorted({_layer_of(name) for vector in self.vectors for name in _lora_tensors(vector)})
+        self.lora_weights = sorted({name for vector in self.vectors for name in _lora_tensors(vector)})
+        self.lora_layers = list(map(_layer_of, self.lora_weights))
         term = next(term for term in plan.terms if term.vector == lead.id)
         head_only = term.model_copy(update={"weight": 1.0, "only": tuple(dense)})
         self.bare_plan = plan.model_copy(update={"terms": (head_only,)})
@@ -122,7 +123,7 @@ class VectorSets:
         return Mixture(found, weights) if found else None
 
     def _new_set(self, key: "_Key") -> VectorSet | None:
-        merge = merge_of(key.plan, self._objects, self._dtype)
+        merge = merge_of(key.plan, self._objects, self._dtype or "F32")
         return VectorSet(key.plan, merge) if _can_share_a_base(merge) else None
 
 

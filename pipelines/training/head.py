@@ -97,13 +97,14 @@ def _fitted(
     spread = (train.features - centre).norm(dim=1).mean().maximum(centre.norm() / 4)
     scaled = pad((train.features - centre) / spread, (0, 1), value=_BIAS_INPUT)
     start = train.logits(head)
+    targets = torch.tensor([example.target for example in train.examples])
     change = torch.zeros_like(head[is_free], requires_grad=True)
     optimizer = torch.optim.LBFGS([change], max_iter=60, line_search_fn="strong_wolfe")
 
     def objective() -> torch.Tensor:
         optimizer.zero_grad()
         logits = start.index_add(1, is_free.nonzero()[:, 0], scaled @ change.T)
-        loss = (weights @ kind.head_losses(logits, train.examples) + penalty * change.square().sum() / 2) / len(weights)
+        loss = (weights @ kind.head_losses(logits, targets) + penalty * change.square().sum() / 2) / len(weights)
         loss.backward()
         return loss
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from pipelines.project.params import Training
+from pipelines.project.params import FloatName, Training
 from pipelines.project.recipes import RECIPES
 from pipelines.training.head_rows import HeadRows
 from registry.errors import InputError
@@ -62,6 +62,7 @@ class Job(Value):
     def parameters(self) -> dict[str, Any]:
         """The job's settings, flat, as MLflow shows them."""
         training = self.training.recipe()
+        training["tokens_per_pass"] = self.training.tokens_per_pass
         lora = {f"lora_{name}": value for name, value in training.pop("lora", {}).items()}
         base = {"base": self.base["model"], "base_revision": self.base["revision"]}
         start = {"start": self.training.start, **({"parent": self.parent} if self.parent else {})}
@@ -82,6 +83,8 @@ class Run(Document):
     started: int
     """When the finetune started, as Unix time in milliseconds."""
     device: str = ""
+    precision: FloatName | None = None
+    """The type that the products had. Earlier releases did not record it."""
     examples: int = 0
     seconds: float = 0
     losses: tuple[float, ...] = ()

@@ -1,6 +1,5 @@
 """One finetune in several processes of this machine, each with a GPU of its own."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -13,10 +12,14 @@ import torch
 
 from pipelines.training.finetune import finetune
 from pipelines.training.jobs import Job, Run
+from pipelines.training.models import ResidentBase
 from registry.errors import InputError, RegistryError, WeightsError
 from registry.files import read_json, write_json
 from registry.values.labels import same_label
+from registry.weights.device import free_unused_memory
+from registry.weights.ingest.draft import draft_base
 from registry.weights.merge.heads import output_tensors, relabelled
+from registry.weights.merge.resident import Resident
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import InMemory, Tensor
 from registry.weights.tensorfile import read_tensors, write_tensors
@@ -26,7 +29,7 @@ _PARENT = "parent.safetensors"
 
 def run(
     job: Job,
-    base: Path,
+    base: ResidentBase,
     splits: Path,
     work: Path,
     git_commit: str | None,
@@ -36,28 +39,23 @@ def run(
     """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
     count = job.training.processes
     gpus = torch.cuda.device_count()
-    _free_the_gpu()
+    free_unused_memory(base.resident.device)
     if count == 1:
         finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
-        _free_the_gpu()
+        free_unused_memory(base.resident.device)
         return
     if 0 < gpus < count:
         raise InputError(f"training.processes is {count}, and this process sees {gpus} GPUs. Ask for one for each.")
+    base.resident.clear()  # Each process reads the base for itself.
+    free_unused_memory(base.resident.device)
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work.parent) as name:
         folder = Path(name).resolve()
-        paths = [str(path.resolve()) for path in (base, splits, work)]
+        paths = [str(path.resolve()) for path in (base.draft.source.folder, splits, work)]
         write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
         if parent:
             write_tensors(folder / _PARENT, start_of(parent, job))
         _torchrun(folder, count)
-
-
-def _free_the_gpu() -> None:
-    """A model has cycles of references, so it outlives its last use until the collector runs."""
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def start_of(parent: StoredModel, job: Job) -> dict[str, Tensor]:
@@ -102,7 +100,9 @@ def _take_part(folder: Path) -> None:
     )
     try:
         parent = read_tensors(folder / _PARENT) if job.parent else None
-        finetune(job, base, splits, work, fields["commit"], parent=parent)
+        # A model that is to be sharded may not fit one GPU whole.
+        resident = Resident(torch.device("cpu") if job.training.shard else None)
+        finetune(job, ResidentBase(draft_base(base), resident), splits, work, fields["commit"], parent=parent)
     except RegistryError as error:
         (folder / f"error-{number}").write_text(str(error))
         sys.exit(1)

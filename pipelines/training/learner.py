@@ -1,22 +1,22 @@
 """A model, its optimiser, and one step of training."""
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from pipelines.project.bases import is_encoder
-from pipelines.project.params import Training
+from pipelines.project.params import FloatName, Training
 from pipelines.training.allocator import reuse_freed_memory
 from pipelines.training.devices import Devices, gathered, placed_like
 from pipelines.training.head import Embedded, refitted, with_new_labels
 from pipelines.training.head_rows import HeadRows
 from pipelines.training.lora import merge_on_the_fly
 from pipelines.training.models import (
+    ResidentBase,
     cast_frozen_layers,
     in_memory,
     load_classifier,
@@ -25,51 +25,52 @@ from pipelines.training.models import (
     with_checkpointing,
     with_lora,
 )
-from pipelines.training.precision import uses_bf16
+from pipelines.training.passes import Passes
+from pipelines.training.precision import TORCH_TYPES, autocast, for_training, of_frozen_weights
 from registry.errors import InputError
-from registry.files import new_file, read_json
 from registry.tasks.base import Row
-from registry.tasks.cutting import batches
+from registry.tasks.encoded import Encoded
 from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
 from registry.tasks.loading import load_tokenizer
 from registry.tasks.model import TaskModel
-from registry.tasks.runner import Runner
+from registry.tasks.runner import Batch, Runner
 from registry.values.manifest import TaskSpec
-from registry.weights.architecture import quietly
-from registry.weights.layouts import HEAD_START, MODEL_CONFIG
+from registry.weights.device import best_device
 from registry.weights.tensor import Tensor
 
 _TEXT = TaskSpec(kind="lm")
-_PADDING_ON_CPU = 64
-"""More tokens of padding than this cost a CPU more than another pass does."""
 
 
 class Learner:
-    """A base model in training, with its optimiser."""
+    """A base model in training, with its optimiser. `precision` overrides what the training's own comes to here."""
 
-    def __init__(self, base: Path, training: Training, spec: TaskSpec = _TEXT) -> None:
+    def __init__(
+        self, base: ResidentBase, training: Training, spec: TaskSpec = _TEXT, precision: FloatName | None = None
+    ) -> None:
         self.training = training
-        self.devices = Devices(training)
-        self.device = self.devices.device
-        self.is_remote = self.device.type != "cpu"
-        """Whether reading a result makes the host wait for a device."""
-        if not self.is_remote:
+        self.device = best_device() if training.shard else base.resident.device
+        self.devices = Devices(training, self.device)
+        self.precision = precision or for_training(training.precision, self.device)
+        if not self.devices.is_remote:
             reuse_freed_memory()
         self.restored: list[str] = []
         """The parameters of a masked language model's head, if the base has lost it."""
-        config = read_json(base / "config.json")
-        tokenizer = load_tokenizer(base)
-        model, head = self._load(base, config, spec)
+        tokenizer = load_tokenizer(base.draft.source.folder)
+        model, head = self._load(base, spec)
         if head:
             positions = Runner(model, tokenizer).head_tokens
             tokenizer.model_max_length = min(spec.input_tokens, positions or spec.input_tokens)
         new = [f"{name}.{leaf}" for name in head for leaf, _ in model.get_submodule(name).named_parameters()]
-        self.head_start = {name: model.get_parameter(name).detach().float().clone() for name in (*new, *self.restored)}
-        self.saved = self._made_trainable(model, head, is_encoder(config))
-        self.forward = self.devices.prepare(model)
-        self.runner = Runner(model, tokenizer, self.forward)
+        self.head_start = {name: gathered(model.get_parameter(name)).float().clone() for name in (*new, *self.restored)}
+        self.saved = self._made_trainable(model, head, base)
+        forward = self.devices.prepare(model)
+        self.runner = Runner(model, tokenizer, forward, is_whole=self.devices.count == 1)
+        self.runner.never_waits = self.devices.is_remote
         self.model = TaskModel(self.runner, spec)
+        self.passes = Passes(self.model, training, self.precision, self.devices)
+        most_tokens = self.runner.tokens_per_pass
+        self.runner.tokens_per_pass = self.devices.least(min(most_tokens, training.tokens_per_pass or most_tokens))
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.output = model.get_submodule(head[-1]) if head else None
         """The layer that gives a new head's logits."""
@@ -85,37 +86,37 @@ class Learner:
         if self.devices.number:
             torch.manual_seed(training.seed + self.devices.number)  # Each process has its own dropout.
 
-    def _load(self, base: Path, config: dict[str, Any], spec: TaskSpec) -> tuple[Any, list[str]]:
+    def _load(self, base: ResidentBase, spec: TaskSpec) -> tuple[Any, list[str]]:
         """The base in the form that the task needs, and the names of a new classification head's modules."""
         training = self.training
-        # A frozen base that is stored in bf16 never has to be any wider.
-        is_narrow = training.method == "lora" and "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
-        dtype = torch.bfloat16 if is_narrow and uses_bf16(training.precision) else torch.float32
+        frozen = of_frozen_weights(self.precision, base.draft.manifest, base.resident)
+        dtype = TORCH_TYPES[frozen if training.method == "lora" else "fp32"]
         # Seeded on the CPU, so that every run of a series starts from the same head.
         torch.manual_seed(training.seed)
-        if not is_encoder(config):
-            return load_generator(base, self.device, dtype), []
+        if not is_encoder(base.config):
+            return load_generator(base, dtype), []
         if spec.labels:
-            return load_classifier(base, self.device, dtype, spec, training)
-        model, self.restored = load_masked(base, self.device, dtype)
+            return load_classifier(base, dtype, spec, training)
+        model, self.restored = load_masked(base, dtype)
         return model, []
 
-    def _made_trainable(self, model: Any, head: Sequence[str], encoder: bool) -> Any:
+    def _made_trainable(self, model: Any, head: Sequence[str], base: ResidentBase) -> Any:
         """Prepare a model for the chosen method and precision, and return what is to be saved of it."""
         training = self.training
         torch.manual_seed(training.seed)  # Every run of a series starts from the same LoRA factors.
         saved = with_lora(model, training, head) if training.method == "lora" else model
         for name in self.restored:
             model.get_parameter(name).requires_grad_(True)
-        if uses_bf16(training.precision):
-            cast_frozen_layers(model)
+        if self.precision != "fp32":
+            cast_frozen_layers(model, TORCH_TYPES[self.precision])
         for parameter in model.parameters():
             if parameter.requires_grad:
+                base.resident.unshare(parameter)
                 parameter.data = parameter.data.float()
         has_lora_dropout = training.dropout and training.lora.dropout
         if training.gradient_checkpointing:
             with_checkpointing(model, training.dropout)
-        elif encoder and not (uses_bf16(training.precision) or has_lora_dropout):
+        elif is_encoder(base.config) and self.precision == "fp32" and not has_lora_dropout:
             merge_on_the_fly(model)
         return saved
 
@@ -176,86 +177,29 @@ class Learner:
     def step(self, examples: Sequence[Example], learning_rate: float) -> torch.Tensor:
         """One update on the mean loss of the target tokens, however many processes share the examples.
 
-        Returns this process's part of that loss, still on the device. Accumulation exists to save memory, so small
-        batches are joined for as long as they fit in one pass.
+        Returns this process's part of that loss, still on the device.
         """
-        devices = self.devices
-        accelerator = self.devices.accelerator
-        self.runner.model.train(self.training.dropout or self.training.gradient_checkpointing)
-        tokens = sum(e.weight * len(e.scored) for e in examples)
-        total = torch.zeros((), device=self.device)
-        passes = self._own_passes(examples)
-        for number, batch in enumerate(passes, 1):
-            weights = torch.tensor([example.weight for example in batch]).to(self.device, non_blocking=True)
-            with devices.accumulating(self.forward, last=number == len(passes)):
-                with accelerator.autocast():
-                    loss = (weights * self.model.kind.losses(self.model, batch)).sum() / tokens
-                accelerator.backward(loss * devices.count)  # Gradients are averaged over the processes.
-            total += loss.detach()
+        loss = self.passes(examples)
+        scaler = self.passes.scaler
+        scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_([p for group in self.optimizer.param_groups for p in group["params"]], 1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["lr_scale"]
-        self.optimizer.step()
-        self.runner.model.zero_grad()
-        return total
+        scaler.step(self.optimizer)
+        scaler.update()
+        return loss
 
-    @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         """The mean loss of these examples' target tokens."""
+        with self._evaluating():
+            losses = Encoded(examples).outputs(self.runner, partial(self.model.kind.losses, self.runner))
+        return float(losses.sum()) / sum(example.scored_count for example in examples)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         self.runner.model.eval()
-        with self.devices.accelerator.autocast():
-            total = sum(float(self.model.kind.losses(self.model, batch).sum()) for batch in self._passes(examples))
-        return total / sum(len(example.scored) for example in examples)
-
-    def save(self, folder: Path, base_name: str | None, revision: str | None) -> None:
-        """Write an ordinary checkpoint or adapter. A new head comes with its labels, its start and its tokenizer."""
-        state = self._whole_state() if self.training.shard else None
-        with quietly(), self.devices.first_writes() as writes:
-            if not writes:
-                return
-            if self.training.method == "full":
-                self.saved.save_pretrained(folder, state_dict=state)
-            else:
-                config = self.saved.peft_config["default"]
-                config.base_model_name_or_path = base_name
-                config.revision = revision
-                self.saved.save_pretrained(folder, save_embedding_layers=False)
-                (folder / "README.md").unlink(missing_ok=True)
-            if self.restored and self.training.method == "lora":  # PEFT saves only whole modules, and this is tied.
-                own = {f"base_model.model.{name}": gathered(self.parameters[name]) for name in self.restored}
-                path = folder / "adapter_model.safetensors"
-                save_file(load_file(path) | own, path, {"format": "pt"})
-            if self.head_start or self.runner.masked:
-                save_file(self.head_start, folder / HEAD_START)
-                self.runner.tokenizer.save_pretrained(folder)
-                if self.training.method == "lora":
-                    self.runner.model.config.to_json_file(folder / MODEL_CONFIG)
-
-    def save_state(self, path: Path, notes: dict[str, str]) -> None:
-        """Write all that resuming needs. accelerate's own checkpoints are pickles, so this is a safetensors file."""
-        own = torch.cuda.get_rng_state() if self.device.type == "cuda" else torch.get_rng_state()
-        tensors = {f"random/{self.device.type}": self.devices.accelerator.gather(own.to(self.device)).cpu()}
-        for name, parameter in self.parameters.items():
-            state = {"value": parameter, **self.optimizer.state[parameter]}
-            tensors |= {f"{field}/{name}": self.devices.for_the_first(value) for field, value in state.items()}
-        with self.devices.first_writes() as writes:
-            if writes:
-                with new_file(path) as temporary:
-                    save_file(tensors, temporary, notes)
-
-    @torch.no_grad()
-    def load_state(self, path: Path) -> None:
-        """Take up what `save_state` wrote, even with another number of processes."""
-        for key, value in load_file(path).items():
-            field, _, name = key.partition("/")
-            if field == "value":
-                self.parameters[name].copy_(placed_like(self.parameters[name], value))
-            elif field != "random":
-                self.optimizer.state[self.parameters[name]][field] = placed_like(self.parameters[name], value)
-            elif name == self.device.type:
-                generator = torch.cuda if name == "cuda" else torch
-                states = value.split(len(generator.get_rng_state()))
-                generator.set_rng_state(states[self.devices.number % len(states)].clone())
+        with torch.no_grad(), autocast(self.precision, self.device):
+            yield
 
     def _embedded(self, rows: Sequence[Row]) -> Embedded:
         kind = self.model.kind
@@ -263,40 +207,19 @@ class Learner:
         examples = kind.examples(self.model, rows)
         if self.training.balance:
             examples = kind.balanced(examples, self.training.balance)
-        groups = batches([example.length for example in examples], self.training.tokens_per_pass)
-        features: list[torch.Tensor] = []
-        self.runner.model.eval()
-        noting = self.output.register_forward_pre_hook(lambda _, given: features.append(given[0].float().cpu()))
-        with noting, self.devices.accelerator.autocast():
-            for group in groups:
-                self.runner.head([examples[number].source for number in group])
-        places = torch.tensor(list(chain(*groups))).argsort()
-        return Embedded(examples, torch.cat(features)[places], kind.truth(self.model.spec.labels, rows))
+        noted: list[torch.Tensor] = []
+
+        def features(batch: Batch) -> torch.Tensor:
+            self.runner.head(batch)
+            return noted.pop()
+
+        with self._evaluating(), self.output.register_forward_pre_hook(lambda _, given: noted.append(given[0].clone())):
+            found = torch.from_numpy(Encoded(examples).outputs(self.runner, features))
+        return Embedded(examples, found, kind.truth(self.model.spec.labels, rows))
 
     def _set_head(self, head: torch.Tensor) -> None:
         for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):
             parameter.copy_(placed_like(parameter, value.contiguous()))
-
-    def _whole_state(self) -> dict[str, torch.Tensor]:
-        """Tied tensors stay one."""
-        state = self.runner.model.state_dict(keep_vars=True)
-        whole = {
-            key: self.devices.for_the_first(tensor)
-            for key, tensor in {id(tensor): tensor for tensor in state.values()}.items()
-        }
-        return {name: whole[id(tensor)] for name, tensor in state.items()}
-
-    def _own_passes(self, examples: Sequence[Example]) -> list[list[Example]]:
-        """This process's passes. All processes make as many, if need be on an example that counts for nothing."""
-        shares = [self._passes(examples[number :: self.devices.count]) for number in range(self.devices.count)]
-        own = shares[self.devices.number]
-        return own + [[examples[0]._replace(weight=0)]] * (max(map(len, shares)) - len(own))
-
-    def _passes(self, examples: Sequence[Example]) -> list[list[Example]]:
-        lengths = [example.length for example in examples]
-        padding = _PADDING_ON_CPU if self.device.type == "cpu" else None
-        groups = batches(lengths, self.training.tokens_per_pass, self.training.batch_size, padding)
-        return [[examples[number] for number in group] for group in groups]
 
 
 def _stored_name(parameter: str) -> str:

@@ -4,66 +4,80 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pipelines.project.params import Training
 from registry.errors import InputError, gist
-from registry.files import read_json
 from registry.tasks import kind
+from registry.values.documents import parse_json
 from registry.values.manifest import TaskSpec
-from registry.weights.architecture import Architecture, model_class, quietly
+from registry.weights.architecture import LOADING, Architecture, model_class, quietly
+from registry.weights.device import best_device, free_bytes
+from registry.weights.ingest.draft import Draft
+from registry.weights.merge.resident import Resident, State
 
 
-def load_generator(base: Path, device: torch.device, dtype: torch.dtype) -> Any:
+class ResidentBase(NamedTuple):
+    """A base, with the place on the device where its tensors are kept."""
+
+    draft: Draft
+    resident: Resident
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The base's `config.json`."""
+        return self.draft.source.config
+
+
+def load_generator(base: ResidentBase, dtype: torch.dtype) -> Any:
     """An encoder-decoder or decoder-only language model."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
-    seq2seq = AutoConfig.from_pretrained(base, trust_remote_code=False).is_encoder_decoder
-    usual = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
-    config = read_json(base / "config.json")
+    config = _config(base)
+    usual = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else MODEL_FOR_CAUSAL_LM_MAPPING
     # A model that also sees images has a config in parts, which only its own class takes whole.
-    model, loading = _load(("text_config" in config and model_class(config)) or usual, base, device, dtype)
-    if loading["missing_keys"]:
+    own = "text_config" in base.config and model_class(base.config)
+    model, missing = _load({type(config): own} if own else usual, config, base, dtype)
+    if missing:
         raise InputError("base.model must be a whole encoder-decoder or decoder-only language model, with its head.")
+    if settings := base.draft.source.files.get("generation_config.json"):
+        model.generation_config = type(model.generation_config).from_dict(parse_json(settings, "generation_config"))
     return model
 
 
-def load_masked(base: Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, list[str]]:
+def load_masked(base: ResidentBase, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """An encoder that fills in masked tokens, and the parameters of its head if the base has lost that."""
-    from transformers import AutoModelForMaskedLM
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-    model, loading = _load(AutoModelForMaskedLM, base, device, dtype)
+    model, missing = _load(MODEL_FOR_MASKED_LM_MAPPING, _config(base), base, dtype)
     model.config.architectures = [type(model).__name__]
-    new = {name: parameter for name, parameter in model.named_parameters() if name in loading["missing_keys"]}
+    new = {name: parameter for name, parameter in model.named_parameters() if name in missing}
     for parameter in (p for p in new.values() if p.dim() == 2 and p.shape[0] == p.shape[1]):
         torch.nn.init.eye_(parameter)
     return model, sorted(new)
 
 
 def load_classifier(
-    base: Path, device: torch.device, dtype: torch.dtype, spec: TaskSpec, training: Training
+    base: ResidentBase, dtype: torch.dtype, spec: TaskSpec, training: Training
 ) -> tuple[Any, list[str]]:
     """An encoder with a new head, and the names of its new modules. The last gives the logits."""
-    from transformers import AutoModelForSequenceClassification
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-    model, loading = _load(
-        AutoModelForSequenceClassification,
+    config = _config(
         base,
-        device,
-        dtype,
         id2label=dict(enumerate(spec.labels)),
         label2id={label: number for number, label in enumerate(spec.labels)},
         problem_type=kind(spec.kind).problem_type,
-        ignore_mismatched_sizes=True,
     )
+    model, missing = _load(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config, base, dtype, ignore_mismatched_sizes=True)
     model.config.architectures = [type(model).__name__]
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     output = [name for name in linear if not name.startswith(f"{model.base_model_prefix}.")][-1]
-    new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
+    new = {key.rpartition(".")[0] for key in missing}
     for parameter in model.get_submodule(output).parameters() if training.head_learning_rate else ():
+        base.resident.unshare(parameter)
         torch.nn.init.zeros_(parameter)
     # A pooler, or a head's inner layer, was never trained or trained for something else. It passes its input on.
     for name, module in model.named_modules() if training.identity_pooler else ():
@@ -71,6 +85,7 @@ def load_classifier(
         if square and name != output and (name in new or name.endswith("pooler.dense")):
             new.add(name)
             for parameter in module.parameters():
+                base.resident.unshare(parameter)
                 if parameter.dim() == 2:
                     torch.nn.init.eye_(parameter)
                 else:
@@ -139,13 +154,15 @@ def _plain_layers(model: Any) -> list[str]:
     return [name for name in linear if re.search(r"(^|\.)([qkv]_proj|qkv_proj|in_proj(_qkvz?)?)$", name)]
 
 
-def cast_frozen_layers(model: torch.nn.Module) -> None:
-    """Keep frozen weights in bf16. Autocast would otherwise convert each again in every pass."""
+def cast_frozen_layers(model: Any, dtype: torch.dtype) -> None:
+    """Give frozen layers a 16-bit copy of their weights, if there is room. Autocast would make it in every pass."""
     from transformers.pytorch_utils import Conv1D
 
+    if free_bytes(model.device) < 4 * model.num_parameters():
+        return
     for module in model.modules():
         if isinstance(module, torch.nn.Linear | Conv1D) and not module.weight.requires_grad:
-            module.weight = torch.nn.Parameter(module.weight.bfloat16(), requires_grad=False)
+            module.weight = torch.nn.Parameter(module.weight.to(dtype), requires_grad=False)
 
 
 def with_checkpointing(model: Any, dropout: bool) -> None:
@@ -170,20 +187,37 @@ def in_memory(model: Any, saved: dict[str, torch.Tensor]) -> dict[str, torch.Ten
     return {name: tensor for group in converted for name, tensor in group.items()}
 
 
-def _load(cls: Any, base: Path, device: torch.device, dtype: torch.dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
-    # On a CPU, the backward pass of fused attention takes a fifth of a step.
-    attention = "eager" if device.type == "cpu" else None
+def _config(base: ResidentBase, **changes: Any) -> Any:
+    from transformers import AutoConfig
+
     try:
-        with quietly():
-            loaded: tuple[Any, dict[str, Any]] = cls.from_pretrained(
-                base,
+        return AutoConfig.from_pretrained(base.draft.source.folder, trust_remote_code=False, **changes)
+    except ValueError as error:
+        raise InputError(f"base.model cannot be trained for this task: {gist(error)}") from None
+
+
+def _load(classes: Any, config: Any, base: ResidentBase, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
+    """The model of the class for a config, around the base's resident tensors, and the names of those that it lacks."""
+    if type(config) not in classes:
+        raise InputError(f"base.model cannot be trained for this task: transformers has no such {config.model_type}.")
+    missing: set[str] = set()
+    generator = torch.get_rng_state()
+
+    def from_pretrained(state: State) -> Any:
+        torch.set_rng_state(generator)
+        with LOADING, quietly():
+            model, loading = classes[type(config)].from_pretrained(
+                None,
+                config=config,
+                state_dict=state,
                 dtype=dtype,
-                trust_remote_code=False,
                 output_loading_info=True,
-                attn_implementation=attention,
+                # On a CPU, the backward pass of fused attention takes a fifth of a step.
+                attn_implementation="eager" if best_device().type == "cpu" else None,
                 use_kernels=False,  # On a GPU they would be fetched from the Hub.
                 **options,
             )
-    except ValueError as error:
-        raise InputError(f"base.model cannot be trained for this task: {gist(error)}") from None
-    return loaded
+        missing.update(loading["missing_keys"])
+        return model
+
+    return base.resident.build(from_pretrained, base.draft, {name: name for name in base.draft.tensors}, dtype), missing

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipelines.data.samples import Splits
 from pipelines.project.bases import ORIGIN
@@ -20,7 +20,7 @@ from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.training.head_rows import MOST_PERIODS, RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
-from registry.migration import is_earlier_result
+from registry.migration import digest_of_files, is_earlier_result
 from registry.operations.add import base_name_of
 from registry.rows.file_names import SPLITS
 from registry.tasks import kind
@@ -33,8 +33,11 @@ from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
 from registry.weights.architecture import LOADING
-from registry.weights.ingest.draft import Draft, Drafts, draft_base, draft_vector
+from registry.weights.ingest.draft import Draft, Drafts, draft_vector
 from registry.weights.merge.heads import labels_of
+
+if TYPE_CHECKING:
+    from registry.weights.merge.resident import Resident
 
 Watcher = Callable[[], AbstractContextManager[Callable[[Run], None]]]
 """Gives, for each finetune, the function that is shown the run's record after every step."""
@@ -70,8 +73,8 @@ class Trainer:
     """A project's folders of finished results. New ones go into the first."""
     changes: LabelMap = field(default_factory=LabelMap)
     """What has become of the series' labels."""
-    make_room: Callable[[], None] = lambda: None
-    """Called before each finetune, to unload other models."""
+    resident: Callable[[], "Resident"] = field(default_factory=lambda: cache(_new_resident))
+    """Gives the place on the device where the base is kept from one finetune to the next."""
 
     @staticmethod
     def of(project: Project, entry: str, drafts: Drafts | None = None) -> "Trainer":
@@ -90,7 +93,7 @@ class Trainer:
     @cached_property
     def base(self) -> Draft:
         """The base, hashed."""
-        return self.drafts.keep(draft_base(self.base_folder))
+        return self.drafts.base_in(self.base_folder)
 
     def job(
         self,
@@ -231,11 +234,19 @@ class Trainer:
         """The folder among the outputs that has a job's result."""
         for folder in (outputs / job.name for outputs in self.outputs if (outputs / job.name / RECORD).exists()):
             run = read_run(folder)
-            if run.key == job.key or (
-                run.data_hash == job.data_hash and is_earlier_result(run.parameters, job.parameters)
-            ):
+            if run.key == job.key or (run.data_hash == job.data_hash and self._is_earlier_result(run, job)):
                 return folder
         return None
+
+    def _is_earlier_result(self, run: Run, job: Job) -> bool:
+        """Whether an earlier release did this job, under the key that it had then."""
+        if is_earlier_result(run.parameters, job.parameters):
+            return True
+        return not run.precision and run.key == job.model_copy(update={"base": self._earlier_origin}).key
+
+    @cached_property
+    def _earlier_origin(self) -> dict[str, str | None]:
+        return self._origin | {"files": digest_of_files(self.base_folder)}
 
     def result(self, job: Job | Run) -> Path:
         """The folder in which a job's result appears.
@@ -252,12 +263,13 @@ class Trainer:
         """Do a job, unless an earlier call or Ray has, and return its result's folder."""
         if not self.is_waiting(job):
             from pipelines.training import launch
+            from pipelines.training.models import ResidentBase
 
             parent = self.drafts.open(job.parent) if job.parent else None
-            self.make_room()
+            base = ResidentBase(self.base, self.resident())
             with self.watcher() as watch:
                 work = self.result(job).parent
-                launch.run(job, self.base_folder, self.splits.folder, work, self.git_commit, watch, parent)
+                launch.run(job, base, self.splits.folder, work, self.git_commit, watch, parent)
         return self.result(job)
 
     def discard(self, job: Job | Run) -> None:
@@ -291,7 +303,8 @@ class Trainer:
 
     @cached_property
     def _origin(self) -> dict[str, str | None]:
-        files = {path.name: file_digest(path) for path in self.base_folder.iterdir()}
+        manifest = self.base.manifest
+        files = [manifest.id, {name: file.sha256 for name, file in manifest.files.items()}]
         return read_json(self.base_folder / ORIGIN) | {"files": digest(files)}
 
 
@@ -299,6 +312,12 @@ def rows_of(version: Version) -> int:
     """How many rows a vector has learnt from. An imported one is taken to have had enough."""
     origin = version.origin
     return origin.rows or (origin.examples or 0) // origin.parameters.get("epochs", 1) or _ENOUGH_ROWS
+
+
+def _new_resident() -> "Resident":
+    from registry.weights.merge.resident import Resident
+
+    return Resident()
 
 
 def _commit(root: Path) -> str | None:

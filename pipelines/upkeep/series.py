@@ -103,6 +103,8 @@ class Upkeep:
     """A project's trainer, which has the base, the outputs and a scratch folder of its own."""
     stage_reason: str | None = None
     """Why nothing of this call goes live."""
+    drafts: Drafts = field(default_factory=Drafts)
+    """The checkpoints that this call has read. A project's trainer has its own."""
     history: History = field(init=False)
 
     def __post_init__(self) -> None:
@@ -110,7 +112,7 @@ class Upkeep:
         self.history = History(self.backend.index(), self.records)
         self.kind = kind(self.task.kind)
         self.scratch = self.project.scratch if self.project else scratch_of(self.backend, self.task.name)
-        drafts = self.project.drafts if self.project else Drafts()
+        drafts = self.project.drafts if self.project else self.drafts
         drafts.behind = self.backend.objects
         self.scorer = Scorer(drafts, self.scratch / "scores")
         self.rule = self.task.promote
@@ -271,7 +273,7 @@ class Upkeep:
         )
         watcher = partial(live, self.backend, task, self.scratch)
         return replace(
-            trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes, make_room=self.scorer.unload
+            trainer, spec=spec, splits=self.splits, watcher=watcher, changes=self.changes, resident=self.scorer.unloaded
         )
 
     def read_again(self) -> None:

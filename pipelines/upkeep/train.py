@@ -12,6 +12,7 @@ from pipelines.data.split import Summary, assign_splits, warn_of_oddities
 from pipelines.data.table import latest_rows, read_rows
 from pipelines.project.bases import fetch_base, is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
+from pipelines.project.duration import announcement, training_seconds
 from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Base, Task
 from pipelines.project.readability import better_base
@@ -35,7 +36,7 @@ from registry.values.names import DEFAULT_DOMAIN
 from registry.values.period import Period
 from registry.values.version import Series, Version, Versions
 from registry.weights.ingest.checkpoint import config_of
-from registry.weights.ingest.draft import draft_base
+from registry.weights.ingest.draft import Drafts
 
 _UNMIXABLE = ("kind", "prompt", "input_tokens", "target_tokens", "chat_template")
 """Vectors that differ in one of these are not summed."""
@@ -45,15 +46,16 @@ def train(
     backend: Backend, query: Query, table: Table, base: Base | None, by: str | None, keys: dict[str, Any], folder: Path
 ) -> Versions:
     """Train each period of the table that the registry lacks, and return the versions of all of them."""
-    known = _inherited_from(backend, query, base, folder)
+    drafts = Drafts()
+    known = _inherited_from(backend, query, base, folder, drafts)
     task, source, recorded = _settings(backend, query, known, base, table, keys)
     usual = length_of(known.span) if known else "year"
     if recorded:
         _announce(recorded.recorded() | {"by": usual}, task.recorded() | {"by": (by or usual).strip().lower()})
     if not (known or (folder / "base").exists()):
         fetch_base(task.base, folder / "base", link=True)
-    base_id = known.base if known else draft_base(folder / "base").manifest.id
-    upkeep = Upkeep(backend, task, Series(domain=task.domain, task=task.name, base=base_id), folder)
+    base_id = known.base if known else drafts.base_in(folder / "base").manifest.id
+    upkeep = Upkeep(backend, task, Series(domain=task.domain, task=task.name, base=base_id), folder, drafts=drafts)
     if recorded and task.promote in ("always", "never"):
         # That is a decision about this call's vectors, so it is not recorded.
         upkeep.task = task.model_copy(update={"promote": recorded.promote})
@@ -73,6 +75,10 @@ def train(
         say(_introduction(task))
         upkeep.task = fitted_to_rows(task, used, keys)
         labels_found(task, summary.labels, upkeep.changes, (), task.name)
+        to_train = upkeep.task.model_copy(update={"periods": periods})
+        config = config_of(str(upkeep.base_folder()))
+        if seconds := training_seconds(to_train, config, summary, used.head(200).to_dict("records")):
+            say(announcement(seconds))
     whole = list(summary.counts if known else {*summary.counts, *upkeep.kept.log["period"].unique()})
     refuse_held(upkeep, take_in(upkeep, rows, "train", whole, save=True))
     first = Period.parse(periods[0])
@@ -114,7 +120,7 @@ def _large_enough(upkeep: Upkeep, summary: Summary) -> list[str]:
     return list(counts)
 
 
-def _inherited_from(backend: Backend, query: Query, base: Base | None, folder: Path) -> Version | None:
+def _inherited_from(backend: Backend, query: Query, base: Base | None, folder: Path, drafts: Drafts) -> Version | None:
     """The version that settles the series. With a base, that is the series on those very weights."""
     if not base:
         return settings_source(versions) if (versions := versions_of(backend, query)) else None
@@ -123,7 +129,7 @@ def _inherited_from(backend: Backend, query: Query, base: Base | None, folder: P
         return None
     fetch_base(base, folder / "base", link=True)
     versions = versions_of(
-        backend, Query(query.task, domain=query.domain, base=draft_base(folder / "base").manifest.id)
+        backend, Query(query.task, domain=query.domain, base=drafts.base_in(folder / "base").manifest.id)
     )
     if not versions and (current := {v.base_name for v in others if v.current}):
         say(

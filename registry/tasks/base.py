@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     import torch
     from numpy.random import Generator
 
+    from registry.tasks.encoded import Encoded
+    from registry.tasks.runner import Batch, Runner
+
 
 Row: TypeAlias = Mapping[str, str]
 
@@ -109,9 +112,13 @@ class Kind(ABC):
     def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         """What to train on."""
 
-    def losses(self, model: PromptedModel, examples: Sequence[Example]) -> "torch.Tensor":
+    def losses(self, runner: "Runner", batch: "Batch") -> "torch.Tensor":
         """Each example's loss, summed over its target, in one pass."""
-        return -model.runner.log_likelihoods(examples)
+        return runner.losses(batch)
+
+    def encoded(self, model: PromptedModel, rows: Sequence[Row]) -> "Encoded":
+        """The tokens that `measure` needs. They hold for any model that reads as this one does."""
+        return model.encoded([row["text"] for row in rows])
 
     @abstractmethod
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[Any]:
@@ -122,7 +129,7 @@ class Kind(ABC):
         raise InputError(f"Only a classifier has probabilities, and this task's kind is {self.name}.")
 
     @abstractmethod
-    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
+    def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
         """Under `counts`, some numbers for each row. They add up, so any resample is scored without the model."""
 
     @abstractmethod

@@ -20,6 +20,8 @@ from registry.weights.tensor import Array
 if TYPE_CHECKING:
     import torch
 
+    from registry.tasks.encoded import Encoded
+
 
 class Classification(Labelled):
     """One label for each text."""
@@ -48,27 +50,27 @@ class Classification(Labelled):
         weights = np.array([counts[tuple(example.target)] + 5.0 for example in examples]) ** -strength
         return [e._replace(weight=w) for e, w in zip(examples, (weights / weights.mean()).tolist(), strict=True)]
 
-    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
+    def head_losses(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
         from torch.nn.functional import cross_entropy
 
-        return cross_entropy(logits, logits.new_tensor([e.target[0] for e in examples]).long(), reduction="none")
+        return cross_entropy(logits, targets[:, 0], reduction="none")
 
-    def logits(self, model: PromptedModel, texts: Sequence[str], prune: bool = False) -> Array:
+    def logits(self, model: PromptedModel, texts: "Encoded", prune: bool = False) -> Array:
         """Each label's logit, or without a head its log-likelihood. With `prune`, only the largest is exact."""
         from registry.tasks.label_scoring import likelihoods
 
         if model.runner.has_classifier:
             return super().logits(model, texts)
-        return np.asarray(likelihoods(model.runner, model.sources(texts), _as_tokens(model), prune).cpu().numpy())
+        return np.asarray(likelihoods(model.runner, texts.sources, _as_tokens(model), prune).cpu().numpy())
 
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         if model.spec.labels:
-            return self.answers(model.spec.labels, self.chosen(self.logits(model, texts, prune=True)))
+            return self.answers(model.spec.labels, self.chosen(self.logits(model, model.encoded(texts), prune=True)))
         warn("The vector records no labels, so it answers freely. To choose among some, add it again with --labels.")
         return model.generate(model.sources(texts))
 
-    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
-        found = self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows], prune=True))
+    def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
+        found = self.measured(model.spec.labels, rows, self.logits(model, encoded, prune=True))
         return found if model.runner.has_classifier else {"counts": found["counts"]}
 
     def probabilities(self, logits: Array) -> Array:

@@ -26,24 +26,16 @@ def with_shared_room(text: str, room: int, count_tokens: Callable[[str], int]) -
     return "\n".join(columns)
 
 
-def batches(
-    lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, at_least: int = 1, padding: int | None = None
-) -> list[list[int]]:
-    """Positions grouped by length. A group has up to `padding` tokens of padding.
-
-    It also has up to `tokens` in all, but that never makes it smaller than `at_least`.
-    """
-
-    def fits(group: list[int]) -> bool:
-        size = len(group) * lengths[group[0]]
-        if padding is not None and size - sum(lengths[number] for number in group) > padding:
-            return False
-        return size <= tokens or len(group) <= at_least
-
+def batches(lengths: Sequence[int], tokens: int = TOKENS_PER_PASS, padding: int | None = None) -> list[list[int]]:
+    """Positions grouped by length. A group of several has up to `tokens` in all, of which up to `padding` are that."""
     groups: list[list[int]] = []
+    padded = 0
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        if groups and fits([*groups[-1], number]):
+        width = lengths[groups[-1][0]] if groups else 0
+        padded += width - lengths[number]
+        if groups and (len(groups[-1]) + 1) * width <= tokens and (padding is None or padded <= padding):
             groups[-1].append(number)
         else:
             groups.append([number])
+            padded = 0
     return groups

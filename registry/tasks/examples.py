@@ -35,3 +35,8 @@ class Example(NamedTuple):
     def scored(self) -> tuple[int, ...]:
         """The places of all the tokens that its loss is taken on."""
         return (*self.earlier_answers, *range(len(self.source), self.length))
+
+    @property
+    def scored_count(self) -> int:
+        """How many tokens its loss is taken on."""
+        return len(self.earlier_answers) + len(self.target)

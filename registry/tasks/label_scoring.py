@@ -5,7 +5,6 @@ answers whose first token alone beats it. The result is the exact maximum.
 """
 
 import copy
-import inspect
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
@@ -13,8 +12,9 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from registry.tasks.collation import collated
 from registry.tasks.examples import Example
-from registry.tasks.runner import Runner, summed
+from registry.tasks.runner import Runner
 
 
 def likelihoods(
@@ -31,7 +31,8 @@ def likelihoods(
 
     def in_full(batch: list[int]) -> None:
         for column, answer in enumerate(answers):
-            found[batch, column] = runner.log_likelihoods([Example(sources[number], answer) for number in batch])
+            examples = [Example(sources[number], answer) for number in batch]
+            found[batch, column] = -runner.losses(runner.on_device(collated(runner, examples)))
 
     def work(batch: list[int]) -> None:
         state = _State(runner, [sources[number] for number in batch], shared)
@@ -41,6 +42,7 @@ def likelihoods(
         while pending.any():
             for pairs in pending.nonzero().split(len(batch)):
                 rows, columns = pairs.unbind(1)
+                runner.select([batch[row] for row in rows.tolist()])
                 scores[rows, columns] = bounds[rows, columns] + state.rest(rows, [tails[c] for c in columns.tolist()])
             bounds = bounds.masked_fill(pending, -torch.inf)
             pending = bounds > scores.max(1, keepdim=True).values
@@ -48,15 +50,8 @@ def likelihoods(
 
     # A CPU is saturated sooner, and smaller groups hold less padding.
     share = 0.5 if runner.model.device.type == "cpu" else 1
-    runner.in_passes([len(source) for source in sources], work if _has_plain_cache(runner) else in_full, share)
+    runner.in_passes([len(source) for source in sources], work if runner.has_plain_cache else in_full, share)
     return found
-
-
-def _has_plain_cache(runner: Runner) -> bool:
-    """Whether a model keeps only keys and values. A recurrent state, as Mamba has, cannot be branched so simply."""
-    layers = getattr(runner.model.config.get_text_config(), "layer_types", None) or ()
-    positions = "position_ids" in inspect.signature(runner.model.forward).parameters
-    return runner.seq2seq or (positions and set(layers) <= {"full_attention", "sliding_attention"})
 
 
 class _State:
@@ -73,9 +68,7 @@ class _State:
             fed, self.mask = runner.padded([source + shared for source in sources], left=True)
             runner.check_length(fed.shape[1])
             inputs = {"input_ids": fed, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
-        last = torch.zeros_like(fed, dtype=torch.bool)
-        last[:, -1] = True
-        with runner.head_only_at(last):
+        with runner.head_only_at():
             self.output = runner.model(**inputs, attention_mask=self.mask, use_cache=True)
         self.next_token = self.output.logits[0].float().log_softmax(-1)
 
@@ -98,5 +91,7 @@ class _State:
             self.runner.check_length(mask.shape[1] + fed.shape[1])
             mask = torch.cat([mask, torch.ones_like(scored)], 1)
             inputs = {"input_ids": fed, "position_ids": (mask.cumsum(1) - 1)[:, -fed.shape[1] :]}
-        logits = self.runner.logits_at(scored, **inputs, attention_mask=mask, cache=cache, use_cache=True)
-        return summed(logits, targets, scored)
+        places = scored.flatten().nonzero()[:, 0]
+        logits = self.runner.logits_at(places, **inputs, attention_mask=mask, cache=cache, use_cache=True)
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="none")
+        return -losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1)

@@ -16,6 +16,9 @@ from registry.weights.tensor import Array
 if TYPE_CHECKING:
     import torch
 
+    from registry.tasks.encoded import Encoded
+    from registry.tasks.runner import Batch, Runner
+
 
 class Labelled(Kind):
     """A kind whose model gives a logit for each label.
@@ -37,9 +40,9 @@ class Labelled(Kind):
         if len(labels) == 1 or "" in labels or len({label.lower() for label in labels}) < len(labels):
             raise InputError(f"The labels {list(labels)!r:.200} are not two or more different words, as in left,right.")
 
-    def logits(self, model: PromptedModel, texts: Sequence[str]) -> Array:
+    def logits(self, model: PromptedModel, texts: "Encoded") -> Array:
         """For each text, a row with each label's logit."""
-        return np.asarray(model.runner.classify(model.sources(texts)).cpu().numpy())
+        return texts.logits(model.runner)
 
     @abstractmethod
     def probabilities(self, logits: Array) -> Array:
@@ -66,23 +69,23 @@ class Labelled(Kind):
         """The examples, weighted so that rare labels count for more. True is the greatest strength."""
 
     @abstractmethod
-    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
-        """Each example's loss, from a head's logits."""
+    def head_losses(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
+        """Each example's loss, from a head's logits and a row with its target."""
 
-    def losses(self, model: PromptedModel, examples: Sequence[Example]) -> "torch.Tensor":
-        if not model.runner.has_classifier:
-            return super().losses(model, examples)
-        return self.head_losses(model.runner.head([example.source for example in examples]).float(), examples)
+    def losses(self, runner: "Runner", batch: "Batch") -> "torch.Tensor":
+        if not runner.has_classifier:
+            return super().losses(runner, batch)
+        return self.head_losses(runner.head(batch).float(), batch["targets"])
 
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[Any]:
-        return self.predictions(model.spec.labels, self.chosen(self.logits(model, texts)))
+        return self.predictions(model.spec.labels, self.chosen(self.logits(model, model.encoded(texts))))
 
     def predictions(self, labels: Sequence[str], marks: Array) -> list[Any]:
         """Each row's marked labels, as `predict` gives them."""
         return self.answers(labels, marks)
 
     def probabilities_for(self, model: PromptedModel, texts: Sequence[str]) -> Array:
-        return self.probabilities(self.logits(model, texts))
+        return self.probabilities(self.logits(model, model.encoded(texts)))
 
     def answers(self, labels: Sequence[str], marks: Array) -> list[str]:
         """Each row's marked labels, as text."""
@@ -104,8 +107,8 @@ class Labelled(Kind):
             mark[[numbers[same_label(label)] for label in self.cleaner.labels_in(row["label"])]] = True
         return marks
 
-    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
-        return self.measured(model.spec.labels, rows, self.logits(model, [row["text"] for row in rows]))
+    def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
+        return self.measured(model.spec.labels, rows, self.logits(model, encoded))
 
     def measured(self, labels: Sequence[str], rows: Sequence[Row], logits: Array) -> dict[str, Array]:
         """The `counts` that some `logits` give, and those logits."""

@@ -1,16 +1,15 @@
 """Load a saved folder with transformers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from registry.errors import InputError, WeightsError, gist
+from registry.errors import WeightsError
 from registry.files import read_json
 from registry.weights.architecture import LOADING, model_class, quietly
 from registry.weights.ingest.checkpoint import has_vocabulary
+from registry.weights.merge.export import write_files
+from registry.weights.reader import StoredModel
 
 
 def load_model(folder: Path, **options: Any) -> Any:
@@ -38,30 +37,8 @@ def load_tokenizer(folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def best_device() -> torch.device:
-    """The GPU if there is one, or else the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def device_named(name: object) -> torch.device:
-    """The device that a user named, or without a name the best."""
-    try:
-        device = best_device() if name is None else torch.device(name)  # type: ignore[call-overload]
-        torch.empty(0, device=device)
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise InputError(f"The device {name!r:.40} cannot be used: {gist(error)}") from None
-    return device
-
-
-def fits_in_float32(parameters: int, device: torch.device) -> bool:
-    """Whether so many weights leave a GPU room to work. A CPU is taken to have enough."""
-    return device.type != "cuda" or 4 * parameters < 0.7 * torch.cuda.get_device_properties(device).total_memory
-
-
-@contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
-    """Turn a device's running out of memory into an error that names the setting which helps."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise InputError(f"The device ran out of memory. {remedy} ({gist(error)})") from None
+def tokenizer_of(model: StoredModel) -> Any:
+    """The tokenizer of a base or a vector."""
+    with TemporaryDirectory() as folder:
+        write_files(model, Path(folder))
+        return load_tokenizer(Path(folder))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from registry.errors import InputError, some
 from registry.tables.cells import ABSENT, cell_in
@@ -18,6 +18,9 @@ from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
 from registry.weights.reader import StoredModel
 from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.encoded import Encoded
 
 Texts: TypeAlias = str | Iterable[Any]
 """A text, a list of texts, or a table with the column `text`. For a chat model, also a list of conversations."""
@@ -50,16 +53,16 @@ class TaskModel(PromptedModel):
             rows = self.kind.probabilities_for(self, texts_in(texts)).tolist()
         return [dict(zip(self.spec.labels, row, strict=True)) for row in rows]
 
-    def logits(self, texts: Texts) -> Array:
-        """A classifier's logits, with a row for each text."""
+    def logits(self, texts: Texts, encoded: "Encoded | None" = None) -> Array:
+        """A classifier's logits, with a row for each text. `encoded` has their tokens, if those were made before."""
         assert isinstance(self.kind, Labelled)
         with inferring():
-            return self.kind.logits(self, texts_in(texts))
+            return self.kind.logits(self, encoded or self.encoded(texts_in(texts)))
 
-    def measure(self, rows: Sequence[Row]) -> dict[str, Array]:
-        """The `counts` of each row, and a head's `logits`."""
+    def measure(self, rows: Sequence[Row], encoded: "Encoded | None" = None) -> dict[str, Array]:
+        """The `counts` of each row, and a head's `logits`. `encoded` has their tokens, if those were made before."""
         with inferring():
-            return self.kind.measure(self, rows)
+            return self.kind.measure(self, rows, encoded or self.kind.encoded(self, rows))
 
 
 def spec_of(vector: StoredModel) -> TaskSpec:
@@ -70,10 +73,12 @@ def spec_of(vector: StoredModel) -> TaskSpec:
 
 @contextmanager
 def inferring() -> Iterator[None]:
-    """A context without gradients, and without transformers' advice."""
+    """A context without gradients, transformers' advice, or cuDNN's attention."""
     import torch
 
-    with torch.no_grad(), quietly():
+    from registry.tasks.attention import without_cudnn_attention
+
+    with torch.no_grad(), quietly(), without_cudnn_attention():
         yield
 
 

@@ -93,10 +93,10 @@ class MultiLabel(Labelled):
         counts = np.sqrt((len(targets) - present) / np.maximum(present, 1)).round().clip(1).astype(int)
         return [e._replace(target=row) for e, row in zip(examples, (targets * counts).tolist(), strict=True)]
 
-    def head_losses(self, logits: "torch.Tensor", examples: Sequence[Example]) -> "torch.Tensor":
+    def head_losses(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
-        counts = logits.new_tensor([example.target for example in examples])
+        counts = targets.to(logits.dtype)
         return binary_cross_entropy_with_logits(logits, counts.clip(max=1), counts.clip(min=1), reduction="none").sum(1)
 
     def predictions(self, labels: Sequence[str], marks: Array) -> list[list[str]]:

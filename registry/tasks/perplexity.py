@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from registry.tasks.base import Kind, Metric, Row
 from registry.tasks.examples import Example
 from registry.tasks.prompted import PromptedModel
 from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.encoded import Encoded
 
 
 class ScoredByPerplexity(Kind):
@@ -24,17 +29,17 @@ class ScoredByPerplexity(Kind):
     def examples(self, model: PromptedModel, rows: Sequence[Row]) -> list[Example]:
         return [example for own in self.examples_of(model, rows) for example in own]
 
-    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
-        numbered = [(row, example) for row, own in enumerate(self.examples_of(model, rows)) for example in own]
+    def encoded(self, model: PromptedModel, rows: Sequence[Row]) -> "Encoded":
+        from registry.tasks.encoded import Encoded
+
+        examples = self.examples_of(model, rows)
+        return Encoded(list(chain(*examples)), [row for row, own in enumerate(examples) for _ in own])
+
+    def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
+        losses = encoded.outputs(model.runner, model.runner.losses)
+        tokens = [example.scored_count for example in encoded.examples]
         counts = np.zeros((len(rows), 2))
-
-        def work(batch: list[int]) -> None:
-            losses = self.losses(model, [numbered[number][1] for number in batch])
-            for number, loss in zip(batch, losses.tolist(), strict=True):
-                row, example = numbered[number]
-                counts[row] += (loss, len(example.scored))
-
-        model.runner.in_passes([example.length for _, example in numbered], work)
+        np.add.at(counts, np.array(encoded.rows, int), np.column_stack([losses, tokens]))
         return {"counts": counts}
 
     def score(self, totals: Array) -> Array:

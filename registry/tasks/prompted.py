@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from registry.values.manifest import TaskSpec
 
 if TYPE_CHECKING:
+    from registry.tasks.encoded import Encoded
     from registry.tasks.runner import Runner
     from registry.tasks.template import ChatTemplate
 
@@ -44,6 +45,12 @@ class PromptedModel:
         if template := self.template:
             return [template.source([{"role": "user", "content": text}], self.most_tokens) for text in texts]
         return self.runner.sources(self.spec.prompt, texts, self.most_tokens)
+
+    def encoded(self, texts: Sequence[str]) -> "Encoded":
+        """The `sources` of some texts, ready for passes."""
+        from registry.tasks.encoded import Encoded
+
+        return Encoded.of(self.sources(texts))
 
     def targets(self, answers: Sequence[str], most: int | None = None) -> list[list[int]]:
         """Each answer as the tokens to give, up to the one that ends it."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+import numpy as np
+
 from registry.errors import InputError
 from registry.tasks.base import Kind, Metric
 from registry.tasks.prompted import PromptedModel
@@ -17,9 +19,9 @@ class Regression(Kind):
     card_answer = """f"{scores[0]['score']:.4g}\""""
 
     def probabilities_for(self, model: PromptedModel, texts: Sequence[str]) -> Array:
-        numbers = model.runner.classify(model.sources(texts)).cpu().double()
+        numbers = model.encoded(texts).logits(model.runner).astype(float)
         # Unless it is told that a lone output is a number, `pipeline()` takes it for a logit.
-        return (numbers if model.runner.model.config.problem_type else numbers.sigmoid()).numpy()
+        return numbers if model.runner.model.config.problem_type else np.exp(-np.logaddexp(0, -numbers))
 
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         return [", ".join(f"{value:.4g}" for value in row) for row in self.probabilities_for(model, texts).tolist()]

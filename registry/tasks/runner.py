@@ -1,29 +1,44 @@
 """Token-level work that is the same for every task, on encoder-decoder and decoder-only models alike."""
 
+import inspect
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from registry.errors import InputError
 from registry.tables.conversations import pattern_of
 from registry.tables.fields import COLUMN_BREAK
+from registry.tasks.attention import without_reading_masks
 from registry.tasks.cutting import CHARACTERS_PER_TOKEN, TOKENS_PER_PASS, batches, with_shared_room
-from registry.tasks.examples import GREEDY, Example
+from registry.tasks.examples import GREEDY
+from registry.weights.device import free_bytes, to_device
+from registry.weights.tensor import Array
 
+Batch: TypeAlias = dict[str, torch.Tensor]
+IGNORED = -100
+"""A target that counts for nothing."""
+LOGITS_AT_ONCE = 1 << 27
+"""A loss takes at most this many logits at a time: with their gradients, 2 GiB."""
+_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids")
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
 class Runner:
     """A model with its tokenizer, and the batched passes that tasks are built from."""
 
-    def __init__(self, model: Any, tokenizer: Any, forward: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, forward: Callable[..., Any] | None = None, is_whole: bool = True
+    ) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self._forward = forward or model  # In distributed training, the model with its wrapper.
@@ -31,16 +46,33 @@ class Runner:
         self.has_classifier = type(model).__name__.endswith("ForSequenceClassification")
         self.masked = type(model).__name__.endswith("ForMaskedLM")
         self.is_decoder = not (self.seq2seq or self.has_classifier or self.masked)
+        self.never_waits = model.device.type != "cpu"
+        """Whether a pass spends some work so that the host need not read from the device."""
+        self.select: Callable[[Sequence[int]], None] = lambda _: None
+        """Told before each pass which of the texts its rows are, for a model whose rows have their own weights."""
+        self._can_chunk = is_whole  # With several processes, the output layer works only inside a forward pass.
 
-    def in_passes(self, lengths: Sequence[int], work: Callable[[list[int]], None], share: float = 1) -> None:
-        """Call `work` on groups of positions that fit the device. Running out of memory halves them."""
-        waiting = list(range(len(lengths)))
+    @cached_property
+    def tokens_per_pass(self) -> int:
+        """How many tokens are scored at once. On a GPU that grows with the free memory; on a CPU more gain nothing."""
+        free = free_bytes(self.model.device) if self.model.device.type == "cuda" else 0
+        return TOKENS_PER_PASS * min(max(free >> 31, 1), 32)
+
+    def in_passes(
+        self,
+        lengths: Sequence[int],
+        work: Callable[[list[int]], None],
+        share: float = 1,
+        among: Sequence[int] | None = None,
+    ) -> None:
+        """Call `work` on groups of positions that fit the device, or of those `among` some. Running out halves them."""
+        waiting = list(range(len(lengths)) if among is None else among)
         while waiting:
-            tokens = tokens_per_pass(self.model.device)
             done: set[int] = set()
             try:
-                for group in batches([lengths[number] for number in waiting], int(share * tokens)):
+                for group in batches([lengths[number] for number in waiting], int(share * self.tokens_per_pass)):
                     batch = [waiting[place] for place in group]
+                    self.select(batch)
                     work(batch)
                     done.update(batch)
             except torch.OutOfMemoryError:
@@ -48,7 +80,7 @@ class Runner:
                     raise InputError(
                         f"One text does not fit the memory of {self.model.device}. Cut it shorter."
                     ) from None
-                _tokens_that_fit[self.model.device] = tokens // 2
+                self.tokens_per_pass //= 2
             waiting = [number for number in waiting if number not in done]
 
     def tokens(
@@ -67,12 +99,16 @@ class Runner:
             plain = self.tokenizer(cut[number], add_special_tokens=False, split_special_tokens=True, verbose=False)
             ids = [self.tokenizer.unk_token_id if token in self._ends else token for token in plain.input_ids]
             encoded[number] = self.own_tokens([prompt])[0] + [token for token in ids if token is not None]
+        self.check_tokens(encoded)
+        return [ids[part] for ids in encoded]
+
+    def check_tokens(self, encoded: Sequence[Sequence[int]]) -> None:
+        """Refuse a token that the model has no embedding for."""
         if (largest := max(map(max, filter(None, encoded)), default=0)) >= self._vocabulary:
             raise InputError(
                 f"The tokenizer gives the token {self.tokenizer.convert_ids_to_tokens(largest)!r}, which the model's "
                 f"{self._vocabulary} embeddings lack. Save the model with the tokenizer that it was trained with."
             )
-        return [ids[part] for ids in encoded]
 
     def own_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """The tokens of a task's own words, such as its prompt, which may spell out special ones."""
@@ -126,39 +162,37 @@ class Runner:
         start = self.tokenizer.bos_token_id
         return opening + ids or [self.tokenizer.eos_token_id if start is None else start]
 
-    def log_likelihoods(self, examples: Sequence[Example]) -> torch.Tensor:
-        """The log-likelihood of each target, in one pass. Gradients flow if they are enabled."""
-        targets, scored = self.padded([example.target for example in examples])
-        if self.masked:
-            ids, mask = self.padded([example.source for example in examples])
-            logits = self.logits_at(ids == self.mask_token, input_ids=ids, attention_mask=mask.long())
-        elif self.seq2seq:
-            ids, mask = self.padded([example.source for example in examples])
-            shifted, _ = self.padded([[self.decoder_start, *example.target[:-1]] for example in examples])
-            logits = self.logits_at(scored, input_ids=ids, attention_mask=mask, decoder_input_ids=shifted)
-        else:
-            self.check_length(max(example.length for example in examples) - 1)
-            # Padding is on the right, where a causal model cannot see it, so it needs no mask.
-            ids, _ = self.padded([example.source + example.target[:-1] for example in examples])
-            targets, _ = self.padded([example.source[1:] + example.target for example in examples])
-            scored = torch.zeros(ids.shape, dtype=torch.bool)
-            for row, example in zip(scored, examples, strict=True):
-                row[[place - 1 for place in example.scored]] = True
-            scored = scored.to(ids.device, non_blocking=True)
-            logits = self.logits_at(scored, input_ids=ids)
-        return summed(logits, targets, scored)
+    def losses(self, batch: Batch) -> torch.Tensor:
+        """Each row's negative log-likelihood at its scored places. Gradients flow if they are enabled."""
+        with self._unread_masks():
+            losses = self._token_losses(batch["places"], batch["targets"], _inputs_in(batch))
+        shape = batch.get("decoder_input_ids", batch["input_ids"]).shape
+        return losses.new_zeros(shape.numel()).index_add(0, batch["places"], losses).view(shape).sum(1)
 
-    def classify(self, sources: Sequence[list[int]]) -> torch.Tensor:
-        """The logits of a classification head, with a row for each source."""
-        logits = torch.zeros(len(sources), self.model.config.num_labels, device=self.model.device)
-        # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
-        padded = getattr(self.model.config.get_text_config(), "pad_token_id", None) is not None
+    def _token_losses(self, places: torch.Tensor, targets: torch.Tensor, inputs: Batch) -> torch.Tensor:
+        """With a large vocabulary, the logits come a chunk at a time, and again for their gradients."""
+        output_layer = self.model.get_output_embeddings()
+        size = max(LOGITS_AT_ONCE // self._vocabulary, 1)
+        if len(places) <= size or not self._can_chunk:
+            return _cross_entropy(self.logits_at(places, **inputs), targets)
+        states: list[torch.Tensor] = []
+        outputs: list[tuple[torch.Tensor, int]] = []
 
-        def work(batch: list[int]) -> None:
-            logits[batch] = self.head([sources[number] for number in batch]).float()
+        def keep_states(given: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            states.append(given[0].flatten(0, -2).index_select(0, places))
+            return (states[0][None, :1],)
 
-        self.in_passes([len(source) for source in sources], work, share=padded)
-        return logits
+        with _changing_inputs(output_layer, keep_states), _noting_outputs(output_layer, outputs):
+            logits = self._outputs(inputs).logits
+        if logits is not outputs[0][0] or logits._version != outputs[0][1]:  # The model caps or scales its logits.
+            self._can_chunk = False
+            return self._token_losses(places, targets, inputs)
+
+        def chunk_losses(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            return _cross_entropy(output_layer(states), targets)
+
+        chunks = zip(states[0].split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(chunk_losses, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks])
 
     @cached_property
     def head_tokens(self) -> int | None:
@@ -171,20 +205,28 @@ class Runner:
         padding = getattr(table, "padding_idx", None)
         return int(positions if padding is None else positions - padding - 1)
 
-    def logits_at(self, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
-        """The logits at the wanted positions alone."""
-        with self.head_only_at(wanted):
-            logits: torch.Tensor = self._forward(**({} if self.masked else {"use_cache": False}) | inputs).logits[0]
+    def logits_at(self, places: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        """The logits at some flat positions alone."""
+        with self.head_only_at(places):
+            logits: torch.Tensor = self._outputs(inputs).logits[0]
         return logits
 
-    def head_only_at(self, wanted: torch.Tensor) -> AbstractContextManager[object]:
-        """Compute logits only at some positions.
+    def _outputs(self, inputs: dict[str, Any]) -> Any:
+        return self._forward(**({} if self.masked else {"use_cache": False}) | inputs)
+
+    def head_only_at(self, places: torch.Tensor | None = None) -> AbstractContextManager[object]:
+        """Compute logits only at some flat positions, or else at each row's last.
 
         The output layer is the largest in a small model, so it is spared padding and prompts.
         """
         if not self.masked:
             self.check_generative()
-        return _changing_inputs(self.model.get_output_embeddings(), lambda inputs: (inputs[0][wanted][None],))
+
+        def chosen(inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            states = inputs[0][:, -1] if places is None else inputs[0].flatten(0, -2).index_select(0, places)
+            return (states[None],)
+
+        return _changing_inputs(self.model.get_output_embeddings(), chosen)
 
     def generate(self, sources: Sequence[list[int]], most: int, ends: Collection[int]) -> list[str]:
         """A greedy continuation of each source, up to one of the tokens that end it, or `most` tokens."""
@@ -195,8 +237,7 @@ class Runner:
             by_room[min(most, context - len(source)) if context else most].append(number)
         answers = [""] * len(sources)
 
-        def work(numbers: list[int], room: int, places: list[int]) -> None:
-            batch = [numbers[place] for place in places]
+        def work(room: int, batch: list[int]) -> None:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
             output = self.model.generate(
                 input_ids=ids,
@@ -216,21 +257,17 @@ class Runner:
                 answers[number] = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
 
         for room, numbers in by_room.items():
-            lengths = [len(sources[number]) + room for number in numbers]
-            self.in_passes(lengths, partial(work, numbers, room), share=2)
+            self.in_passes([len(source) + room for source in sources], partial(work, room), share=2, among=numbers)
         return answers
 
-    def padded(
-        self, rows: Sequence[Sequence[int]], left: bool = False, filler: int | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Token ids, and where they are real."""
-        width = max(map(len, rows))
-        fill = [self.filler if filler is None else filler]
-        ids = [fill * (width - len(row)) + list(row) if left else list(row) + fill * (width - len(row)) for row in rows]
-        mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        found = (torch.tensor(ids), mask.flip(1) if left else mask)
-        ids_there, mask_there = (tensor.to(self.model.device, non_blocking=True) for tensor in found)
-        return ids_there, mask_there
+    def padded(self, rows: Sequence[Sequence[int]], left: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Token ids on the device, and where they are real."""
+        ids, mask = grid(rows, max(map(len, rows)), self.filler, left)
+        return to_device(torch.from_numpy(ids), self.model.device), to_device(torch.from_numpy(mask), self.model.device)
+
+    def on_device(self, batch: Batch) -> Batch:
+        """A batch on the model's device."""
+        return {name: to_device(tensor, self.model.device) for name, tensor in batch.items()}
 
     @property
     def context_tokens(self) -> int | None:
@@ -278,12 +315,14 @@ class Runner:
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body)
         return whole[:start], whole[start + len(body) :]
 
-    def head(self, sources: Sequence[list[int]]) -> torch.Tensor:
+    def head(self, batch: Batch) -> torch.Tensor:
         """The logits of a classification head, in one pass."""
-        ids, mask = self.padded(sources)
-        with self.only_the_first_token():
-            logits: torch.Tensor = self._forward(input_ids=ids, attention_mask=mask.long()).logits
+        with self.only_the_first_token(), self._unread_masks():
+            logits: torch.Tensor = self._forward(**_inputs_in(batch)).logits
         return logits
+
+    def _unread_masks(self) -> AbstractContextManager[object]:
+        return without_reading_masks() if self.never_waits else nullcontext()
 
     def only_the_first_token(self) -> AbstractContextManager[object]:
         """A context that skips, after the last attention, the tokens that a first-token head does not read."""
@@ -292,6 +331,13 @@ class Runner:
             return nullcontext()
         rest: torch.nn.Module = self.model.base_model.encoder.layer[-1].attention.output
         return _changing_inputs(rest, lambda inputs: tuple(part[:, :1] for part in inputs))
+
+    @cached_property
+    def has_plain_cache(self) -> bool:
+        """Whether the model keeps only keys and values. Mamba's recurrent state cannot be padded or branched."""
+        layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
+        positions = "position_ids" in inspect.signature(self.model.forward).parameters
+        return self.seq2seq or (positions and set(layers) <= {"full_attention", "sliding_attention"})
 
     def check_generative(self) -> None:
         """Refuse a model that produces no text."""
@@ -307,18 +353,33 @@ def _changing_inputs(module: torch.nn.Module, change: Callable[[Any], Any]) -> A
     )
 
 
-_tokens_that_fit: dict[torch.device, int] = {}
+@contextmanager
+def _noting_outputs(module: torch.nn.Module, notes: list[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """A context in which this thread's outputs of a module are noted, each with its count of writes."""
+    owner = threading.get_ident()
+
+    def note(_: object, __: object, output: torch.Tensor) -> None:
+        if threading.get_ident() == owner:
+            notes.append((output, output._version))
+
+    with module.register_forward_hook(note):
+        yield
 
 
-def tokens_per_pass(device: torch.device) -> int:
-    """How many tokens are scored at once. On a GPU that grows with the free memory; on a CPU more gain nothing."""
-    if device not in _tokens_that_fit:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-        _tokens_that_fit[device] = TOKENS_PER_PASS * min(max(free >> 31, 1), 32)
-    return _tokens_that_fit[device]
+def _inputs_in(batch: Batch) -> Batch:
+    return {name: batch[name] for name in _INPUTS if name in batch}
 
 
-def summed(logits: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
-    """Each row's log-likelihood, from the logits at its scored positions."""
-    losses = torch.nn.functional.cross_entropy(logits.float(), targets[scored], reduction="none")
-    return -losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1)
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
+
+
+def grid(rows: Sequence[Sequence[int]], width: int, filler: int, left: bool = False) -> tuple[Array, Array]:
+    """Rows of tokens padded to one width, and where they are real."""
+    ids = np.full((len(rows), width), filler, np.int64)
+    mask = np.zeros(ids.shape, bool)
+    for number, row in enumerate(rows):
+        own = slice(width - len(row), width) if left else slice(len(row))
+        ids[number, own] = row
+        mask[number, own] = True
+    return ids, mask

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from registry.tasks.examples import Example
 from registry.tasks.prompted import PromptedModel
 from registry.tasks.readability import UNSPACED
 from registry.weights.tensor import Array
+
+if TYPE_CHECKING:
+    from registry.tasks.encoded import Encoded
 
 
 class Summarization(Kind):
@@ -30,8 +34,8 @@ class Summarization(Kind):
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[str]:
         return model.generate(model.sources(texts))
 
-    def measure(self, model: PromptedModel, rows: Sequence[Row]) -> dict[str, Array]:
-        return {"counts": rouge_counts(rows, self.predict(model, [row["text"] for row in rows]))}
+    def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
+        return {"counts": rouge_counts(rows, model.generate(encoded.sources))}
 
     def score(self, totals: Array) -> Array:
         """The mean, in percent."""

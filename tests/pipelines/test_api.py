@@ -13,7 +13,7 @@ import pipelines
 from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import Registry, RegistryError, RegistryWarning
 from registry.rows.reader import Reader
-from registry.tasks.runner import Runner
+from registry.tasks.encoded import Encoded
 from tests import projects, tiny
 
 ROWS = tiny.labelled(range(2012, 2016))
@@ -174,9 +174,11 @@ def test_train_reads_its_table_once_and_runs_each_held_out_row_once(train, reg, 
     reads = []
     texts = []
     batches = Reader.batches
-    classify = Runner.classify
+    logits = Encoded.logits
     monkeypatch.setattr(Reader, "batches", lambda *a, **k: reads.append(1) or batches(*a, **k))
-    monkeypatch.setattr(Runner, "classify", lambda self, ids: texts.extend(map(tuple, ids)) or classify(self, ids))
+    monkeypatch.setattr(
+        Encoded, "logits", lambda own, runner: texts.extend(map(tuple, own.sources)) or logits(own, runner)
+    )
     train(ROWS[:240], kind="classification", promote="better")
     assert len(reads) == 1
     assert 30 < len(texts) == len(set(texts))

@@ -1,6 +1,7 @@
 """save, save_delta, build and apply."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 
 from registry import RegistryError
-from registry.tasks import runner
+from registry.weights.device import to_torch
 from registry.weights.merge import apply, export
 from tests import tiny
 
@@ -138,7 +139,7 @@ def test_a_model_is_loaded_without_a_copy_on_disk(device, found, wanted, monkeyp
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_sum_on_a_device_is_the_executors(device, found):
     for total in found._merge.tensors.values():
-        torch.testing.assert_close(apply._summed_on(torch.device(device), total).cpu(), apply.to_torch(total.whole()))
+        torch.testing.assert_close(apply._summed_on(torch.device(device), total).cpu(), to_torch(total.whole()))
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -153,12 +154,11 @@ def test_nothing_of_a_switch_is_left_on_the_cpu(lora, bases, finetunes, keep, mi
     assert {pivot.device.type for _, pivot in memory.pivots.values()} == ({"meta"} if lora else set())
 
 
-def test_scoring_halves_its_batches_after_running_out_of_memory(chain, monkeypatch):
+def test_scoring_halves_its_batches_after_running_out_of_memory(chain):
     found = chain.resolve("side, 2015")
     texts = [row["text"] for row in tiny.corpus([2015], 300)]
     wanted = found.predict(texts)
     sizes = []
-    monkeypatch.setattr(runner, "_tokens_that_fit", {})
 
     def small_device(_, arguments, named):
         sizes.append(named["input_ids"].numel())
@@ -168,3 +168,25 @@ def test_scoring_halves_its_batches_after_running_out_of_memory(chain, monkeypat
     found.model.register_forward_pre_hook(small_device, with_kwargs=True)
     assert found.predict(texts) == wanted
     assert sizes[0] > 600 >= sizes[-1]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("asked", [None, "float16"])
+def test_a_switch_that_overflows_float16_is_refused(lora, asked, bases, keep, mix, tmp_path):
+    save = tiny.save_adapter if lora else tiny.save_finetune
+    found = mix((1e9, keep(save(bases["t5"], tmp_path / "run", 1), bases["t5"]))).to(dtype=asked)
+    with pytest.raises(RegistryError, match="overflows F16"):
+        found.apply(tiny.load(bases["t5"]).half())
+
+
+def test_predict_keeps_a_lora_delta_that_merging_into_bfloat16_would_lose(bases, reg, tmp_path):
+    tiny.load(bases["llama"]).bfloat16().save_pretrained(base := shutil.copytree(bases["llama"], tmp_path / "base"))
+    reg.add(
+        tiny.save_adapter(base, tmp_path / "run", 1, size=1e-4), task="news", period=2015, base=base, labels="w1,w2"
+    )
+    found = reg.resolve("news, 2015")
+    narrow = found.to(dtype="bfloat16")
+    assert narrow.predict_proba("w5") == [pytest.approx(found.predict_proba("w5")[0], abs=0.01)]
+    assert "model" not in vars(narrow)
+    with pytest.warns(match="Rounding to bfloat16"):
+        assert narrow.model.dtype == torch.bfloat16

@@ -12,14 +12,17 @@ import pytest
 import pipelines
 from pipelines.cli.stages import stage
 from pipelines.project.layout import Project
+from pipelines.upkeep.series import Upkeep
 from registry import Registry, RegistryWarning
+from registry.api import backend_of
+from registry.planning.query import Query
 from registry.values.period import Period
 from tests import projects, tiny
 from tests.releases import surface
 
-RELEASES = ("8828e55", "108fb9e", "80364e2")
+RELEASES = ("8828e55", "108fb9e", "80364e2", "206c760")
 every_release = pytest.mark.parametrize("release", RELEASES)
-first, second, third = (pytest.mark.parametrize("release", [name]) for name in RELEASES)
+first, second, third, fourth = (pytest.mark.parametrize("release", [name]) for name in RELEASES)
 later_releases = pytest.mark.parametrize("release", RELEASES[1:])
 pytestmark = pytest.mark.filterwarnings("ignore:The (newest )?vector used")
 DROPPED_KEYS = re.compile(r"\.details\.text_|\.coefficients\[\]")
@@ -91,7 +94,7 @@ def test_a_projects_chain_goes_on_from_its_last_vector(old, warm_stages):
     before = vectors()
     params = Path("params.yaml").read_text()
     Path("params.yaml").write_text(
-        params.replace("- '2014'", "- '2014'\n    - '2015'").replace('"2014"', '"2014", "2015"')
+        params.replace("- '2014'", "- '2014'\n    - '2015'", 1).replace('"2014"', '"2014", "2015"')
     )
     assert trained(projects.dvc(old, "repro")) == ["2015"]
     assert [(period, status) for _, period, _, status in vectors() - before] == [("2015", "current")]
@@ -118,10 +121,11 @@ def test_the_call_that_trained_a_series_trains_nothing_again(old):
 
 
 @every_release
-@pytest.mark.filterwarnings("ignore:side .* is staged")
+@pytest.mark.filterwarnings("ignore:(side|lm) .* is staged")
 def test_init_writes_out_the_settings_that_a_project_had_and_nothing_is_trained_again(old, tvec, new_registry, capfd):
     """The registry is new, as in a fresh clone, so only the outputs can tell what was trained."""
-    before = {version.vector for version in Registry().list() if version.task in Project().params.tasks}
+    in_service = (version for version in Registry().history() if version.current or version.origin.staged)
+    before = {version.vector for version in in_service if version.task in Project().params.tasks}
     settings = {entry: Project().task_with_defaults(entry) for entry in Project().params.tasks}
     assert tvec("init", ".").code == 0
     assert not re.search("edition|label_case", Path("params.yaml").read_text())
@@ -178,3 +182,43 @@ def test_gc_moves_fingerprints_out_of_the_store_and_nothing_is_lost(old):
     assert behaviour() == before
     stored = [path for folder in ("blobs", "ledgers") for path in Path("mlruns/store", folder).iterdir()]
     assert [path for path in stored if re.search(rb'"(packed|words)":[\["{]', path.read_bytes())] == []
+
+
+@fourth
+def test_its_batches_labels_and_kept_rows_are_what_they_were(release, old, tvec):
+    answers = surface.pinned(release, "answers")
+    assert tvec("batches", "desk", "--json").json == answers["batches"]
+    assert tvec("labels", "desk", "--json").json == answers["labels"]
+    kept = Upkeep.of(backend_of(None), Query("desk"), Path("work")).table
+    assert len(kept) == answers["kept_rows"]
+    assert not kept["text"].isin(row["text"] for row in rows_in("erased.jsonl")).any()
+
+
+@fourth
+def test_a_rollback_and_a_staged_version_stand_and_nothing_is_trained(old, capfd):
+    before = vectors()
+    assert pipelines.update("desk", "desk.jsonl").trained == []
+    assert vectors() == before
+    assert trained(capfd.readouterr().err) == []
+
+
+@fourth
+def test_a_series_that_was_cut_to_2000_rows_stays_so_and_a_new_one_is_not(old, capfd):
+    before = vectors()
+    pipelines.train("texts.jsonl", task="news")
+    assert vectors() == before
+    assert trained(capfd.readouterr().err) == []
+    first, _ = pipelines.train("texts.jsonl", task="more", kind="lm", base="gpt2", promote="always")
+    assert Registry().list("news")[0].origin.rows == 2000 < first.origin.rows
+    assert "Training will take roughly 1 minute" in capfd.readouterr().err
+
+
+@fourth
+def test_dvc_repro_trains_nothing_after_an_edit_that_changes_no_setting(old, warm_stages, tvec):
+    before = vectors()
+    Path("params.yaml").write_text(Path("params.yaml").read_text() + "domain: default\n")
+    assert trained(projects.dvc(old, "repro")) == []
+    assert tvec("init", ".").code == 0
+    assert Project().task("lm").data.max_rows.train == 2000
+    assert trained(projects.dvc(old, "repro")) == []
+    assert vectors() == before

@@ -263,7 +263,7 @@ def test_a_fresh_clone_pulls_from_dvc_and_trains_nothing(bases, url, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The (newest )?vector used")
-@pytest.mark.parametrize("release", ["108fb9e", "80364e2"])
+@pytest.mark.parametrize("release", ["108fb9e", "80364e2", "206c760"])
 def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(release, s3, url, reg, tmp_path):
     upload_release(release, s3, url, tmp_path)
     answers = surface.pinned(release, "answers")

@@ -1,29 +1,31 @@
 """Completions from the server's own model, in OpenAI's formats."""
 
 import asyncio
-import threading
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from pipelines.serving.completions.generation import Ending, Generation, Piece, Token
+from pipelines.serving.completions.decoding import Decoder
+from pipelines.serving.completions.generation import Ending, Event, Generation, Piece, Token
 from pipelines.serving.completions.requests import ChatRequest, CompletionRequest
 from pipelines.serving.predicting import Predictor
 from registry.values.plan import Plan
 
 
 class LocalCompleter:
-    """Answers one request at a time. The others wait their turn."""
+    """Hands requests to a decoder, which runs in a thread of its own and never waits for a client."""
 
     def __init__(self, predictor: Predictor, most_waiting: int) -> None:
-        self._predictor = predictor
+        self._decoder = Decoder(predictor)
         self._most_waiting = most_waiting
         self._waiting = 0
-        self._turn = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1)
+        self._worker: asyncio.Task[None] | None = None
 
     async def replies(self, request: CompletionRequest, plan: Plan) -> AsyncGenerator[dict[str, Any], None]:
         """The chunks of a stream, or the one whole reply."""
@@ -56,27 +58,27 @@ class LocalCompleter:
         if self._waiting >= self._most_waiting:
             raise HTTPException(503, "The server is busy. Try again shortly.", {"Retry-After": "1"})
         loop = asyncio.get_running_loop()
-        pieces = asyncio.Queue[Piece | None]()
-        cancelled = threading.Event()
+        events = asyncio.Queue[Event]()
 
-        def emit(piece: Piece) -> None:
-            loop.call_soon_threadsafe(pieces.put_nowait, piece)
+        def emit(event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
 
-        def work() -> Ending:
-            with self._predictor.holding(plan) as model:
-                return Generation(model, request, emit, cancelled).run()
-
+        generation = Generation(request, plan, emit)
+        self._decoder.waiting.append(generation)
+        if not self._worker or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
         self._waiting += 1
         try:
-            async with self._turn:
-                done = loop.run_in_executor(None, work)
-                done.add_done_callback(lambda _: pieces.put_nowait(None))
-                while (piece := await pieces.get()) is not None:
-                    yield piece
-                yield done.result()
+            while not isinstance(event := await events.get(), Exception):
+                yield event
+            raise event
         finally:
-            cancelled.set()
+            generation.cancelled = True
             self._waiting -= 1
+
+    async def _work(self) -> None:
+        while self._decoder.is_busy:
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._decoder.step)
 
 
 def _choice(request: CompletionRequest, pieces: Sequence[Piece], reason: str | None, is_first: bool) -> dict[str, Any]:

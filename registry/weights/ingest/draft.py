@@ -210,6 +210,13 @@ class Drafts:
     def __init__(self, behind: Objects | None = None) -> None:
         self.behind = behind
         self.held: dict[str, Draft] = {}
+        self._bases: dict[Path, Draft] = {}
+
+    def base_in(self, folder: Path) -> Draft:
+        """The base in a folder, which is hashed the first time that it is asked for."""
+        if folder not in self._bases:
+            self._bases[folder] = draft_base(folder)
+        return self.keep(self._bases[folder])
 
     def keep(self, draft: Draft) -> Draft:
         """Hold a draft, and return it."""

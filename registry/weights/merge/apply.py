@@ -5,6 +5,7 @@ Every tensor is computed afresh from the store, so nothing accumulates. One that
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ import torch
 
 from registry.errors import WeightsError, some
 from registry.weights.architecture import Architecture, architecture_of, settings_of
+from registry.weights.device import to_torch
 from registry.weights.layouts import module_folder
 from registry.weights.merge.agreement import differing_settings
 from registry.weights.merge.export import config_of
 from registry.weights.merge.heads import output_tensors
 from registry.weights.merge.layout import Merge
-from registry.weights.merge.sums import Sum
-from registry.weights.tensor import NUMPY, Array
+from registry.weights.merge.sums import Sum, overflow
+from registry.weights.tensor import NUMPY
 
 _SAMPLES = 16
 _KEPT_ON_CPU = 64 << 20
@@ -64,7 +66,7 @@ _memories: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
 
 
 @torch.no_grad()
-def switch(model: Any, merge: Merge) -> None:
+def switch(model: Any, merge: Merge, before_writing: Callable[[torch.Tensor], None] = lambda _: None) -> None:
     """Write a merge's weights into a loaded model."""
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, torch.nn.Module):
@@ -92,6 +94,7 @@ def switch(model: Any, merge: Merge) -> None:
             target = state[name] = _replace(model, name, target, target.shape)
         written[id(target)] = total
         if memory.recipes.get(name) != (total.recipe, _stamp(target)):
+            before_writing(target)
             _write(target, total, memory)
             memory.recipes[name] = (total.recipe, _stamp(target))
     memory.sample = _sample(state)
@@ -127,13 +130,13 @@ def _wanted(model: Any, state: dict[str, torch.Tensor], merge: Merge, memory: _M
 
 def _write(target: torch.Tensor, total: Sum | _Converted, memory: _Memory) -> None:
     if isinstance(total, _Converted):
-        target.copy_(total.value())
+        target.copy_(_rounded(total.value(), next(iter(total.parts.values())), target))
         return
     if total.dense and target.device.type != "cpu" and total.dtype != "F64":
-        target.copy_(_summed_on(target.device, total))
+        target.copy_(_rounded(_summed_on(target.device, total), total, target))
         return
     if total.dense or not total.updates or total.dtype == "F64":
-        target.copy_(to_torch(total.whole()))
+        target.copy_(_rounded(to_torch(total.whole()), total, target))
         return
     sha256, pivot = memory.pivots.get(total.name, (None, target))
     if sha256 != total.pivot.stored.sha256 or pivot.device != target.device:
@@ -143,12 +146,20 @@ def _write(target: torch.Tensor, total: Sum | _Converted, memory: _Memory) -> No
         if pivot.nbytes + sum(kept.nbytes for _, kept in memory.pivots.values()) <= room:
             memory.pivots[total.name] = (total.pivot.stored.sha256, pivot)
     left, right = (torch.from_numpy(factor).to(target.device) for factor in total.factors())
-    dtype = getattr(torch, NUMPY[total.dtype].name)
     with _full_precision(target.device):
-        if dtype == target.dtype == torch.float32:
+        if total.dtype == "F32" and target.dtype == torch.float32:
             torch.addmm(pivot.float(), left, right, out=target)
         else:
-            target.copy_(torch.addmm(pivot.float(), left, right).to(dtype))
+            target.copy_(_rounded(torch.addmm(pivot.float(), left, right), total, target))
+
+
+def _rounded(values: torch.Tensor, total: Sum, target: torch.Tensor) -> torch.Tensor:
+    """A sum in its own type, and then in the model's. Of the types, only float16 is narrow enough to overflow."""
+    for dtype in (getattr(torch, NUMPY[total.dtype].name), target.dtype):
+        values = values.to(dtype)
+        if dtype == torch.float16 and values.isinf().any():
+            raise overflow(total.name, "F16")
+    return values
 
 
 def _full_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -164,7 +175,7 @@ def _summed_on(device: torch.device, total: Sum) -> torch.Tensor:
     if total.updates:
         with _full_precision(device):
             change += torch.mm(*(torch.from_numpy(factor).to(device) for factor in total.factors()))
-    return (change + pivot).to(getattr(torch, NUMPY[total.dtype].name))
+    return change + pivot
 
 
 def _check_fit(state: dict[str, torch.Tensor], wanted: dict[str, Sum | _Converted], outputs: list[str]) -> None:
@@ -225,10 +236,3 @@ def _stamp(tensor: torch.Tensor) -> object:
 def _sample(state: dict[str, torch.Tensor]) -> torch.Tensor:
     device = next(iter(state.values())).device
     return torch.cat([t.reshape(-1)[:: t.numel() // _SAMPLES + 1].to(device) for t in state.values()]).cpu()
-
-
-def to_torch(array: Array) -> torch.Tensor:
-    """A tensor on the array's own memory."""
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("<i2")).view(torch.bfloat16)
-    return torch.from_numpy(array)

@@ -1,8 +1,9 @@
 """Lay out a weighted sum of vectors tensor by tensor, or refuse where it would be a wrong model."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,14 +34,15 @@ class Part:
         """The manifest of the part's vector."""
         return self.model.manifest
 
-    def own_name(self, name: str, base_name: str | None) -> str | None:
-        """This vector's name for a tensor of the result."""
+    def name_in_sum(self, name: str, base_name: str | None) -> str | None:
+        """This vector's name for a tensor of the result, if it takes part in that tensor's sum."""
         weights = self.manifest.weights
-        if (own := self.manifest.ties.get(name, name)) in weights:
-            return own
-        # A model with another head may have its body under another prefix.
-        alike = (n for n in weights if n.endswith(f".{name}") or name.endswith(f".{n}"))
-        return next((n for n in alike if weights[n].base == base_name), None) if base_name else None
+        own: str | None = self.manifest.ties.get(name, name)
+        if own not in weights:
+            # A model with another head may have its body under another prefix.
+            alike = (n for n in weights if n.endswith(f".{name}") or name.endswith(f".{n}"))
+            own = next((n for n in alike if weights[n].base == base_name), None) if base_name else None
+        return own if self.only is None or own in self.only else None
 
 
 class Merge:
@@ -95,6 +97,25 @@ class Merge:
         """The parts that belong to the plan's own task."""
         return self._leads
 
+    def without_updates(self, names: Collection[str]) -> "Merge":
+        """The same sum, but for the LoRA updates of these tensors."""
+        rest = copy.copy(self)
+        rest.tensors = {
+            name: Sum(name, total.dtype, total.pivot, total.dense) if name in names else total
+            for name, total in self.tensors.items()
+        }
+        return rest
+
+    def as_in_the_base(self) -> dict[str, str]:
+        """The base's name for each tensor that is the base's own."""
+        unchanged = (name for name, total in self.tensors.items() if not (total.dense or total.updates))
+        weights = self.lead.manifest.weights
+        return {
+            name: str(weights[self.lead.manifest.ties.get(name, name)].base)
+            for name in unchanged
+            if self.tensors[name].pivot is self._base(name)
+        }
+
     def changed_densely(self) -> set[str]:
         """The tensors that any term changes other than by LoRA."""
         return {name for name in self.tensors if self._changes(name)[0]}
@@ -137,8 +158,7 @@ class Merge:
         dense: dict[object, tuple[float, Verified]] = {}
         updates: dict[object, Update] = {}
         for part in self.parts:
-            own = part.own_name(name, wanted.base)
-            if own is None or (part.only is not None and own not in part.only):
+            if (own := part.name_in_sum(name, wanted.base)) is None:
                 continue
             weight = part.manifest.weights[own]
             if weight.shape != wanted.shape:

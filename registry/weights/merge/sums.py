@@ -73,7 +73,7 @@ class Sum(Tensor):
         except FloatingPointError:
             for tensor in (self.pivot, *(tensor for _, tensor in self.dense)):
                 tensor.check_hash()  # Damage can overflow before its checksum is complete.
-            raise WeightsError(f"The tensor {self.name!r} overflows {self.dtype}. Use smaller weights.") from None
+            raise overflow(self.name, self.dtype) from None
 
     def _chunk(self, index: int, slot: str) -> Array:
         if self.with_pivot and not self.dense and not self.updates:
@@ -96,3 +96,8 @@ class Sum(Tensor):
         if self.with_pivot:
             total += pivot
         return total.astype(NUMPY[self.dtype], copy=False)
+
+
+def overflow(name: str, dtype: DType) -> WeightsError:
+    """The error for a sum that its type cannot hold."""
+    return WeightsError(f"The tensor {name!r} overflows {dtype}. Use smaller weights.")

@@ -150,6 +150,7 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project):
 def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):
     from dataclasses import replace
 
+    from pipelines.scoring.scorer import Scorer
     from pipelines.scoring.series import alone
     from pipelines.training import precision
 
@@ -157,10 +158,9 @@ def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):
     found = []
     study = replace(study, task=study.task.model_copy(update={"evaluation": Evaluation(precision="auto")}))
     for bf16 in (True, False):
-        monkeypatch.setattr(
-            precision, "uses_bf16", lambda asked, bf16=bf16: asked == "bf16" or (asked == "auto" and bf16)
-        )
-        found += replace(study).scores([(alone(study.vectors[0]), Sample(tiny.corpus([2012], 5)))])
+        monkeypatch.setattr(precision, "for_training", lambda *_, bf16=bf16: "bf16" if bf16 else "fp32")
+        scorer = Scorer(study.scorer.objects, study.scorer.cache)
+        found += replace(study, scorer=scorer).scores([(alone(study.vectors[0]), Sample(tiny.corpus([2012], 5)))])
     assert found[0] != found[1] == pytest.approx(found[0], rel=0.05)
 
 

@@ -73,7 +73,13 @@ def test_log_probabilities_are_those_of_the_resolved_model(client, support):
     (choice,) = client.completions.create(model="support@2020", prompt=prompt, temperature=0, logprobs=2).choices
     ids = found.tokenizer(prompt + choice.text, return_tensors="pt").input_ids
     with torch.no_grad():
-        every = found.model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+        every = (
+            found.model(ids.to(found.model.device))
+            .logits[0, :-1]
+            .cpu()
+            .log_softmax(1)
+            .gather(1, ids[0, 1:, None])[:, 0]
+        )
     assert choice.text.startswith("B")
     assert choice.logprobs.token_logprobs == pytest.approx(every[-len(choice.text) :].tolist(), abs=1e-4)
 
@@ -115,8 +121,8 @@ def test_another_task_is_a_404(client):
 
 def test_the_work_for_a_client_that_left_is_dropped(client, support, monkeypatch):
     steps = []
-    drawn = Generation._drawn
-    monkeypatch.setattr(Generation, "_drawn", lambda *given: steps.append(time.sleep(0.02)) or drawn(*given))
+    drawn = Generation.drawn
+    monkeypatch.setattr(Generation, "drawn", lambda *given: steps.append(time.sleep(0.02)) or drawn(*given))
     with ask(client, stream=True, logit_bias={support.resolve("support").tokenizer("x").input_ids[0]: 100}) as stream:
         next(stream)
     assert text_of(ask(client)) == "B new"

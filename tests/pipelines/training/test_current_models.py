@@ -9,6 +9,7 @@ import pipelines
 from pipelines.training.devices import Devices
 from pipelines.training.learner import Learner
 from registry import RegistryError
+from registry.tasks.encoded import Encoded
 from registry.tasks.runner import Runner
 from registry.weights.merge import apply
 from tests import tiny
@@ -56,35 +57,23 @@ def test_it_trains_by_default_and_answers(name, reg, tmp_path):
     if found.model.config.is_encoder_decoder:
         assert (
             Runner(found.model, found.tokenizer).decoder_start
-            == found.model.generate(tiny.TOKENS, max_new_tokens=1)[0, 0]
+            == found.model.generate(tiny.TOKENS.to(found.model.device), max_new_tokens=1)[0, 0]
         )
 
 
 def test_a_base_that_would_fail_after_training_is_refused_before_it(reg, tmp_path, monkeypatch):
     base = tiny.save_encoder("bert", tmp_path / "base", layer_norm_eps=1e-7)
-    monkeypatch.setattr(Runner, "classify", lambda *_: {}["logits"])
+    monkeypatch.setattr(Encoded, "logits", lambda *_: {}["logits"])
     monkeypatch.delattr(Learner, "step")
     with pytest.raises(RegistryError, match=r"cannot be used to predict.*nothing was trained: KeyError"):
         pipelines.train(ROWS, task="side", base=base)
 
 
-def test_running_out_of_memory_names_the_setting(reg, encoder, monkeypatch):
-    def step(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    monkeypatch.setattr(Learner, "step", step)
-    with pytest.raises(RegistryError, match=r"ran out of memory. Lower `training.tokens_per_pass`"):
-        pipelines.train(ROWS, task="side", base=encoder)
-
-
 def test_on_a_device_losses_are_read_seldom_and_all_are_kept(reg, encoder, monkeypatch):
     reads = []
     totals = Devices.totals
-    start = Learner.__init__
     monkeypatch.setattr(Devices, "totals", lambda self, values: reads.append(len(values)) or totals(self, values))
-    monkeypatch.setattr(
-        Learner, "__init__", lambda self, *given: start(self, *given) or setattr(self, "is_remote", True)
-    )
+    monkeypatch.setattr(Devices, "is_remote", True)
     (version,) = pipelines.train(ROWS, task="side", base=encoder, training=tiny.FAST | {"batch_size": 4})
     assert reads[0] == 16
     assert sum(reads) == 3 * -(-version.lineage["rows"] // 4)

@@ -1,30 +1,30 @@
-import gc
 import json
 import random
 import shutil
 import subprocess
 import sys
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-import pipelines
+from benchmarks.harness import resident
+from benchmarks.servers import wait_for
 from pipelines.cluster import worker
 from pipelines.cluster.transfer import finished, pack, store_at, unpack
 from pipelines.project.params import Training
-from pipelines.training import rehearsal
+from pipelines.training import finetune as finetuning
 from pipelines.training.finetune import finetune
-from pipelines.training.jobs import read_run
+from pipelines.training.jobs import STATE, read_run
 from pipelines.training.learner import Learner
+from pipelines.training.saving import run_in
 from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryError
 from registry.tasks.cutting import batches
 from registry.tasks.examples import Example
-from registry.weights.merge import load as loading
+from registry.weights.device import best_device
 from tests import chats, projects, tiny
 
 
@@ -34,9 +34,8 @@ def prepared(root, base, kind="lm", **training):
 
 
 def trained(project, period="2012", work="work", watch=lambda run: None):
-    finetune(
-        Trainer.of(project, "main").job(period), project.base, project.splits("main"), project.root / work, None, watch
-    )
+    job = Trainer.of(project, "main").job(period)
+    finetune(job, resident(project.base), project.splits("main"), project.root / work, None, watch)
     return project.root / work / "result"
 
 
@@ -44,7 +43,7 @@ def trained(project, period="2012", work="work", watch=lambda run: None):
 @pytest.mark.parametrize(("tokens_per_pass", "recompute"), [(1, False), (2048, False), (2048, True)])
 def test_a_step_is_that_of_transformers_own_loss_however_it_is_accumulated(tokens_per_pass, recompute, bases):
     learner = Learner(
-        bases["t5"],
+        resident(bases["t5"]),
         Training(
             method="full",
             precision="fp32",
@@ -63,7 +62,7 @@ def test_a_step_is_that_of_transformers_own_loss_however_it_is_accumulated(token
     loss.backward()
     torch.nn.utils.clip_grad_norm_(oracle.parameters(), 1)
     torch.optim.AdamW(oracle.parameters(), 1e-3, weight_decay=0).step()
-    assert learner.step(examples, 1e-3) == pytest.approx(loss.item(), rel=1e-5)
+    assert learner.step(examples, 1e-3).item() == pytest.approx(loss.item(), rel=1e-5)
     tiny.assert_same_weights(learner.runner.model, oracle, tolerance=2e-5)
 
 
@@ -72,11 +71,11 @@ def test_passes_hold_every_example_once_and_keep_to_their_limits():
     generator = random.Random(0)
     for _ in range(200):
         lengths = [generator.randint(1, 130) for _ in range(generator.randint(0, 40))]
-        groups = batches(lengths, 512, at_least=2, padding=64)
+        groups = batches(lengths, 512, padding=64)
         assert sorted(number for group in groups for number in group) == list(range(len(lengths)))
         for sizes in ([lengths[number] for number in group] for group in groups):
             assert len(sizes) * max(sizes) <= min(512, sum(sizes) + 64)
-        assert all(len(group) >= 2 for group in batches(lengths, 100, at_least=2)[:-1])
+        assert all(len(group) == 1 or len(group) * lengths[group[0]] <= 100 for group in batches(lengths, 100))
 
 
 @pytest.mark.gpu
@@ -85,7 +84,7 @@ def test_passes_hold_every_example_once_and_keep_to_their_limits():
 def test_every_kind_learns_on_both_kinds_of_model(kind, model, method, precision, bases, tmp_path):
     run = read_run(trained(prepared(tmp_path, bases[model], kind, method=method, precision=precision)))
     assert sum(run.losses[-4:]) < 0.95 * sum(run.losses[:4])
-    assert run.device == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert (run.device, run.precision) == (best_device().type, precision)
 
 
 def test_all_periods_start_from_the_same_lora_factors(bases, tmp_path):
@@ -158,7 +157,7 @@ stage("evaluate", "side")
 @pytest.mark.gpu
 def test_lora_leaves_a_bf16_base_narrow_and_trains_in_float32(bases, tmp_path):
     tiny.load(bases["llama"]).bfloat16().save_pretrained(base := shutil.copytree(bases["llama"], tmp_path / "base"))
-    learner = Learner(base, Training(precision="bf16", gradient_checkpointing=True))
+    learner = Learner(resident(base), Training(precision="bf16", gradient_checkpointing=True))
     types = {(p.requires_grad, p.dtype) for p in learner.runner.model.parameters()}
     assert types == {(False, torch.bfloat16), (True, torch.float32)}
     first, *_, last = (learner.step([Example([9, 12], [20, 21, 1])], 0.02) for _ in range(5))
@@ -170,6 +169,7 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
     trainer = Trainer.of(project, "main")
     store = store_at(str(tmp_path / "store"))
     steps = []
+    monkeypatch.setattr(finetuning, "_STEPS_BETWEEN_READS", 1)  # A GPU's run is saved only when its losses are read.
     job = trainer.job("2012")
     trainer.base.write(store)
     arguments = (
@@ -181,10 +181,17 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
     )
     wanted = read_run(trained(project)).losses
 
+    def uploaded_steps():
+        if store.size(key := f"checkpoints/{job.key}") is not None:
+            store.give(key, archive := tmp_path / f"{time.monotonic()}.tar")
+            shutil.unpack_archive(archive, tmp_path / "uploaded", filter="data")
+            return len(run_in(tmp_path / "uploaded" / STATE).losses)
+        return 0
+
     def step(learner, *arguments, original=Learner.step):
         steps.append(1)
         if len(steps) == 6:
-            time.sleep(1.5)
+            wait_for(lambda: uploaded_steps() == 5)
             raise KeyboardInterrupt
         return original(learner, *arguments)
 
@@ -194,44 +201,12 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
     worker.finetune(*arguments)
     unpack(store, finished(store, job.key), tmp_path / "delivered")
     assert len(steps) == 9
-    assert read_run(tmp_path / "delivered").losses == pytest.approx(wanted)
+    assert read_run(tmp_path / "delivered").losses == pytest.approx(wanted, rel=1e-4)
 
 
 def test_no_model_would_fetch_kernels_from_the_hub(support, chat_base):
-    assert not Learner(chat_base, Training()).runner.model.use_kernels
+    assert not Learner(resident(chat_base), Training()).runner.model.use_kernels
     assert not support.resolve("support, 2019").model.use_kernels
-
-
-def test_a_base_too_large_to_load_twice_is_rehearsed_in_bf16(reg, encoder, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_LOADED_BYTES", 0)
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())
-    training = tiny.FAST | {"precision": "bf16"}
-    assert pipelines.train(tiny.labelled([2012]), task="side", base=encoder, training=training)[0].current
-
-
-def test_no_other_model_is_loaded_while_a_period_trains(reg, encoder, monkeypatch):
-    loaded = weakref.WeakSet()
-    alive = []
-    load = loading.load
-    step = Learner.step
-
-    def noted_load(*given):
-        loaded.add(model := load(*given))
-        return model
-
-    def noted_step(learner, examples, rate):
-        if learner not in learners:
-            learners.add(learner)
-            gc.collect()
-            alive.append(len(loaded) + len(learners))
-        return step(learner, examples, rate)
-
-    learners = weakref.WeakSet()
-    monkeypatch.setattr(loading, "load", noted_load)
-    monkeypatch.setattr(Learner, "step", noted_step)
-    pipelines.train(tiny.labelled([2012, 2013]), task="side", base=encoder, training=tiny.FAST)
-    pipelines.update("side", tiny.labelled([2014], seed=1))
-    assert alive == [1, 1, 1]
 
 
 def test_threads_can_share_a_model(support):

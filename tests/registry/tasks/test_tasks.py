@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import f1_score
 
 from registry import RegistryError
-from registry.tasks import classification, kind, lm, summarization
+from registry.tasks import classification, lm, summarization
 from registry.tasks.model import TaskModel
 from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
@@ -134,9 +134,8 @@ def test_vectors_with_different_prompts_are_not_mixed(add, reg):
         ("हिंदी खबर", "हिंदी", 2 / 3),
     ],
 )
-def test_rouge_reads_every_script(truth, said, wanted, monkeypatch):
-    monkeypatch.setattr(task := kind("summarization"), "predict", lambda *_: [said])
-    assert task.measure(None, [{"text": "", "summary": truth}])["counts"][0, 0] == pytest.approx(wanted)
+def test_rouge_reads_every_script(truth, said, wanted):
+    assert summarization.rouge_counts([{"summary": truth}], [said])[0, 0] == pytest.approx(wanted)
 
 
 def test_an_answer_is_never_shortened_for_want_of_context():
