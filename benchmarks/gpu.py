@@ -37,7 +37,7 @@ from registry.weights.ingest.draft import Drafts
 ON_A_GPU = torch.cuda.is_available()
 _RATE = 1e-4
 _SMALL_CARD = 23 << 30
-_PAPER = {"kind": "lm", "input_tokens": 128, "target_tokens": 128}
+_PAPER: dict[str, Any] = {"kind": "lm", "input_tokens": 128, "target_tokens": 128}
 Steps = list[list[Example]]
 
 
@@ -52,9 +52,11 @@ class Recipe(NamedTuple):
 
 
 _CHAT = {"kind": "chat", "chat_template": False}
+_CLASSIFIER: dict[str, Any] = {"kind": "classification", "labels": list("abcdefgh")}
+_CLASSIFIER["training"] = {"head_learning_rate": 1e-3, "identity_pooler": False}  # As `Trainer` trains a head.
 _FULL = {"method": "full", "batch_size": 2, "accumulation": 8}
 RECIPES = {
-    "minilm": Recipe("MiniLM", {"kind": "classification", "labels": list("abcdefgh")}, (56, 1), 60, 8),
+    "minilm": Recipe("MiniLM", _CLASSIFIER, (56, 1), 60, 8),
     "t5": Recipe("T5-small", _PAPER | {"training": _FULL}, (112, 112), 60, 4),
     "chat": Recipe("360M", _CHAT, (170, 80), 24, 4),
     "7b": Recipe("7B", _CHAT, (170, 80), 16, 1.8),
@@ -172,7 +174,7 @@ def _capped(most_bytes: int) -> Iterator[None]:
 
 
 def _matrix(work: Path) -> Iterator[str]:
-    """A cell of 800,000 tokens, after other models have met its sample. Ours pays for a dense switch in every fourth."""
+    """A cell of 800,000 tokens, after other models have met its sample. Every fourth pays for a dense switch."""
     from transformers import Trainer
 
     base = synthetic.saved("T5-small", work / "base", tiny=not ON_A_GPU)

@@ -14,6 +14,7 @@ from registry.weights.merge.apply import switch
 from registry.weights.merge.cautions import check_files, check_rounding
 from registry.weights.merge.heads import output_tensors
 from registry.weights.merge.layout import Merge, Part
+from registry.weights.merge.linear import use_the_quicker_products
 from registry.weights.merge.load import load
 from registry.weights.merge.mixing import Mixer
 from registry.weights.merge.probing import layers_by_row
@@ -124,6 +125,7 @@ class LiveModel:
             self.unload()
             check_rounding(merge)
             self._network = load(merge, self._device, resident=self._resident).requires_grad_(False)
+            use_the_quicker_products(self._network)
             self._architecture = architecture
 
 

@@ -24,6 +24,7 @@ class LocalCompleter:
         self._decoder = Decoder(predictor)
         self._most_waiting = most_waiting
         self._waiting = 0
+        self._unsent: list[tuple[asyncio.Queue[Event], Event]] = []
         self._thread = ThreadPoolExecutor(1)
         self._worker: asyncio.Task[None] | None = None
 
@@ -57,13 +58,8 @@ class LocalCompleter:
     async def _generated(self, request: CompletionRequest, plan: Plan) -> AsyncGenerator[Piece | Ending, None]:
         if self._waiting >= self._most_waiting:
             raise HTTPException(503, "The server is busy. Try again shortly.", {"Retry-After": "1"})
-        loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
-
-        def emit(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-        generation = Generation(request, plan, emit)
+        generation = Generation(request, plan, lambda event: self._unsent.append((events, event)))
         self._decoder.waiting.append(generation)
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -79,6 +75,10 @@ class LocalCompleter:
     async def _work(self) -> None:
         while self._decoder.is_busy:
             await asyncio.get_running_loop().run_in_executor(self._thread, self._decoder.step)
+            for events, event in self._unsent:
+                events.put_nowait(event)
+            self._unsent.clear()
+            await asyncio.sleep(0)  # Replies are sent between steps, so that they take no core from a pass.
 
 
 def _choice(request: CompletionRequest, pieces: Sequence[Piece], reason: str | None, is_first: bool) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from registry.weights.merge.linear import OneDnnLinear
+
 _ROWS = 3
 _WIDTH = 5
 _IN_ORDER = ((_ROWS, _WIDTH), (_ROWS * _WIDTH,), (_ROWS,))
@@ -40,7 +42,7 @@ def layers_by_row(model: Any) -> set[str]:
     layers = {
         f"{name}.weight": layer
         for name, layer in model.named_modules()
-        if type(layer) in (torch.nn.Linear, Conv1D) and "expert" not in name
+        if type(layer) in (torch.nn.Linear, OneDnnLinear, Conv1D) and "expert" not in name
     }
     calls = Counter[int]()
 
