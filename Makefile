@@ -28,8 +28,7 @@ test-timed: .venv/dev
 
 test-gpu:
 	"$(TEST_PYTHON)" -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
-	"$(TEST_PYTHON)" -m pytest -m gpu
-	HF_HUB_OFFLINE=1 "$(TEST_PYTHON)" -m benchmarks billion
+	TVEC_DEVICE=cuda "$(TEST_PYTHON)" -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .

@@ -20,6 +20,7 @@ from benchmarks import (
     merging,
     months,
     natural,
+    precision,
     ray_tasks,
     serving,
     vetting,
@@ -36,7 +37,7 @@ JOBS = {
         *(serving.serving, serving.planning, serving.predicting, decision.decision),
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation),
-        *(clients.clients, gpu.gpu),
+        *(clients.clients, gpu.gpu, precision.precision),
         *(learning.encoder, months.months, months.quiet, months.nights),
     )
 }

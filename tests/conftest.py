@@ -13,11 +13,16 @@ from tqdm import tqdm
 import pipelines
 from benchmarks.servers import KEYS, running, wait_for
 
+# Most tests compare with float32 oracles on the CPU, so only `make test-gpu` lets them see a GPU.
+DEVICE = os.environ.get("TVEC_DEVICE", "cpu")
+if DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Before any library reads them: tests are offline by default, and find none of the user's keys, models or registry.
 for name in [name for name in os.environ if name.startswith(("AWS_", "TVEC_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(
     KEYS,
+    TVEC_DEVICE=DEVICE,
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",

@@ -160,7 +160,7 @@ class Evaluation(Section):
     """How models are scored, and how finely experiments search."""
 
     precision: Precision | None = None
-    """None is bf16 on a GPU that has it, and else float32."""
+    """None is `auto` on a GPU, or for a base that is stored in bf16. Otherwise it is float32."""
     rows: PositiveInt | None = None
     budget: PositiveInt = 24
     steps: PositiveInt = 10

@@ -38,7 +38,7 @@ def run(
 ) -> None:
     """Do a job as `finetune` does, in as many processes as it asks for. Several are not watched."""
     count = job.training.processes
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if base.resident.device.type == "cuda" else 0
     free_unused_memory(base.resident.device)
     if count == 1:
         finetune(job, base, splits, work, git_commit, watch, start_of(parent, job) if parent else None)
@@ -55,7 +55,7 @@ def run(
         write_json(folder / "job.json", {"job": job.model_dump(mode="json"), "paths": paths, "commit": git_commit})
         if parent:
             write_tensors(folder / _PARENT, start_of(parent, job))
-        _torchrun(folder, count)
+        _torchrun(folder, count, "cuda" if gpus else "cpu")
 
 
 def start_of(parent: StoredModel, job: Job) -> dict[str, Tensor]:
@@ -69,10 +69,11 @@ def start_of(parent: StoredModel, job: Job) -> dict[str, Tensor]:
     return tensors
 
 
-def _torchrun(folder: Path, count: int) -> None:
+def _torchrun(folder: Path, count: int, device: str) -> None:
     """The processes meet through files, so that no port is opened to the network."""
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     environment = defaults | dict(os.environ) | {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
+    environment["TVEC_DEVICE"] = device
     options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
     options += [f"--rdzv-endpoint={folder / 'rendezvous'}", "--rdzv-conf=store_type=file", f"--log-dir={folder}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", __name__, str(folder)]
@@ -89,7 +90,7 @@ def _torchrun(folder: Path, count: int) -> None:
 def _take_part(folder: Path) -> None:
     fields = read_json(folder / "job.json")
     number = int(os.environ["RANK"])
-    gpu = torch.cuda.is_available()
+    gpu = os.environ["TVEC_DEVICE"] == "cuda"
     job = Job.model_validate(fields["job"])
     (base, splits, work) = map(Path, fields["paths"])
     if gpu:

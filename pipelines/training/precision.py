@@ -28,7 +28,7 @@ def for_scoring(precision: Precision | None, base: Manifest, resident: Resident)
     device = resident.device
     fastest = for_training("auto", device)
     if precision is None:
-        precision = "auto" if is_gpu_with_bf16(device) else "fp32"
+        precision = "auto" if is_gpu_with_bf16(device) or _stored_type(base) == "BF16" else "fp32"
     # float16 can overflow, and nothing would notice, so it is used only if it is named or nothing else fits.
     products = precision if precision != "auto" else "bf16" if fastest == "bf16" else "fp32"
     if products == "fp32" and not _has_room(base, resident):
@@ -38,14 +38,18 @@ def for_scoring(precision: Precision | None, base: Manifest, resident: Resident)
 
 def of_frozen_weights(products: FloatName, base: Manifest, resident: Resident) -> FloatName:
     """The type for frozen weights: that of the products if that loses nothing, or saves needed room."""
-    stored = widest(weight.dtype for weight in base.weights.values() if weight.dtype in FLOATS and weight.shape[1:])
-    return products if stored == STORED_TYPES[products] or not _has_room(base, resident) else "fp32"
+    return products if _stored_type(base) == STORED_TYPES[products] or not _has_room(base, resident) else "fp32"
 
 
 def autocast(products: FloatName, device: torch.device) -> torch.autocast:
     """A context in which products have this type. A cache of cast weights would not survive in a CUDA graph."""
     dtype = None if products == "fp32" else TORCH_TYPES[products]
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def _stored_type(base: Manifest) -> DType:
+    """The type of a base's matrices."""
+    return widest(weight.dtype for weight in base.weights.values() if weight.dtype in FLOATS and weight.shape[1:])
 
 
 def _has_room(base: Manifest, resident: Resident) -> bool:

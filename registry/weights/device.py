@@ -1,6 +1,7 @@
 """The device that a model runs on: which one it is, what it computes quickly, and how much memory it has left."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,9 @@ from registry.weights.tensor import Array
 
 
 def best_device() -> torch.device:
-    """The GPU if there is one, or else the CPU."""
+    """The device that `TVEC_DEVICE` names, or the GPU if there is one, or else the CPU."""
+    if name := os.environ.get("TVEC_DEVICE"):
+        return device_named(name)
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps", 0) if torch.backends.mps.is_available() else torch.device("cpu")

@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 
 import boto3
 import pytest
-from playwright.sync_api import sync_playwright
 
 from benchmarks.servers import free_port, running, seaweedfs, wait_for
 from registry import Registry
@@ -86,6 +85,8 @@ def shared(server, url, monkeypatch):
 @pytest.fixture
 def page():
     """Headless Chromium, which can reach nothing but loopback."""
+    from playwright.sync_api import sync_playwright
+
     program = shutil.which("chromium")
     assert program, "Install Chromium."
     with sync_playwright() as playwright:

@@ -9,7 +9,7 @@ from tempfile import mkdtemp
 
 from registry.errors import WeightsError, some, warn
 from registry.files import file_digest, scratch_file
-from registry.store.objects import Store, blob_key
+from registry.store.objects import Store, blob_key, manifest_key
 from registry.values.manifest import Blob, Manifest, TaskSpec, Weight
 from registry.weights.architecture import architecture_of
 from registry.weights.codecs import codec
@@ -35,6 +35,7 @@ class Draft(StoredModel):
         super().__init__(manifest, base)
         self.source = source
         self.tensors = tensors
+        self._stores: set[str] = set()
 
     def file(self, name: str) -> bytes:
         return self.source.files[name]
@@ -44,7 +45,12 @@ class Draft(StoredModel):
         return Verified(self.tensors[name], self.manifest.stored[name], lambda _: WeightsError(changed))
 
     def write(self, store: Store, codec_name: str = "raw") -> None:
-        """Store the object, unless it is there and whole."""
+        """Store the object, unless it is there and whole. That is hashed only the first time that this is asked."""
+        if str(store) not in self._stores or store.size(manifest_key(self.manifest.id)) is None:
+            self._write(store, codec_name)
+        self._stores.add(str(store))
+
+    def _write(self, store: Store, codec_name: str) -> None:
         encoder = codec(codec_name)
         for data in self.source.files.values():
             store.put_small_blob(data)

@@ -49,7 +49,8 @@ class Mixer:
         ]
         self._inputs = [shape[0] for shape in shapes]
         self._outputs = [shape[1] for shape in shapes]
-        self._scales = torch.empty(0, dtype=model.dtype, device=model.device)
+        dtype = torch.float32 if model.device.type == "cpu" else model.dtype  # A CPU's small bf16 products are slow.
+        self._scales = torch.empty(0, dtype=dtype, device=model.device)
         self._room = min(_MOST_BYTES, _SHARE_OF_MEMORY * free_bytes(model.device))
         self._kept = LRUCache[Key, _Factors](self._room, getsizeof=lambda own: own.down.nbytes + own.up.nbytes)
         self._stacks = self._new_stacks(0, 0)
@@ -97,12 +98,14 @@ class Mixer:
     def _add(self, number: int, _: object, inputs: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
         down, up = self._views[number]
         stacks, width, rank = down.shape
-        if down.dtype != outputs.dtype:
-            down = down.to(outputs.dtype)
-            up = up.to(outputs.dtype)
-        small = torch.bmm(inputs[0].reshape(stacks, -1, width), down)
+        given = inputs[0].reshape(stacks, -1, width)
+        is_same_type = given.dtype == down.dtype == outputs.dtype
+        small = torch.bmm(given if is_same_type else given.to(down.dtype), down)
         small.view(len(self._scales), -1, rank).mul_(self._scales)
-        outputs.view(stacks, -1, outputs.shape[-1]).baddbmm_(small, up)
+        if is_same_type:
+            outputs.view(stacks, -1, outputs.shape[-1]).baddbmm_(small, up)
+        else:
+            outputs += torch.bmm(small, up).view(outputs.shape)
 
     def _fill(self, groups: Sequence[tuple[Key, ...]], rank: int, factors: dict[Key, _Factors]) -> None:
         """Copy each group's factors into its stack, unless they are there. Ranks that are left over get no weight."""

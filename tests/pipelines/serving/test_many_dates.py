@@ -32,6 +32,8 @@ from registry.tasks.runner import Runner
 from registry.values.period import Period
 from registry.weights.merge import apply
 from tests import tiny
+from tests.pipelines.training.test_current_models import saved
+from tests.registry.weights.test_architectures import SMALL
 
 FOUR = ("tax", "farm", "army", "school")
 DAYS = ["2011-03-01", "2012-05-05", "2013-02-01", "2013-11-20", "2015-07-01", "2016-01-01", "2019-09-09"]
@@ -208,3 +210,15 @@ def test_a_sum_of_full_finetunes_is_not_exported_for_each_day(reg, encoder, tvec
         [reg.resolve("side", day).predict_proba("w5 w1")[0]["Left"] for day in days], abs=1e-4
     )
     assert len(list(Path("cache/onnx").iterdir())) == 1
+
+
+def test_an_encoder_that_shares_a_layer_among_its_rows_is_not_mixed(reg, tmp_path):
+    """DeBERTa projects its relative positions through the layers that LoRA adapts, once for all rows."""
+    config = SMALL | {"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
+    base = saved("DebertaV2Model", config | {"pooler_hidden_size": 16}, tmp_path / "base")
+    pipelines.train(tiny.labelled([2012, 2014], 80), task="side", base=base, training=tiny.FAST, promote="always")
+    predictor = predictor_of(reg)
+    plans = predictor.plans(map(Period.parse, DAYS[:4]))
+    found = predictor.answer(["w1 w5"] * 4, list(plans.values()), True)
+    wanted = [reg.build(plan).predict_proba("w1 w5")[0] for plan in plans.values()]
+    assert [each.probabilities for each in found] == [pytest.approx(each, abs=1e-5) for each in wanted]

@@ -17,11 +17,13 @@ from pipelines.scoring.series import alone
 from pipelines.scoring.study import Study
 from pipelines.training import precision, trainer
 from pipelines.training.learner import Learner
+from registry import RegistryError
 from registry.api import backend_of
 from registry.planning.query import Query
+from registry.store import objects
 from registry.tasks import encoded
 from registry.tasks.runner import Runner
-from registry.weights.device import to_torch
+from registry.weights.device import fits_in_float32, to_torch
 from registry.weights.ingest import draft
 from registry.weights.merge import resident as residing
 from registry.weights.merge.resident import Resident
@@ -67,6 +69,7 @@ def test_a_call_hashes_and_reads_its_base_once_and_leaves_it_as_it_was(case, enc
         patch.setattr(draft, "draft_base", lambda folder: bases.append(draft_base(folder)) or bases[-1])
         patch.setattr(Resident, "build", lambda own, *given: residents.add(own) or build(own, *given))
         patch.delattr(trainer, "digest_of_files")
+        patch.delattr(objects, "file_digest")  # Nor is the stored copy hashed for each period.
         assert len(pipelines.train(rows, task="side", promote="always", **keys)) == 3
     assert len(bases) == 1
     assert set(reads.values()) == {1}
@@ -152,9 +155,37 @@ def test_a_score_that_had_no_room_in_float32_is_not_kept_as_one(support, monkeyp
 
 @pytest.mark.parametrize(
     ("has_bf16", "stored", "wanted"),
-    [(True, "bf16", ("bf16", "bf16")), (True, "fp32", ("fp32", "bf16")), (False, "bf16", ("fp32", "fp32"))],
+    [
+        ("GPU", "bf16", ("bf16", "bf16")),
+        ("GPU", "fp32", ("fp32", "bf16")),
+        ("CPU", "bf16", ("bf16", "bf16")),
+        ("CPU", "fp32", ("fp32", "fp32")),
+        ("neither", "bf16", ("fp32", "fp32")),
+    ],
 )
-def test_by_default_products_are_bf16_on_a_gpu_that_has_it(has_bf16, stored, wanted, bases, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "is_gpu_with_bf16", lambda _: has_bf16)
+def test_the_default_types_of_a_score(has_bf16, stored, wanted, bases, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "is_gpu_with_bf16", lambda _: has_bf16 == "GPU")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16 == "CPU")
     base = resident(in_bf16(bases["llama"], tmp_path / "base") if stored == "bf16" else bases["llama"])
     assert precision.for_scoring(None, base.draft.manifest, base.resident) == wanted
+
+
+def test_the_environment_names_the_device(monkeypatch):
+    monkeypatch.setenv("TVEC_DEVICE", "meta")
+    assert Resident().device.type == "meta"
+    monkeypatch.setenv("TVEC_DEVICE", "abacus")
+    with pytest.raises(RegistryError, match="The device 'abacus' cannot be used"):
+        Resident()
+
+
+def test_room_is_judged_by_what_is_free_under_the_process_own_cap(monkeypatch):
+    def card(free, fraction):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free << 30, 80 << 30))
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction)
+        return fits_in_float32(7 * 10**9, torch.device("cuda", 0))
+
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    assert card(free=79, fraction=1)
+    assert not card(free=20, fraction=1)
+    assert not card(free=79, fraction=0.3)

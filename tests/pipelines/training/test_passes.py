@@ -44,6 +44,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr(Devices, "is_remote", True)
     monkeypatch.setattr(Devices, "takes_shortcuts", True)
     monkeypatch.setattr(models, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if not torch.cuda.is_available():
         monkeypatch.setattr(graphs, "Recorder", lambda: lambda work: (work(), work)[1])
 
@@ -100,6 +101,17 @@ def assert_gradients_are_transformers_own(learner, examples):
         torch.testing.assert_close(found, list(gradients), atol=1e-5, rtol=1e-3)
 
 
+class NoCopiesToTheDevice(torch.overrides.TorchFunctionMode):
+    """A graph cannot hold a copy from the host either, which the meta device alone would let pass."""
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        is_made = func in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and not torch.is_tensor(args[-1])
+        if (is_made or (func is torch.Tensor.to and args[0].is_cpu)) and result.is_meta:
+            raise RuntimeError("A copy from the host.")
+        return result
+
+
 @pytest.fixture
 def with_a_mask_token(monkeypatch):
     monkeypatch.setattr(Runner, "mask_token", 63)
@@ -117,7 +129,8 @@ def test_a_fixed_pass_has_transformers_own_gradients_and_reads_no_value(name, ki
     batch = learner.runner.on_device(collated(learner.runner, examples, fixed=True))
     assert batch["input_ids"].shape[1] in (8, 16, 32, 64, 96)
     try:
-        learner.model.kind.losses(learner.runner, batch).sum().backward()
+        with NoCopiesToTheDevice():
+            learner.model.kind.losses(learner.runner, batch).sum().backward()
         waits = False
     except (RuntimeError, NotImplementedError):
         waits = True
