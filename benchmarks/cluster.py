@@ -51,6 +51,7 @@ def two_nodes(hidden: Path, caches: Path) -> Iterator[None]:
     with TemporaryDirectory() as home, seaweedfs(Path(home)) as endpoint:
         os.environ.update(KEYS, HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0", AWS_ENDPOINT_URL=endpoint)
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - by default, any other busy process starves them
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses a GPU in name only while all are hidden.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         boto3.client("s3").create_bucket(Bucket="work")
         subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)

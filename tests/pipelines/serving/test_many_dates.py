@@ -216,7 +216,7 @@ def test_an_encoder_that_shares_a_layer_among_its_rows_is_not_mixed(reg, tmp_pat
     """DeBERTa projects its relative positions through the layers that LoRA adapts, once for all rows."""
     config = SMALL | {"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
     base = saved("DebertaV2Model", config | {"pooler_hidden_size": 16}, tmp_path / "base")
-    pipelines.train(tiny.labelled([2012, 2014], 80), task="side", base=base, training=tiny.FAST, promote="always")
+    pipelines.train(tiny.labelled([2012, 2014], 200), task="side", base=base, training=tiny.FAST, promote="always")
     predictor = predictor_of(reg)
     plans = predictor.plans(map(Period.parse, DAYS[:4]))
     found = predictor.answer(["w1 w5"] * 4, list(plans.values()), True)
