@@ -22,6 +22,8 @@ tasks:
       CWE-352: request
       CWE-287: login
     input_tokens: 64
+    training:
+      start: previous  # a series that is kept fresh; with experiments, the default is `base`
     data:
       max_rows: {train: 320, validation: 50, test: 160}
     experiments: [misalignment, similarity]

@@ -12,6 +12,7 @@ from benchmarks import (
     coverage,
     dates,
     decision,
+    figure,
     gpu,
     interpolation,
     large,
@@ -36,7 +37,7 @@ JOBS = {
         *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
         *(serving.serving, serving.planning, serving.predicting, decision.decision),
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
-        *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation),
+        *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation, figure.figure),
         *(clients.clients, gpu.gpu, precision.precision),
         *(learning.encoder, months.months, months.quiet, months.nights),
     )

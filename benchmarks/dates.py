@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import pipelines
-from benchmarks.harness import HOME, cve_rows, in_turns, peer_process, process, seconds, typical
+from benchmarks.harness import HOME, MINILM, cve_rows, in_turns, peer_process, process, seconds, typical
 from benchmarks.servers import free_port, running
 from pipelines.example_data import WEAKNESSES
 from registry import Registry, RegistryWarning
@@ -101,7 +101,13 @@ def _rows() -> Rows:
         warnings.simplefilter("ignore", RegistryWarning)
         caps = {"max_rows": {"train": 400, "validation": 40, "test": 40}}
         pipelines.train(
-            rows, task="weakness", periods=[2012, 2014, 2016, 2018], input_tokens=48, data=caps, registry=REGISTRY
+            rows,
+            task="weakness",
+            base=MINILM,
+            periods=[2012, 2014, 2016, 2018],
+            input_tokens=48,
+            data=caps,
+            registry=REGISTRY,
         )
     return [row for row in rows if row["date"].startswith("2020")]
 

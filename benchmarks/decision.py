@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipelines.evidence.decision import MARGIN, confirmed
 from registry.tasks.bootstrap import Draws
+from registry.tasks.comparison import PROMISING, outcome, over_periods
 from registry.values.display import table
 
 _SERIES = 2000
@@ -25,7 +25,7 @@ _REAL = 1.0
 def decision(work: Path) -> Iterator[str]:
     """The best option on validation splits is put to each rule. Regret is what the choice loses to the best one."""
     rules: dict[str, Callable[[Sequence[Draws]], bool]] = {"95%, and worse in no period": _worse_in_no_period}
-    rules |= {f"margin {margin}": partial(confirmed, margin=margin) for margin in (0, MARGIN, 1.3, 1.96)}
+    rules |= {f"margin {margin}": partial(_confirmed, margin=margin) for margin in (0, PROMISING, 1.3, 1.96)}
     rows = []
     for periods in (3, 6, 24):
         series = list(_simulated(periods))
@@ -49,6 +49,10 @@ def _simulated(periods: int) -> Iterator[tuple[float, float, list[Draws]]]:
         measured = local[:, favourite] + random.normal(0, _TEST_NOISE, periods)
         gains = [value + np.append(0, random.normal(0, _TEST_NOISE, 200)) for value in measured]
         yield float(truth.max()), float(truth[favourite]), gains
+
+
+def _confirmed(gains: Sequence[Draws], margin: float) -> bool:
+    return outcome(over_periods(gains), margin) == "better"
 
 
 def _worse_in_no_period(gains: Sequence[Draws]) -> bool:

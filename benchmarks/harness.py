@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pipelines.training.models import ResidentBase
 
 HOME = Path(".tvec/bench").resolve()
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 LABELS = {"CWE-79": "script", "CWE-119": "memory", "CWE-20": "input", "CWE-200": "exposure", "CWE-89": "database"}
 USUAL_OPENMP = {"GOMP_SPINCOUNT": "300000"}
 """OpenMP's own setting, which importing `registry` lowers."""

@@ -1,74 +1,65 @@
-"""The paper's Figure 5, on a task that drifts: the years between two vectors, at each weight between them.
+"""The resolved model for the three years between two trained ones, beside both ends and the calendar's sum.
 
-It needs the path of the press releases in `TVEC_BENCH_PARTY`, and draws `docs/interpolation.png`.
+Results are kept under `.tvec/bench/interpolation`, so an interrupted run goes on where it stopped. arXiv and Party need
+the paths of their corpora, in `TVEC_BENCH_ARXIV` and `TVEC_BENCH_PARTY`.
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import pipelines
-from benchmarks.harness import HOME, corpus_path, corpus_rows, shared
+from benchmarks.harness import HOME, MINILM, corpus_path, shared
+from benchmarks.natural import Corpus, years_of
+from pipelines.data.samples import Sample
+from pipelines.evidence.inputs import registered
+from pipelines.scoring.series import alone
 from registry import Registry, RegistryWarning
+from registry.api import backend_of
+from registry.planning.query import Query
+from registry.tasks.bootstrap import Estimate
 from registry.values.display import table
 
 FOLDER = HOME / "interpolation"
-FIGURE = Path(__file__).parents[1] / "docs/interpolation.png"
-FIRST = 2021
-LAST = 2025
-WEIGHTS = [step / 8 for step in range(9)]
-"""Those of the last year's vector."""
-_TRAINED_ROWS = 3000
-_SCORED_ROWS = 2000
-_TITLES = {"previous": f"{LAST} goes on from {FIRST} (our default)", "base": "Both start from the base (the paper)"}
+_CORPORA = (Corpus("party", None, 2000, 600), Corpus("cve", 20, 2000, 600), Corpus("arxiv", 14, 2000, 600))
+_PAPERS_RECIPE = {"base": "google-t5/t5-small", "training": {"start": "base", "method": "full"}}
 
 
 def interpolation(work: Path) -> Iterator[str]:
-    """Macro F1 of each year between the two, for vectors that are chained and for ones that are not."""
-    if not corpus_path("party"):
-        yield "TVEC_BENCH_PARTY is not set."
-        return
+    """Mean macro F1 over the years between. The gain is the resolved model's over the better end, with its interval."""
+    runs = {
+        f"{corpus.source}, MiniLM, from {start}": (corpus, {"base": MINILM, "training": {"start": start}})
+        for corpus in _CORPORA
+        for start in ("previous", "base")
+    }
+    runs["party, T5-small in full, from base"] = (_CORPORA[0]._replace(rows=4000), _PAPERS_RECIPE)
+    possible = {name: run for name, run in runs.items() if run[0].source == "cve" or corpus_path(run[0].source)}
     with warnings.catch_warnings(action="ignore", category=RegistryWarning):
-        sweeps = shared(FOLDER, {start: partial(_sweep, start) for start in _TITLES})
-    rows = [
-        (start, year, *(f"{score:.1f}" for score in scores))
-        for start, years in sweeps.items()
-        for year, scores in years.items()
-    ]
-    yield from table(["start", "year", *WEIGHTS], rows).splitlines()
-    _draw(sweeps)
+        results = shared(FOLDER, {name: partial(_gap, name, *run) for name, run in possible.items()})
+    header = ["series", *next(iter(results.values()))]
+    yield from table(header, [(name, *found.values()) for name, found in results.items()]).splitlines()
 
 
-def _sweep(start: str) -> dict[str, Any]:
-    rows = corpus_rows("party")
-    years = {year: [row for row in rows if row["date"].startswith(str(year))] for year in range(FIRST, LAST + 1)}
-    registry = Registry(FOLDER / start)
-    ends = years[FIRST][:_TRAINED_ROWS] + years[LAST][:_TRAINED_ROWS]
-    pipelines.train(ends, task="party", registry=registry, training={"start": start}, promote="always")
-    plan = registry.resolve("party", FIRST + 1).plan
-    scores: dict[str, list[float]] = {str(year): [] for year in range(FIRST + 1, LAST)}
-    for weight in WEIGHTS:
-        shares = {str(FIRST): 1 - weight, str(LAST): weight}
-        terms = tuple(term.model_copy(update={"weight": shares[term.period]}) for term in plan.terms)
-        model = registry.build(plan.model_copy(update={"terms": terms}))
-        for year, found in scores.items():
-            found.append(model.score(years[int(year)][:_SCORED_ROWS]).score)
-    return scores
-
-
-def _draw(sweeps: Mapping[str, Mapping[str, list[float]]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3.2), dpi=100, layout="constrained")
-    panels = figure.subplots(1, len(sweeps), sharey=True, squeeze=False)[0]
-    for axes, (start, years) in zip(panels, sweeps.items(), strict=True):
-        for year, scores in years.items():
-            (line,) = axes.plot(WEIGHTS, scores, label=year)
-            by_the_calendar = (int(year) - FIRST) / (LAST - FIRST)
-            axes.plot(by_the_calendar, scores[WEIGHTS.index(by_the_calendar)], "o", color=line.get_color())
-        axes.set(title=_TITLES[start], xlabel=f"weight of {LAST}; the rest is {FIRST}'s")
-    panels[0].set_ylabel("macro F1")
-    panels[0].legend(title="tested on", frameon=False)
-    figure.savefig(FIGURE)
+def _gap(name: str, corpus: Corpus, settings: dict[str, Any]) -> dict[str, Any]:
+    years = years_of(corpus)
+    first, *between, last = years
+    registry = Registry(FOLDER / name.replace(", ", "-"))
+    pipelines.train([*years[first][0], *years[last][0]], task="topic", registry=registry, promote="always", **settings)
+    study = registered(backend_of(registry), Query("topic"))
+    resolved = [registry.resolve("topic", year).plan.terms for year in between]
+    models = {
+        "earlier": [alone(study.vectors[0])] * len(between),
+        "later": [alone(study.vectors[-1])] * len(between),
+        "calendar": [registry.resolve("topic", year, method="interpolate").plan.terms for year in between],
+        "resolved": resolved,
+    }
+    samples = [Sample(years[year][1]) for year in between]
+    means = {model: np.mean(study.draws(zip(terms, samples, strict=True)), axis=0) for model, terms in models.items()}
+    gain = Estimate.of(means["resolved"] - max(means["earlier"], means["later"], key=lambda draws: draws[0]))
+    weights = [sum(term.weight for term in terms if term.period == str(last)) for terms in resolved]
+    scores = {model: f"{draws[0]:.1f}" for model, draws in means.items()}
+    return scores | {"gain": str(gain), "weights of the later": " ".join(f"{weight:g}" for weight in weights)}

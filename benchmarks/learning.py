@@ -15,6 +15,7 @@ import torch
 import pipelines
 from benchmarks.harness import (
     LABELS,
+    MINILM,
     USUAL_OPENMP,
     advisories,
     in_turns,
@@ -28,8 +29,8 @@ from benchmarks.servers import running
 from pipelines.project.bases import with_base_defaults
 from pipelines.project.defaults import task_with
 from pipelines.project.params import FloatName, Training
+from pipelines.project.precision import autocast, for_training
 from pipelines.training.learner import Learner
-from pipelines.training.precision import autocast, for_training
 from pipelines.training.saving import save_result
 from pipelines.training.schedule import batches_for
 from registry import Registry
@@ -81,7 +82,7 @@ def training(work: Path) -> Iterator[str]:
 
 def encoder(work: Path) -> Iterator[str]:
     """MiniLM with a new series' LoRA, in batches of 16 texts of like length, without dropout on either side."""
-    task = task_with({"name": "weakness", "kind": "classification"})
+    task = task_with({"name": "weakness", "kind": "classification", "base": MINILM})
     base = locate(task.base.model)
     rows = advisories(320)
     training = with_base_defaults(task, config_of(str(base))).training

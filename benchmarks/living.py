@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import pipelines
-from benchmarks.harness import HOME, cve_rows, shared
+from benchmarks.harness import HOME, MINILM, cve_rows, shared
 from pipelines.upkeep.series import Upkeep
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
@@ -110,7 +110,7 @@ def _forward(seed: int) -> dict[str, Any]:
         return pipelines.relabel("weakness", rename=RENAMES[year], registry=registry).notes()[0]
 
     if not progress["steps"]:
-        pipelines.train(arrivals[YEARS[0]], task="weakness", registry=registry, training={"seed": seed})
+        pipelines.train(arrivals[YEARS[0]], task="weakness", base=MINILM, registry=registry, training={"seed": seed})
     for year in list(arrivals)[1:]:
         if year in RENAMES:
             take(f"labels of {year}", year, partial(relabel, year))
@@ -121,7 +121,7 @@ def _forward(seed: int) -> dict[str, Any]:
 def _once(seed: int) -> dict[str, Any]:
     registry = Registry(FOLDER / f"once-{seed}")
     rows = [row for year in YEARS for row in _years()[year][0]]
-    pipelines.train(_named(rows, YEARS.stop), task="weakness", registry=registry, training={"seed": seed})
+    pipelines.train(_named(rows, YEARS.stop), task="weakness", base=MINILM, registry=registry, training={"seed": seed})
     return _end(registry)
 
 

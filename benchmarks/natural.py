@@ -89,9 +89,8 @@ def natural(work: Path) -> Iterator[str]:
 
 
 @cache
-def _years(name: str) -> dict[int, tuple[Rows, Rows]]:
+def years_of(corpus: Corpus) -> dict[int, tuple[Rows, Rows]]:
     """For each year: the rows to train on, and those to score when it is hidden."""
-    corpus = CORPORA[name]
     first = FIRST_YEARS[corpus.source]
     rows = cve_rows() if corpus.source == "cve" else corpus_rows(corpus.source)
     rows = [
@@ -103,6 +102,10 @@ def _years(name: str) -> dict[int, tuple[Rows, Rows]]:
         for year in range(first, first + 5)
     }
     return {year: (own[: corpus.rows], own[-corpus.judged :]) for year, own in years.items()}
+
+
+def _years(name: str) -> dict[int, tuple[Rows, Rows]]:
+    return years_of(CORPORA[name])
 
 
 def _hidden(name: str) -> list[int]:

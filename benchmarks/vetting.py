@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pipelines
-from benchmarks.harness import HOME
+from benchmarks.harness import HOME, MINILM
 from registry import Registry, RegistryWarning
 from registry.files import read_json, write_json
 from registry.tables.read import read_table
@@ -34,7 +34,7 @@ def vetting(work: Path) -> Iterator[str]:
     held = read_json(progress) if progress.exists() else {}
     with warnings.catch_warnings(action="ignore", category=RegistryWarning):
         if not registry.history():
-            pipelines.train(months[min(months)], task="party", by="month", registry=registry)
+            pipelines.train(months[min(months)], task="party", base=MINILM, by="month", registry=registry)
         done = {version.period for version in registry.history()}
         for month in sorted(months.keys() - done):
             if month in sorted(months)[-_SPOILT_MONTHS:] and month not in held:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +10,13 @@ from pipelines.data.samples import Sample
 from pipelines.scoring.profile import profile_of
 from pipelines.scoring.series import SeriesScorer, Terms
 from registry.tasks.bootstrap import Estimate, resampled
+from registry.tasks.comparison import LIKELY, mean_draws, outcome
 from registry.tasks.labelled import Labelled, correct
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.lineage import Profile
 from registry.values.plan import Plan
 from registry.weights.tensor import Array
 
-LOSS = 1.5
-"""The loss to the served model, in standard errors, beyond which a new model is worse."""
 _RECALL_LOST = 0.2
 """The most recall that a label may lose when a period has none of its rows."""
 _ROWS_FOR_USUAL_AGREEMENT = 300
@@ -72,12 +70,10 @@ def compare(study: SeriesScorer, new: Terms, served: Plan, rows: HeldOut) -> Ver
         change = correct(new_counts).astype(float) - correct(old_counts)
         if _is_loss(change):
             objection = f"{worse}: by {-100 * change.mean():.1f} points of accuracy."
-        elif rows.own and gain.low <= 0 and (doubt := objection_to_labels(study, served, rows.own)):
+        elif rows.own and outcome(draws) != "better" and (doubt := objection_to_labels(study, served, rows.own)):
             objection = f"{doubt} The new one does no better. Check this period's labels."
         objection = _forgotten_label(study, new, served.terms, rows) or objection
-    # A perplexity's draws have a long tail, which widens their standard error however clear the loss is.
-    is_worse = gain.value < -LOSS * draws[1:].std() or np.mean(draws[1:] >= 0) < NormalDist().cdf(-LOSS)
-    if is_worse and not objection:
+    if outcome(draws, LIKELY) == "worse" and not objection:
         objection = f"{worse}: a gain of {gain} in {study.metric.name}."
     return Verdict(objection, gain)
 
@@ -130,4 +126,4 @@ def _forgotten_label(study: SeriesScorer, new: Terms, old: Terms, rows: HeldOut)
 
 
 def _is_loss(change: Array) -> bool:
-    return bool(change.mean() < -LOSS * change.std() / math.sqrt(len(change)))
+    return outcome(mean_draws(change), LIKELY) == "worse"

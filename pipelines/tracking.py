@@ -57,7 +57,9 @@ def record_evidence(backend: Backend, findings: Sequence[Evidence]) -> None:
         tracker.log_result(
             f"{series.domain}.{series.task}",
             evidence.id,
-            f"tune {evidence.period}" if evidence.period else f"backtest {evidence.scope}",
+            {"period": f"tune {evidence.period}", "sum": evidence.subject}.get(
+                evidence.scope, f"backtest {evidence.scope}"
+            ),
             {"evidence.json": evidence.to_bytes()},
             dict(zip(("gain", "gain_low", "gain_high"), (evidence.gain, *evidence.interval), strict=True)),
             {

@@ -270,7 +270,7 @@ class Registry:
             return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
 
     def evidence(self, query: str | None = None, **which: Unpack[Which]) -> builtins.list[Evidence]:
-        """What backtests and tuning recorded, as far as it still holds, in the order that `resolve` tries it."""
+        """What tuning, backtests and trials of sums recorded and still holds, in the order that `resolve` tries it."""
         planner = self._backend.planner()
         return [
             e for series in Query.of(query, **which).matching(planner.index.series) for e in planner.evidence(series)

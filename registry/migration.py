@@ -23,6 +23,7 @@ from registry.values.version import Version
 EARLIER_TAGS = ("base", "base_id", "vector_id", "variant", "retired", "created", "lineage", "run_id", "details")
 _PRIVATE_BLOBS = ("fingerprints", "reference")
 _FINGERPRINT = np.dtype([("text_hash", "<u8"), ("answer", "<u4"), ("trained", "?")])
+_LABELLED_KINDS = ("classification", "multilabel")
 _SIGMOID_KINDS = ("multilabel",)
 _PROJECT_HEADER = b"# Generated from params.yaml. After"
 _SECOND_PROJECT_HEADER = b"# Generated from params.yaml, format 2."
@@ -125,10 +126,23 @@ def trained_under_format_2(root: Path) -> set[str]:
     }
 
 
-def keep_format_2_defaults(typed: Any, task: Any, is_encoder: Callable[[], bool]) -> None:
-    """Write the defaults of format 2 into a task of a `params.yaml`. `task` is that task, validated."""
-    if "train" not in task.data.max_rows.model_fields_set and (task.kind == "lm" or not is_encoder()):
+def keep_format_2_defaults(typed: Any, shared: Any, task: Any, config_of: Callable[[Any], dict[str, Any]]) -> None:
+    """Write the defaults of format 2 into a task of a `params.yaml`, whose top level is `shared`.
+
+    `task` is that task, validated. `config_of` gives a base's config, with `is_encoder` added.
+    """
+    base = task.base
+    if not (typed.get("base") or shared.get("base")) and task.kind in _LABELLED_KINDS:
+        base = typed["base"] = "sentence-transformers/all-MiniLM-L6-v2"
+    config = config_of(base)
+    training = {**(shared.get("training") or {}), **(typed.get("training") or {})}
+    classifies = config["is_encoder"] and task.kind in _LABELLED_KINDS
+    if not classifies and "train" not in task.data.max_rows.model_fields_set:
         typed.setdefault("data", {}).setdefault("max_rows", {})["train"] = 2000
+    if task.experiments and "start" not in training and (classifies or not config["is_encoder"]):
+        typed.setdefault("training", {})["start"] = "previous"
+    if classifies and "classifier_pooling" in config and "pooling" not in training:
+        typed.setdefault("training", {})["pooling"] = None
 
 
 def upgrade_params(params: Any, encoder_width: Callable[[Any], int | None]) -> None:

@@ -65,6 +65,7 @@ def on_the_hub(root, name, folder):
 def _demo(encoder, bases, chat_base, new_registry, tmp_path_factory):
     new_registry((root := tmp_path_factory.mktemp("demo")) / "mlruns")
     on_the_hub(root, kind("classification").default_base, encoder)
+    on_the_hub(root, "sentence-transformers/all-MiniLM-L6-v2", encoder)
     on_the_hub(root, kind("lm").default_base, t5 := tiny.save_base("t5", root / "t5", d_ff=2000))
     on_the_hub(root, kind("chat").default_base, chat_base)
     on_the_hub(root, "HuggingFaceTB/SmolLM2-135M-Instruct", chat_base)

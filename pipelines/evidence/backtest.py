@@ -24,7 +24,6 @@ from pipelines.evidence.cases import (
     cases_of,
     retrained,
 )
-from pipelines.evidence.decision import confirmed
 from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
 from pipelines.scoring.baselines import BASELINES, Baselines, closest
 from pipelines.scoring.series import Terms, alone
@@ -32,6 +31,7 @@ from pipelines.scoring.study import Study
 from registry.errors import InputError, warn
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Draws, Estimate, decimals, resampled
+from registry.tasks.comparison import PROMISING, outcome, over_periods
 from registry.tasks.labelled import Labelled, tally
 from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, beside_baselines
 from registry.values.evidence import Evidence, Measured, Scope
@@ -96,7 +96,8 @@ def favourite(cases: Sequence[Case], options: Sequence[Option]) -> Option:
 def decided(cases: Sequence[Case], options: Sequence[Option], default: Option = NEAREST) -> Option:
     """The favourite, if the test splits confirm that it beats the default."""
     option = favourite(cases, [default, *options])
-    return option if confirmed([case.gain(option) - case.gain(default) for case in cases]) else default
+    gains = [case.gain(option) - case.gain(default) for case in cases]
+    return option if gains and outcome(over_periods(gains), PROMISING) == "better" else default
 
 
 def chosen_for(case: Case, cases: Sequence[Case], options: Sequence[Option], default: Option) -> Option:
@@ -151,12 +152,12 @@ def _verdict(cases: Sequence[Case], options: Sequence[Option], option: Option) -
         return f"{advice}. No merge applies."
     rival = favourite(cases, options[1:])
     lead = _mean_gain(cases, rival)
-    outcome = (
+    result = (
         f"lost {decimals(-lead.value)} in {metric}"
         if lead.value < 0
         else f"gained {decimals(lead.value)} in {metric}, but not reliably"
     )
-    return f"{advice}. No merge did better: the most promising, {rival}, {outcome}."
+    return f"{advice}. No merge did better: the most promising, {rival}, {result}."
 
 
 def _mean_gain(cases: Sequence[Case], option: Option) -> Estimate:

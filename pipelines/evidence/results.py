@@ -66,7 +66,7 @@ class BacktestDetails(Value):
     @staticmethod
     def of(evidence: Evidence | None) -> "BacktestDetails":
         """The details of a backtest's evidence. Other evidence has empty details."""
-        return BacktestDetails.model_validate(evidence.details if evidence and evidence.scope != "period" else {})
+        return BacktestDetails.model_validate(evidence.details if evidence and evidence.is_backtest else {})
 
     def row(self, method: str) -> MethodRow | None:
         """The first row of that name, whatever follows a comma."""
@@ -104,7 +104,7 @@ class Backtest(Result):
     @staticmethod
     def of(evidence: Sequence[Evidence]) -> "Backtest":
         """The backtest that consists of the newest evidence for each scope."""
-        newest = {e.scope: e for e in sorted(evidence, key=lambda e: e.created) if e.scope != "period"}
+        newest = {e.scope: e for e in sorted(evidence, key=lambda e: e.created) if e.is_backtest}
         return Backtest([newest[scope] for scope in sorted(newest, reverse=True)])
 
     def to_dict(self) -> dict[str, Any]:

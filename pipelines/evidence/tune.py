@@ -22,6 +22,8 @@ from registry.rows.sampling import rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
+from registry.tasks.comparison import outcome
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 from registry.values.plan import Plan
@@ -59,30 +61,30 @@ def tune(backend: Backend, query: Query, study: SeriesScorer, source: Source, mo
     fit = Sample(rows[::2])
     held = Sample(rows[1::2])
     series = choices.vectors[0].series
-    outcome = _searched(study, choices, current, fit, held, budget)
+    fitted = _searched(study, choices, current, fit, held, budget)
     used = [*choices.vectors, *choices.lm]
     evidence = Evidence(
         series=series,
         scope="period",
         period=period.name,
-        method="fitted" if outcome.terms else current.method,
-        terms=tuple(outcome.terms or current.terms),
+        method="fitted" if fitted.terms else current.method,
+        terms=tuple(fitted.terms or current.terms),
         default_terms=choices.default().terms,
         measured=measured(used),
         data_end=max(period.end, *(version.span.end for version in used)),
-        metric=outcome.metric,
-        examples=outcome.examples,
-        gain=outcome.gain.value,
-        interval=(outcome.gain.low, outcome.gain.high),
-        summary=outcome.summary,
+        metric=fitted.metric,
+        examples=fitted.examples,
+        gain=fitted.gain.value,
+        interval=(fitted.gain.low, fitted.gain.high),
+        summary=fitted.summary,
         created=now(),
         details=TuningDetails(
-            labelled=bool(study.kind.answer), evaluations=outcome.evaluations, candidate_gain=outcome.gain
+            labelled=bool(study.kind.answer), evaluations=fitted.evaluations, candidate_gain=fitted.gain
         ).model_dump(mode="json"),
     )
-    if outcome.terms:
+    if fitted.terms:
         record_evidence(backend, [evidence])
-    return Tuning(evidence, bool(outcome.terms), backend.plans([query])[0])
+    return Tuning(evidence, bool(fitted.terms), backend.plans([query])[0])
 
 
 def _rows_of(study: SeriesScorer, period: Period, source: Source, most: int) -> Sequence[Row]:
@@ -129,10 +131,11 @@ def _searched(study: SeriesScorer, choices: Choices, current: Plan, fit: Sample,
 
 def _confirm(study: SeriesScorer, terms: Terms, rival: Terms, method: str, held: Sample, how: str) -> Fit:
     new, old = study.draws([(terms, held), (rival, held)])
-    gain = Estimate.of(study.metric.sign * (new - old))
+    draws = study.metric.sign * (new - old)
+    gain = Estimate.of(draws)
     rows = len(held.rows)
     summary = f"{how} gained {gain.on(rows)} in {study.metric.name} over the plan by {method}, on {rows} held-out rows."
-    is_confirmed = gain.on(rows).low > 0
+    is_confirmed = rows >= LEAST_TO_COMPARE and outcome(draws) == "better"
     if not is_confirmed:
         summary += " That confirms no gain, so nothing is recorded."
     return Fit(terms if is_confirmed else None, gain, study.metric.name, rows, summary)

@@ -7,11 +7,11 @@ from typing import Any
 from pipelines.project.params import Base, Task, Training
 from registry import tasks
 from registry.errors import InputError
-from registry.files import write_json
+from registry.files import read_json, write_json
 from registry.rows.settings import MaxRows
 from registry.tasks.base import Kind
 from registry.values.documents import overlaid
-from registry.weights.ingest.checkpoint import fetch
+from registry.weights.ingest.checkpoint import config_of, fetch, locate
 from registry.weights.merge.export import write_base
 from registry.weights.reader import StoredModel
 
@@ -19,6 +19,9 @@ ORIGIN = "origin.json"
 """The file that says where a fetched base came from."""
 # These two settle the usual cases without the seconds that importing transformers takes.
 _USUAL_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2")
+_POOLING = "pooling_of_its_publisher"
+_POOLING_MODES = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
+"""The keys that sentence-transformers has for them."""
 _MOST_ROWS = {"train": None, "validation": 200, "test": 400}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -71,6 +74,19 @@ def check_can_do(task_kind: Kind, config: dict[str, Any], name: str) -> None:
         )
 
 
+def described(model: str, revision: str | None = None) -> dict[str, Any]:
+    """A base's config. Where a classifier has a choice of pooling, it also says how the publisher trained the base."""
+    config = config_of(model, revision)
+    if "classifier_pooling" not in config:
+        return config
+    folder = locate(model, revision, weights=False)
+    if (folder / ORIGIN).is_file():
+        return config | {_POOLING: read_json(folder / ORIGIN).get("pooling")}
+    modes = next(map(read_json, folder.glob("*_Pooling/config.json")), {})
+    chosen = [mode for mode, key in _POOLING_MODES.items() if modes.get(key) or modes.get("pooling_mode") == mode]
+    return config | {_POOLING: chosen[0] if len(chosen) == 1 else None}
+
+
 def encoder_width(config: dict[str, Any]) -> int | None:
     """The size of an encoder's hidden states. Another model has none."""
     return int(config.get("hidden_size") or config.get("dim") or 768) if is_encoder(config) else None
@@ -96,6 +112,7 @@ def with_base_defaults(task: Task, config: dict[str, Any]) -> Task:
         }
         if task_kind.problem_type:
             defaults |= {"epochs": "auto", "balance": 0.8, "token_dropout": 0.5, "identity_pooler": True}
+            defaults["pooling"] = config.get(_POOLING)
             defaults["head_rows"] = "auto" if task.chained else 0
         else:
             # An analogy subtracts one encoder's `lm` vector from another. From one start, all that they share cancels.
@@ -127,7 +144,8 @@ def fetch_base(base: Base, folder: Path, link: bool = False) -> None:
             shutil.copyfile(path, folder / path.name)
     snapshot = files[0].parent
     revision = snapshot.name if snapshot.parent.name == "snapshots" else None
-    write_json(folder / ORIGIN, {"model": base.model, "revision": revision})
+    pooling = described(str(snapshot)).get(_POOLING)
+    write_json(folder / ORIGIN, {"model": base.model, "revision": revision} | ({"pooling": pooling} if pooling else {}))
 
 
 def write_stored_base(stored: StoredModel, base: Base, folder: Path) -> None:

@@ -54,7 +54,7 @@ def _operations_a_second(task: Task, width: int) -> float:
     """The rate of a product like the model's own, in the type that it will be trained in."""
     import torch
 
-    from pipelines.training.precision import autocast, for_training
+    from pipelines.project.precision import autocast, for_training
     from registry.weights.device import best_device
 
     device = best_device()

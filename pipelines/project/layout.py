@@ -1,11 +1,11 @@
 """A project: its parameters, and where its stages keep things."""
 
 import os
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipelines.project.bases import ORIGIN, encoder_width, is_encoder, with_base_defaults
+from pipelines.project.bases import ORIGIN, described, encoder_width, is_encoder, with_base_defaults
 from pipelines.project.params import Base, Params, Task, parse_params
 from pipelines.project.yaml_files import read_yaml
 from registry import migration
@@ -14,7 +14,6 @@ from registry.files import StrPath, read_json
 from registry.rows.settings import valid
 from registry.values.manifest import TaskSpec
 from registry.values.names import LM, suggestion
-from registry.weights.ingest.checkpoint import config_of
 
 
 class Project:
@@ -42,7 +41,7 @@ class Project:
         elif entries := migration.trained_under_format_2(self.root):
             for entry, task in parse_params(read_yaml(self.root / "params.yaml")).tasks.items():
                 if entry in entries:
-                    migration.keep_format_2_defaults(fields["tasks"][entry], task, partial(self._is_encoder, task.base))
+                    migration.keep_format_2_defaults(fields["tasks"][entry], fields, task, self._marked_config)
         return fields
 
     @property
@@ -103,14 +102,15 @@ class Project:
         """The folder of an entry's scores and findings."""
         return self.outputs / "results" / entry
 
-    def _is_encoder(self, base: Base) -> bool:
-        return is_encoder(self._config(base))
+    def _marked_config(self, base: Base | str) -> dict[str, Any]:
+        config = self._config(Base.model_validate(base))
+        return config | {"is_encoder": is_encoder(config)}
 
     def _config(self, base: Base) -> dict[str, Any]:
         """A base that was already fetched needs no network."""
         if (local := self.root / Path(base.model).expanduser()).is_dir():
-            return config_of(str(local))
+            return described(str(local))
         for origin in (*self.base.glob(ORIGIN), *self.outputs.glob(f"bases/*/{ORIGIN}")):
             if read_json(origin)["model"] == base.model:
-                return config_of(str(origin.parent))
-        return config_of(base.model, base.revision)
+                return described(str(origin.parent))
+        return described(base.model, base.revision)

@@ -20,7 +20,7 @@ from registry.errors import InputError, some
 from registry.rows.settings import READING, Data, Section, explained
 from registry.tasks import kind, kind_name
 from registry.tasks.labelled import Labelled
-from registry.values.documents import overlaid
+from registry.values.documents import is_none, overlaid
 from registry.values.manifest import TaskSpec
 from registry.values.names import DEFAULT_DOMAIN, LM, Key, key
 from registry.values.period import Period
@@ -38,7 +38,7 @@ Experiment = Literal[
 ]
 FloatName = Literal["bf16", "fp16", "fp32"]
 Precision = Literal["auto", FloatName]
-Variant = Literal["all-periods", "online"]
+Variant = Literal["all-periods", "online", "reseeded"]
 Promote = Literal["always", "baseline", "better", "never"]
 
 _MOST_EPOCHS_FOR_STEPS = 6
@@ -116,11 +116,20 @@ class Training(Section):
     """The share of a long text's tokens that a classifier is not shown, drawn anew for each epoch."""
     identity_pooler: bool = False
     """Whether the square layer between an encoder and its head is fixed as the identity."""
+    pooling: Literal["cls", "mean"] | None = Field(default=None, exclude_if=is_none)
+    """What an encoder's head reads, where its architecture has a choice. None is what the base's config says."""
     head_rows: NonNegativeInt | Literal["auto"] = 0
     """The most rows, of its period and those before, that an encoder's head is fitted to after a finetune."""
     gradient_checkpointing: bool = False
     processes: PositiveInt = 1
     shard: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_auto(cls, fields: Any) -> Any:
+        """`start: auto` is the same as leaving it out."""
+        is_auto = isinstance(fields, dict) and fields.get("start") == "auto"
+        return {name: value for name, value in fields.items() if name != "start"} if is_auto else fields
 
     @model_validator(mode="after")
     def _shards_what_it_trains(self) -> Self:
@@ -210,6 +219,15 @@ class Task(Section, TaskSpec):
         except (KeyError, TypeError, ValueError):
             return fields  # The field's own check says what is wrong.
         return {"base": own.default_base, **own.defaults, **fields}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _experiments_start_from_the_base(cls, fields: Any) -> Any:
+        """The vectors of a chain are alike because one went on from the other, whatever their text."""
+        training = fields.get("training") or {} if isinstance(fields, dict) else None
+        if isinstance(training, dict) and fields.get("experiments") and training.get("start", "auto") == "auto":
+            return fields | {"training": training | {"start": "base"}}
+        return fields
 
     @model_validator(mode="before")
     @classmethod

@@ -47,14 +47,18 @@ def recorded_task(version: Version, objects: ObjectReader) -> Task:
 
 def _imported_training(manifest: Manifest) -> dict[str, Any]:
     """The settings with which a finetune can go on from an imported vector."""
+    pooling = {"pooling": manifest.settings.get("classifier_pooling")}
     adapted = {name: weight.lora for name, weight in manifest.weights.items() if weight.lora}
     if not adapted:
-        return {"method": "full", "identity_pooler": False}
+        return pooling | {"method": "full", "identity_pooler": False}
     name, first = next(iter(adapted.items()))
     rank = manifest.stored[f"{name}/A"].shape[0]
     targets = [name.removesuffix(".weight") for name in adapted]
     own_pooler = any(name.endswith("pooler.dense.weight") for name in manifest.stored)
-    return {"lora": {"rank": rank, "alpha": first.scale * rank, "targets": targets}, "identity_pooler": own_pooler}
+    return pooling | {
+        "lora": {"rank": rank, "alpha": first.scale * rank, "targets": targets},
+        "identity_pooler": own_pooler,
+    }
 
 
 @lru_cache(maxsize=8)

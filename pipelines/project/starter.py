@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from pipelines.data.split import Summary, read_splits, warn_of_oddities
-from pipelines.project.bases import is_encoder, with_base_defaults
+from pipelines.project.bases import described, is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.duration import announcement, training_seconds
 from pipelines.project.first_look import fitted_to_rows
@@ -24,7 +24,6 @@ from registry.tasks.labelled import Labelled
 from registry.values.display import Result
 from registry.values.labels import LabelMap
 from registry.values.names import LM, key
-from registry.weights.ingest.checkpoint import config_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +108,7 @@ def _large_enough(summary: Summary, least: int) -> tuple[str, ...]:
 def _config(base: str, named: bool) -> dict[str, Any] | None:
     """A project may be written on a machine that cannot reach the hub."""
     try:
-        return config_of(base)
+        return described(base)
     except WeightsError as error:
         if named and Path(base).exists():
             raise

@@ -12,6 +12,7 @@ from pipelines.experiments.findings import Curves, Finding, Heatmap, TextTable, 
 from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
 from registry.tasks.bootstrap import Estimate, decimals
+from registry.tasks.comparison import CLEAR, normal_draws, outcome
 from registry.values.display import LEAST_TO_COMPARE, TOO_FEW
 from registry.values.evidence import Evidence
 from registry.values.period import Period
@@ -202,8 +203,8 @@ def _loss(matrix: Matrix, before: Cell, after: Cell) -> float:
 
 def _is_worse(matrix: Matrix, before: Cell, after: Cell) -> bool:
     """Beyond the noise of both samples. Without intervals, by any amount."""
-    noise = math.hypot(before.high - before.low, after.high - after.low) / 2
-    return _loss(matrix, before, after) > (0 if math.isnan(noise) else noise)
+    error = math.hypot(before.high - before.low, after.high - after.low) / (2 * CLEAR)
+    return outcome(normal_draws(-_loss(matrix, before, after), 0 if math.isnan(error) else error)) == "worse"
 
 
 def _shown(cell: Cell) -> str:

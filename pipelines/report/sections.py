@@ -59,7 +59,8 @@ def of_task(project: Project, entry: str, backend: Backend, index: Index) -> Tas
     backtests = BacktestOutput.of_project(project, entry)
     recorded = backend.planner(index).records(series)
     planner = Planner(index, lambda _: [*recorded, *(each for each in backtests if each.has_enough_rows)])
-    findings = [advice.decay(matrix), *advice.backtest_table(planner.evidence(series) or backtests)]
+    standing = [evidence for evidence in planner.evidence(series) if evidence.is_backtest]
+    findings = [advice.decay(matrix), *advice.backtest_table(standing or backtests)]
     if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
     served = advice.Served.latest_of(matrix)

@@ -69,7 +69,7 @@ class Scorer:
 
     def types(self, base: str, precision: Precision | None) -> FloatTypes:
         """What a precision comes to for a base, on this machine."""
-        from pipelines.training.precision import for_scoring
+        from pipelines.project.precision import for_scoring
 
         if (key := (base, precision)) not in self._types:
             self._types[key] = FloatTypes(*for_scoring(precision, self.objects.open(base).manifest, self._resident))
@@ -126,7 +126,7 @@ class Scorer:
     @contextmanager
     def model(self, plan: Plan, types: FloatTypes, spec: TaskSpec | None = None) -> Iterator[TaskModel]:
         """A context with the loaded model, switched to a plan, in which products have their type."""
-        from pipelines.training.precision import STORED_TYPES, autocast
+        from pipelines.project.precision import STORED_TYPES, autocast
         from registry.weights.device import explaining_memory
 
         key = (plan.terms, plan.task, plan.labels, types.weights)

@@ -36,8 +36,9 @@ class VectorSet:
         self.spec = task_in(merge)
         self.output_layer = _layer_of(output_tensors(lead)[0])
         dense = sorted(_dense_tensors(merge.lead.model))
-        self.inner_layers = sorted(set(map(_layer_of, dense)) - {self.output_layer})
-        """The head's layers before its last."""
+        fixed = _fixed_tensors(merge.lead.model)
+        self.inner_layers = sorted(set(map(_layer_of, set(dense) - fixed.keys())) - {self.output_layer})
+        """The head's trained layers before its last."""
         self.lora_weights = sorted({name for vector in self.vectors for name in _lora_tensors(vector)})
         self.lora_layers = list(map(_layer_of, self.lora_weights))
         term = next(term for term in plan.terms if term.vector == lead.id)
@@ -46,7 +47,8 @@ class VectorSet:
         """The base with one of the heads, which the vectors are added to."""
         files = {name: file.meaning for name, file in lead.files.items() if name != "config.json"}
         reading = self.spec.model_dump(exclude={"labels"})
-        self.family = digest([plan.base, dense, self.lora_layers, lead.settings | {"id2label": None}, files, reading])
+        settings = lead.settings | {"id2label": None}
+        self.family = digest([plan.base, dense, fixed, self.lora_layers, settings, files, reading])
         """A hash that is equal for sets that can share a loaded model."""
         self._label_changes = plan.labels
         self._is_softmax = is_softmax(merge.lead.model)
@@ -143,9 +145,10 @@ def _can_share_a_base(merge: Merge) -> bool:
     if not (merge.dtype == "F32" and output_tensors(merge.lead.manifest) and is_encoder(config_of(merge))):
         return False
     dense = _dense_tensors(merge.lead.model)
-    if any(_dense_tensors(part.model) != dense for part in merge.parts):
+    fixed = _fixed_tensors(merge.lead.model)
+    if any((_dense_tensors(part.model), _fixed_tensors(part.model)) != (dense, fixed) for part in merge.parts):
         return False
-    in_the_head = all(_is_of_a_head(_layer_of(name), merge) for name in dense)
+    in_the_head = all(_is_of_a_head(_layer_of(name), merge) for name in dense - fixed.keys())
     return in_the_head and isinstance(kind(task_in(merge).kind), Labelled)
 
 
@@ -164,6 +167,13 @@ def _layer_of(tensor: str) -> str:
 
 def _dense_tensors(vector: StoredModel) -> set[str]:
     return vector.manifest.weights.keys() & vector.manifest.stored.keys()
+
+
+def _fixed_tensors(vector: StoredModel) -> dict[str, str]:
+    """The hashes of a head's inner tensors that training left as they started, such as an identity pooler's."""
+    manifest = vector.manifest
+    inner = _dense_tensors(vector) - set(output_tensors(manifest))
+    return {name: manifest.stored[name].sha256 for name in inner if manifest.is_as_it_started(name)}
 
 
 def _lora_tensors(vector: StoredModel) -> list[str]:

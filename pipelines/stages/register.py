@@ -10,6 +10,7 @@ from pipelines.scoring.matrix import Matrix
 from pipelines.stages.train import syncing, train_all
 from pipelines.tracking import record_evidence, replay
 from pipelines.upkeep.series import Upkeep
+from pipelines.upkeep.trying import try_sums
 from registry.api import backend_of
 from registry.backend import Backend
 from registry.files import write_json
@@ -28,6 +29,7 @@ def register(project: Project) -> None:
             train_all(sync, sync.upkeep.trainer.finish)
             registered += _with_scores(sync.upkeep, Matrix.of_project(project, entry))
             registered += [version for name in task.variants for version in _variant(sync.upkeep, name)]
+            try_sums(sync.upkeep)
         if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
     log_report(backend, project, project.report)

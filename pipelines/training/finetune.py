@@ -14,10 +14,10 @@ import torch
 from tqdm import tqdm
 
 from pipelines.data.samples import Splits
+from pipelines.project.precision import for_training
 from pipelines.training.jobs import RECORD, STATE, Job, Run
 from pipelines.training.learner import Learner
 from pipelines.training.models import ResidentBase
-from pipelines.training.precision import for_training
 from pipelines.training.rehearsal import rehearse
 from pipelines.training.saving import load_state, run_in, save_result, save_state
 from pipelines.training.schedule import schedule

@@ -1,6 +1,5 @@
 """Fit a classification head to an encoder's features, by logistic regression."""
 
-import math
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
@@ -9,8 +8,11 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from registry.tasks.bootstrap import Estimate
+from registry.tasks.comparison import mean_draws, outcome
 from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled
+from registry.values.display import LEAST_TO_COMPARE
 from registry.weights.tensor import Array
 
 _PENALTY_FOR_NEW_LABELS = 1 / 3
@@ -20,7 +22,6 @@ _DECAYS = (1, 0.5, 0.1)
 """The weights that a refit tries for a row, as a share of the next period's rows. The first is the default."""
 _LEAST_WEIGHT = 0.05
 """No row counts for less, so that a label which only old rows have is not forgotten."""
-_STANDARD_ERRORS_TO_SWITCH = 2
 _BIAS_INPUT = 3
 """The constant feature that stands for the bias. Being larger than the others, it is penalised less."""
 
@@ -56,10 +57,13 @@ def with_new_labels(kind: Labelled, head: torch.Tensor, is_new: torch.Tensor, tr
     return _fitted(kind, head, is_new, train, train.weights, _PENALTY_FOR_NEW_LABELS)
 
 
-def refitted(kind: Labelled, train: Embedded, ages: Sequence[int], validation: Embedded | None) -> torch.Tensor:
+def refitted(
+    kind: Labelled, train: Embedded, ages: Sequence[int], validation: Embedded | None, own: torch.Tensor | None = None
+) -> torch.Tensor:
     """A head that is fitted from zero, on rows that are so many periods old.
 
-    The default penalty and decay give way only to a pair that makes clearly fewer mistakes on the validation rows.
+    The default penalty and decay give way only to a pair that makes clearly fewer mistakes on the validation rows. So
+    does the result, to the finetune's `own` head, as when labels have changed their meaning.
     """
     labels = train.truth.shape[1]
     zeros = torch.zeros(labels, train.features.shape[1] + 1)
@@ -70,15 +74,21 @@ def refitted(kind: Labelled, train: Embedded, ages: Sequence[int], validation: E
         return _fitted(kind, zeros, every_label, train, weights / weights.mean(), penalty)
 
     default, *others = product(_PENALTIES, _DECAYS if any(ages) else _DECAYS[:1])
-    heads = [fit(*default)]
+    best = fit(*default)
     # To mend fewer rows than this can never be a clear gain.
-    if validation is None or np.count_nonzero(_mistakes(kind, heads[0], validation)) < _STANDARD_ERRORS_TO_SWITCH**2:
-        return heads[0]
-    heads += [fit(penalty, decay) for penalty, decay in others]
-    mistakes = np.array([_mistakes(kind, head, validation) for head in heads])
-    gains = mistakes[0] - mistakes
-    standard_errors = gains.std(1) / math.sqrt(len(validation.examples))
-    return heads[int((gains.mean(1) - _STANDARD_ERRORS_TO_SWITCH * standard_errors).argmax())]
+    if validation is None or np.count_nonzero(_mistakes(kind, best, validation)) < 3:
+        return best
+    if len(validation.examples) >= LEAST_TO_COMPARE:
+        best = _clearly_better(kind, best, [fit(penalty, decay) for penalty, decay in others], validation)
+    return best if own is None else _clearly_better(kind, best, [own], validation)
+
+
+def _clearly_better(kind: Labelled, head: torch.Tensor, rivals: list[torch.Tensor], rows: Embedded) -> torch.Tensor:
+    """The rival whose gain over a head is surest, or that head if no gain is clear."""
+    mistakes = _mistakes(kind, head, rows)
+    gains = [mean_draws(mistakes - _mistakes(kind, rival, rows)) for rival in rivals]
+    surest = max(range(len(rivals)), key=lambda number: Estimate.of(gains[number]).low)
+    return rivals[surest] if outcome(gains[surest]) == "better" else head
 
 
 def _mistakes(kind: Labelled, head: torch.Tensor, rows: Embedded) -> Array:

@@ -23,7 +23,7 @@ class HeadRows(Value):
     by_period: dict[str, list[dict[str, str]]]
     """The rows to fit, from the newest period back."""
     validation: list[dict[str, str]]
-    """The rows on which the fit's settings are chosen."""
+    """The rows on which the fit is checked, and if they are enough, its settings chosen."""
 
     @property
     def rows(self) -> list[dict[str, str]]:
@@ -62,8 +62,7 @@ def head_rows(kind: Kind, splits: Splits, periods: Sequence[str], labels: Sequen
     for key, (period, row) in candidates.items():
         if key in chosen:
             by_period.setdefault(period, []).append(_text_and_label(row))
-    enough = len(validation) >= LEAST_TO_COMPARE
-    return HeadRows(by_period=by_period, validation=list(map(_text_and_label, validation)) if enough else [])
+    return HeadRows(by_period=by_period, validation=list(map(_text_and_label, validation)))
 
 
 def _learnt_splits(splits: Splits, period: str, age: int) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import torch
 
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import FloatName, Training
+from pipelines.project.precision import TORCH_TYPES, autocast, for_training, of_frozen_weights
 from pipelines.training.allocator import reuse_freed_memory
 from pipelines.training.devices import Devices, gathered, placed_like
 from pipelines.training.head import Embedded, refitted, with_new_labels
@@ -26,7 +27,6 @@ from pipelines.training.models import (
     with_lora,
 )
 from pipelines.training.passes import Passes
-from pipelines.training.precision import TORCH_TYPES, autocast, for_training, of_frozen_weights
 from registry.errors import InputError
 from registry.tasks.base import Row
 from registry.tasks.encoded import Encoded
@@ -146,16 +146,14 @@ class Learner:
     def fit_new_labels(self, rows: Sequence[Row]) -> None:
         """Fit the head's rows for the new labels to what the encoder makes of these texts now."""
         assert isinstance(self.model.kind, Labelled)
-        weight, *bias = map(gathered, self._output_parameters)
-        head = torch.column_stack([weight, *(bias or [torch.zeros(len(weight))])])
-        self._set_head(with_new_labels(self.model.kind, head, self.new_labels, self._embedded(rows)))
+        self._set_head(with_new_labels(self.model.kind, self._head(), self.new_labels, self._embedded(rows)))
 
     @torch.no_grad()
     def refit_head(self, rows: HeadRows) -> None:
         """Replace the head by one that is fitted to what the encoder makes of these texts now."""
         assert isinstance(self.model.kind, Labelled)
         validation = self._embedded(rows.validation) if rows.validation else None
-        self._set_head(refitted(self.model.kind, self._embedded(rows.rows), rows.ages, validation))
+        self._set_head(refitted(self.model.kind, self._embedded(rows.rows), rows.ages, validation, self._head()))
 
     @torch.no_grad()
     def fit_word_frequencies(self, examples: Sequence[Example]) -> None:
@@ -216,6 +214,10 @@ class Learner:
         with self._evaluating(), self.output.register_forward_pre_hook(lambda _, given: noted.append(given[0].clone())):
             found = torch.from_numpy(Encoded(examples).outputs(self.runner, features))
         return Embedded(examples, found, kind.truth(self.model.spec.labels, rows))
+
+    def _head(self) -> torch.Tensor:
+        weight, *bias = map(gathered, self._output_parameters)
+        return torch.column_stack([weight, *(bias or [torch.zeros(len(weight))])])
 
     def _set_head(self, head: torch.Tensor) -> None:
         for parameter, value in zip(self._output_parameters, (head[:, :-1], head[:, -1]), strict=False):

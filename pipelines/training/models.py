@@ -71,6 +71,10 @@ def load_classifier(
         label2id={label: number for number, label in enumerate(spec.labels)},
         problem_type=kind(spec.kind).problem_type,
     )
+    if training.pooling:
+        if not hasattr(config, "classifier_pooling"):
+            raise InputError(f"A {config.model_type} classifier has no choice of pooling. Remove `training.pooling`.")
+        config.classifier_pooling = training.pooling
     model, missing = _load(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config, base, dtype, ignore_mismatched_sizes=True)
     model.config.architectures = [type(model).__name__]
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from pipelines.project.params import FloatName, Training
+from pipelines.project.precision import autocast
 from pipelines.training import graphs
 from pipelines.training.devices import Devices, blocks_of, random_state, set_random_state
 from pipelines.training.models import with_checkpointing
-from pipelines.training.precision import autocast
 from pipelines.training.shortcuts import Compiled, Eager, Replayed, Shortcut, ShortcutError
 from registry.errors import gist, say
 from registry.tasks.collation import collated, cost

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from pipelines.project.params import FloatName
+from pipelines.project.precision import STORED_TYPES, autocast, of_frozen_weights
 from pipelines.training.devices import keeping_random_state
 from pipelines.training.jobs import Job
 from pipelines.training.learner import Learner
 from pipelines.training.models import ResidentBase
-from pipelines.training.precision import STORED_TYPES, autocast, of_frozen_weights
 from pipelines.training.saving import save_result
 from registry.errors import InputError, RegistryError, RegistryWarning, explaining_a_full_disk, gist
 from registry.tasks.base import Row

@@ -25,6 +25,7 @@ from registry.operations.add import base_name_of
 from registry.rows.file_names import SPLITS
 from registry.tasks import kind
 from registry.tasks.base import Row
+from registry.values.display import LEAST_TO_COMPARE
 from registry.values.documents import digest
 from registry.values.labels import LabelMap, label_key, same_label
 from registry.values.lineage import Lineage
@@ -242,7 +243,10 @@ class Trainer:
         """Whether an earlier release did this job, under the key that it had then."""
         if is_earlier_result(run.parameters, job.parameters):
             return True
-        return not run.precision and run.key == job.model_copy(update={"base": self._earlier_origin}).key
+        head = job.head
+        if head and len(head.validation) < LEAST_TO_COMPARE:
+            head = head.model_copy(update={"validation": []})
+        return not run.precision and run.key == job.model_copy(update={"base": self._earlier_origin, "head": head}).key
 
     @cached_property
     def _earlier_origin(self) -> dict[str, str | None]:
@@ -305,7 +309,8 @@ class Trainer:
     def _origin(self) -> dict[str, str | None]:
         manifest = self.base.manifest
         files = [manifest.id, {name: file.sha256 for name, file in manifest.files.items()}]
-        return read_json(self.base_folder / ORIGIN) | {"files": digest(files)}
+        origin = read_json(self.base_folder / ORIGIN)
+        return {"model": origin["model"], "revision": origin["revision"], "files": digest(files)}
 
 
 def rows_of(version: Version) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from pipelines.upkeep.series import Upkeep
 from pipelines.upkeep.summary import Batches, ListedBatch, UpdateReport
 from pipelines.upkeep.sync import Sync
+from pipelines.upkeep.trying import try_sums
 from registry.errors import InputError, some
 from registry.rows.kept import RECORDS, RowRecord, write_parquet
 from registry.rows.sampling import text_hash
@@ -67,6 +68,7 @@ def forget(upkeep: Upkeep, table: Table, data: Mapping[str, Any] | None) -> Upda
     if tainted := [version for version in upkeep.versions if sync.needs.is_tainted(version) and not version.retired]:
         sync.retire(tainted, "It has learnt from rows that were forgotten.")
         remarks.append("The versions that had learnt from them are retired. Run `tvec gc` to delete their weights.")
+    try_sums(upkeep)
     if unknown := [version.period for version in upkeep.current if not sync.needs.in_hand(version)]:
         remarks.append(
             f"The earlier rows of {some(unknown)} are not kept here, so those vectors may still have learnt from them. "
@@ -79,6 +81,7 @@ def sync_after_decision(upkeep: Upkeep, remark: str) -> UpdateReport:
     """Bring a series up to date after a decision."""
     upkeep.read_again()
     steps = Sync(upkeep).periods(upkeep.periods)
+    try_sums(upkeep)
     return UpdateReport(upkeep.task.name, [step for step in steps if step.status != "waiting"], remarks=[remark])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pipelines.data.periods import length_of
 from pipelines.data.split import Summary, assign_splits, warn_of_oddities
 from pipelines.data.table import latest_rows, read_rows
-from pipelines.project.bases import fetch_base, is_encoder, with_base_defaults
+from pipelines.project.bases import described, fetch_base, is_encoder, with_base_defaults
 from pipelines.project.defaults import chosen_kind, task_with
 from pipelines.project.duration import announcement, training_seconds
 from pipelines.project.first_look import fitted_to_rows
@@ -24,6 +24,7 @@ from pipelines.upkeep.labels import remarks_on_labels
 from pipelines.upkeep.series import Upkeep, versions_of
 from pipelines.upkeep.summary import Batches
 from pipelines.upkeep.sync import Sync
+from pipelines.upkeep.trying import try_sums
 from registry.backend import Backend
 from registry.errors import HeldError, InputError, say, some, warn
 from registry.planning.query import Query
@@ -85,6 +86,7 @@ def train(
     descendants = [v.period for v in upkeep.current if task.chained and v.span > first]
     sync = Sync(upkeep, whole=periods, exact=True)
     sync.periods(sorted({*periods, *descendants}, key=Period.parse))
+    try_sums(upkeep)
     for remark in remarks_on_labels(upkeep):
         say(remark)
     return Versions(sync.version_of[period] for period in periods if period in sync.version_of)
@@ -151,7 +153,7 @@ def _settings(
     task_kind = kind(recorded.kind) if recorded else chosen_kind(keys, source)
     past = {name: value for name, value in past.items() if name != "labels" or "labels" not in keys}
     task = task_with(overlaid(past, keys | {"kind": task_kind.name} | ({"base": base} if base else {})))
-    config = base_config(backend.objects, known.base) if known else config_of(task.base.model, task.base.revision)
+    config = base_config(backend.objects, known.base) if known else described(task.base.model, task.base.revision)
     if recorded and task.training.method != recorded.training.method and is_encoder(config):
         past["training"] = {name: value for name, value in past["training"].items() if name != "learning_rate"}
         task = task_with(overlaid(past, keys | {"base": task.base}))

@@ -17,6 +17,7 @@ from pipelines.upkeep.needs import NEARLY_ALL
 from pipelines.upkeep.series import Upkeep
 from pipelines.upkeep.summary import Batches, UpdatedPeriod, UpdateReport
 from pipelines.upkeep.sync import Sync
+from pipelines.upkeep.trying import try_sums
 from registry.errors import InputError, NoRowsError, some
 from registry.rows.sources import Source
 from registry.tables.memory import Table
@@ -55,6 +56,8 @@ def update(
     complete = all(batch.status == "accepted" for batch in listed)
     sync = Sync(upkeep, whole=set(rows["period"].unique()) if whole and complete else ())
     steps = _planned(sync) if dry_run else sync.periods(upkeep.periods)
+    if not dry_run:
+        try_sums(upkeep)
     arrived = set(upkeep.kept.log.loc[upkeep.kept.log["batch"].isin(batches), "period"].unique())
     steps = [s for s in steps if s.status != "waiting" or (s.period in arrived and complete and s.new + s.corrected)]
     report = UpdateReport(task.name, steps, listed, len(raw), dry_run=dry_run)

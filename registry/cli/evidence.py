@@ -40,7 +40,7 @@ def score(
 
 
 def evidence(series: AnySeries, registry: Opened, task: Query = None) -> Printed:
-    """List the backtests and tuning that `resolve` follows."""
+    """List the tuning, backtests and trials of sums that `resolve` follows."""
     found = registry.evidence(task, **series)
     lines = [f"{e.id[:12]}  {e.series.task}, {e.subject}: {e.summary}" for e in found]
     fields = [{"id": e.id, **e.model_dump(mode="json")} for e in found]

@@ -8,6 +8,7 @@ from registry.errors import InputError, ResolveError, some
 from registry.planning.choices import Choices, plan_of
 from registry.planning.query import Query
 from registry.planning.rules import Answer
+from registry.planning.trials import after_trial
 from registry.values.evidence import Evidence
 from registry.values.index import Index
 from registry.values.names import LM, paper_hint
@@ -95,7 +96,7 @@ class Planner:
         return Choices(period, vectors, lm)
 
     def evidence(self, series: Series, lapsed: bool = False) -> list[Evidence]:
-        """A series' evidence that still holds, or that which has lapsed: tuning first, then the newest first."""
+        """A series' evidence that still holds, or has lapsed: tuning, backtests, then trials, each newest first."""
         return [evidence for evidence, replaced in self._recorded(series) if bool(replaced) == lapsed]
 
     def _plan(self, query: Query, choices: Choices) -> Plan:
@@ -117,16 +118,17 @@ class Planner:
         scope = choices.scope
         recorded = () if query.coefficients or default.method == "exact" else self._recorded(choices.vectors[0].series)
         for evidence, replaced in recorded:
-            hidden = query.as_of and evidence.data_end > query.as_of.end
             speaks = evidence.period == choices.period.name if evidence.period else evidence.scope == scope
-            if hidden or not speaks or query.method not in (None, evidence.method):
+            if _is_hidden(evidence, query) or not speaks or query.method not in (None, evidence.method):
                 continue
             if replaced or not _covers(evidence, choices, default):
                 lapses += [] if query.as_of else [_lapse(evidence, replaced)]
             elif measured := _by_evidence(evidence, choices):
                 return choices.plan(measured._replace(warnings=(*lapses[:1], *measured.warnings)), evidence)
         if answer:
-            return choices.plan(answer._replace(warnings=(*lapses[:1], *answer.warnings)))
+            trials = (e for e, replaced in recorded if not (replaced or _is_hidden(e, query)))
+            answer, trial = after_trial(answer, choices, trials)
+            return choices.plan(answer._replace(warnings=(*lapses[:1], *answer.warnings)), trial)
         raise ResolveError(
             f"The method {query.method!r} cannot give {choices.period}: it needs {_NEEDS[str(query.method)]}. "
             f"{choices.vectors[0].name} has {some((v.period for v in choices.vectors), 12)}."
@@ -137,7 +139,7 @@ class Planner:
         recorded = [record for record in self.records(series) if isinstance(record, Evidence)]
         withdrawn = {evidence.withdraws for evidence in recorded}
         standing = [evidence for evidence in recorded if not evidence.withdraws and evidence.id not in withdrawn]
-        standing.sort(key=lambda e: (e.scope == "period", e.created, e.id), reverse=True)
+        standing.sort(key=lambda e: (e.scope == "period", e.is_backtest, e.created, e.id), reverse=True)
         return [(evidence, self._replaced(evidence)) for evidence in standing]
 
     def _replaced(self, evidence: Evidence) -> list[str]:
@@ -148,7 +150,7 @@ class Planner:
             versions = self.index.slots.get((series, measured.period), ())
             if versions and not any(v.current and v.vector == measured.vector for v in versions):
                 replaced.append(f"{measured.task} {measured.period}")
-        return replaced if evidence.scope == "period" or len(replaced) > len(evidence.measured) / 2 else []
+        return replaced if not evidence.is_backtest or len(replaced) > len(evidence.measured) / 2 else []
 
     def _find_vacant(self, series: Series) -> Timeline:
         """A kept version of each period that has no current one."""
@@ -173,6 +175,10 @@ def no_current_version(period: str) -> str:
 def lm_series(series: Series) -> Series:
     """The language-modelling series of the same domain and base."""
     return Series(domain=series.domain, task=LM, base=series.base)
+
+
+def _is_hidden(evidence: Evidence, query: Query) -> bool:
+    return bool(query.as_of and evidence.data_end > query.as_of.end)
 
 
 def _covers(evidence: Evidence, choices: Choices, default: Answer) -> bool:

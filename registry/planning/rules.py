@@ -45,7 +45,6 @@ def soup(period: Period, vectors: Timeline) -> Answer | None:
         "soup",
         tuple(term(part, part.span.length / covered) for part in parts),
         f"Shorter vectors cover {float(covered / period.length):.0%} of {period}.",
-        (f"The model for {period} is a soup, and soups often lose to their best single vector.",),
     )
 
 
@@ -79,11 +78,6 @@ def analogy(period: Period, vectors: Timeline, lm: Timeline, coefficients: Seque
         warnings.append(f"No lm vector for {period}; the newest, {newest.period}, stands for it.")
     if not lm_j or not lm_k or lm_j.vector == lm_k.vector:
         return None
-    if coefficients is None:
-        warnings.append(
-            f"The analogy's coefficients {UNTESTED_COEFFICIENTS} are untested on this series and may lose to "
-            f"the {source.period} vector. Measure them with `tvec backtest {source.task}`."
-        )
     a1, a2, a3 = coefficients or UNTESTED_COEFFICIENTS
     return Answer(
         "analogy",

@@ -31,7 +31,7 @@ class Labelled(Kind):
     for_encoders = True
     checked_by = "accuracy"
     task_name = "classify"
-    default_base = "sentence-transformers/all-MiniLM-L6-v2"
+    default_base = "ibm-granite/granite-embedding-small-english-r2"
     multilingual_base = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     baseline_name: str
     """What a model has to beat, in a few words."""

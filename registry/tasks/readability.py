@@ -26,7 +26,8 @@ class Vocabulary:
 
         def round_trip(text: str) -> str:
             ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-            return str(tokenizer.decode([token for token in ids if token != tokenizer.unk_token_id]))
+            known = [token for token in ids if token != tokenizer.unk_token_id]
+            return str(tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
         return Vocabulary(round_trip)
 

@@ -148,6 +148,10 @@ class Manifest(Document):
         given = self.task.labels if self.task else ()
         return given if len(given) == len(own) and {*map(str.lower, given)} != {*map(str.lower, own)} else own
 
+    def is_as_it_started(self, name: str) -> bool:
+        """Whether a tensor of a new head is still what it was before any training."""
+        return name in self.stored and self.stored[name] == self.stored.get(f"{name}/start")
+
     @property
     def blobs(self) -> list[Blob]:
         """All the blobs that the object needs."""

@@ -28,7 +28,8 @@ def group_of(name: str) -> str:
 def gram(vectors: Sequence[StoredModel]) -> dict[str, Array]:
     """For each changed tensor, the matrix of ⟨τ_i, τ_j⟩. Each vector is read once.
 
-    A tensor that the base lacks, or has in another shape, has no delta and is left out.
+    Only what was learnt counts. A tensor that was set anew before training, as a pooler is, is measured from that
+    start. One that the base lacks, or has in another shape, has no delta and is left out.
     """
     if len({vector.manifest.base for vector in vectors}) > 1:
         raise WeightsError("Vectors of different bases cannot be compared.")
@@ -37,7 +38,8 @@ def gram(vectors: Sequence[StoredModel]) -> dict[str, Array]:
     for number, vector in enumerate(vectors):
         manifest = vector.manifest
         for name, weight in manifest.weights.items():
-            base = vector.base_tensor(name) if weight.lora or name in manifest.stored else None
+            is_learnt = weight.lora or (name in manifest.stored and not manifest.is_as_it_started(name))
+            base = vector.base_tensor(name) if is_learnt else None
             if base and base.shape == weight.shape and weight.dtype in FLOATS:
                 changed.setdefault(name, {})[number] = vector
                 bases[name] = base
@@ -95,8 +97,10 @@ def _dense(name: str, base: Verified, models: Sequence[StoredModel], index: int)
     deltas = np.zeros((len(models), len(origin)), np.float32)
     for row, model in zip(deltas, models, strict=True):
         if name in model.manifest.stored:
-            np.subtract(model.tensor(name).chunk(index).astype(np.float32, copy=False), origin, out=row)
+            start = model.start(name)
+            own_origin = start.chunk(index, "start").astype(np.float32, copy=False) if start else origin
+            np.subtract(model.tensor(name).chunk(index).astype(np.float32, copy=False), own_origin, out=row)
         if pair := _scaled(name, model):
             row += product_chunk(*pair, base.extent(index))
-    pieces = (deltas[:, start : start + _PIECE] for start in range(0, len(origin), _PIECE))
+    pieces = (deltas[:, at : at + _PIECE] for at in range(0, len(origin), _PIECE))
     return total((piece @ piece.T for piece in pieces), len(models))

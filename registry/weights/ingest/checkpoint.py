@@ -57,7 +57,7 @@ def locate(source: str, revision: str | None = None, weights: bool = True) -> Pa
 
     try:
         if not weights:
-            return download("config.json")
+            return download("config.json", "*_Pooling/config.json")
         folder = download("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*model*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin", "adapter_model.bin")
     except GatedRepoError:

@@ -7,7 +7,6 @@ import pytest
 
 import pipelines
 from pipelines.data.samples import Sample
-from pipelines.evidence.decision import confirmed
 from pipelines.evidence.inputs import registered
 from pipelines.project.params import Evaluation
 from pipelines.scoring.scorer import Scorer
@@ -15,6 +14,7 @@ from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
+from registry.tasks.comparison import PROMISING, outcome, over_periods
 from tests import projects, tiny
 
 ROWS = tiny.labelled(range(2012, 2016))
@@ -74,12 +74,12 @@ def draws(gain, noise):
         ([0.3], 1, False),
         ([9, -8, 7, -6], 0.1, False),
         ([-1, -1], 0.1, False),
-        ([], 1, False),
     ],
-    ids=["worse in one of twenty", "within noise", "scattered", "a loss", "nothing measured"],
+    ids=["worse in one of twenty", "within noise", "scattered", "a loss"],
 )
 def test_the_rule(gains, noise, wanted):
-    assert confirmed([draws(gain + number / 100, noise) for number, gain in enumerate(gains)]) == wanted
+    mean = over_periods([draws(gain + number / 100, noise) for number, gain in enumerate(gains)])
+    assert (outcome(mean, PROMISING) == "better") == wanted
 
 
 @pytest.fixture
@@ -150,9 +150,9 @@ def test_the_future_has_its_own_lm_vector_only_if_the_real_future_does(project):
 def test_scores_of_two_precisions_never_share_a_key(project, monkeypatch):
     from dataclasses import replace
 
+    from pipelines.project import precision
     from pipelines.scoring.scorer import Scorer
     from pipelines.scoring.series import alone
-    from pipelines.training import precision
 
     study = registered(backend_of(None), Query.of("lm"))
     found = []

@@ -12,10 +12,11 @@ import pipelines
 from benchmarks.harness import resident
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
+from pipelines.project import precision
 from pipelines.project.params import Training
 from pipelines.scoring.series import alone
 from pipelines.scoring.study import Study
-from pipelines.training import precision, trainer
+from pipelines.training import trainer
 from pipelines.training.learner import Learner
 from registry import RegistryError
 from registry.api import backend_of

@@ -8,8 +8,9 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.harness import resident
+from pipelines.project import precision
 from pipelines.project.params import Training
-from pipelines.training import graphs, models, passes, precision
+from pipelines.training import graphs, models, passes
 from pipelines.training.devices import Devices
 from pipelines.training.jobs import read_run
 from pipelines.training.learner import Learner
