@@ -87,6 +87,7 @@ stages:
     - outputs/results/lm
     outs:
     - outputs/report.html
+    - outputs/report-figures
   register:
     cmd: tvec stage register
     deps:

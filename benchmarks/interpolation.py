@@ -5,7 +5,7 @@ the paths of their corpora, in `TVEC_BENCH_ARXIV` and `TVEC_BENCH_PARTY`.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from benchmarks.harness import HOME, MINILM, corpus_path, shared
 from benchmarks.natural import Corpus, years_of
 from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
-from pipelines.scoring.series import alone
+from pipelines.scoring.series import Terms, alone
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -51,7 +51,7 @@ def _gap(name: str, corpus: Corpus, settings: dict[str, Any]) -> dict[str, Any]:
     pipelines.train([*years[first][0], *years[last][0]], task="topic", registry=registry, promote="always", **settings)
     study = registered(backend_of(registry), Query("topic"))
     resolved = [registry.resolve("topic", year).plan.terms for year in between]
-    models = {
+    models: dict[str, Sequence[Terms]] = {
         "earlier": [alone(study.vectors[0])] * len(between),
         "later": [alone(study.vectors[-1])] * len(between),
         "calendar": [registry.resolve("topic", year, method="interpolate").plan.terms for year in between],

@@ -15,6 +15,7 @@ from pipelines.data.samples import Splits
 from pipelines.evidence import backtest as backtesting
 from pipelines.evidence import staleness
 from pipelines.evidence import tune as tuning
+from pipelines.evidence.changes_result import Changes
 from pipelines.evidence.check_result import Check
 from pipelines.evidence.inputs import entry_of, registered, splits_of, trainer_of, with_splits
 from pipelines.evidence.results import Backtest, Tuning
@@ -25,6 +26,7 @@ from pipelines.tracking import record_evidence
 from pipelines.upkeep import decisions, labels
 from pipelines.upkeep import train as training
 from pipelines.upkeep import update as updating
+from pipelines.upkeep.changed import changes_between
 from pipelines.upkeep.series import Upkeep, scratch_of, turn_at
 from pipelines.upkeep.summary import Batches, UpdateReport
 from registry.api import Registry, backend_of
@@ -37,6 +39,7 @@ from registry.rows.settings import valid
 from registry.tables.memory import Table
 from registry.values.documents import overlaid
 from registry.values.names import suggestion
+from registry.values.period import PeriodLike
 from registry.values.version import Versions
 
 Where = Registry | StrPath | None
@@ -277,6 +280,27 @@ def check(
         checker = staleness.Checker(backend.planner(), query, study, kept, max_drop, max_rows, known)
         found = checker.check(texts)
     return replace(found, to_label=checker.to_label(source, texts, to_label)) if to_label > 0 else found
+
+
+def changes(
+    task: str,
+    before: PeriodLike,
+    after: PeriodLike,
+    data: Table = None,
+    *,
+    columns: Columns = None,
+    reading: Mapping[str, Any] | None = None,
+    **series: Unpack[Place],
+) -> Changes:
+    """Say what changed between two dates: the texts that their models judge differently, the labels, and the words.
+
+    The models judge the two dates' held-out rows, or else the texts in `data`, which need neither dates nor labels.
+    `reading` takes the keys of `data` in `params.yaml`.
+    """
+    backend, query = _located(task, **series)
+    dates = [replace(query, period=Query.of(task, period).needs_period()) for period in (before, after)]
+    with TemporaryDirectory() as folder:
+        return changes_between(backend, dates, data, _reading(reading, columns), Path(folder))
 
 
 def compact(

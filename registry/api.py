@@ -3,6 +3,7 @@
 import builtins
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
@@ -220,9 +221,17 @@ class Registry:
         from registry.operations.inspection import compare
 
         index = self._location.read().index
-        return compare(
-            self._select(index, first, None, which), self._select(index, second, None, which), self._backend.objects
-        )
+
+        def named(query: str) -> Version:
+            text, version = selection.split_version(query, None)
+            asked = Query.of(text, **which)
+            if asked.task and asked.period and not version and not selection.versions_of(index, asked):
+                plan = self._backend.plans([asked])[0]
+                if plan.method == "exact":
+                    asked = replace(asked, period=Period.parse(plan.terms[0].period))
+            return selection.one_version(index, asked, version)
+
+        return compare(named(first), named(second), self._backend.objects)
 
     def promote(
         self,
@@ -230,6 +239,7 @@ class Registry:
         version: int | str | None = None,
         *,
         if_better_on: Table = None,
+        fresh: bool = False,
         columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
@@ -238,7 +248,8 @@ class Registry:
         """Make a version current: by default, the period's newest.
 
         With `if_better_on`, it must first beat the period's current model on those rows, or `GateError` is raised. They
-        are read as by `Resolved.score`.
+        are read as by `Resolved.score`. Where the models' training rows are not kept, `fresh` must vouch that these are
+        none of them.
         """
         before = self._location.read().index
         chosen = self._select(before, query, version, which, newest=True)
@@ -247,6 +258,12 @@ class Registry:
             candidate = self._backend.resolved(self._backend.planner(before).plan_of(chosen), before)
             serving = self._backend.serving(chosen, before)
             rival = self._backend.resolved(serving, before) if serving else None
+            compared = [*candidate.versions, *(rival.versions if rival else ())]
+            if not fresh and (unknown := self._backend.history(before).unrecorded(compared)):
+                raise InputError(
+                    f"The rows that {unknown[0].period} trained on are not kept here, so they cannot be left out. "
+                    "If neither model has learnt from the rows that you give, add --fresh."
+                )
             found = candidate.score(if_better_on, against=rival, columns=columns, labels=labels, encoding=encoding)
             self._backend.tracker().log_gate(chosen, serving, found)
             if not found.wins:

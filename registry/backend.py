@@ -21,6 +21,7 @@ from registry.values.names import LM
 from registry.values.plan import Plan
 from registry.values.relabelling import SeriesRecord, parse_record
 from registry.values.version import Series, Version
+from registry.weights.merge.cautions import differing_conventions
 from registry.weights.reader import ObjectReader, Objects
 
 if TYPE_CHECKING:
@@ -117,8 +118,7 @@ class Backend:
         )
         if key not in self._obstacles:
             try:
-                merge_of(plan, objects or self._manifests, fetch=False)
-                self._obstacles[key] = None
+                self._obstacles[key] = differing_conventions(merge_of(plan, objects or self._manifests, fetch=False))
             except WeightsError as error:
                 self._obstacles[key] = str(error)
             except RegistryError:

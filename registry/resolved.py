@@ -127,6 +127,7 @@ class Resolved:
         versions = [version for found in compared for version in found.versions]
         reading = {"columns": dict(columns or {})} | ({} if encoding == Data().encoding else {"encoding": encoding})
         source = Source.inheriting(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
+        source = source._replace(or_plain={"text", "label", "summary"} - {*(columns or ())})  # As splits have them.
         known = [label for model in models for label in model.spec.labels]
         sample = rows_to_score(own.kind, source, self.plan.labels, known, versions, labels or {})
         sample = fair_rows(sample, [(found._history(), found.versions) for found in compared])

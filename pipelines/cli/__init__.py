@@ -31,6 +31,7 @@ _COMMANDS: list[Callable[..., object]] = [
     *(
         evidence.score,
         measuring.check,
+        measuring.changes,
         measuring.backtest,
         measuring.tune,
         measuring.compact,

@@ -26,7 +26,7 @@ def add(
     codec: Annotated[str, Option(help="raw (fastest) or zstd (smallest). Both are bit-exact.")] = "raw",
     promote: Annotated[bool, Option(help="Make it the period's current version.")] = True,
     parent: Annotated[
-        str | None, Option(help="The period or version that it was finetuned from, or `previous`, if not the base.")
+        str | None, Option(help="What it was finetuned from: a period, a version, `previous` or `base`.")
     ] = None,
     ignore_unknown_options: Annotated[
         bool, Option("--ignore-unknown-options", help="Merge an adapter without the options that PEFT does not know.")

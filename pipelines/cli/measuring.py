@@ -51,6 +51,26 @@ def check(
     return found
 
 
+def changes(
+    task: Task,
+    before: Annotated[str, Argument(help="A date or a period.")],
+    after: Annotated[str, Argument(help="Another.")],
+    reading: Reading,
+    series: InSeries,
+    data: Annotated[str | None, Option(help=f"{SOURCE} Default: the two dates' held-out rows.")] = None,
+    out: Annotated[Path | None, Option(help="Write all the texts to a new .csv, .tsv, .jsonl or .parquet.")] = None,
+) -> object:
+    """Say what changed between two dates: the texts that their models judge differently, the labels, and the words."""
+    from registry.tables.write import write_table
+
+    check_new(out)
+    found = pipelines.changes(task, before, after, data, reading=reading, **series)
+    if out:
+        write_table(out, found.records())
+        say(f"Wrote {len(found.texts)} texts to {out}.")
+    return found
+
+
 def backtest(
     task: Task,
     reading: Reading,

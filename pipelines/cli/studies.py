@@ -25,7 +25,8 @@ def analyze(
 
     found = read_matrix(scores, metric, higher).summary()
     flat = found | {f"seasonality.{name}": value for name, value in found["seasonality"].items()}
-    rows = [(n, f"{v:.3f}" if isinstance(v, float) else v) for n, v in flat.items() if n != "seasonality"]
+    flat |= {name: f"{flat[name]:.3f} ({low:.3f} to {high:.3f})" for name, (low, high) in found["intervals"].items()}
+    rows = [(n, f"{v:.3f}" if isinstance(v, float) else v) for n, v in flat.items() if not isinstance(v, dict)]
     return Printed(found, table(rows[0], rows[1:]))
 
 
@@ -51,7 +52,7 @@ def report(
         backend = backend_of(registry)
         page.write_report(project, out, backend, lambda _: backend.index())
         log_report(backend, project, out)
-    return Printed({"out": str(out)}, f"Wrote {out}")
+    return Printed({"out": str(out)}, f"Wrote {out}, and its figures to {page.figures_of(out)}")
 
 
 def soup(

@@ -30,7 +30,7 @@ from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.scoring.study import Study
 from pipelines.stages.train import syncing, train_all
 from pipelines.training.jobs import Job
-from pipelines.training.trainer import Trainer
+from pipelines.training.trainer import Finetune, Trainer
 from registry.api import backend_of
 from registry.errors import InputError, RegistryError, StoreError, gist, say
 from registry.operations.sync import copy_objects
@@ -127,10 +127,14 @@ class Cluster(Scorer):
         with syncing(self.project, entry, registers=False, drafts=self.objects) as sync:
             trainer = sync.upkeep.trainer
             self._send(trainer.base.manifest.id)
+
+            def run(job: Job) -> Finetune:
+                return trainer.read(trainer.finished(job) or self._finetune(trainer, job))
+
             if trainer.task.chained:
-                train_all(sync, lambda job: trainer.read(trainer.finished(job) or self._finetune(trainer, job)))
+                train_all(sync, run)
             else:
-                _side_by_side([partial(self._finetune, trainer, trainer.job(name)) for name in names], 256)
+                _side_by_side([partial(trainer.make, name, run) for name in names], 256)
 
     def _finetune(self, trainer: Trainer, job: Job) -> Path:
         result = trainer.result(job)

@@ -22,6 +22,7 @@ from pipelines.evidence.cases import (
     GetTrainer,
     Option,
     cases_of,
+    check_ancestry_is_known,
     retrained,
 )
 from pipelines.evidence.results import CHOSEN, OWN, RETRAINED, BacktestDetails, InPeriod, MethodRow
@@ -55,6 +56,7 @@ def backtest(study: Study, trainer: GetTrainer, budget: int, retrain: bool = Fal
     trainer = cache(trainer)
     if retrain and not trainer():
         raise InputError("These vectors were imported, so there are no settings to retrain with. Leave out `retrain`.")
+    check_ancestry_is_known(study)
     for scope in _SCOPES:
         cases = list(cases_of(study, scope, trainer, budget))
         if not cases:

@@ -14,6 +14,7 @@ from pipelines.data.samples import Sample
 from pipelines.scoring.series import Terms
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
+from registry.errors import InputError
 from registry.planning.choices import Choices
 from registry.planning.rules import DECAY, UNTESTED_COEFFICIENTS
 from registry.tasks.bootstrap import Draws
@@ -21,6 +22,10 @@ from registry.values.evidence import Scope
 from registry.values.period import Period
 from registry.values.timeline import Timeline
 from registry.values.version import Version
+from registry.weights import geometry
+
+_HELD = 0.85
+"""The share of a vector that lies in the next one, above which that may have started from it."""
 
 
 class Option(NamedTuple):
@@ -125,6 +130,22 @@ def _joined(spans: list[tuple[date, date]]) -> list[tuple[date, date]]:
     for start, end in sorted(spans):
         found.append((found[-1][0], max(found.pop()[1], end)) if found and start <= found[-1][1] else (start, end))
     return found
+
+
+def check_ancestry_is_known(study: Study) -> None:
+    """Refuse imported vectors of which nobody said where they started, if each holds the one before it whole.
+
+    Finetunes from the base share only a part. A chain's later vectors have learnt from any period that is hidden.
+    """
+    vectors = study.vectors
+    if len(vectors) < 3 or any(v.link or v.origin.from_base or not v.origin.checkpoint for v in vectors):
+        return
+    products = geometry.total(study.gram(vectors).values(), len(vectors))
+    if (products.diagonal(1) > _HELD * products.diagonal()[:-1]).all():
+        raise InputError(
+            f"The vectors of {vectors[0].name} look like a chain: each holds the one before it. Say where they began, "
+            "by adding the checkpoints again with `--parent previous`, or with `--parent base` if they are no chain."
+        )
 
 
 def cases_of(study: Study, scope: Scope, trainer: GetTrainer, budget: int = 24) -> Iterator[Case]:

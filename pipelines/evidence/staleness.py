@@ -1,6 +1,5 @@
 """Estimate from raw text whether the served model has gone stale."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from pipelines.evidence.check_result import NOTABLE_DROP, Check, CheckedPeriod
 from pipelines.evidence.estimates import estimated_accuracy, is_fair_sample, prediction_powered
 from pipelines.evidence.results import CHOSEN, OWN, BacktestDetails
 from pipelines.evidence.to_label import rows_with, worth_labelling
-from pipelines.scoring.profile import profile_of, text_distance, words_in
+from pipelines.scoring.profile import clear_changes, profile_of, text_distance, words_in
 from pipelines.scoring.series import SeriesScorer
 from registry.errors import InputError, some, warn
 from registry.history import unseen
@@ -183,14 +182,8 @@ def check_max_drop(max_drop: float | None, kind: Kind) -> None:
 def _moved(
     before: Mapping[str, float], earlier: int, after: Mapping[str, float], later: int, errors: float
 ) -> dict[str, float]:
-    """The ten percentages that changed most, of those that did by so many standard errors."""
-
-    def surprise(name: str) -> float:
-        mean = (before[name] * earlier + after[name] * later) / (earlier + later)
-        return abs(after[name] - before[name]) / math.sqrt((mean * (100 - mean) + 1) * (1 / earlier + 1 / later))
-
-    clear = sorted((name for name in after if surprise(name) > errors), key=surprise, reverse=True)
-    return {name: after[name] - before[name] for name in clear[:10]}
+    """The ten clearest changes."""
+    return dict(list(clear_changes(before, earlier, after, later, errors).items())[:10])
 
 
 def labels_bought(evidence: Sequence[Evidence]) -> str | None:

@@ -31,7 +31,7 @@ _STRETCHES = 20
 _MOST_ROWS = 600
 
 
-class Sum(NamedTuple):
+class DefaultSum(NamedTuple):
     """A sum to try."""
 
     method: Method
@@ -48,7 +48,7 @@ class Sum(NamedTuple):
         return [*self.parts, *(version for version in self.judged_on if version not in self.parts)]
 
 
-def default_sums(vectors: Timeline, lm: Timeline) -> Iterator[Sum]:
+def default_sums(vectors: Timeline, lm: Timeline) -> Iterator[DefaultSum]:
     """Each gap's interpolation, each soup of a calendar month, quarter or year, and one analogy for the series."""
     versions = {(v.task, v.period): v for v in (*vectors, *lm)}
 
@@ -62,18 +62,18 @@ def default_sums(vectors: Timeline, lm: Timeline) -> Iterator[Sum]:
         is_fleeting = answer.method == "soup" and vectors.newest in parts and vectors.newest.origin.amended
         if answer.method in ("interpolate", "soup") and len(parts) > 1 and not is_fleeting:
             terms = _between(parts[0], parts[1], 0.5) if answer.method == "interpolate" else answer.terms
-            yield Sum(answer.method, parts, terms, parts, vectors.closest(period) or parts[0])
+            yield DefaultSum(answer.method, parts, terms, parts, vectors.closest(period) or parts[0])
     outside = [*(version.span for version in lm), Period.parse(max(v.span.end for v in (*vectors, *lm)))]
     if not any(Choices(period, vectors, lm).default().method == "analogy" for period in outside):
         return
     for source, target in _analogy_cases(vectors, lm):
         if moved := rules.analogy(target.span, Timeline([source]), lm, None):
             judge = target if target.task == source.task else source
-            yield Sum("analogy", parts_of(moved), moved.terms, [judge], source)
+            yield DefaultSum("analogy", parts_of(moved), moved.terms, [judge], source)
             return
 
 
-def tried(study: SeriesScorer, wanted: Sum, held_out: Callable[[Version], Sequence[Row]]) -> Evidence | None:
+def tried(study: SeriesScorer, wanted: DefaultSum, held_out: Callable[[Version], Sequence[Row]]) -> Evidence | None:
     """What held-out rows show of a sum, unless it has no model or they are too few."""
     each = max(_MOST_ROWS // len(wanted.judged_on), 1)
     rows = [held_out(version)[:each] for version in wanted.judged_on]
@@ -107,7 +107,7 @@ class _Trial(NamedTuple):
     summary: str
 
 
-def _across_gap(study: SeriesScorer, wanted: Sum, rows: Sequence[Sequence[Row]]) -> _Trial:
+def _across_gap(study: SeriesScorer, wanted: DefaultSum, rows: Sequence[Sequence[Row]]) -> _Trial:
     before, after = wanted.parts
     samples = [Sample(own) for own in rows]
     draws = study.draws((_between(before, after, point), sample) for point in _POINTS for sample in samples)
@@ -134,7 +134,7 @@ def _across_gap(study: SeriesScorer, wanted: Sum, rows: Sequence[Sequence[Row]])
     )
 
 
-def _against_nearest(study: SeriesScorer, wanted: Sum, rows: Sequence[Sequence[Row]]) -> _Trial:
+def _against_nearest(study: SeriesScorer, wanted: DefaultSum, rows: Sequence[Sequence[Row]]) -> _Trial:
     sample = Sample([row for own in rows for row in own])
     summed, nearest = study.draws([(wanted.terms, sample), (alone(wanted.nearest), sample)])
     gain = study.metric.sign * (summed - nearest)

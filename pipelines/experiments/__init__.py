@@ -1,6 +1,7 @@
 """The paper's experiments. Each is a module with `run(study)`, or with `of_matrix(matrix)` if it needs only scores."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,15 @@ if TYPE_CHECKING:
     from pipelines.scoring.study import Study
 
 
-def run(name: str, study: Callable[[], "Study"], matrix: Callable[[], Matrix]) -> Finding:
-    """Run an experiment. The series' vectors are read only if it needs them."""
+def run(name: str, study: Callable[[], "Study"], matrix: Callable[[], Matrix], twice: bool = False) -> Finding:
+    """Run an experiment, and if `twice`, again on the variant `reseeded`. Vectors are read only if they are needed."""
     found = module(name)
+    study = cache(study)
     finding: Finding = found.run(study()) if hasattr(found, "run") else found.of_matrix(matrix())
-    return finding
+    if not twice:
+        return finding
+    other = study().reseeded()
+    return finding.model_copy(update={"reseeded": run(name, lambda: other, other.matrix)})
 
 
 def module(name: str) -> Any:

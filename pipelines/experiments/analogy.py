@@ -39,7 +39,7 @@ def run(study: Study) -> Finding:
         return np.array(study.draws((_terms(study, p, a), t) for p, a, t in zip(targets, settings, tests, strict=True)))
 
     stale = np.array(study.draws((alone(source), test) for test in tests))
-    scores = {f"{name} (upper bound)": tested(settings) for name, settings in chosen.items()}
+    scores = {f"{name} (tuned)": tested(settings) for name, settings in chosen.items()}
     scores[f"untuned {rules.UNTESTED_COEFFICIENTS}"] = tested([rules.UNTESTED_COEFFICIENTS] * len(targets))
     gains = {name: study.metric.sign * (draws - stale) for name, draws in scores.items()}
     sizes = [len(test.rows) for test in tests]

@@ -51,6 +51,18 @@ class Points(Value):
     """The periods that the points are a path through, if they are one."""
 
 
+class Bars(Value):
+    """A figure: how far some named things rose or fell."""
+
+    kind: Literal["bars"] = "bars"
+    title: str
+    x_label: str
+    values: dict[str, float]
+
+
+Chart = Heatmap | Curves | Points | Bars
+
+
 class TextTable(Value):
     """Cells of text under a header."""
 
@@ -67,13 +79,20 @@ class Finding(Document):
     sentence: str
     """What the experiment shows for this data."""
     values: dict[str, Any] = {}
-    figures: list[Heatmap | Curves | Points] = []
+    figures: list[Chart] = []
     tables: list[TextTable] = []
+    reseeded: "Finding | None" = None
+    """The same experiment on the vectors of another seed."""
 
 
 def with_gaps(rows: Iterable[Iterable[float]]) -> list[list[float | None]]:
     """Rows of numbers, with None for those that JSON cannot hold."""
     return [[float(value) if math.isfinite(value) else None for value in row] for row in rows]
+
+
+def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
+    """A coefficient as it is printed, with its interval if it has one."""
+    return f"{number(value)} ({number(interval[0])} to {number(interval[1])})" if interval else number(value)
 
 
 def number(value: float | None) -> str:

@@ -8,7 +8,7 @@ from pipelines.scoring.study import Study
 from registry.planning.rules import term
 from registry.tasks.bootstrap import Estimate
 
-_TUNED = "best α for each period (upper bound)"
+_TUNED = "α tuned on each period's validation rows"
 
 
 def run(study: Study) -> Finding:
@@ -16,7 +16,8 @@ def run(study: Study) -> Finding:
     steps = study.evaluation.steps
     first = study.vectors[0]
     last = study.vectors[-1]
-    between = [v for v in study.vectors if first.span.position < v.span.position < last.span.position]
+    between = [period for period in study.periods if first.span.position < period.position < last.span.position]
+    own = [alone(version) for version in study.vectors if version.span in between]
     if not between:
         return Finding(title="Interpolation", paper="4.3", sentence="This needs three or more periods.")
 
@@ -25,7 +26,7 @@ def run(study: Study) -> Finding:
 
     alphas = [step / steps for step in range(steps + 1)]
     sweep = np.reshape(
-        study.scores((mix(alpha), study.sample(v.period, "validation")) for v in between for alpha in alphas),
+        study.scores((mix(alpha), study.sample(p.name, "validation")) for p in between for alpha in alphas),
         (len(between), -1),
     )
     best = [alphas[column] for column in (study.metric.sign * sweep).argmax(1)]
@@ -33,11 +34,12 @@ def run(study: Study) -> Finding:
         f"first vector ({first.period})": [alone(first)] * len(between),
         f"last vector ({last.period})": [alone(last)] * len(between),
         "half of each": [mix(0.5)] * len(between),
-        "α by the calendar": [mix(float(v.span.distance(last.span) / first.span.distance(last.span))) for v in between],
+        "α by the calendar": [mix(float(p.distance(last.span) / first.span.distance(last.span))) for p in between],
         _TUNED: [mix(alpha) for alpha in best],
-        "the period's own vector": [alone(version) for version in between],
     }
-    tests = [study.sample(version.period, "test") for version in between]
+    if len(own) == len(between):
+        methods["the period's own vector"] = own
+    tests = [study.sample(period.name, "test") for period in between]
     means = {name: np.mean(study.draws(zip(plans, tests, strict=True)), axis=0) for name, plans in methods.items()}
     end = max(list(means.values())[:2], key=lambda draws: study.metric.sign * draws[0])
     rows = sum(len(test.rows) for test in tests)
@@ -49,7 +51,7 @@ def run(study: Study) -> Finding:
         f"against the better end: a gain of {half}. With α tuned on each period's own labels, the gain is {tuned}.",
         values={
             "test": {name: Estimate.of(draws, rows) for name, draws in means.items()},
-            "best_alpha": {version.period: alpha for version, alpha in zip(between, best, strict=True)},
+            "best_alpha": {period.name: alpha for period, alpha in zip(between, best, strict=True)},
         },
         figures=[
             Curves(
@@ -57,7 +59,7 @@ def run(study: Study) -> Finding:
                 x_label=f"α, the weight of {first.period}",
                 y_label=study.metric.name,
                 x=alphas,
-                lines={version.period: row for version, row in zip(between, sweep.tolist(), strict=True)},
+                lines={period.name: row for period, row in zip(between, sweep.tolist(), strict=True)},
             )
         ],
         tables=[

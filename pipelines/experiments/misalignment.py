@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipelines.experiments.findings import Finding, Heatmap, TextTable, number, with_gaps
+from pipelines.experiments.findings import Finding, Heatmap, TextTable, number, with_gaps, with_interval
 from pipelines.scoring.matrix import Matrix
 from registry.tasks.bootstrap import Estimate
 
@@ -51,7 +51,10 @@ def of_matrix(matrix: Matrix) -> Finding:
         tables=[
             TextTable(
                 header=["", "TD score (positive is worse)", "R²"],
-                rows=[["raw", number(raw), number(raw_fit)], ["normalised, %", number(slope), number(fit)]],
+                rows=[
+                    ["raw", with_interval(raw, sound.intervals.get("td_score")), number(raw_fit)],
+                    ["normalised, %", with_interval(slope, sound.intervals.get("td_score_normalized")), number(fit)],
+                ],
             ),
             *intervals,
         ],

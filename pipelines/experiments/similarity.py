@@ -5,13 +5,18 @@ import warnings
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pipelines.experiments.findings import Finding, Heatmap, Points, TextTable, number, with_gaps
+from pipelines.experiments.findings import Finding, Heatmap, Points, TextTable, number, with_gaps, with_interval
+from pipelines.project.params import RESEEDED
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.study import Study
 from registry.weights import geometry
 from registry.weights.tensor import Array
 
 UMAP_AT_LEAST = 6
+_CHAIN = (
+    "These vectors are a chain: each goes on from the one before, so their cosines fall with the years even where "
+    "nothing drifts. To look for time in the weights, set `training.start: base`."
+)
 
 
 def run(study: Study) -> Finding:
@@ -23,6 +28,7 @@ def run(study: Study) -> Finding:
         group: geometry.cosines(products)
         for group, products in geometry.by_group(study.gram(vectors), len(names)).items()
     }
+    floor = _between_seeds(study)
     rows = []
     for group, similar in groups.items():
         cells = np.full_like(matrix.scores, np.nan)
@@ -33,9 +39,21 @@ def run(study: Study) -> Finding:
                 group,
                 number(apart.mean() if apart.size else None),
                 number(matrix.pearson_r(cells)),
+                number(matrix.pearson_r(cells, diagonal=False)),
+                *([number(floor[group])] if floor else []),
             ]
         )
+    header = ["parameters", "mean cosine between periods", "Pearson r", "r without the diagonal"]
     whole = of_matrix(matrix)
+    words = [whole.sentence]
+    if floor:
+        header.append("cosine between two seeds of a period")
+        words.append(
+            f"Two seeds of one period have a cosine of {number(floor['all'])}. The periods share a seed, so theirs is "
+            "partly the seed's."
+        )
+    if is_chain := any(version.link for version in vectors):
+        words.append(_CHAIN)
     figures = list(whole.figures)
     if len(groups) > 2:
         figures += [_heatmap(f"cosine, {g}", names, names, similar) for g, similar in groups.items() if g != "all"]
@@ -45,10 +63,24 @@ def run(study: Study) -> Finding:
     return whole.model_copy(
         update={
             "figures": figures,
-            "values": whole.values | {"periods": names, "cosines": {g: with_gaps(c) for g, c in groups.items()}},
-            "tables": [TextTable(header=["parameters", "mean cosine between periods", "Pearson r"], rows=rows)],
+            "sentence": " ".join(words),
+            "values": whole.values
+            | {"periods": names, "cosines": {g: with_gaps(c) for g, c in groups.items()}}
+            | ({"chain": True} if is_chain else {})
+            | ({"cosines_between_seeds": floor} if floor else {}),
+            "tables": [TextTable(header=header, rows=rows)],
         }
     )
+
+
+def _between_seeds(study: Study) -> dict[str, float | None]:
+    """For each group of parameters, the mean cosine of a period's vector with that of the other seed."""
+    twins = study.variants.get(RESEEDED, ())
+    if not twins or twins[0] in study.vectors:
+        return {}
+    pairs = [geometry.by_group(study.gram(pair), 2) for pair in zip(study.vectors, twins, strict=True)]
+    means = [np.mean([geometry.cosines(pair[group])[0, 1] for pair in pairs]) for group in pairs[0]]
+    return dict(zip(pairs[0], with_gaps([means])[0], strict=True))
 
 
 def of_matrix(matrix: Matrix) -> Finding:
@@ -57,16 +89,21 @@ def of_matrix(matrix: Matrix) -> Finding:
     known = ~np.isnan(matrix.grid("cosine") + matrix.degradation)
     if r is None:
         return Finding(title="Similarity", paper="4.2, A.3", sentence="There are too few cosines to correlate.")
-    verdict = (
-        "closer vectors score better" if r <= -0.3 else "closeness in weight space does not predict a better score"
-    )
+    apart = matrix.statistics["pearson_r_off_diagonal"]
+    interval = matrix.intervals.get("pearson_r_off_diagonal")
+    if apart is None or apart > -0.3:
+        verdict = "closeness in weight space does not predict a better score"
+    elif interval and interval[1] < 0:
+        verdict = "closer vectors score better"
+    else:
+        verdict = "closer vectors may score better, but it takes more periods to tell"
     shown = known.any(0)
     return Finding(
         title="Similarity",
         paper="4.2, A.3",
-        sentence=f"Cosine and degradation correlate at r = {r:.2f} over {known.sum()} pairs, "
-        f"the diagonal included: {verdict}.",
-        values={"pearson_r": r},
+        sentence=f"Cosine and degradation correlate at r = {with_interval(r, matrix.intervals.get('pearson_r'))} over "
+        f"{known.sum()} pairs, the diagonal included, and at {with_interval(apart, interval)} without it: {verdict}.",
+        values={"pearson_r": r, "pearson_r_off_diagonal": apart},
         figures=[
             _heatmap(
                 "cosine",

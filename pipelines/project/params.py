@@ -38,6 +38,7 @@ Experiment = Literal[
 ]
 FloatName = Literal["bf16", "fp16", "fp32"]
 Precision = Literal["auto", FloatName]
+RESEEDED = "reseeded"
 Variant = Literal["all-periods", "online", "reseeded"]
 Promote = Literal["always", "baseline", "better", "never"]
 
@@ -255,6 +256,10 @@ class Task(Section, TaskSpec):
     def all_periods(self) -> list[Period]:
         """The periods that are trained on, and those that are only scored."""
         return sorted(map(Period.parse, {*self.periods, *self.test_periods}))
+
+    def jobs(self, name: str) -> list[str]:
+        """The finetunes that make a period or a variant. `reseeded` has one for each period."""
+        return [f"{name}/{period}" for period in sorted(self.periods, key=Period.parse)] if name == RESEEDED else [name]
 
     @property
     def chained(self) -> bool:

@@ -170,7 +170,7 @@ def label_shares(shares: Mapping[Period, Mapping[str, float]], balanced: bool) -
     )
     figure = Heatmap(
         title="Share of each label, %",
-        rows=[label[:30] for label in labels],
+        rows=labels,
         columns=[p.name for p in periods],
         values=[[shares[p].get(label, 0) for p in periods] for label in labels],
         row_label="",

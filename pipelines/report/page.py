@@ -1,16 +1,20 @@
 """Write the page."""
 
+import re
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
+from pipelines.experiments.findings import Chart
 from pipelines.project.layout import Project
-from pipelines.report.figures import png
+from pipelines.report.figures import files_of
 from pipelines.report.sections import TaskSection, of_task
 from registry.backend import Backend
+from registry.errors import InputError
 from registry.files import check_ours, read_at_most, write_file
 from registry.values.index import Index
 
@@ -21,11 +25,30 @@ _SCRIPT = (
 )
 
 
+def figures_of(page: Path) -> Path:
+    """The folder for a page's figures."""
+    return page.with_name(f"{page.stem}-figures")
+
+
 def write_page(path: Path, title: str, sections: Sequence[TaskSection]) -> None:
-    """Write the report as one file, which fetches nothing."""
+    """Write the report as one file, which fetches nothing, and each figure again for print."""
     check_ours(path, "a report", lambda old: b"<title>Time vectors: " in read_at_most(old, 1000))
+    if path.suffix.lower() not in ("", ".html", ".htm"):
+        raise InputError(f"The report is a page, so name it {path.stem}.html. Its figures go beside it as PDF and SVG.")
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    templates.filters["image"] = lambda figure: f"data:image/png;base64,{b64encode(png(figure)).decode()}"
+    folder = figures_of(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    names = Counter[str]()
+
+    def image(figure: Chart, section: str) -> str:
+        files = files_of(figure)
+        name = re.sub(r"\W+", "-", f"{section} {figure.title}".lower()).strip("-")[:80]
+        names[name] += 1
+        for form in files.keys() - {"png"}:
+            write_file(folder / f"{name}{f'-{names[name]}' if names[name] > 1 else ''}.{form}", files[form])
+        return f"data:image/png;base64,{b64encode(files['png']).decode()}"
+
+    templates.filters["image"] = image
     script = {"script": _SCRIPT, "script_hash": b64encode(sha256(_SCRIPT.encode()).digest()).decode()}
     write_file(path, templates.get_template("page.jinja").render(title=title, sections=sections, **script).encode())
 

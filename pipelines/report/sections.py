@@ -7,9 +7,13 @@ from typing import NamedTuple
 from pipelines.data.samples import Splits
 from pipelines.evidence.results import BacktestOutput
 from pipelines.experiments import misalignment, seasonality, similarity
+from pipelines.experiments import run as run_experiment
 from pipelines.experiments.findings import Finding
 from pipelines.project.layout import Project
+from pipelines.project.params import RESEEDED
 from pipelines.report import advice
+from pipelines.report.changed import what_changed
+from pipelines.report.methods import methods
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.study import Study
@@ -38,6 +42,7 @@ class TaskSection(NamedTuple):
     advice: advice.Advice | None
     findings: Sequence[Finding]
     experiments: Sequence[Finding]
+    methods: Finding | None = None
 
 
 def of_table(name: str, matrix: Matrix) -> TaskSection:
@@ -63,6 +68,7 @@ def of_task(project: Project, entry: str, backend: Backend, index: Index) -> Tas
     findings = [advice.decay(matrix), *advice.backtest_table(standing or backtests)]
     if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
+    findings += what_changed(study)
     served = advice.Served.latest_of(matrix)
     comparison = None
     if current := index.current(series):
@@ -79,7 +85,8 @@ def of_task(project: Project, entry: str, backend: Backend, index: Index) -> Tas
         " ".join(filter(None, [advice.standing(served, matrix), comparison])),
         advice.recommendation(named, served, matrix, _why_not_served(study.vectors.newest, index)),
         findings,
-        [misalignment.of_matrix(matrix), *stored],
+        [run_experiment("misalignment", lambda: study, lambda: matrix, RESEEDED in task.variants), *stored],
+        methods(project, entry, study),
     )
 
 

@@ -20,6 +20,8 @@ from registry.values.period import Period
 from registry.weights.tensor import Array
 
 KEYS = ("train_period", "eval_period")
+_LEAST_GROUPS = 4
+_MOST_GROUPS = 10
 
 
 class Cell(NamedTuple):
@@ -142,11 +144,44 @@ class Matrix:
         groups = {"aligned": month & year, "same_month": month & ~year, "other": ~month & ~year}
         return {name: self.degradation[cells & ~np.isnan(self.degradation)] for name, cells in groups.items()}
 
-    def pearson_r(self, cosines: Array | None = None) -> float | None:
-        """The correlation of degradation with its own cosines or with others, the diagonal included."""
+    def pearson_r(self, cosines: Array | None = None, diagonal: bool = True) -> float | None:
+        """The correlation of degradation with its own cosines or with others. The paper counts the diagonal."""
         cosines = self.grid("cosine") if cosines is None else cosines
         known = ~np.isnan(cosines + self.degradation)
+        if not diagonal:
+            known &= np.not_equal.outer(*([p.name for p in side] for side in (self.trained, self.tested)))
         return _pearson(cosines[known], self.degradation[known])
+
+    @cached_property
+    def statistics(self) -> dict[str, float | None]:
+        """The TD scores and the correlations, by their names in the summary."""
+        return {
+            "td_score": self.td(normalized=False)[0],
+            "td_score_normalized": self.td(normalized=True)[0],
+            "pearson_r": self.pearson_r(),
+            "pearson_r_off_diagonal": self.pearson_r(diagonal=False),
+        }
+
+    @cached_property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """95% intervals of the statistics that have one, by a jackknife. Cells share models, so whole periods go."""
+        from scipy.stats import t
+
+        count = min(len(self.trained), _MOST_GROUPS)
+        if count < _LEAST_GROUPS:
+            return {}
+        parts = []
+        for left_out in (set(self.trained[start::count]) for start in range(count)):
+            cells = {pair: cell for pair, cell in self.cells.items() if left_out.isdisjoint(pair)}
+            parts.append(Matrix.of(self.metric, self.higher_is_better, cells).statistics if cells else {})
+        found = {}
+        for name, value in self.statistics.items():
+            spread = np.std(np.array([part.get(name) for part in parts], float))
+            margin = float(t.ppf(0.975, count - 1) * math.sqrt(count - 1) * spread)
+            limit = 1 if name.startswith("pearson") else math.inf
+            if value is not None and math.isfinite(margin):
+                found[name] = (max(value - margin, -limit), min(value + margin, limit))
+        return found
 
     def summary(self) -> dict[str, Any]:
         """The paper's figures for it, as `tvec analyze` prints them."""
@@ -159,7 +194,9 @@ class Matrix:
             "gaps": int(np.isnan(self.scores).sum()),
             **dict(zip(("td_score", "td_r2"), self.td(normalized=False), strict=True)),
             **dict(zip(("td_score_normalized", "td_r2_normalized"), self.td(normalized=True), strict=True)),
-            "pearson_r": self.pearson_r(),
+            "pearson_r": self.statistics["pearson_r"],
+            "pearson_r_off_diagonal": self.statistics["pearson_r_off_diagonal"],
+            "intervals": self.intervals,
             "seasonality": {name: _mean(values.tolist()) for name, values in seasons.items()},
         }
 

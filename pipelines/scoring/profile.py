@@ -1,7 +1,8 @@
 """What a classifier says of some rows, and how their words differ from other rows'."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -14,6 +15,7 @@ from registry.tasks.readability import UNSPACED
 from registry.values.lineage import Profile, calibration_of
 from registry.weights.tensor import Array
 
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _BUCKETS = 256
 _TEMPERATURES = np.geomspace(0.2, 10, 60)
 
@@ -60,7 +62,20 @@ def _agreement(probabilities: Array, truth: Array) -> float:
 
 def words_in(text: str) -> list[str]:
     """A text's distinct words."""
-    return list(dict.fromkeys(re.findall(rf"[{UNSPACED}]|[^\W{UNSPACED}]+", text[:4000].lower())))
+    return list(dict.fromkeys(WORD.findall(text[:4000].lower())))
+
+
+def clear_changes(
+    before: Mapping[str, float], earlier: int, after: Mapping[str, float], later: int, errors: float
+) -> dict[str, float]:
+    """The percentages, of `earlier` and `later` rows, that changed by so many standard errors, the clearest first."""
+
+    def surprise(name: str) -> float:
+        mean = (before[name] * earlier + after[name] * later) / (earlier + later)
+        return abs(after[name] - before[name]) / math.sqrt((mean * (100 - mean) + 1) * (1 / earlier + 1 / later))
+
+    clear = sorted((name for name in after if surprise(name) > errors), key=surprise, reverse=True)
+    return {name: after[name] - before[name] for name in clear}
 
 
 def text_distance(first: Sequence[Row], second: Sequence[Row]) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipelines.data.samples import Sample, Splits
 from pipelines.project.layout import Project
+from pipelines.project.params import RESEEDED
 from pipelines.scoring.baselines import Baselines, closest
 from pipelines.scoring.matrix import Cell, Matrix
 from pipelines.scoring.scorer import Scorer
@@ -45,7 +46,7 @@ class Study(SeriesScorer):
 
         def read(entry: str, names: Iterable[str]) -> dict[str, list[Version]]:
             trainer = Trainer.of(project, entry, drafts)
-            return {name: trainer.read(project.vectors(entry) / name).versions for name in names}
+            return {name: [version for job in trainer.made(name) for version in job.versions] for name in names}
 
         own = read(entry, (*task.periods, *task.variants))
         language = [read(e, project.task(e).periods) for e in project.params.language_models(entry) if with_lm]
@@ -63,6 +64,10 @@ class Study(SeriesScorer):
             task=task,
             variants={name: own[name] for name in task.variants},
         )
+
+    def reseeded(self) -> "Study":
+        """The same study on the vectors of the other seed."""
+        return replace(self, vectors=Timeline.of(self.variants[RESEEDED]))
 
     def sample(self, period: str, split: str) -> Sample:
         """The rows of one period's split."""

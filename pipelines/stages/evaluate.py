@@ -1,10 +1,11 @@
 """The stages that measure: every vector on every period, the experiments, and the backtest."""
 
 from dataclasses import replace
+from functools import partial
 
 from pipelines import experiments
 from pipelines.project.layout import Project
-from pipelines.project.params import BacktestSettings
+from pipelines.project.params import RESEEDED, BacktestSettings
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
@@ -33,9 +34,9 @@ def evaluate(project: Project, entry: str) -> None:
 def experiment(project: Project, entry: str, name: str) -> None:
     """Run one of the paper's experiments."""
     with_lm = name == "analogy"
-    finding = experiments.run(
-        name, lambda: Study.of(project, entry, with_lm=with_lm), lambda: Matrix.of_project(project, entry)
-    )
+    study = partial(Study.of, project, entry, with_lm=with_lm)
+    twice = RESEEDED in project.task(entry).variants
+    finding = experiments.run(name, study, partial(Matrix.of_project, project, entry), twice)
     write_json(project.results(entry) / f"{name}.json", finding.model_dump(mode="json"))
     print(finding.sentence)
 

@@ -57,10 +57,9 @@ def _with_scores(upkeep: Upkeep, matrix: Matrix) -> list[Version]:
 def _variant(upkeep: Upkeep, name: str) -> list[Version]:
     """A variant is served only to those who ask for it, so it needs no gate. Only a new vector is promoted."""
     trainer = upkeep.trainer
-    run, versions = trainer.read(trainer.outputs[0] / name)
     index = upkeep.backend.index()
     registered = []
-    for version in versions:
+    for run, version in ((run, version) for run, versions in trainer.made(name) for version in versions):
         last = max(index.slots.get(version.slot, ()), key=lambda other: other.origin.registered or "", default=None)
         if not last or last.vector != version.vector or last.origin.staged != upkeep.stage_reason:
             news = version.noting(Lineage(registered=now(), staged=upkeep.stage_reason))

@@ -52,10 +52,13 @@ def train(project: Project, entry: str, name: str = "") -> None:
         if not name or trainer.task.chained:
             train_all(sync, trainer.finish)
             return
+        if name in task.variants:
+            trainer.make(name, trainer.finish)
+            return
         job = trainer.job(name)
         was_ready = trainer.finished(job) or trainer.is_waiting(job)
         run, _ = trainer.finish(job)
-        if not was_ready and name in task.periods and os.environ.get("DVC_STAGE"):
+        if not was_ready and os.environ.get("DVC_STAGE"):
             _train_ahead(trainer, run)
 
 
@@ -70,7 +73,7 @@ def train_all(sync: Sync, run: Callable[[Job], Finetune]) -> None:
         if period not in sync.version_of or sync.version_of[period].origin.job != made:
             run(sync.job(period))
     for name in trainer.task.variants:
-        run(trainer.job(name))
+        trainer.make(name, run)
 
 
 def _rows_in_splits(trainer: Trainer) -> DataFrame:

@@ -2,11 +2,13 @@
 
 import json
 import math
+import platform
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +29,10 @@ from registry.files import write_file
 from registry.tasks.attention import without_cudnn_attention
 from registry.tasks.labelled import Labelled
 from registry.values.labels import same_label
-from registry.weights.device import best_device, explaining_memory
+from registry.weights.device import best_device, explaining_memory, name_of
 from registry.weights.tensor import Tensor
+
+_LIBRARIES = ("time-vectors", "torch", "transformers", "peft")
 
 DIVERGED = 1.25
 """A run has diverged if its loss on its own first examples ends this many times as high as both the base's
@@ -107,6 +111,8 @@ def _train(
         git_commit=git_commit,
         started=int(time.time() * 1000),
         device=learner.device.type,
+        hardware=name_of(learner.device),
+        libraries={"Python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
         precision=learner.precision,
         examples=sum(len(step.examples) for step in steps),
         checkpoints={s.completes: s.completes if job.name == "online" else "." for s in steps if s.completes},

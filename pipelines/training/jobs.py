@@ -83,6 +83,9 @@ class Run(Document):
     started: int
     """When the finetune started, as Unix time in milliseconds."""
     device: str = ""
+    hardware: str = ""
+    libraries: dict[str, str] = {}
+    """The versions that it ran with."""
     precision: FloatName | None = None
     """The type that the products had. Earlier releases did not record it."""
     examples: int = 0

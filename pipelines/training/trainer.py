@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pipelines.data.samples import Splits
 from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
-from pipelines.project.params import Task
+from pipelines.project.params import RESEEDED, Task
 from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.training.head_rows import MOST_PERIODS, RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
@@ -155,6 +155,22 @@ class Trainer:
             lineage=lineage,
         )
 
+    def make(self, name: str, run: Callable[[Job], Finetune]) -> None:
+        """Have `run` do the finetunes of a variant, or of a period that starts from the base."""
+        if name != RESEEDED:
+            run(self.job(name))
+            return
+        training = self.task.training.model_copy(update={"seed": self.task.training.seed + 1})
+        other = replace(self, task=self.task.model_copy(update={"training": training}))
+        chain: list[Version] = []
+        for own in self.task.jobs(name):
+            job = other.job(own.partition("/")[2], after=chain if self.task.chained else ())
+            chain += run(job.model_copy(update={"name": own})).versions
+
+    def made(self, name: str) -> list[Finetune]:
+        """The finished jobs of a project's period or variant."""
+        return [self.read(self.outputs[0] / own) for own in self.task.jobs(name)]
+
     def _label_rows(self, rows: Sequence[Row], labels: Sequence[str], amends: Version | None) -> dict[str, int]:
         """How many rows of each label a job's vector will have learnt from."""
         counts = kind(self.spec.kind).label_counts(rows)
@@ -284,6 +300,7 @@ class Trainer:
         """A finished job's vectors."""
         run = read_run(folder)
         task = self.task
+        made = run.name.partition("/")[0]
         versions = []
         facts = run.model_dump(include={"data_hash", "git_commit", "parameters", "examples", "seconds"})
         facts |= run.model_dump(include={"parent"}, exclude_none=True)
@@ -295,7 +312,7 @@ class Trainer:
                 Version(
                     domain=task.domain,
                     task=task.name,
-                    variant=run.name if run.name in task.variants else None,
+                    variant=made if made in task.variants else None,
                     base=self.base.manifest.id,
                     base_name=base_name_of(task.base.model),
                     period=period,

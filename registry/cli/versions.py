@@ -62,9 +62,10 @@ def promote(
     if_better_on: Annotated[
         str | None, Option(help="A labelled table. Unless it beats the current model there, fail and change nothing.")
     ] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Vouch that neither model has learnt from that table.")] = False,
 ) -> Printed:
     """Make a version current: by default, the period's newest."""
-    return listed(registry.promote(query, version, if_better_on=if_better_on, **reading, **which))
+    return listed(registry.promote(query, version, if_better_on=if_better_on, fresh=fresh, **reading, **which))
 
 
 def retire(which: Which, registry: Opened, query: Selector = None, version: Number = None) -> Printed:

@@ -55,7 +55,7 @@ class Addition:
     codec: str
     promote: bool
     parent: str | None = None
-    """What each was finetuned from, if not the base: `previous`, or a period or version of the series."""
+    """What each was finetuned from, if that is said: `base`, `previous`, or a period or version of the series."""
     ignore_unknown_options: bool = False
 
 
@@ -93,7 +93,8 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
             vector = draft_vector(folder, base, spec, addition.ignore_unknown_options)
             _name_base(vector, addition.base)
             version = version.but(vector=vector.manifest.id)
-            notes = {"parent": parent.vector} if parent else {}
+            notes: dict[str, Any] = {"parent": parent.vector} if parent else {}
+            notes |= {"from_base": True} if addition.parent and not parent else {}
             if vector.cosine < LEAST_COSINE:
                 notes["staged"] = (
                     f"Its delta is implausibly large: its weights' cosine to the base's is {vector.cosine:.2f}."
@@ -130,6 +131,8 @@ def _compare_with_neighbour(location: Location, index: Index, version: Version, 
 def _parent(addition: Addition, version: Version, index: Index) -> Version | None:
     """The version that a checkpoint was finetuned from. The first of a chain has none."""
     named = str(addition.parent)
+    if named.lower() == "base":
+        return None
     if named.lower() == "previous":
         return index.current(version.series).preceding(version.span)
     own = Index(versions=tuple(index.series.get(version.series, ())))

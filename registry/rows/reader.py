@@ -48,7 +48,7 @@ class Reader:
         self.dates = DateColumn(source.data.date_format)
         columns = self.data.columns.model_dump(exclude_none=True)
         self.cleaner = cleaner(
-            columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern, source.changes
+            columns, ["text", *needs], may_have, labels or {}, self.data.label_pattern, source.changes, source.or_plain
         )
         self.dropped = self.cleaner.dropped
 

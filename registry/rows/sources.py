@@ -3,7 +3,7 @@
 import gzip
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Source(NamedTuple):
     table: Table = None
     changes: LabelMap = LabelMap()
     """What has become of the labels that its rows may use."""
+    or_plain: Collection[str] = ()
+    """The fields that are read under their own names where the table lacks their columns."""
 
     @staticmethod
     def of(table: Table, settings: Data | Mapping[str, Any] | None = None) -> "Source":

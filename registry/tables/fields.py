@@ -86,6 +86,8 @@ class Cleaner:
     label_pattern: re.Pattern[str] | None = None
     changes: LabelMap = field(default_factory=LabelMap)
     """Labels are read by their present names, and retired ones are dropped."""
+    or_plain: Collection[str] = ()
+    """The fields that are read under their own names where a table lacks their columns."""
     dropped: Dropped = field(default_factory=Dropped)
     seen: int = 0
 
@@ -96,6 +98,7 @@ class Cleaner:
         for batch in batches:
             self.seen += len(batch.lines)
             cells = {role: column for role, names in self.columns.items() if (column := _cells(batch, names))}
+            cells |= {role: column for role in self.or_plain if role not in cells and (column := batch.column(role))}
             present = present | dict.fromkeys(batch.names())
             found = found | cells.keys()
             faults: Faults = {

@@ -56,6 +56,18 @@ class LanguageModelling(ScoredByPerplexity):
         return model.generate([runner.framed(prompt + ids[-spec.input_tokens :]) for ids in ends])
 
 
+def continuation(model: PromptedModel, context: str, phrase: str) -> Example:
+    """The example whose loss is that of a phrase after some text."""
+    runner = model.runner
+    given, whole = runner.tokens([context.rstrip(), context + phrase])
+    target = whole[min(len(given), len(whole) - 1) :]
+    shown = whole[: -len(target)][-model.spec.input_tokens :]
+    if runner.is_decoder:
+        return Example(runner.framed(_prompt(model)) + shown, target)
+    hidden = [runner.mask_token] * len(target) if runner.masked else []
+    return Example(runner.framed(_prompt(model) + shown + hidden), target)
+
+
 def _prompt(model: PromptedModel) -> list[int]:
     return model.runner.own_tokens([model.spec.prompt.partition("{text}")[0].rstrip()])[0]
 

@@ -49,6 +49,8 @@ class Lineage(Value):
 
     parent: str | None = None
     """The id of the vector that its finetune started from. None if that was the base."""
+    from_base: bool = False
+    """Whether an imported vector was said to start from the base."""
     compact_of: str | None = None
     """For a compact form, the id of the exact vector."""
     follows: str | None = None

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -75,3 +76,11 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise InputError(f"The device ran out of memory. {remedy} ({gist(error)})") from None
+
+
+def name_of(device: torch.device) -> str:
+    """A device as a methods section names it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = f" ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return f"{platform.machine()} {device.type.upper()}{threads if device.type == 'cpu' else ''}"

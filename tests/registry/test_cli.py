@@ -28,7 +28,8 @@ def test_add_list_resolve(bases, finetunes, tvec, tmp_path):
             {"vector": added[0]["vector"], "task": "poliaff", "period": "2015", "weight": 0.4},
             {"vector": added[1]["vector"], "task": "poliaff", "period": "2020", "weight": 0.6},
         ],
-        "reason": "No vector for 2018; it lies between 2015 and 2020.",
+        "reason": "No vector for 2018; it lies between 2015 and 2020. "
+        'The sum is untried; `tvec tune "poliaff, 2018"` tries it.',
         "evidence": None,
     }
     assert "twitter.poliaff.t5" in tvec("show", "poliaff, 2015").out

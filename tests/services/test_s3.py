@@ -334,3 +334,12 @@ def test_two_changes_of_labels_conflict_until_one_is_chosen(chain, other, url):
     for registry in (chain, other):
         registry.pull(url)
         assert registry.resolve("side, 2015").task.labels == ("Red", "Right")
+
+
+def test_the_trial_of_a_sum_travels(reg, encoder, url, new_registry, tmp_path):
+    pipelines.train(tiny.labelled([2012, 2014]), task="side", base=encoder, training=tiny.FAST)
+    reg.push(url)
+    other = new_registry(tmp_path / "other")
+    other.pull(url, "side, 2013")
+    assert other.resolve("side", 2013).plan == reg.resolve("side", 2013).plan
+    assert other.resolve("side", 2013).plan.evidence

@@ -16,6 +16,12 @@ _PROMPTING = ("chat_template", "eos_token", "bos_token")
 
 def check_files(merge: Merge) -> None:
     """Check that the terms' files agree, since only the leading term's reach the model."""
+    if difference := differing_conventions(merge):
+        warn(f"{difference} The model has that of the first.")
+
+
+def differing_conventions(merge: Merge) -> str | None:
+    """How two terms differ in their chat template or end tokens, if any do."""
     for part in merge.leads:
         if part.manifest.files == merge.lead.manifest.files:
             continue
@@ -26,7 +32,8 @@ def check_files(merge: Merge) -> None:
         differing = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
         if differing and part.manifest.vocabulary:
             what = differing[0].removesuffix(".jinja").replace("_", " ")
-            warn(f"{merge.lead.label} and {part.label} differ in their {what}. The model has that of the first.")
+            return f"{merge.lead.label} and {part.label} differ in their {what}."
+    return None
 
 
 def check_rounding(merge: Merge) -> None:

@@ -91,7 +91,7 @@ def imported(chain, encoder):
 
 
 def test_what_cannot_apply_to_an_imported_head_is_skipped_and_named_splits_are_kept(imported, monkeypatch):
-    imported()
+    imported(parent="base")
     for number, name in enumerate(("train", "validation", "test")):
         tiny.write_jsonl(Path(f"data/{name}.jsonl"), tiny.labelled(range(2012, 2016), 10 + number, seed=number))
     scored = []

@@ -137,7 +137,8 @@ def test_tuning_on_labels_keeps_the_current_plan_unless_held_out_rows_confirm_a_
         "tune", "side, 2016", "--data", tiny.write_jsonl(Path("noise.jsonl"), noise), "--budget", "5", "--json"
     ).json
     assert not (kept["recorded"])
-    assert kept["plan"]["evidence"] is None
+    assert kept["plan"] == tvec("resolve", "side, 2016", "--json").json
+    assert "period" not in {evidence.scope for evidence in Registry().evidence()}
     assert kept["details"]["evaluations"] == 5
     # The closest vector to 2010 is now one that never learnt the task.
     Registry().add(project.vectors("lm") / "2013", task="side", domain="tiny", period=2009)

@@ -82,7 +82,9 @@ def test_interpolation_chooses_on_validation_and_reports_on_test(project):
     found = values(project, "lm", "interpolation")
     best = {year: min((0, 0.5, 1), key=lambda alpha: score(alpha, year, "validation")) for year in YEARS[1:3]}
     assert found["best_alpha"] == best
-    assert found["test"]["best α for each period (upper bound)"][0] == close(mean(score(a, y) for y, a in best.items()))
+    assert found["test"]["α tuned on each period's validation rows"][0] == close(
+        mean(score(a, y) for y, a in best.items())
+    )
     assert found["test"]["α by the calendar"][0] == close(mean([score(2 / 3, "2013"), score(1 / 3, "2014")]))
 
 
@@ -93,7 +95,7 @@ def test_analogy_and_its_ablations(project):
         a1, a2, a3 = found["coefficients"][name][-1]
         assert [a1, a2, a3].count(0) == zeros
         model = oracle.model(project, (a1, "side/2012"), (a2, "lm/2015"), (-a3, "lm/2012"))
-        assert found["test"][f"{name} (upper bound)"][-1][0] == close(
+        assert found["test"][f"{name} (tuned)"][-1][0] == close(
             oracle.macro_f1(model, oracle.rows(project, "side", "2015"))
         )
 
@@ -182,5 +184,5 @@ def test_the_report_is_one_page_and_keeps_names_as_text(project, tvec):
     assert re.findall("<script|<b>", page) == ["<script"]  # The page's own, which makes its links work in MLflow.
     page = project.report.read_text()
     assert all(link.startswith(("data:image/png", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert page.partition('id="paper"')[2].count("<h3>") == 11
-    assert "(upper bound)" in page
+    assert page.partition('id="paper"')[2].partition('id="methods"')[0].count("<h3>") == 11
+    assert "(tuned)" in page

@@ -65,7 +65,7 @@ def test_params_of_the_wrong_shape(fields):
 
 
 def test_the_demos_dvc_file_is_current(monkeypatch):
-    monkeypatch.setattr(layout, "config_of", lambda *_: {"model_type": "bert"})  # The demo's base is on the hub.
+    monkeypatch.setattr(layout, "described", lambda *_: {"model_type": "bert"})  # The demo's base is on the hub.
     root = Path(__file__).parents[3]
     assert (root / "dvc.yaml").read_text() == dvcfile.text(Project(root))
 

@@ -202,6 +202,7 @@ def test_a_cached_graph_runs_without_torch_and_a_damaged_one_is_written_again(ch
 def test_a_sum_of_full_finetunes_is_not_exported_for_each_day(reg, encoder, tvec):
     rows = tiny.labelled([2012, 2014])
     pipelines.train(rows, task="side", base=encoder, training={"method": "full", "epochs": 1}, promote="always")
+    reg.withdraw("side")  # So that each day has the calendar's weights.
     days = ["2012-03-01", "2013-02-01", "2013-09-09"]
     tiny.write_jsonl(Path("in.jsonl"), [{"date": day, "text": "w5 w1"} for day in days])
     assert tvec("predict", "side", "in.jsonl", "--out", "out.jsonl", "--runtime", "onnx", "--probabilities").code == 0

@@ -165,3 +165,12 @@ def test_after_a_merge_the_next_head_has_one_row_for_both_labels_rows(reg, encod
     assert refits[-1] >= texts([row for row in first if row["label"] == "farm"], TRAIN)
     assert reg.list()[-1].origin.parameters["labels"] == ["army", "school", "tax"]
     assert reg.resolve("desk, 2020").predict(topics(2021, ("farm",), 50)).count("tax") >= 48
+
+
+def test_a_refit_does_not_bring_back_what_labels_used_to_mean(reg, encoder):
+    def swapped(rows):
+        return [row | {"label": {"tax": "farm", "farm": "tax"}.get(row["label"], row["label"])} for row in rows]
+
+    rows = topics(2019, rows=2000) + swapped(topics(2020, rows=180))
+    pipelines.train(rows, task="topic", base=encoder, training=tiny.FAST | {"token_dropout": 0}, promote="always")
+    assert reg.resolve("topic", 2020).score(swapped(topics(2020, seed=1))).accuracy > 80

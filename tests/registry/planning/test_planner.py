@@ -58,10 +58,10 @@ def test_the_first_rule_that_applies(known, asked, method, weights):
     assert {t.period: t.weight for t in found.terms} == pytest.approx(weights)
 
 
-def test_an_analogy_moves_the_closest_vector_and_warns():
+def test_an_analogy_moves_the_closest_vector():
     known = vectors([2012, 2016]) + vectors([2016, 2020], "lm")
     assert terms(plan(known, 2020)) == [("news", "2016", 1), ("lm", "2020", 0.2), ("lm", "2016", -0.2)]
-    assert "untested" in plan(known, 2020).warnings[0]
+    assert "untried" in plan(known, 2020).reason
     assert "the newest, 2020, stands for it" in plan(known, 2023).warnings[0]
     given = plan(known, 2020, coefficients="1.5,0.3,0.1")
     assert [t.weight for t in given.terms] == [1.5, 0.3, -0.1]

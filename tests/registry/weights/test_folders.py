@@ -104,6 +104,15 @@ def test_chat_templates_are_kept_and_a_difference_is_named(llama, keep, mix):
         mix(*((0.5, version) for version in versions)).save("out")
 
 
+def test_vectors_with_different_chat_templates_give_the_closest(llama, reg):
+    for year, template in ((2012, "w7"), (2015, "w9")):
+        (words := tiny.tokenizer()).chat_template = template
+        words.save_pretrained(tiny.save_finetune(llama, Path(str(year)), year))
+        reg.add(str(year), task="talk", period=year, base=llama)
+    with pytest.warns(RegistryWarning, match="closest vector is used.*chat template"):
+        assert reg.resolve("talk", 2014).tokenizer.chat_template == "w9"
+
+
 def test_an_answer_ends_at_the_finetunes_own_end_token(llama, keep, mix):
     source = tiny.adapted(tiny.load(llama), 1, size=0.5, task_type="CAUSAL_LM")
     words = tiny.tokenizer()
