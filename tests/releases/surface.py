@@ -85,3 +85,8 @@ def keys(value, path=""):
         named = ((re.sub(r"^\d{4}.*", "PERIOD", name), item) for name, item in value.items())
         return {key for name, item in named for key in keys(item, f"{path}.{name}")} | {path}
     return {path}
+
+
+def as_released(plan):
+    """A plan without the remark that its sum is untried, which no pinned release made."""
+    return plan | {"reason": plan["reason"].partition(" The sum is untried")[0]}

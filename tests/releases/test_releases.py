@@ -64,7 +64,7 @@ def test_the_registry_gives_the_answers_that_it_gave(release, old, tvec):
     for query, plan in answers["plans"].items():
         was_the_default = plan["method"] == "recent" and not plan["evidence"]
         found = tvec("resolve", query, "--json", *(["--method", "recent"] if was_the_default else [])).json
-        assert found | {"reason": found["reason"].partition(" The sum is untried")[0]} == plan
+        assert surface.as_released(found) == plan
     assert Registry().verify() == []
 
 

@@ -272,7 +272,8 @@ def test_a_bucket_that_a_release_pushed_resolves_and_is_pulled_whole(release, s3
     for where in (Registry(url), reg):
         for query, plan in answers["plans"].items():
             was_the_default = plan["method"] == "recent" and not plan["evidence"]
-            assert where.resolve(query, method="recent" if was_the_default else None).plan.to_dict() == plan
+            found = where.resolve(query, method="recent" if was_the_default else None).plan
+            assert surface.as_released(found.to_dict()) == plan
         assert where.verify() == []
 
 
