@@ -104,6 +104,7 @@ def test_chat_templates_are_kept_and_a_difference_is_named(llama, keep, mix):
         mix(*((0.5, version) for version in versions)).save("out")
 
 
+@pytest.mark.filterwarnings("ignore:The vector used")
 def test_vectors_with_different_chat_templates_give_the_closest(llama, reg):
     for year, template in ((2012, "w7"), (2015, "w9")):
         (words := tiny.tokenizer()).chat_template = template
