@@ -57,7 +57,7 @@ def changes(
         texts = texts.assign(confidence=np.minimum(first["confidence"], second["confidence"]))
         texts = texts[texts["before"] != texts["after"]].sort_values("confidence", ascending=False, kind="stable")
         disagreement = len(texts) / len(sample.rows)
-        noise = _noise(study, models, reseeded, sample)
+        noise = _noise(study, models, (first, second), reseeded, sample)
         if isinstance(study.kind, Labelled):
             labels = _labels(study, models, sample)
     if isinstance(study.kind, LanguageModelling):
@@ -85,14 +85,20 @@ def _answers(study: SeriesScorer, terms: Terms, sample: Sample) -> DataFrame:
         return DataFrame({"answer": model.predict([row["text"] for row in sample.rows]), "confidence": np.nan})
 
 
-def _noise(study: SeriesScorer, models: Sequence[Terms], reseeded: Sequence[Version], sample: Sample) -> float | None:
+def _noise(
+    study: SeriesScorer,
+    models: Sequence[Terms],
+    answers: Sequence[DataFrame],
+    reseeded: Sequence[Version],
+    sample: Sample,
+) -> float | None:
     """The mean disagreement of each model with the same sum of the other seed's vectors."""
     twins = {(version.task, version.period): version for version in reseeded}
     shares = []
-    for terms in models:
+    for terms, own in zip(models, answers, strict=True):
         if all((each.task, each.period) in twins for each in terms):
             twin = [term(twins[each.task, each.period], each.weight) for each in terms]
-            shares.append((_answers(study, terms, sample)["answer"] != _answers(study, twin, sample)["answer"]).mean())
+            shares.append((own["answer"] != _answers(study, twin, sample)["answer"]).mean())
     return float(np.mean(shares)) if shares else None
 
 

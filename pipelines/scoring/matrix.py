@@ -165,11 +165,11 @@ class Matrix:
     @cached_property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """95% intervals of the statistics that have one, by a jackknife. Cells share models, so whole periods go."""
-        from scipy.stats import t
-
         count = min(len(self.trained), _MOST_GROUPS)
         if count < _LEAST_GROUPS:
             return {}
+        from scipy.special import stdtrit
+
         parts = []
         for left_out in (set(self.trained[start::count]) for start in range(count)):
             cells = {pair: cell for pair, cell in self.cells.items() if left_out.isdisjoint(pair)}
@@ -177,7 +177,7 @@ class Matrix:
         found = {}
         for name, value in self.statistics.items():
             spread = np.std(np.array([part.get(name) for part in parts], float))
-            margin = float(t.ppf(0.975, count - 1) * math.sqrt(count - 1) * spread)
+            margin = float(stdtrit(count - 1, 0.975) * math.sqrt(count - 1) * spread)
             limit = 1 if name.startswith("pearson") else math.inf
             if value is not None and math.isfinite(margin):
                 found[name] = (max(value - margin, -limit), min(value + margin, limit))

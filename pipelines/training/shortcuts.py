@@ -61,9 +61,7 @@ class Shortcut(Eager):
             with keeping_random_state(self.device):
                 work = prepare()
             found = self._alone(work)
-        except (
-            Exception
-        ) as error:  # Capturing and compiling fail in many ways, as for a pass that waits for its device.
+        except Exception as error:  # Capturing and compiling fail in many ways.
             raise ShortcutError(f"{type(error).__name__}: {error}") from None
         torch._foreach_copy_(self.gradients, before)
         norm = torch.nn.utils.get_total_norm
