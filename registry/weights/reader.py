@@ -26,7 +26,8 @@ FILE_LIMIT = 128 << 20
 class Verified(Tensor):
     """A stored tensor that is checked as it is read.
 
-    Raises once its last unread chunk shows that the bytes are not those described.
+    Raises once its last unread chunk shows that the bytes are not those described. Every later read raises too, since
+    threads share the tensor, and only one of them reads that chunk.
     """
 
     def __init__(self, inner: Tensor, stored: Stored, complaint: Callable[[str], Exception]) -> None:
@@ -36,7 +37,7 @@ class Verified(Tensor):
         self._inner = inner
         self._complaint = complaint
         self._checks: dict[int, int] = {}
-        self._total = 0
+        self._is_damaged = False
         self._lock = threading.Lock()
 
     def chunk(self, index: int, slot: str = "read") -> Array:
@@ -46,11 +47,12 @@ class Verified(Tensor):
             raise self._complaint(f"cannot be read ({error})") from None
         check = chunk_check(chunk, index)
         with self._lock:
-            self._total += check - self._checks.get(index, 0)
-            self._checks[index] = check
-            if len(self._checks) == len(self.chunks) and self._total % (1 << 64) != self.stored.check:
-                self._checks = {}
-                self._total = 0
+            is_new = index not in self._checks
+            if self._checks.setdefault(index, check) != check:
+                self._is_damaged = True
+            elif is_new and len(self._checks) == len(self.chunks):
+                self._is_damaged |= sum(self._checks.values()) % (1 << 64) != self.stored.check
+            if self._is_damaged:
                 raise self._complaint("does not match its checksum")
         return chunk
 
@@ -130,7 +132,7 @@ class StoredModel(ABC):
 
     def tensor(self, name: str) -> Verified:
         """A tensor that the object stores."""
-        if name not in self._tensors:
+        if (tensor := self._tensors.get(name)) is None:
             tensor = self._open(name)
             weight = self.manifest.weights.get(name)
             if weight and weight.step is not None:
@@ -138,7 +140,7 @@ class StoredModel(ABC):
                     raise DamagedError(f"The manifest {self.manifest.id} counts {name!r} from what its base has not.")
                 tensor = _Stepped(tensor, weight.step, base)
             self._tensors[name] = tensor
-        return self._tensors[name]
+        return tensor
 
     def base_tensor(self, name: str) -> Verified | None:
         """What the base has in the place of this weight, whatever its shape."""
