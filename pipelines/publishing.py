@@ -28,7 +28,7 @@ from registry.tasks.labelled import Labelled
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.index import Index
 from registry.values.labels import same_label
-from registry.values.lineage import Lineage
+from registry.values.lineage import Lineage, loss_curve
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.timeline import Timeline
@@ -161,8 +161,8 @@ def register(backend: Backend, trainer: Trainer, version: Version, run: Run | No
     tracker = backend.tracker()
     if run:
         logged = replay(tracker, trainer.task, run)
-        version = version.but(created=now(), run=logged.info.run_id)
-        tracker.log(logged, {}, {f"{version.origin.metric}/{p}": score for p, score in version.origin.scores.items()})
+        version = version.noting(Lineage(losses=loss_curve(run.losses))).but(created=now(), run=logged.info.run_id)
+        tracker.log(logged, {}, version.origin.metrics)
     draft = trainer.drafts.held.get(version.vector)
     (version,) = backend.register([Arrival(version, draft, not version.origin.staged, version.origin, judged_in)])
     if run:

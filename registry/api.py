@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from registry.backend import Backend, evidence_in
+from registry.catalog.choices import Side
 from registry.catalog.location import Location
 from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, say, warn
 from registry.files import StrPath, read_at_most
@@ -28,9 +29,6 @@ from registry.values.names import DEFAULT_DOMAIN, key, slug
 from registry.values.period import Period, PeriodLike
 from registry.values.plan import Plan
 from registry.values.version import Version, Versions
-
-if TYPE_CHECKING:
-    from registry.operations.reconcile import Side
 
 Prefer = Literal["ours", "theirs"] | None
 
@@ -128,7 +126,7 @@ class Registry:
         """
         asked = Query.of(task=task, **series)
         if periods is None:
-            periods = [version.period for version in self._backend.planner().choices(asked).vectors]
+            periods = [v.period for v in self._backend.planner().choices(asked).vectors if not v.absent]
         listed = periods.split(",") if isinstance(periods, str) else periods
         models = [self.resolve(task, period, dtype=dtype, **series) for period in listed]
         paths = {}
@@ -275,9 +273,14 @@ class Registry:
                     f"{chosen.name} changed while the models were compared. Nothing is promoted; try again."
                 )
             chosen = index.find(chosen) or chosen
-            if chosen.retired and self._location.origin.problems([chosen.base, chosen.vector]):
-                raise DamagedError(f"Version {chosen.number} was retired and collected. Add its checkpoint again.")
-            return commit(index.with_versions([chosen.but(current=True, retired=False)])).find(chosen) or chosen
+            if not chosen.keeps_weights and self._location.origin.problems([chosen.base, chosen.vector]):
+                raise DamagedError(
+                    f"Version {chosen.number} was {'retired and collected' if chosen.retired else chosen.absent}. "
+                    f'Run `tvec pull URL "{chosen.task}, {chosen.period}@{chosen.vector[:12]}"`, or add its '
+                    "checkpoint again."
+                )
+            promoted = chosen.but(current=True, retired=False, absent=None)
+            return commit(index.with_versions([promoted])).find(chosen) or chosen
 
     def retire(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
         """Withdraw a version, by default the current one, so that `gc` may collect it. No other takes its place."""
@@ -311,24 +314,26 @@ class Registry:
     def pull(
         self, url: str, query: str | None = None, *, prefer: Prefer = None, **which: Unpack[Which]
     ) -> sync.Transfer:
-        """Fetch and register everything at `url`, or what one query needs. Damaged objects are fetched again."""
+        """Fetch and register everything at `url`. Damaged objects are fetched again.
+
+        With a query, its series' versions and choices all come, but only the weights that it needs.
+        """
         remote = Bucket(url)
-        asked = Query.of(query, **which)
+        text, version = selection.split_version(query, None)
+        asked = Query.of(text, **which)
 
-        def wanted(theirs: Index) -> Index:
-            if asked == Query():
-                return theirs
-            ours = self._location.catalog.read().index
-            return selection.needed_for(asked, theirs, ours, partial(evidence_in, lambda: remote, theirs))
+        def wanted(index: Index) -> builtins.list[Version]:
+            return selection.needed_for(asked, version, index, partial(evidence_in, lambda: remote, index))
 
-        return sync.pull(self._location, remote, _winner(prefer, ours="target", theirs="incoming"), wanted)
+        winner = _winner(prefer, ours="target", theirs="incoming")
+        return sync.pull(self._location, remote, winner, wanted if query or asked != Query() else None)
 
     def verify(self) -> builtins.list[Problem]:
         """Hash all that the kept versions need, and return what is wrong."""
         return verify(self._location)
 
     def gc(self, *, dry_run: bool = False) -> Collected:
-        """Delete retired versions, superseded ones but the latest three, and what interrupted commands left."""
+        """Delete the weights of retired versions and of superseded ones but the latest three, and any leftovers."""
         return collect(self._location, dry_run)
 
     def recover(self) -> builtins.list[Version]:
@@ -362,7 +367,7 @@ def _default(location: str, *environment: str | None) -> Registry:
     return Registry(location)
 
 
-def _winner(prefer: Prefer, **sides: "Side") -> "Side | None":
+def _winner(prefer: Prefer, **sides: Side) -> Side | None:
     if prefer is not None and prefer not in sides:
         raise InputError(f"prefer={prefer!r} is neither 'ours' nor 'theirs'.")
     return sides[prefer] if prefer else None

@@ -3,9 +3,8 @@
 `tvec://runs/...` is a folder registry's run artifacts. `tvec://vectors/<id>` is a vector as an MLflow model.
 """
 
-import json
-import platform
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -17,11 +16,13 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from registry.api import Registry, backend_of
+from registry.api import backend_of
 from registry.catalog.mlflow_tags import RUNS_URI, VECTOR_URI
-from registry.files import read_json
-from registry.tasks.model import TaskModel
-from registry.values.manifest import TaskSpec
+from registry.errors import RegistryError
+from registry.mlflow_model import _load_pyfunc, write_description
+from registry.resolved import Resolved
+
+__all__ = ["_load_pyfunc", "repository"]  # The models that were downloaded earlier name this module as their loader.
 
 
 def repository(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
@@ -44,14 +45,23 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
 
     def download_artifacts(self, artifact_path: str, dst_path: str | None = None) -> str:
         target = Path(dst_path or mkdtemp())
-        write_mlmodel(target, __name__)
-        if artifact_path != "MLmodel":
-            registry = Registry(_location(self.registry_uri or mlflow.get_registry_uri()))
-            found = next((v for v in registry.history() if v.vector == self.vector), None)
-            if found is None:
-                raise MlflowException(f"{registry} has no vector {self.vector}.")
-            registry.build(backend_of(registry).planner().plan_of(found)).save(target / "model")
+        if artifact_path.partition("/")[0] in ("", "model"):
+            found = self._model()
+            found.save(target / "model")
+            write_description(target, found.task)
+        else:
+            spec = None
+            with suppress(RegistryError):  # A server that shows the model's page may not reach its store.
+                spec = self._model().task
+            write_description(target, spec)
         return str(target / artifact_path) if artifact_path else str(target)
+
+    def _model(self) -> Resolved:
+        backend = backend_of(_location(self.registry_uri or mlflow.get_registry_uri()))
+        planner = backend.planner()
+        if not (found := [version for version in planner.index.versions if version.vector == self.vector]):
+            raise MlflowException(f"{backend.location} has no vector {self.vector}.")
+        return backend.resolved(planner.plan_of(found[0]))
 
     def list_artifacts(self, path: str | None = None) -> list[Any]:
         return [] if path else [FileInfo("MLmodel", False, None)]
@@ -64,30 +74,6 @@ class VectorRepository(ArtifactRepository):  # type: ignore[misc]
         raise MlflowException("A vector cannot be changed. Add a new one with `tvec add`.")
 
     log_artifacts = log_artifact
-
-
-def write_mlmodel(folder: Path, loader: str) -> None:
-    """Write the file that tells MLflow which module loads a model."""
-    flavor = {"loader_module": loader, "data": "model", "python_version": platform.python_version()}
-    settings = {"config": {"device": None, "dtype": None}}  # MLflow passes on only the keys that are declared.
-    (folder / "MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor | settings}}, indent=2))
-
-
-class _PyFunc:
-    def __init__(self, folder: Path, device: str | None = None, dtype: str | None = None) -> None:
-        from registry.tasks.loading import load_model, load_tokenizer
-        from registry.weights.device import device_named
-
-        spec = TaskSpec(**read_json(folder / "task.json")) if (folder / "task.json").is_file() else None
-        self.parts = load_model(folder, dtype=dtype or "auto").to(device_named(device)), load_tokenizer(folder), spec
-
-    def predict(self, model_input: Any, params: Any = None) -> list[Any]:
-        """Takes texts, or a table with the column `text` or with one column."""
-        return TaskModel.of(*self.parts).predict(model_input)
-
-
-def _load_pyfunc(path: str, model_config: dict[str, str] | None = None) -> _PyFunc:
-    return _PyFunc(Path(path), **(model_config or {}))
 
 
 def _location(uri: str) -> str:

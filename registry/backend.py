@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
-from registry.catalog.diagnostics import plans_in
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
-from registry.errors import RegistryError, WeightsError
+from registry.errors import RegistryError, ResolveError, WeightsError
 from registry.history import History, Records
 from registry.planning.planner import Planner
 from registry.planning.query import Query
@@ -135,7 +134,13 @@ class Backend:
         snapshot = self.location.read({*tasks, LM})
         if not {series.task for series in snapshot.index.series}.issuperset(tasks):
             snapshot = self.location.read()  # For the suggestion of another task, or the news that its model is lost.
-        return plans_in(snapshot, queries, self.planner), snapshot.index
+        if not snapshot.index.versions and snapshot.troubles:
+            raise ResolveError(snapshot.troubles[0].message)
+        plans = []
+        for plan in map(self.planner(snapshot.index).plan, queries):
+            troubles = [trouble.message for trouble in snapshot.troubles if trouble.bears_on(plan)]
+            plans.append(plan.model_copy(update={"warnings": (*troubles, *plan.warnings)}) if troubles else plan)
+        return plans, snapshot.index
 
 
 def evidence_in(store: Callable[[], Store], index: Index, series: Series) -> list[SeriesRecord]:

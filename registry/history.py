@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from registry import migration
+from registry.migration.lineages import fingerprinted_rows, public_lineage
 from registry.rows.kept import RowRecord, record_key, rows_store, write_parquet
 from registry.rows.sampling import AnyRow, text_hash
 from registry.store.objects import Store
@@ -32,7 +32,7 @@ class Records:
         key = record_key(version.origin.compact_of or version.vector)
         if key not in self._read:
             record = RowRecord.read(self.store_of(version.series), key)
-            if record is None and (rows := migration.fingerprinted_rows(version, self.store())) is not None:
+            if record is None and (rows := fingerprinted_rows(version, self.store())) is not None:
                 record = RowRecord(rows)
             self._read[key] = record
         return self._read[key]
@@ -84,7 +84,7 @@ class History:
         for version in {v.vector: v for v in (*own, *self.index.ancestry(own[:1]))}.values():
             if sum(profile.rows for profile in found) >= rows or not self.records:
                 break
-            origin = Lineage.model_validate(migration.public_lineage(version, [self.records.store()]))
+            origin = Lineage.model_validate(public_lineage(version, [self.records.store()]))
             if origin.profile and origin.profile.accuracy is not None:
                 found.append(origin.profile)
         return found

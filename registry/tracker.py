@@ -3,14 +3,15 @@
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from hashlib import sha256
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.catalog.mlflow_tags import RUNS_URI
 from registry.values.documents import canonical, digest
+from registry.values.lineage import loss_at
 from registry.values.plan import Plan
 from registry.values.version import Version, now
 
@@ -64,6 +65,24 @@ class Tracker:
             if NOTE not in self.client.get_run(version.run).data.tags:
                 self.client.set_tag(version.run, NOTE, text)
 
+    def run_of_pulled(self, version: Version) -> str:
+        """The id of a run that shows how a version was trained in another registry."""
+        from mlflow.entities import Metric
+
+        origin = version.origin
+        ended = int(datetime.fromisoformat(version.created).timestamp() * 1000)
+        tags = version.model_dump(include={"domain", "task", "period"}) | {"data_hash": origin.data_hash or ""}
+        record = digest([version.name, version.period, version.vector])
+        started = ended - int(1000 * (origin.seconds or 0))
+        run = self.run(f"{version.domain}.{version.task}", record, version.period, tags, started)
+        if run.info.status != "FINISHED":
+            parameters = origin.parameters | {"data_hash": origin.data_hash, "git_commit": origin.git_commit}
+            self.log(run, parameters, origin.metrics)
+            with self.catalog.explained():
+                self.client.log_batch(run.info.run_id, [Metric("loss", y, ended, step) for step, y in origin.losses])
+            self.end(run.info.run_id, when=ended)
+        return str(run.info.run_id)
+
     def attach(self, run_id: str, name: str, data: bytes) -> None:
         """Log a text file as a run's artifact."""
         with self.catalog.explained():
@@ -96,7 +115,7 @@ class Tracker:
             if start is None:
                 start = max((point.step for point in self.client.get_metric_history(run_id, "loss")), default=0)
             steps = range(start + 1, len(losses) + 1)
-            self.client.log_batch(run_id, [Metric("loss", fmean(losses[max(n - 10, 0) : n]), when, n) for n in steps])
+            self.client.log_batch(run_id, [Metric("loss", loss_at(n, losses), when, n) for n in steps])
 
     def end(self, run_id: str, status: str = "FINISHED", when: int | None = None) -> None:
         """Mark a run as over."""

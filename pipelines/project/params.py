@@ -43,6 +43,7 @@ Variant = Literal["all-periods", "online", "reseeded"]
 Promote = Literal["always", "baseline", "better", "never"]
 
 _MOST_EPOCHS_FOR_STEPS = 6
+_PLACEHOLDERS = [("start", "auto"), *((name, None) for name in ("learning_rate", "epochs", "batch_size", "rank"))]
 _SOURCES = ("path", "dataset", "builtin")
 
 
@@ -80,7 +81,18 @@ class Base(Section):
         return {"model": fields} if isinstance(fields, str) else fields
 
 
-class Lora(Section):
+class _Defaulted(Section):
+    """A section in which a key may be there only so that `dvc exp run -S` can set it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_placeholders(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if (name, value) not in _PLACEHOLDERS}
+
+
+class Lora(_Defaulted):
     """The shape of a LoRA adapter."""
 
     rank: PositiveInt = 8
@@ -90,7 +102,7 @@ class Lora(Section):
     """The modules to adapt. None leaves the choice to PEFT."""
 
 
-class Training(Section):
+class Training(_Defaulted):
     """How each finetune is run."""
 
     method: Literal["lora", "full"] = "lora"
@@ -124,13 +136,6 @@ class Training(Section):
     gradient_checkpointing: bool = False
     processes: PositiveInt = 1
     shard: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_auto(cls, fields: Any) -> Any:
-        """`start: auto` is the same as leaving it out."""
-        is_auto = isinstance(fields, dict) and fields.get("start") == "auto"
-        return {name: value for name, value in fields.items() if name != "start"} if is_auto else fields
 
     @model_validator(mode="after")
     def _shards_what_it_trains(self) -> Self:

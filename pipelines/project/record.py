@@ -6,7 +6,7 @@ from typing import Any
 
 from pipelines.project.bases import is_encoder, with_base_defaults
 from pipelines.project.params import Task
-from registry import migration
+from registry.migration.projects import recorded_settings
 from registry.tasks.model import spec_of
 from registry.values.documents import parse_json
 from registry.values.manifest import Manifest, TaskSpec
@@ -29,7 +29,7 @@ def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
         keys = spec_of(vector).model_dump() | {"training": _imported_training(vector.manifest)}
     keys.pop("labels", None)
     keys.setdefault("chat_template", False)
-    keys |= migration.recorded_settings(version, is_encoder(base_config(objects, version.base)))
+    keys |= recorded_settings(version, is_encoder(base_config(objects, version.base)))
     model = flat.get("base") or version.origin.base_model or version.base_name
     keys |= {"name": version.task, "domain": version.domain}
     keys["base"] = {"model": model, "revision": flat.get("base_revision")}

@@ -16,7 +16,7 @@ from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Task
 from pipelines.project.readability import better_base
 from pipelines.project.splitting import check_listed, labels_found
-from registry.errors import InputError, WeightsError, some, warn
+from registry.errors import InputError, WeightsError, say, some, warn
 from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tasks import KINDS, classification
@@ -83,6 +83,11 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
         findings = DataSummary(task, summary, seconds)
         where = source.data.model_dump(mode="json", exclude_defaults=True)
         where |= {"path": os.path.relpath(source.data.path, root)} if source.data.path else {}
+        if source.data.path and not Path(source.data.path).resolve().is_relative_to(root.resolve()):
+            say(
+                f"The data is outside the project, where a clone will not find it. To share the project, copy the data "
+                f"into {root}, set `data.path` in params.yaml, and run `dvc add` on it."
+            )
     fields = task.model_dump() | {"periods": task.periods or ["2019", "2020", "2021"], "checked": bool(config)}
     templates = Environment(loader=PackageLoader(__package__, ""), keep_trailing_newline=True, trim_blocks=True)
     templates.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)

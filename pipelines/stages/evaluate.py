@@ -21,7 +21,9 @@ def evaluate(project: Project, entry: str) -> None:
     matrix = Study.of(project, entry).matrix()
     matrix.save(project.matrix(entry))
     scores = {a.name: {b.name: matrix.cells[a, b].score for b in matrix.tested} for a in matrix.trained}
-    write_json(project.results(entry) / "metrics.json", {matrix.metric: scores})
+    # DVC sorts its columns by name, so this one leads: the newest vector on its own period.
+    latest = {f"latest_{matrix.metric}": matrix.cells[max(matrix.trained), max(matrix.trained)].score}
+    write_json(project.results(entry) / "metrics.json", latest | {matrix.metric: scores})
     lines = [(name, *(f"{score:.1f}" for score in row.values())) for name, row in scores.items()]
     if isinstance(task_kind := kind(project.task(entry).kind), Labelled):
         lines.append((task_kind.baseline_name, *(f"{score:.1f}" for score in matrix.grid("commonest_label")[0])))

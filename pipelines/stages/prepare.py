@@ -8,7 +8,7 @@ from pipelines.project.layout import Project
 from pipelines.project.recipes import RECIPES
 from registry.errors import InputError, some
 from registry.files import write_json
-from registry.migration import set_aside_finetunes
+from registry.migration.projects import set_aside_finetunes
 from registry.rows.sources import Source
 
 

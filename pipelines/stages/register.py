@@ -13,6 +13,7 @@ from pipelines.upkeep.series import Upkeep
 from pipelines.upkeep.trying import try_sums
 from registry.api import backend_of
 from registry.backend import Backend
+from registry.errors import say
 from registry.files import write_json
 from registry.values.lineage import Lineage
 from registry.values.version import Version, Versions, now
@@ -30,11 +31,24 @@ def register(project: Project) -> None:
             registered += _with_scores(sync.upkeep, Matrix.of_project(project, entry))
             registered += [version for name in task.variants for version in _variant(sync.upkeep, name)]
             try_sums(sync.upkeep)
+            _name_unlisted(project, sync.upkeep)
         if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
     log_report(backend, project, project.report)
     write_json(project.receipt, {"format": 1, "vectors": {f"{v.name}@{v.period}": v.vector for v in registered}})
     print(registered)
+
+
+def _name_unlisted(project: Project, upkeep: Upkeep) -> None:
+    """An older commit lists fewer periods than the registry serves. Only a person retires one."""
+    own = upkeep.task
+    tasks = [task for task in project.params.tasks.values() if (task.domain, task.name) == (own.domain, own.name)]
+    for version in upkeep.current:
+        if not any(version.period in task.periods for task in tasks):
+            say(
+                f"{own.name} {version.period} is not in params.yaml, and is still served. To stop that, run "
+                f'`tvec retire "{own.name}, {version.period}"`.'
+            )
 
 
 def _with_scores(upkeep: Upkeep, matrix: Matrix) -> list[Version]:

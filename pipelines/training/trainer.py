@@ -20,7 +20,7 @@ from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.training.head_rows import MOST_PERIODS, RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
 from registry.files import file_digest, read_json
-from registry.migration import digest_of_files, is_earlier_result
+from registry.migration.projects import digest_of_files, is_earlier_result
 from registry.operations.add import base_name_of
 from registry.rows.file_names import SPLITS
 from registry.tasks import kind

@@ -163,7 +163,8 @@ class Needs:
 
     def _versions(self, period: str) -> list[Version]:
         versions = self.upkeep.history.index.slots.get((self.upkeep.series, period), [])
-        return sorted((v for v in versions if not v.origin.withdrawn or not v.retired), key=lambda v: v.registered)
+        counted = (v for v in versions if not (v.origin.withdrawn if v.retired else v.absent and not v.current))
+        return sorted(counted, key=lambda v: v.registered)
 
     def _record(self, version: Version) -> RowRecord | None:
         """A version that was trained elsewhere on the very rows that are kept here has those as its record."""

@@ -1,34 +1,39 @@
-"""A catalog in a folder's `mlflow.db`.
+"""A catalog in a folder, with MLflow's `mlflow.db`.
 
-MLflow's client writes it. It is read with plain SQL, since importing the client takes longer than building a model.
+MLflow's client writes that. It is read with plain SQL, since importing the client takes longer than building a model.
 """
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import closing, suppress
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Literal
 from urllib.parse import quote
 
+from registry.catalog import mlflow_tags
 from registry.catalog.client import create_tables
-from registry.catalog.ledger import FOLDER, Ledger
-from registry.catalog.mlflow_catalog import MlflowCatalog
+from registry.catalog.ledger import FOLDER, Page
+from registry.catalog.mlflow_catalog import MlflowCatalog, States, index_of
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
-from registry.errors import RefusedError, StoreError, explaining_a_full_disk, warn
+from registry.errors import StoreError, explaining_a_full_disk
 from registry.files import new_file, read_at_most, write_file
+from registry.migration.catalogs import unfinished_write
 from registry.store.folder import FolderStore
 from registry.values.documents import Document
 from registry.values.index import Index
 
 MARKER = "tvec.json"
 DATABASE = "mlflow.db"
+_EARLIER_JOURNAL = "journal.json"
 
 
 class Marker(Document):
     """The file that says that a folder is a registry, and of which format."""
+
+    newest_format: ClassVar[int] = 2
+    format: Literal[1, 2] = 2  # type: ignore[assignment]
 
 
 class FolderCatalog(MlflowCatalog):
@@ -37,14 +42,11 @@ class FolderCatalog(MlflowCatalog):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.database = root / DATABASE
-        self.journal = root / "journal.json"
         super().__init__(sqlite_uri(self.database), lambda: FolderStore(root / "store"))
 
     def exists(self) -> bool:
         """Whether the folder is a registry, or has the store of one."""
-        if (marker := self.root / MARKER).is_file():
-            return bool(Marker.parse(read_at_most(marker, Marker.limit), marker))
-        return (self.root / "store" / FOLDER).is_dir()
+        return bool(self._marker()) or (self.root / "store" / FOLDER).is_dir()
 
     def create(self) -> None:
         """Make the folder a registry. The caller holds the store's lock. A kill leaves no half-made database."""
@@ -52,72 +54,84 @@ class FolderCatalog(MlflowCatalog):
             with new_file(self.database) as temporary, self.explained():
                 create_tables(sqlite_uri(temporary))
             vars(self).pop("client", None)
-        if not (self.root / MARKER).is_file():
+        if self._marker() != Marker():
             write_file(self.root / MARKER, Marker().to_bytes())
 
     def warm_up(self) -> None:
         super().warm_up()
         self.create()
 
-    def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
         if not self.exists():
             return Snapshot()
-        # A write that was under way at any time during the read is seen at one end of it.
-        early = self._pending()
-        snapshot = super().read((), fresh)
-        late = self._pending()
+        snapshot = super().read(tasks)
         if not snapshot.index.versions and not self.database.exists():
             return Snapshot(troubles=(Trouble(f"{self.database} is missing. Restore it, or run `tvec recover`."),))
-        if not (pending := late or early):
-            return snapshot
-        # What looks wrong half-way through a write is not.
-        troubles = tuple(trouble for trouble in snapshot.troubles if trouble.series not in pending.series)
-        return Snapshot(snapshot.index.with_versions(pending.versions).with_evidence(pending.evidence), troubles)
+        return snapshot
 
-    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
-        """No other catalog uses this store, so the model was lost, and its ledger stands for it."""
-        counted = ledger.model_copy(update={"changes": max(ledger.changes, 1)})
-        return [ModelState(ModelRecord(ledger.name, 0, {}, {}, []), counted, lambda _: None)], []
-
-    def write(self, changes: Index) -> None:
-        """Record some changes.
-
-        A change takes several calls to MLflow. The journal makes it count from the first, all at once.
-        """
-        vars(self).pop("client", None)  # The folder may have been replaced since the last write.
-        self.create()
-        if pending := self._pending():
-            try:
-                self._carry_out(pending)
-            except RefusedError as error:
-                warn(str(error))
-        if changes.versions or changes.evidence:
-            self.client  # noqa: B018 - a database that MLflow refuses must not gain a journal
-            write_file(self.journal, changes.sealed())
-        self._carry_out(changes)
-
-    def _carry_out(self, changes: Index) -> None:
-        """A change that MLflow will always refuse leaves the journal, where it would block every write."""
-        try:
-            super().write(changes)
-        except RefusedError as error:
-            with suppress(FileNotFoundError):
-                self.journal.replace(self.root / "refused.json")
-            raise RefusedError(f"{error} The change is set aside in {self.root / 'refused.json'}.") from None
-        self.journal.unlink(missing_ok=True)
-
-    def _pending(self) -> Index | None:
-        with suppress(FileNotFoundError):
-            return Index.unseal(
-                read_at_most(self.journal, Index.limit),
-                self.journal,
-                "Delete it and repeat the last command.",
-            )
-        return None
-
-    def records(self, tasks: Collection[str], fresh: bool) -> list[ModelRecord]:
+    def models(self, tasks: Collection[str]) -> list[ModelRecord]:
+        patterns = [f"%.{task}.%" for task in tasks] or ["%.%.%"]
+        where = f"WHERE {' OR '.join(['name LIKE ?'] * len(patterns))}"
+        tags = defaultdict[str, dict[str, str]](dict)
+        aliases = defaultdict[str, dict[str, int]](dict)
         if not self.database.exists():
             return []
+        with self._connection() as sql:
+            for name, tag, value in sql.execute(
+                f"SELECT name, key, value FROM registered_model_tags {where}", patterns
+            ):
+                tags[name][tag] = value
+            query = f"SELECT name, alias, version FROM registered_model_aliases {where}"
+            for name, alias, number in sql.execute(query, patterns):
+                aliases[name][alias] = number
+            query = f"SELECT name, description, last_updated_time FROM registered_models {where} ORDER BY name"
+            return mlflow_tags.our_models(
+                ModelRecord(name, tags[name], aliases[name], text or "", updated=updated)
+                for name, text, updated in sql.execute(query, patterns)
+            )
+
+    def versions(self, name: str) -> list[VersionRecord]:
+        tags = defaultdict[int, dict[str, str]](dict)
+        live = """
+            SELECT version, source, run_id, description FROM model_versions
+            WHERE name = ? AND current_stage != 'Deleted_Internal' ORDER BY version
+        """
+        with self._connection() as sql:
+            query = "SELECT version, key, value FROM model_version_tags WHERE name = ?"
+            for number, tag, value in sql.execute(query, [name]):
+                tags[number][tag] = value
+            return [
+                VersionRecord(number, source or "", run, text or "", tags[number])
+                for number, source, run, text in sql.execute(live, [name])
+            ]
+
+    def ledger_id(self, models: Iterable[ModelRecord]) -> str:
+        return "folder"
+
+    def stamp(self, models: list[ModelRecord]) -> object:
+        return models, self.store().read(f"{FOLDER}folder.contents", Marker.limit)
+
+    def _states_of(self, models: list[ModelRecord], pages: Mapping[str, Page], strict: bool) -> States:
+        states = dict(super()._states_of(models, pages, strict))
+        if begun := unfinished_write(self.root / _EARLIER_JOURNAL):
+            index = index_of(states).with_versions(begun.versions).with_evidence(begun.evidence)
+            for series, (first, *_) in index.series.items():
+                model = states[first.name].model if first.name in states else ModelRecord(first.name)
+                states[first.name] = ModelState(Page(name=first.name, pending=True), model, index.only([series]))
+        return states
+
+    def _write(self, states: States, after: Index, mend: bool) -> None:
+        vars(self).pop("client", None)  # The folder may have been replaced since the last write.
+        self.create()
+        super()._write(states, after, mend)
+        (self.root / _EARLIER_JOURNAL).unlink(missing_ok=True)
+
+    def _marker(self) -> Marker | None:
+        path = self.root / MARKER
+        return Marker.parse(read_at_most(path, Marker.limit), path) if path.is_file() else None
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
             # Read-write mode creates nothing, and lets SQLite roll back what a killed writer left.
             with (
@@ -125,54 +139,11 @@ class FolderCatalog(MlflowCatalog):
                 closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=60)) as connection,
             ):
                 connection.execute("BEGIN")
-                connection.execute("SELECT 1 FROM registered_models LIMIT 1")
-                stamp = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, self.root.glob(f"{DATABASE}*"))]
-                stamp.append(connection.execute(_ALIASES_AND_REVISIONS).fetchone())
-                cached = _cache(self.database)
-                if fresh or cached.get("stamp") != stamp:
-                    cached.update(records=read_records(connection), stamp=stamp)
-        except (sqlite3.Error, FileNotFoundError) as error:
+                yield connection
+        except sqlite3.Error as error:
             raise StoreError(
                 f"{self.database} cannot be read ({error}). Move it away, and run `tvec recover`."
             ) from None
-        return list(cached["records"])
-
-
-# File times are too coarse to tell apart two writes in quick succession.
-_ALIASES_AND_REVISIONS = """
-    SELECT (SELECT group_concat(alias || version) FROM registered_model_aliases),
-           (SELECT group_concat(key || value) FROM registered_model_tags),
-           (SELECT count(*) FROM model_versions)
-"""
-
-
-@lru_cache(maxsize=8)
-def _cache(database: Path) -> dict[str, Any]:
-    """Shared by every `Registry` of this process, as `registry.resolve` makes a new one each time."""
-    return {}
-
-
-def read_records(connection: sqlite3.Connection) -> list[ModelRecord]:
-    """Every registered model in MLflow's tables."""
-    models = {
-        name: ModelRecord(name, 0, {}, {}, []) for (name,) in connection.execute("SELECT name FROM registered_models")
-    }
-    tags: dict[str, dict[str, str]] = defaultdict(dict)
-    aliases: dict[str, dict[str, int]] = defaultdict(dict)
-    version_tags: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
-    for name, tag, value in connection.execute("SELECT name, key, value FROM registered_model_tags"):
-        tags[name][tag] = value
-    for name, alias, number in connection.execute("SELECT name, alias, version FROM registered_model_aliases"):
-        aliases[name][alias] = number
-    for name, number, tag, value in connection.execute("SELECT name, version, key, value FROM model_version_tags"):
-        version_tags[name, number][tag] = value
-    live = """
-        SELECT name, version, source, run_id, description FROM model_versions
-        WHERE current_stage != 'Deleted_Internal' ORDER BY version
-    """
-    for name, number, source, run, text in connection.execute(live):
-        models[name].versions.append(VersionRecord(number, source or "", run, text or "", version_tags[name, number]))
-    return [model._replace(tags=tags[name], aliases=aliases[name]) for name, model in sorted(models.items())]
 
 
 def sqlite_uri(database: Path) -> str:

@@ -1,64 +1,92 @@
-"""The store's own copy of the catalog, from which MLflow's can be checked and brought back."""
+"""The ledger: the authority on a registry's versions and choices. It lies in the store, with a page for each series."""
 
-from functools import lru_cache
-from typing import ClassVar
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import ClassVar, Literal
 
-from registry.catalog.records import ModelRecord
+from cachetools import LRUCache
+
+from registry.errors import DamagedError
 from registry.store.objects import Store
-from registry.values.documents import Document, digest
+from registry.values.documents import RECORD_LIMIT, Document
 from registry.values.index import Index
+from registry.values.names import Digest
 
 FOLDER = "ledgers/"
+_REMEDY = "Restore it, or run `tvec recover`, which writes it again from MLflow."
 
 
-class Ledger(Document):
-    """All that one model of MLflow has ever listed. Only a command takes anything from it, never an edit in MLflow."""
+class _LedgerFile(Document):
+    limit: ClassVar[int] = RECORD_LIMIT
+    newest_format: ClassVar[int] = 2
+    format: Literal[2] = 2  # type: ignore[assignment]
 
-    limit: ClassVar[int] = Index.limit
+
+class Page(_LedgerFile):
+    """One series, and what its model in MLflow said when this was written."""
 
     name: str
-    workspace: str = ""
-    server: str = ""
+    index: Index = Index()
+    aliases: dict[str, int] = {}
+    """The aliases that MLflow had. One that differs now was moved by a person."""
     changes: int = 0
     """The model's count of writes. A model with a lower one comes from a backup."""
-    stamped: bool = False
-    """Whether `changes` is up to date. It is not after an edit by hand, which MLflow does not count."""
-    index: Index = Index()
-
-    def following(self, listed: Index) -> Index:
-        """The ledger's index with what MLflow lists now. A period that has lost its current version remembers it."""
-        serving = {(v.slot, v.vector) for v in self.index.versions if v.current}
-        kept = [v.but(current=(v.slot, v.vector) in serving and not v.retired) for v in listed.versions]
-        current = [version for version in listed.versions if version.current]
-        return self.index.with_versions([*kept, *current]).with_evidence(listed.evidence)
+    pending: bool = False
+    """Whether MLflow has yet to be told of something."""
 
 
-def key_of(model: ModelRecord) -> str:
-    """Where a model's ledger lies in a store."""
-    return f"{FOLDER}{digest([model.name, model.created])}.json"
+class Contents(_LedgerFile):
+    """The hash of each series' page. Replacing this file makes a change to any number of series at once."""
+
+    pages: dict[str, Digest] = {}
 
 
-def read_ledger(store: Store, key: str) -> Ledger | None:
-    """The ledger under a key, if there is one. It is parsed again only if it has changed."""
-    data = store.read(key, Ledger.limit)
-    if data is None:
-        return None
-    origin = f"The ledger {key} in {store}"
-    parsed = _last_parsed(origin)
-    ledger = parsed.get(data)
-    if ledger is None:
-        ledger = Ledger.unseal(data, origin, "Restore it, or delete it: it is written again from MLflow.")
-        parsed.clear()
-        parsed[data] = ledger
-    return ledger
+_parsed = LRUCache[tuple[str, str], tuple[str, Page]](256)
+"""The latest page of each series that this process has read, with its hash."""
 
 
-def all_ledgers(store: Store) -> dict[str, Ledger]:
-    """The ledgers of every catalog that uses a store, by key."""
-    return {key: ledger for key in sorted(store.listing(FOLDER)) if (ledger := read_ledger(store, key))}
+class Ledger:
+    """One registry's ledger. Several may share a store."""
+
+    def __init__(self, store: Store, ledger_id: str) -> None:
+        self.store = store
+        self.id = ledger_id
+        self._start = f"{FOLDER}{ledger_id}"
+
+    def contents(self) -> dict[str, str]:
+        """The hash of each series' page, by name."""
+        data = self.store.read(f"{self._start}.contents", Contents.limit)
+        return Contents.unseal(data, f"The ledger in {self.store}", _REMEDY).pages if data is not None else {}
+
+    def page(self, name: str, sha256: str) -> Page:
+        """The page of a series that has this hash."""
+        known, page = _parsed.get((str(self.store), name), ("", None))
+        if not page or known != sha256:
+            data = self.store.read(f"{self._start}.{sha256}", Page.limit) or b""
+            if hashlib.sha256(data).hexdigest() != sha256:
+                raise DamagedError(f"The ledger's page for {name} in {self.store} is damaged. {_REMEDY}")
+            page = Page.parse(data, f"The ledger's page for {name}")
+            _parsed[str(self.store), name] = (sha256, page)
+        return page
+
+    def write(self, pages: Iterable[Page]) -> None:
+        """Put in or replace pages, all at once. The caller holds the store's lock."""
+        contents = {}
+        with suppress(DamagedError):
+            contents = self.contents()
+        for page in pages:
+            data = page.to_bytes()
+            contents[page.name] = hashlib.sha256(data).hexdigest()
+            self.store.write(f"{self._start}.{contents[page.name]}", data)
+        self.store.write(f"{self._start}.contents", Contents(pages=contents).sealed())
+        for key in self.store.listing(f"{self._start}."):
+            if key.rpartition(".")[2] not in ("contents", *contents.values()):
+                self.store.delete(key)
 
 
-@lru_cache(maxsize=256)
-def _last_parsed(origin: str) -> dict[bytes, Ledger]:
-    """The cache of one ledger, which holds only its latest state."""
-    return {}
+def all_pages(store: Store) -> list[Page]:
+    """The pages of every registry that uses a store."""
+    ids = [key.removeprefix(FOLDER).partition(".")[0] for key in store.listing(FOLDER) if key.endswith(".contents")]
+    ledgers = [Ledger(store, ledger_id) for ledger_id in ids]
+    return [ledger.page(*entry) for ledger in ledgers for entry in ledger.contents().items()]

@@ -1,18 +1,18 @@
 """From a registry's location to its catalog and store."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
 from registry.catalog.client import without_password
 from registry.catalog.folder import MARKER, FolderCatalog
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.pushed import PushedCatalog, read_only
-from registry.catalog.records import Catalog, Snapshot
+from registry.catalog.pushed import PushedCatalog
+from registry.catalog.records import Snapshot
 from registry.catalog.server import ServerCatalog
-from registry.errors import InputError, ResolveError, explaining_a_full_disk
+from registry.errors import InputError, ResolveError
 from registry.files import StrPath
 from registry.store.cached import CachedBucket
 from registry.store.folder import FolderStore
@@ -27,7 +27,7 @@ class Location:
 
     def __init__(self, location: StrPath | None = None) -> None:
         self.address = os.fspath(location or os.environ.get("TVEC_REGISTRY") or _nearest())
-        self.catalog: Catalog
+        self.catalog: MlflowCatalog | PushedCatalog
         if self.address.startswith("s3://"):
             self.catalog = PushedCatalog(Bucket(self.address))
         elif self.address.startswith(("http://", "https://")):
@@ -74,28 +74,19 @@ class Location:
     def check_writable(self) -> None:
         """Refuse to change a pushed registry."""
         if isinstance(self.catalog, PushedCatalog):
-            raise read_only(self)
+            raise InputError(f"{self} is a pushed registry, which is read-only. Change a local one and `tvec push` it.")
 
     @property
     def mlflow(self) -> MlflowCatalog:
         """The catalog of a registry that can be changed."""
         self.check_writable()
         assert isinstance(self.catalog, MlflowCatalog)
+        self.store  # noqa: B018 - a newer format, or a server without a store, is refused here
         return self.catalog
 
-    @contextmanager
-    def editing(self) -> Iterator[tuple[Index, Callable[[Index], Index]]]:
-        """The index, held still, and a function that replaces it and returns it as the catalog now has it."""
-        self.check_writable()
-        with explaining_a_full_disk(), self.store.lock() as still_held:
-            before = self.catalog.read(fresh=True).index
-
-            def commit(after: Index) -> Index:
-                still_held()
-                self.catalog.write(after.changes_since(before))
-                return self.catalog.read(fresh=True).index
-
-            yield before, commit
+    def editing(self) -> AbstractContextManager[tuple[Index, Callable[[Index], Index]]]:
+        """The index, held still, and a function that replaces it and returns it as the catalog then has it."""
+        return self.mlflow.editing()
 
 
 def _nearest() -> Path:

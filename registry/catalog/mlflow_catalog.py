@@ -1,43 +1,43 @@
-"""A catalog in MLflow, kept in step with the ledgers in its store. A folder and a server differ in how it is read."""
+"""A catalog that can be changed: the ledger, and its projection in MLflow."""
 
-import os
 import re
-from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
 from registry.catalog import mlflow_tags
-from registry.catalog.client import client_for, explained, without_password
-from registry.catalog.ledger import FOLDER, Ledger, all_ledgers, key_of, read_ledger
-from registry.catalog.model_state import ModelState
-from registry.catalog.records import Catalog, ModelRecord, Snapshot, Trouble
-from registry.catalog.writing import ModelWriter
-from registry.errors import DamagedError, RegistryError
+from registry.catalog.choices import recorded
+from registry.catalog.client import client_for, explained
+from registry.catalog.ledger import Ledger, Page
+from registry.catalog.model_state import RECOVER, ModelState
+from registry.catalog.projection import Projection, records_of
+from registry.catalog.records import ModelRecord, Snapshot, VersionRecord
+from registry.errors import DamagedError, RefusedError, RegistryError, explaining_a_full_disk, warn
+from registry.migration.catalogs import EarlierCatalog
 from registry.store.objects import Store
 from registry.values.documents import parse_json
 from registry.values.index import Index
 from registry.values.lineage import Lineage
-from registry.values.version import Version
+
+States: TypeAlias = Mapping[str, ModelState]
 
 
-class MlflowCatalog(Catalog):
-    """The catalog in an MLflow server or database."""
+class MlflowCatalog(ABC):
+    """The catalog of a folder or of a server."""
 
     server = ""
     """The catalog's URL, if it is a server."""
+    workspace = ""
+    """The part of a server that this process sees."""
 
     def __init__(self, uri: str, store: Callable[[], Store]) -> None:
         self.uri = uri
         self.store = store
-        self._states: dict[str, ModelState] = {}
-        self._last: dict[tuple[str, ...], tuple[list[ModelState], list[Trouble], Snapshot]] = {}
-
-    def __str__(self) -> str:
-        return without_password(self.uri)
+        self._last: dict[frozenset[str], tuple[object, Snapshot]] = {}
 
     @cached_property
     def client(self) -> Any:
@@ -45,193 +45,190 @@ class MlflowCatalog(Catalog):
         with self.explained():
             return client_for(self.uri)
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self) -> AbstractContextManager[None]:
         """Turn MLflow's errors into ours."""
-        with explained(self.uri):
-            yield
-
-    @property
-    def workspace(self) -> str:
-        """The part of a server that this process sees."""
-        return os.environ.get("MLFLOW_WORKSPACE", "").removeprefix("default") if self.server else ""
+        return explained(self.uri)
 
     @abstractmethod
-    def records(self, tasks: Collection[str], fresh: bool) -> list[ModelRecord]:
+    def models(self, tasks: Collection[str]) -> list[ModelRecord]:
         """The registered models that may be ours, or at least those of some tasks."""
 
     @abstractmethod
-    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
-        """The states and troubles that follow if MLflow lists no model for a ledger."""
+    def versions(self, name: str) -> list[VersionRecord]:
+        """The versions of a model, by number."""
 
-    def read(self, tasks: Collection[str] = (), fresh: bool = False) -> Snapshot:
-        states, troubles = self._read(tasks, fresh)
-        if any(state.behind for state in states):  # A writer may have finished between MLflow and the store.
-            states, troubles = self._read(tasks, fresh)
-        key = tuple(sorted(tasks))
-        last = self._last.get(key)
-        if last and last[:2] == (states, troubles):
-            return last[2]
-        if not fresh and any(state.outdates_ledger for state in states):
-            self._mirror_if_possible(tasks)
-            states, troubles = self._read(tasks, fresh)
-        snapshot = _snapshot_of(states, troubles)
-        self._last[key] = (states, troubles, snapshot)
-        return snapshot
+    @abstractmethod
+    def ledger_id(self, models: Iterable[ModelRecord]) -> str:
+        """The name of the catalog's ledger in its store."""
 
-    def write(self, changes: Index) -> None:
-        states = {state.model.name: state for state in self._read((), fresh=True)[0]}
-        known = [*(v for state in states.values() for v in state.index.versions), *changes.versions]
-        names = {version.series: version.name for version in known}
-        versions = defaultdict(list)
-        for version in changes.versions:
-            versions[version.name].append(version)
-        touched = dict.fromkeys([*versions, *(names[reference.series] for reference in changes.evidence)])
-        for name in touched | {name: None for name, state in states.items() if state.behind}:
-            evidence = tuple(reference for reference in changes.evidence if names[reference.series] == name)
-            self._write_model(states.pop(name, None), Index(versions=tuple(versions[name]), evidence=evidence))
-        self._mirror(states.values())
+    @abstractmethod
+    def stamp(self, models: list[ModelRecord]) -> object:
+        """Something quick to get, which differs whenever the snapshot of these models does."""
 
     def warm_up(self) -> None:
         """Do the slow part of a first write. The caller holds the store's lock."""
         import_module("mlflow")
 
-    def confirm(self) -> None:
-        """Count edits by hand as writes, before they are shared: a backup from before them is then known as old."""
-        self.write(Index())
-        for state in self._read((), fresh=True)[0]:
-            if state.ledger and not state.ledger.stamped and state.listed.versions:
-                self._stamp(state.model, state.ledger)
+    def read(self, tasks: Collection[str] = ()) -> Snapshot:
+        """The catalog as it is now. Given some tasks, it may leave out the others."""
+        models = self.models(tasks)
+        stamp = self.stamp(models)
+        known, snapshot = self._last.get(frozenset(tasks), (None, Snapshot()))
+        if stamp != known or snapshot.troubles:
+            states = self._states(tasks, models)
+            troubles = tuple(trouble for state in states.values() for trouble in state.troubles())
+            snapshot = Snapshot(index_of(states), troubles)
+            self._last[frozenset(tasks)] = (stamp, snapshot)
+            if _reader_may_save(states):
+                self._save_if_possible()
+        return snapshot
 
-    def recover(self) -> None:
-        """Make MLflow say all that the ledgers of this workspace do. The caller holds the store's lock."""
-        self.write(Index())
-        for key, ledger in all_ledgers(self.store()).items():
-            if ledger.workspace != self.workspace:
-                continue
-            states = self._read((), fresh=True)[0]
-            state = next((found for found in states if found.model.name == ledger.name), None)
-            if (own := state and key_of(state.model) == key) and state and not state.troubles:
-                continue
-            now = state.index if state else Index()
-            ours = self.read(fresh=True).index
-            restored = ours.with_versions(_restored(ledger.index, now)).with_evidence(ledger.index.evidence)
-            changes = restored.changes_since(ours)
-            if own:
-                self._write_model(state, changes, mend=True)
-            elif any(not version.retired for version in changes.versions):
-                self.write(changes)
-                if self.server and ledger.server == self.server:
-                    self.store().delete(key)  # The new model's ledger has all that it had.
+    @contextmanager
+    def editing(self, mend: bool = False) -> Iterator[tuple[Index, Callable[[Index], Index]]]:
+        """The index, held still, and a function that replaces it and returns it as the catalog then has it.
 
-    def _read(self, tasks: Collection[str], fresh: bool) -> tuple[list[ModelState], list[Trouble]]:
-        states = []
-        troubles: list[Trouble] = []
-        for model in self.records(tasks, fresh):
-            known = self._states.get(model.name)
-            if fresh or not self.server or not known or known.model != model or known.behind:
-                state = ModelState(model, self._ledger(key_of(model), fresh), partial(self._lineage, fresh))
-                known = self._states[model.name] = known if known and known == state else state
-            states.append(known)
-        if not tasks or not self.server:
-            listed = {key_of(state.model) for state in states}
-            with self._unless_needed(fresh):
-                for key in sorted(self._store(fresh).listing(FOLDER).keys() - listed):
-                    ledger = self._ledger(key, fresh)
-                    if ledger and (ledger.workspace, ledger.server) == (self.workspace, self.server):
-                        more = self.missing(ledger)
-                        states = states + more[0]
-                        troubles = troubles + more[1]
-        return states, troubles
+        With `mend`, every version in MLflow is looked at, and not only those of the series that change.
+        """
+        with explaining_a_full_disk(), self.store().lock() as still_held:
+            states = self._states_to_write()
 
-    def _ledger(self, key: str, fresh: bool) -> Ledger | None:
-        with self._unless_needed(fresh), suppress(DamagedError):
-            return read_ledger(self._store(fresh), key)
-        return None
+            def commit(after: Index) -> Index:
+                nonlocal states
+                still_held()
+                self._write(states, after, mend)
+                states = self._states_to_write()
+                return index_of(states)
 
-    def _lineage(self, fresh: bool, blob: str) -> dict[str, Any] | None:
-        with self._unless_needed(fresh), suppress(DamagedError, ValueError):
+            yield index_of(states), commit
+
+    def edited_versions(self) -> Iterator[str]:
+        """A message for each version that was deleted in MLflow, or had its tags edited. No plan depends on those."""
+        for name, state in self._states((), self.models(())).items():
+            if not (state.page.pending or state.is_behind):
+                records = records_of(state.index, self.versions(name))
+                for version in state.index.versions:
+                    record = records.get((version.period, version.vector))
+                    if not mlflow_tags.is_same_place(record and mlflow_tags.version_in(record), version):
+                        yield f"Version {version.number} of {name} was deleted or edited in MLflow. {RECOVER}"
+
+    def _states(self, tasks: Collection[str], models: list[ModelRecord], strict: bool = False) -> States:
+        """A writer that comes between the reads leaves MLflow looking behind, or a page missing. Then read again."""
+        pages = self._pages(tasks, models, strict)
+        states = [ModelState(pages.get(model.name, Page(name="")), model, Index()) for model in models]
+        if any(s.is_behind or not (s.page.name or mlflow_tags.is_earlier(s.model)) for s in states):
+            models = self.models(tasks)
+            pages = self._pages(tasks, models, strict)
+        return self._states_of(models, pages, strict)
+
+    def _pages(self, tasks: Collection[str], models: list[ModelRecord], strict: bool) -> dict[str, Page]:
+        """MLflow stands in for a damaged page. For a reader it also does if the store is not set, or out of reach."""
+        pages = {}
+        with suppress(DamagedError if strict else RegistryError):
+            ledger = Ledger(self._store(strict), self.ledger_id(models))
+            if not (contents := ledger.contents()):
+                copies = self._earlier(models, ledger.store).ledgers(only_listed=bool(tasks)).values()
+                return {old.name: Page(name=old.name, index=old.index, changes=old.changes) for old in copies}
+            for name, sha256 in contents.items():
+                if not tasks or any(f".{task}." in name for task in tasks):
+                    with suppress(DamagedError):
+                        pages[name] = ledger.page(name, sha256)
+        return pages
+
+    def _states_of(self, models: list[ModelRecord], pages: Mapping[str, Page], strict: bool) -> States:
+        listed = {model.name: model for model in models}
+        states = {}
+        for name in sorted({*listed, *pages}):
+            page = pages.get(name) or Page(name=name)
+            state = ModelState(page, listed.get(name, ModelRecord(name)), page.index)
+            is_ahead = mlflow_tags.changes_of(state.model) > page.changes or mlflow_tags.is_earlier(state.model)
+            if not state.is_behind and (is_ahead or not page.index.choices):
+                states[name] = state.with_listed(self.versions(name), partial(self._lineage, strict))
+            else:
+                states[name] = state.with_moved_aliases()
+        return {name: state for name, state in states.items() if state.index.versions}
+
+    def _states_to_write(self) -> States:
+        """Every series, with choices for all that its page does not record yet."""
+        states = dict(self._states((), self.models(()), strict=True))
+        earlier = self._earlier((), self.store())
+        for name, state in states.items():
+            if not state.index.choices:
+                states[name] = replace(state, index=earlier.with_first_choices(state.index))
+            elif state.index != state.page.index:
+                states[name] = replace(state, index=recorded(state.index))
+        return states
+
+    def _write(self, states: States, after: Index, mend: bool) -> None:
+        """The ledger is written first, and that is when the change counts. MLflow follows."""
+        ledger = self._ledger(states)
+        models = {name: state.model for name, state in states.items()}
+        pages = {name: _page_of(state) for name, state in states.items()}
+        for series, (first, *_) in after.series.items():
+            index = after.only([series])
+            state = states.get(first.name)
+            if mend or not state or index != state.index or state.troubles():
+                page = pages.get(first.name, Page(name=first.name))
+                pages[first.name] = page.model_copy(update={"index": recorded(index), "pending": True})
+                models.setdefault(first.name, ModelRecord(first.name))
+        upgraded = [name for name, model in models.items() if model.tags and mlflow_tags.is_earlier(model)]
+        pending = [name for name, page in pages.items() if page.pending]
+        for name in dict.fromkeys([*upgraded, *pending]):
+            with self.explained():
+                models[name] = Projection(self.client, ledger, self.server).claim(models[name], pages[name].index)
+        if changed := [page for name, page in pages.items() if name not in states or page != states[name].page]:
+            ledger.write(changed)
+        self._earlier((state.model for state in states.values()), ledger.store).delete(bool(upgraded))
+        if projected := [done for name in pending if (done := self._projected(ledger, pages[name], models[name]))]:
+            ledger.write(projected)
+
+    def _projected(self, ledger: Ledger, page: Page, model: ModelRecord) -> Page | None:
+        """A value that MLflow will always refuse must not block other writes."""
+        try:
+            with self.explained():
+                return Projection(self.client, ledger, self.server).write(page, model, self.versions(page.name))
+        except RefusedError as error:
+            warn(f"The change to {page.name} counts, but MLflow does not show it. {error}")
+            return None
+
+    def _save_if_possible(self) -> None:
+        """Record the aliases that a person has moved, so that the loss of MLflow's database does not lose those."""
+        with suppress(RegistryError, OSError), self._store(strict=False).lock(wait=False):
+            if _reader_may_save(states := self._states_to_write()):
+                self._ledger(states).write(_page_of(s) for s in states.values() if s.index != s.page.index)
+
+    def _ledger(self, states: States) -> Ledger:
+        return Ledger(self.store(), self.ledger_id(state.model for state in states.values()))
+
+    def _earlier(self, models: Iterable[ModelRecord], store: Store) -> EarlierCatalog:
+        return EarlierCatalog(store, {m.name: m.created for m in models if m.tags}, self.server, self.workspace)
+
+    def _lineage(self, strict: bool, blob: str) -> dict[str, Any] | None:
+        with suppress(DamagedError if strict else RegistryError, ValueError):
             if re.fullmatch(r"[0-9a-f]{64}", blob):
-                fields = parse_json(self._store(fresh).small_blob(blob), f"The lineage {blob}")
+                fields = parse_json(self._store(strict).small_blob(blob), f"The lineage {blob}")
                 return fields if Lineage.model_validate(fields) else None
         return None
 
-    def _store(self, fresh: bool) -> Store:
-        return self.store() if fresh else self.store().with_short_timeouts()
-
-    @staticmethod
-    def _unless_needed(fresh: bool) -> AbstractContextManager[None]:
-        """A server answers readers even if its store is not set, or is out of reach."""
-        return nullcontext() if fresh else suppress(RegistryError)
-
-    def _mirror_if_possible(self, tasks: Collection[str]) -> None:
-        """Readers keep the ledgers current too, so edits by hand and registries that never had ledgers are covered."""
-        with suppress(RegistryError, OSError), self.store().with_short_timeouts().lock(wait=False):
-            self._mirror(self._read(tasks, fresh=True)[0])
-
-    def _mirror(self, states: Iterable[ModelState]) -> None:
-        for state in states:
-            if state.outdates_ledger:
-                index = (state.ledger or Ledger(name=state.model.name)).following(state.listed)
-                self._keep(state.model, index, mlflow_tags.changes_of(state.model), stamped=False)
-
-    def _write_model(self, state: ModelState | None, changes: Index, mend: bool = False) -> None:
-        writer = ModelWriter(self.client, self.store(), self.server or None)
-        with self.explained():
-            if not state or not state.model.versions:
-                first = (changes.versions or (state.index.versions if state else ()))[0]
-                created = writer.create(first)
-                tags = {mlflow_tags.FORMAT_TAG: mlflow_tags.FORMAT}
-                old = state.model.tags if state else {}
-                model = ModelRecord(first.name, created if self.server else 0, {**old, **tags}, {}, [])
-                state = ModelState(model, state.ledger if state else None, partial(self._lineage, True))
-            wanted = state.index.with_versions(changes.versions).with_evidence(changes.evidence)
-            periods = {version.period for version in (wanted if mend or state.behind else changes).versions}
-            periods |= set(mlflow_tags.period_aliases(state.model) if mend or state.behind else ())
-            written = writer.write(state, wanted, periods)
-        ledger = state.ledger or Ledger(name=state.model.name)
-        ledger = ledger.model_copy(update={"index": ledger.index.with_versions(changes.versions)})
-        self._stamp(state.model, ledger.model_copy(update={"index": ledger.following(written)}))
-
-    def _stamp(self, model: ModelRecord, ledger: Ledger) -> None:
-        """Raise MLflow's count of writes, then save the ledger. After a crash between, the next read mends that."""
-        changes = max(mlflow_tags.changes_of(model), ledger.changes) + 1
-        with self.explained():
-            self.client.set_registered_model_tag(model.name, mlflow_tags.CHANGES_TAG, str(changes))
-        self._keep(model, ledger.index, changes, stamped=True)
-
-    def _keep(self, model: ModelRecord, index: Index, changes: int, stamped: bool) -> None:
-        ledger = Ledger(
-            name=model.name, workspace=self.workspace, server=self.server, changes=changes, stamped=stamped, index=index
-        )
-        self.store().write(key_of(model), ledger.sealed())
-        self._states.pop(model.name, None)
+    def _store(self, strict: bool) -> Store:
+        return self.store() if strict else self.store().with_short_timeouts()
 
 
-def _snapshot_of(states: Sequence[ModelState], unlisted: Sequence[Trouble]) -> Snapshot:
-    """All models as one index. `unlisted` are the troubles of models that MLflow does not list."""
-    versions = (version for state in states for version in state.index.versions)
-    index = Index(
-        versions=tuple(sorted(versions, key=lambda version: version.number or 0)),
-        evidence=tuple(reference for state in states for reference in state.index.evidence),
+def index_of(states: States) -> Index:
+    """All series as one index."""
+    return Index.joined([state.index for state in states.values()])
+
+
+def _page_of(state: ModelState) -> Page:
+    """The page that records a state, and what MLflow says now."""
+    changes = max(state.page.changes, mlflow_tags.changes_of(state.model))
+    return state.page.model_copy(
+        update={"index": state.index, "aliases": dict(state.model.aliases), "changes": changes}
     )
-    # A renamed model is harmless while its series is there, and so is a lost one whose versions are.
-    troubles = []
-    for trouble in (trouble for state in states for trouble in state.troubles):
-        is_rename = trouble.fatal and not trouble.version
-        if not (is_rename and trouble.series in index.series):
-            troubles.append(trouble)
-    troubles += [trouble for trouble in unlisted if not (trouble.version and index.find(trouble.version))]
-    aliased = {(state.model.name, number) for state in states for number in state.model.aliases.values()}
-    return Snapshot(index, tuple(troubles), aliased)
 
 
-def _restored(remembered: Index, now: Index) -> list[Version]:
-    """The versions that are missing, and those that were serving a period which has none now."""
-    restored = []
-    for version in remembered.versions:
-        found = now.find(version)
-        vacant = not any(v.current for v in now.slots.get(version.slot, ()))
-        if not found or (version.current and vacant and not found.retired):
-            restored.append((found or version).but(current=version.current and vacant))
-    return restored
+def _reader_may_save(states: States) -> bool:
+    """A release that keeps ledgers of its own would stop at ours, so only a writer upgrades its catalog."""
+    models = [state.model for state in states.values()]
+    if any(mlflow_tags.is_earlier(model) and mlflow_tags.changes_of(model) for model in models):
+        return False
+    return any(state.index != state.page.index for state in states.values())

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from registry import migration
 from registry.catalog.records import ModelRecord, VersionRecord
-from registry.errors import InputError, StoreError
+from registry.errors import InputError, StoreError, some
+from registry.migration.catalogs import EARLIER_TAGS, details_in_tags
 from registry.values.documents import digest
 from registry.values.evidence import Evidence
+from registry.values.index import Index
 from registry.values.period import Period
 from registry.values.relabelling import SeriesRecord
 from registry.values.version import Version
@@ -21,11 +22,12 @@ VECTOR_URI = "tvec://vectors/"
 RUNS_URI = "tvec://runs/"
 FORMAT_TAG = "time_vectors_format"
 CHANGES_TAG = "changes"
-FORMAT = "3"
+LEDGER_TAG = "time_vectors_ledger"
+FORMAT = "4"
 DETAILS_TAG = "vector_details"
 """MLflow lists tags by name, so this one comes after those that people read."""
-_DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run"}
-OPTIONAL_TAGS = ("score", "status", *migration.EARLIER_TAGS)
+_DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run", "absent"}
+OPTIONAL_TAGS = ("score", "status", *EARLIER_TAGS)
 """The tags of ours that a version lacks unless `tags_of` gives them."""
 _LONGEST_TAG = 5000
 _SHORT_LINEAGE = 200
@@ -34,13 +36,21 @@ STORED = "stored"
 _FOR_PLANNING = ("parent", "follows", "amended", "compact_of")
 
 
-def check_format(model: ModelRecord) -> None:
-    """Refuse a model of a later format."""
-    found = model.tags.get(FORMAT_TAG, "")
-    if found.isdecimal() and int(found) > int(FORMAT):
-        raise StoreError(
-            f"The model {model.name} has format {found}, and this release reads 1 to 3. Upgrade time-vectors."
-        )
+def our_models(models: Iterable[ModelRecord]) -> list[ModelRecord]:
+    """The models that a release of ours has written. One of a later format is refused."""
+    found = [model for model in models if model.tags.keys() & {FORMAT_TAG, CHANGES_TAG, "revision"}]
+    for model in found:
+        if (number := model.tags.get(FORMAT_TAG, "")).isdecimal() and int(number) > int(FORMAT):
+            raise StoreError(
+                f"The model {model.name} has format {number}, and this release reads 1 to {FORMAT}. "
+                "Upgrade time-vectors."
+            )
+    return found
+
+
+def is_earlier(model: ModelRecord) -> bool:
+    """Whether a model's last writer was a release for which MLflow was the authority."""
+    return model.tags.get(FORMAT_TAG) != FORMAT
 
 
 def changes_of(model: ModelRecord) -> int:
@@ -71,12 +81,19 @@ def tags_of(version: Version) -> dict[str, str]:
 def version_in(record: VersionRecord) -> Version | None:
     """What a model version's tags say, if they still say a version. Its alias says whether it is current."""
     tags = record.tags
+    if not record.source.startswith(VECTOR_URI):
+        return None
     with suppress(KeyError, TypeError, ValueError, RecursionError):
-        details = json.loads(tags[DETAILS_TAG]) if DETAILS_TAG in tags else migration.details_in_tags(tags, record.run)
+        details = json.loads(tags[DETAILS_TAG]) if DETAILS_TAG in tags else details_in_tags(tags, record.run)
         names = {name: tags[name] for name in ("domain", "task", "period")}
         own = {"vector": record.source.removeprefix(VECTOR_URI), "number": record.number}
         return Version.model_validate(details | names | own)
     return None
+
+
+def is_same_place(tagged: Version | None, registered: Version) -> bool:
+    """Whether a version's tags still name the series and the period that it was registered for."""
+    return bool(tagged and (tagged.slot, tagged.name) == (registered.slot, registered.name))
 
 
 def description_of(version: Version, server: str | None) -> str:
@@ -88,7 +105,7 @@ def description_of(version: Version, server: str | None) -> str:
 def is_our_description(text: str, listed: Version, server: str | None) -> bool:
     """Whether a description is empty, or one that was written for this version, and so has no words of the user's."""
     summary, _, rest = text.partition("\n\n")
-    shape = rf"{listed.period}(, [-\d.]+( \w+)?)?(, (current|kept|retired|flagged)( but flagged)?)?"
+    shape = rf"{listed.period}(, [-\d.]+( \w+)?)?(, (current|kept|retired|flagged|freed|not pulled)( but flagged)?)?"
     return not text or (bool(re.fullmatch(shape, summary)) and description_of(listed, server).endswith(f"\n\n{rest}"))
 
 
@@ -102,10 +119,18 @@ def model_description(version: Version, server: str | None) -> str:
     )
 
 
+def with_aliases_listed(model: ModelRecord, index: Index) -> str:
+    """A model's description, with a line that says which periods MLflow can load."""
+    periods = [f"`{version.period}`" for series in index.series for version in index.current(series)]
+    line = f"Load `models:/{model.name}@ALIAS` with one of: {some(periods[::-1], 60) or 'none yet'}."
+    text, replaced = re.subn(r"Load `models:/.*@ALIAS` with one of: .*", lambda _: line, model.description)
+    return text if replaced else f"{text}\n\n{line}"
+
+
 def model_tags(versions: Iterable[Version]) -> dict[str, str]:
     """What a series is searched by."""
     listed = sorted(versions, key=lambda version: version.span)
-    periods = ", ".join(dict.fromkeys(version.period for version in listed if not version.retired))
+    periods = ", ".join(version.period for version in listed if version.current)
     return {"domain": listed[0].domain, "task": listed[0].task, "period": periods[-_LONGEST_TAG:] or "none"}
 
 
@@ -124,12 +149,8 @@ def evidence_in(tags: Mapping[str, str]) -> list[str]:
     return sorted(match[1] for match in found if match)
 
 
-def period_aliases(model: ModelRecord) -> dict[str, int]:
-    """The aliases that are named after a period. Others are the user's own."""
-    return {alias: number for alias, number in model.aliases.items() if _is_period(alias)}
-
-
-def _is_period(alias: str) -> bool:
+def is_period(alias: str) -> bool:
+    """Whether an alias is named after a period. Others are the user's own."""
     with suppress(InputError):
         return Period.parse(alias).name == alias
     return False
@@ -143,7 +164,7 @@ def _status(version: Version) -> str:
     """A version's status tag. Being current is left to the alias, which a person can move in MLflow."""
     if version.retired:
         return "retired"
-    return "flagged" if version.flags else ""
+    return version.absent or ("flagged" if version.flags else "")
 
 
 def _snippet(version: Version, period: str, server: str | None) -> str:

@@ -1,21 +1,15 @@
 """A catalog on an MLflow server."""
 
-import time
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any
 
-from registry.catalog.client import paged
-from registry.catalog.ledger import Ledger
+from registry.catalog import mlflow_tags
+from registry.catalog.client import paged, without_password
 from registry.catalog.mlflow_catalog import MlflowCatalog
-from registry.catalog.mlflow_tags import CHANGES_TAG, FORMAT_TAG
-from registry.catalog.model_state import ModelState, unlisted
-from registry.catalog.records import ModelRecord, Trouble, VersionRecord
+from registry.catalog.records import ModelRecord, VersionRecord
 from registry.store.objects import Store
-from registry.values.index import Index
-
-TRUSTED_SECONDS = 5.0
-"""MLflow does not date an edit of a version's tags, so a list of versions is fetched again after this long."""
+from registry.values.documents import digest
 
 
 class ServerCatalog(MlflowCatalog):
@@ -23,48 +17,40 @@ class ServerCatalog(MlflowCatalog):
 
     def __init__(self, uri: str, store: Callable[[], Store]) -> None:
         super().__init__(uri, store)
-        self.server = str(self).rstrip("/")
-        self._versions: dict[str, tuple[object, float, list[VersionRecord]]] = {}
+        self.server = without_password(uri).rstrip("/")
+        self.workspace = os.environ.get("MLFLOW_WORKSPACE", "").removeprefix("default")
 
-    def records(self, tasks: Collection[str], fresh: bool) -> list[ModelRecord]:
+    def models(self, tasks: Collection[str]) -> list[ModelRecord]:
         # A server takes longer to list every alias than planning may. A task's name has only letters and digits.
         filters = [f"name LIKE '%.{task}.%'" for task in sorted(tasks)] or ["name LIKE '%.%.%'"]
         with self.explained():
             found = {m.name: m for f in filters for m in paged(partial(self.client.search_registered_models, f, 1000))}
-            return [
-                ModelRecord(
-                    model.name,
-                    model.creation_timestamp,
-                    model.tags,
-                    {alias: int(number) for alias, number in model.aliases.items()},
-                    self._versions_of(model, planning=bool(tasks)),
-                )
-                for model in found.values()
-                if model.tags.keys() & {FORMAT_TAG, CHANGES_TAG, "revision"}
-            ]
-
-    def missing(self, ledger: Ledger) -> tuple[list[ModelState], list[Trouble]]:
-        """Only troubles: the model may be one that this user is not allowed to see, so it is not served."""
-        return [], unlisted(ledger)
-
-    def write(self, changes: Index) -> None:
-        try:
-            super().write(changes)
-        except BaseException:
-            self._versions.clear()  # The write may have ended before it was counted.
-            raise
-
-    def _versions_of(self, model: Any, planning: bool) -> list[VersionRecord]:
-        stamp = (model.last_updated_timestamp, dict(model.tags), dict(model.aliases))
-        known, when, versions = self._versions.get(model.name, (None, 0.0, []))
-        # No edit of a version's tags changes a plan, but in format 1, where that of `retired` does.
-        matters = not planning or model.tags.get(FORMAT_TAG, "1") == "1"
-        if known != stamp or (matters and time.monotonic() - when > TRUSTED_SECONDS):
-            # Our names hold no quotes. A model that was renamed to have one matches nothing.
-            search = partial(self.client.search_model_versions, "name = '{}'".format(model.name.replace("'", "")), 5000)
-            found = (
-                VersionRecord(int(v.version), v.source, v.run_id, v.description or "", v.tags) for v in paged(search)
+        return mlflow_tags.our_models(
+            ModelRecord(
+                model.name,
+                model.tags,
+                {alias: int(number) for alias, number in model.aliases.items()},
+                model.description or "",
+                model.creation_timestamp,
+                model.last_updated_timestamp,
             )
-            versions = sorted(found, key=lambda record: record.number)
-            self._versions[model.name] = (stamp, time.monotonic(), versions)
-        return versions
+            for model in found.values()
+        )
+
+    def versions(self, name: str) -> list[VersionRecord]:
+        # Our names hold no quotes. A model that was renamed to have one matches nothing.
+        search = partial(self.client.search_model_versions, "name = '{}'".format(name.replace("'", "")), 5000)
+        with self.explained():
+            found = [
+                VersionRecord(int(v.version), v.source, v.run_id, v.description or "", v.tags) for v in paged(search)
+            ]
+        return sorted(found, key=lambda record: record.number)
+
+    def ledger_id(self, models: Iterable[ModelRecord]) -> str:
+        """The first writer's URL names the ledger. The models repeat that for users who know the server by another."""
+        named = (model.tags.get(mlflow_tags.LEDGER_TAG, "") for model in models)
+        return min(filter(str.isalnum, named), default=digest([self.server, self.workspace])[:32])
+
+    def stamp(self, models: list[ModelRecord]) -> object:
+        """Every write ends by changing its model's tags, so the store need not be asked."""
+        return models or object()

@@ -10,7 +10,7 @@ from registry.cli.shell import Printed, megabytes
 from registry.errors import say
 from registry.values.display import table
 
-_NOT_SHOWN = ("lineage", "current", "retired", "profile", "future_profile", "settings", "job")
+_NOT_SHOWN = ("lineage", "current", "retired", "profile", "future_profile", "settings", "job", "losses")
 _SELECTOR = """"TASK, PERIOD", "TASK, PERIOD@VERSION" or a vector's id."""
 Selector = Annotated[str | None, Argument(help=_SELECTOR)]
 Number = Annotated[str | None, Option("--version", help="A version's number, or the start of its vector's id.")]

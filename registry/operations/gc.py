@@ -1,30 +1,29 @@
-"""Collect what is proven to be retired, and stale leftovers. That a catalog does not list something proves nothing."""
+"""Free the space of what is proven to be unwanted. That a catalog does not list something proves nothing."""
 
 import re
 import time
+import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
-from registry.catalog.ledger import all_ledgers
+from registry.catalog.holdings import after_gc, unwanted_vectors
+from registry.catalog.ledger import all_pages
 from registry.catalog.location import Location
 from registry.catalog.mlflow_tags import STORED
-from registry.catalog.pushed import INDEX_KEY, PushedCatalog
-from registry.catalog.records import Snapshot
+from registry.catalog.pushed import PushedCatalog, read_index, replace_index
 from registry.errors import DamagedError
 from registry.history import Records
-from registry.migration import private_blobs, public_lineage
+from registry.migration.catalogs import earlier_ledgers
+from registry.migration.lineages import private_blobs, public_lineage
 from registry.rows.kept import record_key
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
+from registry.store.s3 import Bucket
 from registry.values.documents import digest
 from registry.values.index import Index
-from registry.values.lineage import Lineage
-from registry.values.version import Version
 
 STALE_SECONDS = 24 * 3600
 """A blob that no object has claimed for this long was left by an interrupted command."""
-KEPT_VERSIONS = 3
-"""How many of a period's versions stay beside the current one, to roll back to."""
 
 
 class Collected(NamedTuple):
@@ -35,71 +34,66 @@ class Collected(NamedTuple):
 
 
 def collect(location: Location, dry_run: bool) -> Collected:
-    """Retire superseded versions, and delete the objects of retired ones unless anything else needs them."""
+    """Delete the weights of retired and superseded versions, unless anything else needs them.
+
+    This is no choice: other registries keep their copies. A bucket is a backup, so it keeps superseded versions.
+    """
     location.read()
     writable = not isinstance(location.catalog, PushedCatalog)
-    if writable and not dry_run:
-        _tidy_catalog(location)
     store = location.origin
+    if writable and not dry_run:
+        with location.editing() as (index, commit):
+            commit(_tidied(location, after_gc(index, superseded_too=True)))
     # `add` and `pull` hold this lock from their first stored byte until they have registered it.
-    with store.lock() as still_held:
-        snapshot = location.catalog.read(fresh=True)
+    with nullcontext(lambda: None) if dry_run else store.lock() as still_held:
+        pushed = _pushed_index(store, dry_run) if isinstance(store, Bucket) else Index()
+        own = location.read().index if writable else pushed
+        others = [page.index for page in all_pages(store)] + [old.index for old in earlier_ledgers(store).values()]
+        if dry_run and writable:
+            own = after_gc(own, superseded_too=True)
+            others = [index.with_versions(filter(index.find, own.versions)) for index in others]
         listing = store.listing()
-        indexes = [snapshot.index, *(ledger.index for ledger in all_ledgers(store).values())]
-        if writable and dry_run:
-            superseded = _superseded(snapshot)
-            indexes = [index.with_versions(filter(index.find, superseded)) for index in indexes]
-        if (pushed := store.read(INDEX_KEY, Index.limit)) is not None:
-            indexes.append(Index.unseal(pushed, f"The index in {store}", "Nothing is collected until it is restored."))
-        kept = {object_id for index in indexes for object_id in index.objects}
-        kept |= {
-            trouble.version.vector for trouble in snapshot.troubles if trouble.version and not trouble.version.retired
-        }
-        garbage = _garbage(store, listing, indexes[0], kept, indexes)
-        for key in () if dry_run else garbage:
-            still_held()
-            store.delete(key)
+        garbage = _garbage(store, listing, own, [own, pushed, *others])
+        if not dry_run:
+            for key in garbage:
+                still_held()
+                store.delete(key)
+            store.end_uploads()
     return Collected(garbage, sum(listing[key].size for key in garbage))
 
 
-def _superseded(snapshot: Snapshot) -> list[Version]:
-    """The trained versions that are neither current nor among the latest few, marked as retired."""
-    found = []
-    for versions in snapshot.index.slots.values():
-        anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids)}
-        spare = [v for v in versions if v.origin.registered and v.status == "kept" and not v.ids & anchors]
-        spare = [v for v in spare if (v.name, v.number) not in snapshot.aliased]
-        found += sorted(spare, key=lambda version: version.registered)[:-KEPT_VERSIONS]
-    return [version.noting(Lineage(withdrawn="Later versions took its place.")).but(retired=True) for version in found]
+def _pushed_index(bucket: Bucket, dry_run: bool) -> Index:
+    """What was pushed to a store. Writing it anew fails any push under way, which then looks again at what is there."""
+    while found := read_index(bucket):
+        index = after_gc(found.to_merge(), superseded_too=False).but(collection=uuid.uuid4().hex)
+        if dry_run or replace_index(bucket, found, index):
+            return index
+    return Index()
 
 
-def _tidy_catalog(location: Location) -> None:
-    """Retire superseded versions, and leave hashes of rows only among the kept rows, for versions that need them."""
+def _tidied(location: Location, index: Index) -> Index:
+    """Leave hashes of rows only among the kept rows, and there only for the versions that need them."""
     records = Records(location.address, lambda: location.store)
-    with location.editing() as (index, commit):
-        changed = index.with_versions(_superseded(location.catalog.read(fresh=True)))
-        for version in changed.versions:
-            if (lineage := public_lineage(version, [location.store])) != version.lineage:
-                if record := records.get(version):
-                    records.put(version, record)
-                changed = changed.with_versions([version.but(lineage=lineage)])
-        if changed != index:
-            commit(changed)
-    needed = {vector for v in changed.ancestry(v for v in changed.versions if not v.retired) for vector in v.ids}
+    changed = index
+    for version in index.versions:
+        if (lineage := public_lineage(version, [location.store])) != version.lineage:
+            if record := records.get(version):
+                records.put(version, record)
+            changed = changed.with_versions([version.but(lineage=lineage)])
+    needed = {vector for v in changed.ancestry(v for v in changed.versions if v.keeps_weights) for vector in v.ids}
     for version in changed.versions:
         # The record of a version that a person retired says which rows they turned down.
-        if version.origin.withdrawn and version.vector not in needed:
+        if (version.origin.withdrawn or (version.absent and not version.retired)) and version.vector not in needed:
             records.store_of(version.series).delete(record_key(version.vector))
+    return changed
 
 
-def _garbage(
-    store: Store, listing: Mapping[str, Entry], own: Index, kept: set[str], indexes: Sequence[Index]
-) -> list[str]:
+def _garbage(store: Store, listing: Mapping[str, Entry], own: Index, indexes: Sequence[Index]) -> list[str]:
     """Blobs come before manifests, so that after a kill the next run still knows whose they were."""
+    kept = {object_id for index in indexes for object_id in index.objects}
     stored = set(manifest_ids(listing))
-    retired = [version for version in own.versions if version.retired]
-    vectors = {v.vector for v in retired} - kept
-    bases = {v.base for v in retired} - kept
+    vectors = unwanted_vectors(own, indexes)
+    bases = {version.base for version in own.versions} - kept
     try:
         staying = [store.manifest(object_id) for object_id in (stored | kept) - vectors - bases]
         staying += [store.manifest(base) for base in bases & {manifest.base for manifest in staying}]

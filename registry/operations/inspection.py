@@ -12,7 +12,7 @@ from registry.weights.reader import ObjectReader
 def describe(version: Version, objects: ObjectReader) -> dict[str, Any]:
     """A version with its size, storage and task."""
     fields = version.to_dict() | {"scores": version.origin.scores}
-    if version.retired and objects.store.size(manifest_key(version.vector)) is None:
+    if not version.keeps_weights and objects.store.size(manifest_key(version.vector)) is None:
         return fields | {"size": 0, "collected": True}
     manifest = objects.store.manifest(version.vector)
     return fields | {

@@ -28,7 +28,7 @@ class Arrival(NamedTuple):
     def settled(self, index: Index) -> Version | None:
         """The version's record in an index, or None to leave the index alone."""
         known = (index.find(self.version) or self.version).noting(self.notes)
-        known = known.but(run=self.version.run or known.run)
+        known = known.but(run=self.version.run or known.run, absent=None if self.draft else known.absent)
         if self.live is not None:
             undisturbed = self.judged_in is None or self._dependencies(index) == self._dependencies(self.judged_in)
             return known.but(

@@ -8,21 +8,24 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from registry.catalog.choices import Side, merged, settled_by_push
+from registry.catalog.holdings import after_pull, after_push
 from registry.catalog.location import Location
-from registry.catalog.pushed import INDEX_KEY, not_pushed, parse_index
+from registry.catalog.pushed import Pushed, not_pushed, read_index, replace_index
 from registry.errors import ConflictError, DamagedError, StoreError, warn
-from registry.migration import private_blobs, public_lineage
-from registry.operations.reconcile import Side, reconcile
+from registry.migration.lineages import private_blobs, public_lineage
 from registry.operations.verify import damaged_records
 from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
-from registry.values.documents import digest
+from registry.tracker import Tracker
 from registry.values.index import EvidenceRef, Index
 from registry.values.manifest import Blob
 from registry.values.relabelling import Relabelling, label_changes, parse_record
+from registry.values.version import Version
 
 _ATTEMPTS = 50
+Select = Callable[[Index], list[Version]]
 
 
 class Transfer(NamedTuple):
@@ -35,58 +38,76 @@ class Transfer(NamedTuple):
 
 
 def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) -> Transfer:
-    """Merge a registry into a bucket. `winner` settles conflicts."""
+    """Merge a registry into a bucket. `winner` settles conflicts.
+
+    A `gc` of the bucket takes its lock, and then rewrites its index. So a push that has read the index, waited for the
+    lock to be free and then replaced that very index has found nothing there that is since gone.
+    """
     location.read()
     remote.check_exists()
-    with location.editing() as (ours, _):
-        _settle(location)
-        store = location.origin
-        seen = _seen(location, remote)
-        lock = lease.state(remote)
+    store = location.origin
+    with location.editing() as (ours, commit):
+        ours = commit(ours)
         objects = size = 0
         for attempt in range(_ATTEMPTS):
-            found = remote.read_tagged(INDEX_KEY, Index.limit)
-            theirs = parse_index(found[0], remote) if found else Index()
-            merged = reconcile(theirs, ours, seen, winner)
+            found = read_index(remote)
+            if str(store) != str(remote) and lease.is_held(remote):
+                with remote.lock():
+                    continue
+            theirs = found.to_merge() if found else Index()
+            both = merged(theirs, ours, winner)
             undoings = _settle_labels((remote, theirs), (store, ours), winner, store)
-            public = tuple(v.but(lineage=public_lineage(v, [store, remote])) for v in merged.versions)
-            merged = Index(versions=public, evidence=(*merged.evidence, *undoings))
-            wanted = Index(versions=tuple(filter(ours.find, public)), evidence=(*ours.evidence, *undoings))
-            more_objects, more_bytes = _upload(store, remote, wanted, repair)
-            objects += more_objects
-            size += more_bytes
-            if len(data := merged.sealed()) > Index.limit:
-                raise StoreError(f"The index of {remote} would pass its limit of 64 MiB. Push to another prefix.")
-            if (found and data == found[0]) or remote.write_if(INDEX_KEY, data, found[1] if found else None):
-                if str(store) != str(remote) and lease.was_held_since(remote, lock):
-                    with remote.lock():  # A `gc` that read the old index may have taken what the new one needs.
-                        _upload(store, remote, wanted, repair=False)
-                # What the remote changed has not reached this registry, so only our side counts as seen.
-                _remember(location, remote, seen.with_versions(ours.versions))
-                return Transfer(objects, size, len(merged.changes_since(theirs).versions))
+            sizes = {key: entry.size for key, entry in remote.listing().items()}
+            lacking_among = remote.problems if repair else partial(_absent, location.store, remote, sizes=sizes)
+            index, missing = after_push(both.with_evidence(undoings), ours, lacking_among)
+            if winner == "incoming":
+                ours = commit(settled_by_push(ours, theirs, both))
+            size += copy_objects(store, remote, missing, partial(_is_listed, {} if repair else sizes))
+            objects += len(missing)
+            records = (reference.id for reference in (*ours.evidence, *undoings))
+            _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes), ours)
+            public = [version.but(lineage=public_lineage(version, [store, remote])) for version in index.versions]
+            index = index.but(versions=public, collection=found and found.index.collection)
+            if replace_index(remote, found, index):
+                return Transfer(objects, size, len(index.changed_since(theirs)))
             time.sleep(random.uniform(0, 0.05 * attempt))
     raise StoreError(f"The index of {remote} changed under {_ATTEMPTS} attempts to push. Try again.")
 
 
-def pull(location: Location, remote: Bucket, winner: Side | None, select: Callable[[Index], Index]) -> Transfer:
-    """Merge the part of a bucket that `select` picks into a registry. `winner` settles conflicts."""
+def pull(location: Location, remote: Bucket, winner: Side | None, select: Select | None) -> Transfer:
+    """Merge a bucket into a registry: all, or the series of the versions whose weights `select` picks."""
     location.check_writable()
-    if (data := remote.read(INDEX_KEY, Index.limit)) is None:
+    if not (found := read_index(remote)):
         raise not_pushed(remote)
-    theirs = select(parse_index(data, remote))
+    try:
+        return _pull(location, remote, found, winner, select)
+    except DamagedError:
+        # A teammate may have retired and collected a version meanwhile.
+        if (again := read_index(remote, found)) is found or not again:
+            raise
+    return _pull(location, remote, again, winner, select)
+
+
+def _pull(location: Location, remote: Bucket, found: Pushed, winner: Side | None, select: Select | None) -> Transfer:
+    theirs = found.to_merge()
+    wanted = select(theirs) if select else None
+    theirs = theirs if wanted is None else theirs.only({version.series for version in wanted})
     with location.editing() as (ours, commit):
-        _settle(location)
         store = location.origin
-        seen = _seen(location, remote)
-        merged = reconcile(ours, theirs, seen, winner)
-        merged = merged.with_evidence(_settle_labels((store, ours), (remote, theirs), winner, store))
-        offered = Index(versions=tuple(v for v in merged.versions if theirs.find(v)))
-        missing = list(store.problems(offered.objects))
+        index, fetched = after_pull(merged(ours, theirs, winner), ours, theirs, wanted)
+        index = index.with_evidence(_settle_labels((store, ours), (remote, theirs), winner, store))
+        missing = list(store.problems(dict.fromkeys([*(v.base for v in fetched), *(v.vector for v in fetched)])))
         size = copy_objects(remote, store, missing, lambda blob: not store.blob_problem(blob))
         _copy_records(remote, store, damaged_records(store, theirs), theirs)
-        commit(merged)
-        _remember(location, remote, seen.with_versions(theirs.versions))
-    return Transfer(len(missing), size, len(merged.changes_since(ours).versions))
+        trained = [version for version in index.versions if version.origin.parameters and not ours.find(version)]
+        if trained:
+            location.mlflow.warm_up()
+            tracker = Tracker(location.mlflow)
+            index = index.with_versions(version.but(run=tracker.run_of_pulled(version)) for version in trained)
+        after = commit(index)
+        for version in trained:
+            tracker.link(after.find(version) or version)
+    return Transfer(len(missing), size, len(index.changed_since(ours)))
 
 
 def copy_objects(source: Store, target: Store, object_ids: Iterable[str], has: Callable[[Blob], bool]) -> int:
@@ -145,44 +166,3 @@ def _absent(store: Store, remote: Store, object_ids: Iterable[str], sizes: dict[
 
 def _is_listed(sizes: dict[str, int], blob: Blob) -> bool:
     return sizes.get(blob_key(blob.sha256)) == blob.size
-
-
-def _settle(location: Location) -> None:
-    """Confirm edits by hand, and refuse to exchange a catalog that has a fatal trouble."""
-    location.mlflow.confirm()
-    snapshot = location.catalog.read(fresh=True)
-    if faults := [
-        t.message for t in snapshot.troubles if t.fatal and (not t.version or t.series in snapshot.index.series)
-    ]:
-        raise StoreError(faults[0])
-
-
-def _upload(store: Store, remote: Bucket, wanted: Index, repair: bool) -> tuple[int, int]:
-    """Copy the objects and evidence that a bucket lacks. Returns the number of objects, and their bytes."""
-    sizes = {key: entry.size for key, entry in remote.listing().items()}
-    missing = list(remote.problems(wanted.objects)) if repair else _absent(store, remote, wanted.objects, sizes)
-    size = copy_objects(store, remote, missing, partial(_is_listed, {} if repair else sizes))
-    records = (reference.id for reference in wanted.evidence)
-    _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes), wanted)
-    return len(missing), size
-
-
-def _seen_key(location: Location, remote: Bucket) -> str:
-    workspace = location.mlflow.workspace
-    return f"remotes/{digest([remote.address, workspace] if workspace else remote.address)}.json"
-
-
-def _seen(location: Location, remote: Bucket) -> Index:
-    if (data := location.origin.read(_seen_key(location, remote), Index.limit)) is None:
-        return Index()
-    try:
-        return Index.unseal(data, f"The record of the last exchange with {remote}", "It is made anew.")
-    except DamagedError as error:
-        warn(str(error))
-        return Index()
-
-
-def _remember(location: Location, remote: Bucket, seen: Index) -> None:
-    """Record what was exchanged with a remote. Only each version's status matters, so no lineage is kept."""
-    standings = Index(versions=tuple(version.but(lineage={}) for version in seen.versions))
-    location.origin.write(_seen_key(location, remote), standings.sealed())

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from registry.catalog.location import Location
+from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.errors import DamagedError
-from registry.migration import private_blobs
+from registry.migration.lineages import private_blobs
 from registry.store.objects import Store
 from registry.values.index import Index
 
@@ -34,13 +35,16 @@ def verify(location: Location) -> list[Problem]:
     index = snapshot.index
     store = location.origin
     damaged = store.problems(index.objects) | damaged_records(store, index)
-    return [Problem(None, [], message) for message in dict.fromkeys(t.message for t in snapshot.troubles)] + [
+    messages = [trouble.message for trouble in snapshot.troubles]
+    if isinstance(location.catalog, MlflowCatalog):
+        messages += location.catalog.edited_versions()
+    return [Problem(None, [], message) for message in messages] + [
         Problem(
             object_id,
             [
                 f"{v.name} {v.period}"
                 for v in index.versions
-                if not v.retired and object_id in (v.vector, v.base, *private_blobs([v]))
+                if v.keeps_weights and object_id in (v.vector, v.base, *private_blobs([v]))
             ],
             problem,
         )

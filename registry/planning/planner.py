@@ -1,6 +1,6 @@
 """Choose the plan for a query: by force, by evidence, or by the first rule that applies."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cache
 
@@ -47,8 +47,8 @@ class Planner:
         self.labels = cache(lambda series: label_map_of(self.records(series)))
         """What has become of a series' labels."""
 
-    def plan(self, query: Query, explained: Collection[str] = ()) -> Plan:
-        """The plan for a query. What may surprise is in its `warnings`, unless it is a vacant period `explained`."""
+    def plan(self, query: Query) -> Plan:
+        """The plan for a query. What may surprise is in its `warnings`."""
         choices = self.choices(query)
         labels = self.labels(choices.vectors[0].series)
         plan = self._plan(query, choices).relabelled(labels)
@@ -59,9 +59,7 @@ class Planner:
             plan = choices.plan(closest._replace(warnings=(warning, *closest.warnings))).relabelled(labels)
         if plan.method == "exact" and plan.terms[0].period == plan.period:
             return plan
-        vacant = [
-            v for v in self._vacant(choices.vectors[0].series).overlapping(choices.period) if v.period not in explained
-        ]
+        vacant = self._vacant(choices.vectors[0].series).overlapping(choices.period)
         if not (hidden := [v for v in vacant if not query.as_of or v.span.end <= query.as_of.end]):
             return plan
         return plan.model_copy(update={"warnings": (self._no_current(hidden[0]), *plan.warnings)})
@@ -161,15 +159,10 @@ class Planner:
     def _no_current(self, kept: Version) -> str:
         names = [str(v.number or v.vector[:12]) for v in self.index.slots[kept.slot] if not v.retired]
         return (
-            f"{no_current_version(kept.period)} It has version {some(names)}"
+            f"{kept.period} has no current version, so none of its own is used. It has version {some(names)}"
             f"{f' (flagged: {kept.flags[0]})' if kept.flags else ''}; "
             f'to use one, run `tvec promote "{kept.task}, {kept.period}@{names[-1]}"`.'
         )
-
-
-def no_current_version(period: str) -> str:
-    """How every warning of that begins."""
-    return f"{period} has no current version, so none of its own is used."
 
 
 def lm_series(series: Series) -> Series:

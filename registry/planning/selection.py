@@ -35,7 +35,7 @@ def versions_of(index: Index, query: Query) -> list[Version]:
         if query.latest:
             period = (index.current(series) or Timeline.of(versions)).newest.span
         fitting += [v for v in versions if period is None or v.period == period.name]
-    return sorted(fitting, key=lambda v: (v.name, v.span, v.number is None, v.number, v.created))
+    return sorted(fitting, key=lambda v: (v.name, v.span))
 
 
 def one_version(index: Index, query: Query, version: str | None, newest: bool = False) -> Version:
@@ -65,20 +65,18 @@ def one_version(index: Index, query: Query, version: str | None, newest: bool = 
 
 
 def needed_for(
-    query: Query, theirs: Index, ours: Index, evidence_of: Callable[[Series], Sequence[SeriesRecord]]
-) -> Index:
-    """The part of a remote index with which a query resolves as it does there. Without a period, its whole series."""
+    query: Query, version: str | None, index: Index, evidence_of: Callable[[Series], Sequence[SeriesRecord]]
+) -> list[Version]:
+    """The versions whose weights a query needs. Without a period, those are the current ones of its whole series."""
+    if version:
+        return [one_version(index, query, version)]
     if query.period is None and not query.latest:
-        slots = {version.slot for version in versions_of(theirs, query)}
-    else:
-        planner = Planner(theirs, evidence_of)
-        choices = planner.choices(query)
-        # Evidence holds only while the default terms are the same, so those come too.
-        terms = {(t.task, t.period) for t in (*planner.plan(query).terms, *choices.default().terms)}
-        slots = {v.slot for v in (*choices.vectors, *choices.lm) if (v.task, v.period) in terms}
-    versions = [v for slot in slots for v in theirs.slots[slot] if v.current or ours.find(v)]
-    series = {version.series for version in versions}
-    return Index(versions=tuple(versions), evidence=tuple(e for e in theirs.evidence if e.series in series))
+        return [found for found in versions_of(index, query) if found.current]
+    planner = Planner(index, evidence_of)
+    choices = planner.choices(query)
+    # The default rule's terms serve if the evidence lapses, or if its own terms cannot be summed.
+    terms = {(t.task, t.period) for t in (*planner.plan(query).terms, *choices.default().terms)}
+    return [found for found in (*choices.vectors, *choices.lm) if (found.task, found.period) in terms]
 
 
 def evidence_named(planner: Planner, name: str, within: Query) -> list[Evidence]:

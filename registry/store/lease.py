@@ -60,14 +60,10 @@ def lease(bucket: Conditional, wait: bool = True) -> Iterator[Callable[[], None]
             renew(_FREE)
 
 
-def state(bucket: Conditional) -> bytes:
-    """What a bucket's lock says now. Every write to it says something new."""
-    return (bucket.read_tagged(_KEY, 100) or (_FREE,))[0]
-
-
-def was_held_since(bucket: Conditional, earlier: bytes) -> bool:
-    """Whether anyone has held the lock since it had this state."""
-    return not earlier.startswith(_FREE) or state(bucket) != earlier
+def is_held(bucket: Conditional) -> bool:
+    """Whether someone holds a bucket's lock, or died with it."""
+    said, _ = bucket.read_tagged(_KEY, 100) or (_FREE, None)
+    return not said.startswith(_FREE)
 
 
 def _acquire(bucket: Conditional, wait: bool) -> str:

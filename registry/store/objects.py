@@ -4,11 +4,12 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
+from threading import Event
 from typing import NamedTuple, TypeAlias
 
 from tqdm import tqdm
@@ -19,7 +20,6 @@ from registry.values.documents import RECORD_LIMIT
 from registry.values.manifest import Blob, Manifest
 
 Progress: TypeAlias = Callable[[int], object]
-REPAIR = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
 
 
 def blob_key(sha256: str) -> str:
@@ -53,6 +53,8 @@ class Store(ABC):
 
     scratch: Path
     """A local folder for files on their way in."""
+    repair = "Run `tvec verify`, then `tvec pull` or add the checkpoint again."
+    """The remedy for damage."""
 
     @abstractmethod
     def read(self, key: str, limit: int) -> bytes | None:
@@ -98,25 +100,28 @@ class Store(ABC):
         """Changes when an object is collected or stored anew. It takes no request."""
         return None
 
+    def end_uploads(self) -> None:  # noqa: B027
+        """Discard the parts that interrupted uploads have left."""
+
     def prefetch(self, object_ids: Iterable[str]) -> None:  # noqa: B027
         """Have these objects at hand."""
 
     def damaged(self, sha256: str, problem: str) -> DamagedError:
         """The error for a blob that is not whole."""
-        return DamagedError(f"The blob {sha256} in {self} is damaged: {problem}. {REPAIR}")
+        return DamagedError(f"The blob {sha256} in {self} is damaged: {problem}. {self.repair}")
 
     def manifest(self, object_id: str) -> Manifest:
         """An object's manifest, verified."""
         data = self.read(manifest_key(object_id), Manifest.limit)
         if data is None:
             raise DamagedError(
-                f"The object {object_id} is not in {self}: it was never pulled, or was retired and collected. "
-                "Pull it, or add its checkpoint again."
+                f"The object {object_id} is not in {self}: it was never pulled, or was retired and collected, or `gc` "
+                "freed it. Pull it, or add its checkpoint again."
             )
         origin = f"The manifest {object_id} in {self}"
-        manifest = Manifest.unseal(data, origin, REPAIR)
+        manifest = Manifest.unseal(data, origin, self.repair)
         if manifest.id != object_id:
-            raise DamagedError(f"{origin} is damaged: it describes another object. {REPAIR}")
+            raise DamagedError(f"{origin} is damaged: it describes another object. {self.repair}")
         return manifest
 
     def put_manifest(self, manifest: Manifest) -> None:
@@ -181,26 +186,40 @@ class Store(ABC):
 
 
 def copy_blobs(source: Store, target: Store, blobs: Iterable[Blob], label: str) -> int:
-    """Copy in parallel. A blob is verified before it gets its name. Returns the number of bytes."""
+    """Copy in parallel, and return the number of bytes.
+
+    A blob is verified before it gets its name. The first error or interruption stops every copy.
+    """
     distinct = {blob.sha256: blob for blob in blobs}.values()
     total = sum(blob.size for blob in distinct)
     if not distinct:
         return 0
     moved: SimpleQueue[int] = SimpleQueue()
+    stopped = Event()
+
+    def progress(size: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        moved.put(size)
 
     def copy(blob: Blob) -> None:
+        progress(0)
         with scratch_file(target.scratch) as temporary:
-            source.download(blob, temporary, moved.put)
-            target.take(blob_key(blob.sha256), temporary, moved.put)
+            source.download(blob, temporary, progress)
+            target.take(blob_key(blob.sha256), temporary, progress)
 
     # Only this thread draws. One that fails to, as on a full disk, keeps tqdm's lock and would hang the others.
     with (
         tqdm(total=total, desc=label, unit="B", unit_scale=True, leave=False, disable=None) as bar,
         ThreadPoolExecutor(8) as pool,
     ):
-        copies = [pool.submit(copy, blob) for blob in distinct]
-        while wait(copies, timeout=0.2).not_done:
-            bar.update(sum(moved.get() for _ in range(moved.qsize())))
-    for done in copies:
-        done.result()
+        try:
+            waiting = {pool.submit(copy, blob) for blob in distinct}
+            while waiting:
+                done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
+                for finished in done:
+                    finished.result()
+                bar.update(sum(moved.get() for _ in range(moved.qsize())))
+        finally:
+            stopped.set()
     return total

@@ -5,11 +5,11 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from registry.errors import InputError, StoreError
+from registry.errors import DamagedError, InputError, StoreError
 from registry.files import cache_folder
 from registry.store.lease import lease
 from registry.store.objects import Entry, Progress, Store
@@ -20,6 +20,12 @@ class UnreachableError(StoreError):
     """The endpoint does not answer."""
 
 
+class _GoneError(StoreError):
+    """A key, or an upload in parts, was there and no longer is."""
+
+
+_EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
+"""The answer to a HEAD has no body, so its only code is its status."""
 _HURRIED_SECONDS = 3
 _RESPITE_SECONDS = 30
 _ATTEMPTS_WHEN_THROTTLED = 5
@@ -29,6 +35,8 @@ _silent_until: dict[str, float] = {}
 
 class Bucket(Store):
     """The keys under one `s3://bucket/prefix`, with nothing cached."""
+
+    repair = "If that happens again, run `tvec push --repair` from a registry that has it whole."
 
     def __init__(self, url: str, patient: bool = True) -> None:
         match = re.fullmatch(r"s3://([\w.-]+)(?:/([^?#]*))?", url)
@@ -40,13 +48,19 @@ class Bucket(Store):
         self.scratch = cache_folder() / "store" / "tmp"
         self._patient = patient
         self._quotes_tags = True
+        self._clients: dict[int, Any] = {}
 
     def __str__(self) -> str:
         return f"s3://{self.name}/{self.prefix}".rstrip("/")
 
-    @cached_property
+    @property
     def client(self) -> Any:
-        """boto3's client."""
+        """boto3's client. Each process has its own, or a fork would share its parent's connections."""
+        if os.getpid() not in self._clients:
+            self._clients[os.getpid()] = self._new_client()
+        return self._clients[os.getpid()]
+
+    def _new_client(self) -> Any:
         import boto3
         from botocore.config import Config
 
@@ -75,13 +89,18 @@ class Bucket(Store):
         with self._explained():
             self.client.list_objects_v2(Bucket=self.name, Prefix=self.prefix, MaxKeys=1)
 
-    def read_tagged(self, key: str, limit: int) -> tuple[bytes, str] | None:
-        """The bytes, with the tag that `write_if` takes."""
+    def read_tagged(self, key: str, limit: int, known: tuple[bytes, str] | None = None) -> tuple[bytes, str] | None:
+        """The bytes, with the tag that `write_if` takes. A `known` result is not downloaded again."""
+        condition = {"IfNoneMatch": known[1]} if known else {}
         with self._explained():
             try:
-                response = self.client.get_object(Bucket=self.name, Key=self.prefix + key)
+                response = self.client.get_object(Bucket=self.name, Key=self.prefix + key, **condition)
             except self.client.exceptions.NoSuchKey:
                 return None
+            except self.client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] == 304:
+                    return known
+                raise
             # Entering the body itself would give the bare stream, which does not notice a dropped connection.
             with closing(response["Body"]) as body:
                 data = bytearray()
@@ -166,12 +185,27 @@ class Bucket(Store):
             self.client.delete_object(Bucket=self.name, Key=self.prefix + key)
 
     def take(self, key: str, finished: Path, progress: Progress | None = None) -> None:
+        upload = partial(self.client.upload_file, str(finished), self.name, self.prefix + key, Callback=progress)
+        # `gc` cannot tell a running upload from a killed one, and ends both.
+        with suppress(_GoneError), self._explained():
+            upload()
+            return
         with self._explained():
-            self.client.upload_file(str(finished), self.name, self.prefix + key, Callback=progress)
+            upload()
 
     def give(self, key: str, target: Path, progress: Progress | None = None) -> None:
-        with self._explained():
-            self.client.download_file(self.name, self.prefix + key, str(target), Callback=progress)
+        try:
+            with self._explained():
+                self.client.download_file(self.name, self.prefix + key, str(target), Callback=progress)
+        except _GoneError:
+            raise DamagedError(f"{self}/{key} was collected while it was downloaded. Try again.") from None
+
+    def end_uploads(self) -> None:
+        with suppress(StoreError), self._explained():  # Keys that may delete may lack the right to list uploads.
+            pages = self.client.get_paginator("list_multipart_uploads")
+            for page in pages.paginate(Bucket=self.name, Prefix=f"{self.prefix}blobs/"):
+                for upload in page.get("Uploads", ()):
+                    self.client.abort_multipart_upload(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def path(self, blob: Blob) -> Path:
         raise StoreError(f"{self} has no local files. Read it through the cache.")
@@ -206,6 +240,13 @@ class Bucket(Store):
             if code == "NoSuchBucket":
                 raise StoreError(f"The bucket {self.name!r} does not exist. Create it, or check the name.") from None
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if status == 404:
+                raise _GoneError(f"A request to {self} failed ({code}): something was deleted. Try again.") from None
+            if code in _EXPIRED:
+                raise StoreError(
+                    f"{self} refused the request ({code}), as it does once a session token has expired. Renew the AWS "
+                    "credentials, and repeat the command."
+                ) from None
             if status in (401, 403):
                 raise StoreError(
                     f"{self} refused the keys ({code}). Check the AWS credentials. If they are right, the service may "

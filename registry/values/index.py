@@ -1,13 +1,14 @@
 """The state of a registry as one value, and every change to it as a pure function."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from registry.values.documents import MIB, Document, Value
+from registry.values.choice import Choice
+from registry.values.documents import MIB, Document, Value, is_none
 from registry.values.names import Digest, fold
 from registry.values.timeline import Timeline
 from registry.values.version import Series, Slot, Version
@@ -21,12 +22,17 @@ class EvidenceRef(Value):
 
 
 class Index(Document):
-    """Every version of a registry, and the names of its evidence."""
+    """Every version of a registry, oldest first within each period, its choices, and the names of its evidence."""
 
     limit: ClassVar[int] = 64 * MIB
+    newest_format: ClassVar[int] = 2
+    format: Literal[1, 2] = 2  # type: ignore[assignment]
 
     versions: tuple[Version, ...] = ()
     evidence: tuple[EvidenceRef, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    collection: str | None = Field(default=None, exclude_if=is_none)
+    """In a bucket, a value that each `gc` makes anew."""
 
     @model_validator(mode="after")
     def _one_current_version_a_period(self) -> Self:
@@ -54,7 +60,7 @@ class Index(Document):
     @cached_property
     def objects(self) -> list[str]:
         """The ids of what the kept versions need, bases first."""
-        kept = [version for version in self.versions if not version.retired]
+        kept = [version for version in self.versions if version.keeps_weights]
         return list(dict.fromkeys([*(v.base for v in kept), *(v.vector for v in kept)]))
 
     def ancestry(self, versions: Iterable[Version]) -> list[Version]:
@@ -97,18 +103,37 @@ class Index(Document):
             if version.current:
                 records = {vector: v.but(current=False) for vector, v in records.items()}
             slots[version.slot] = list({**records, version.vector: version}.values())
-        return Index(versions=tuple(v for slot in slots.values() for v in slot), evidence=self.evidence)
+        return self.but(versions=[version for slot in slots.values() for version in slot])
 
     def with_evidence(self, references: Iterable[EvidenceRef]) -> "Index":
         """The index with this evidence too."""
-        return Index(versions=self.versions, evidence=tuple(dict.fromkeys((*self.evidence, *references))))
+        return self.but(evidence=list(dict.fromkeys((*self.evidence, *references))))
 
-    def changes_since(self, before: "Index") -> "Index":
-        """What `before` needs to become this index."""
-        known = set(before.evidence)
+    def but(self, **parts: object) -> "Index":
+        """The index with some fields changed."""
+        return Index.model_validate(
+            {"versions": self.versions, "evidence": self.evidence, "choices": self.choices} | parts
+        )
+
+    def only(self, series: Collection[Series]) -> "Index":
+        """The part that is about some series."""
         return Index(
-            versions=tuple(v for v in self.versions if before.find(v) != v),
-            evidence=tuple(reference for reference in self.evidence if reference not in known),
+            versions=tuple(version for each in self.series if each in series for version in self.series[each]),
+            evidence=tuple(reference for reference in self.evidence if reference.series in series),
+            choices=tuple(choice for choice in self.choices if choice.series in series),
+        )
+
+    def changed_since(self, before: "Index") -> list[Version]:
+        """The versions that are new, or differ."""
+        return [version for version in self.versions if before.find(version) != version]
+
+    @staticmethod
+    def joined(parts: Sequence["Index"]) -> "Index":
+        """One index from those of different series."""
+        return Index(
+            versions=tuple(version for part in parts for version in part.versions),
+            evidence=tuple(reference for part in parts for reference in part.evidence),
+            choices=tuple(choice for part in parts for choice in part.choices),
         )
 
     def _in_local_names(self, versions: Sequence[Version]) -> Iterable[Version]:

@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 from pydantic import ConfigDict, Field
 
 from registry.values.documents import Value
 
+_CURVE_POINTS = 100
 _BINS = 25
 """How many bins of confidence there are while the doubt, `1 - confidence`, falls by a factor of e."""
 
@@ -42,6 +44,18 @@ def calibration_of(confidences: Iterable[float], right: Iterable[bool]) -> list[
     return [[start, len(answers), sum(answers)] for start, answers in sorted(bins.items())]
 
 
+def loss_at(step: int, losses: Sequence[float]) -> float:
+    """The mean loss of the ten steps up to one, which is counted from 1."""
+    return fmean(losses[max(step - 10, 0) : step])
+
+
+def loss_curve(losses: Sequence[float]) -> tuple[tuple[int, float], ...]:
+    """A lineage's `losses`, from those of every step. It ends at the last step."""
+    steps = range(len(losses), 0, -max(math.ceil(len(losses) / _CURVE_POINTS), 1))
+    points = ((step, loss_at(step, losses)) for step in reversed(steps))
+    return tuple((step, float(f"{loss:.7g}")) for step, loss in points if math.isfinite(loss))
+
+
 class Lineage(Value):
     """The keys of a version's `lineage`. Any may be absent, and one from a later release is passed over."""
 
@@ -71,6 +85,8 @@ class Lineage(Value):
     """The finetune's settings, as the keys of a task in `params.yaml`."""
     examples: int | None = None
     seconds: float | None = None
+    losses: tuple[tuple[int, float], ...] = ()
+    """Up to a hundred points of the loss curve, each a step and the mean loss of the ten steps up to it."""
     rows: int | None = None
     """How many rows of its period it has learnt from."""
     label_rows: dict[str, int] = {}
@@ -99,6 +115,11 @@ class Lineage(Value):
     """Why the version did not go live then."""
     withdrawn: str | None = None
     """Why the version was retired, if no person did that."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The scores, as a run names them."""
+        return {f"{self.metric}/{period}": score for period, score in self.scores.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were given, as they are stored."""

@@ -1,13 +1,15 @@
 """Where a vector stands: its series, its period, and how it came to be."""
 
+import os
+import platform
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines
-from registry.values.documents import Value
+from registry.values.documents import Value, is_none
 from registry.values.lineage import Lineage
 from registry.values.names import Digest, Key, Slug
 from registry.values.period import Period, PeriodName
@@ -40,9 +42,13 @@ class Version(Value):
     retired: bool = False
     created: str = ""
     lineage: dict[str, Any] = {}
-    # MLflow gives these two, so they hold in one registry only.
+    aliases: tuple[str, ...] = Field(default=(), exclude_if=lambda aliases: not aliases)
+    """The names that people gave it in MLflow. They protect its weights."""
+    # These three hold in one registry only.
     number: int | None = None
     run: str | None = None
+    absent: Literal["not pulled", "freed"] | None = Field(default=None, exclude_if=is_none)
+    """Why the registry lacks its weights."""
 
     @property
     def series(self) -> Series:
@@ -68,6 +74,16 @@ class Version(Value):
     def status(self) -> str:
         """`current`, `kept` or `retired`."""
         return "retired" if self.retired else "current" if self.current else "kept"
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether `gc` may never take its weights."""
+        return self.current or bool(self.aliases)
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether the registry's store has to hold its weights."""
+        return not self.absent and (self.is_protected or not self.retired)
 
     @model_validator(mode="after")
     def _typed(self) -> Self:
@@ -171,6 +187,8 @@ class Versions(Result, list[Version]):
     def shown(self) -> list[dict[str, Any]]:
         rows = super().shown()
         for version, row in zip(self, rows, strict=True):
+            if version.absent and not version.retired:
+                row["status"] = f"{version.status}, {version.absent}"
             if version.score is not None and (count := version.origin.test_rows):
                 interval = version.origin.interval if count >= LEAST_TO_COMPARE else None
                 doubt = "{:.1f} to {:.1f}".format(*interval) if interval else TOO_FEW
@@ -185,3 +203,8 @@ class Versions(Result, list[Version]):
 def now() -> str:
     """The time, as versions and evidence record it."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def author() -> str:
+    """The user and the host, as choices record them."""
+    return f"{os.environ.get('USER') or os.environ.get('LOGNAME') or os.getuid()}@{platform.node()}"

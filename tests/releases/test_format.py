@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from registry import Registry, RegistryWarning
+from registry import Registry
 from registry.values.index import Index
 from tests import tiny
 
@@ -78,10 +78,10 @@ def test_a_write_gives_its_models_the_present_tags_and_mends_an_edited_one(old):
     before = old.history()
     evidence = old.evidence()
     client.delete_model_version_tag(before[0].name, "1", "base_id")
-    with pytest.warns(RegistryWarning, match="tags of version 1 .* were edited"):
-        assert old.resolve("news, 2012").plan.base == before[0].base
+    assert old.resolve("news, 2012").plan.base == before[0].base
+    assert "edited in MLflow" in old.verify()[0].problem
     old.recover()
     assert client.get_model_version(before[0].name, "1").tags.keys() == {"period", "domain", "task", "vector_details"}
-    assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "3"
+    assert client.get_registered_model(before[0].name).tags["time_vectors_format"] == "4"
     assert old.history() == before
     assert old.evidence() == evidence

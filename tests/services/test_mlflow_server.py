@@ -96,7 +96,7 @@ def test_one_workspaces_gc_touches_nothing_of_anothers(add, reg, url, monkeypatc
 def test_a_deleted_model_is_named_and_recovered(shared, task, add, tvec):
     versions = [add(0, 2015, to=shared, task=task), add(1, 2015, to=shared, task=task, promote=False)]
     shared._location.catalog.client.delete_registered_model(versions[0].name)
-    assert "tvec recover" in tvec("resolve", f"{task}, 2015").error
+    assert "tvec recover" in tvec("resolve", f"{task}, 2015").err
     assert [version for version in shared.recover() if version.task == task] == versions
 
 

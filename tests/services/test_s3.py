@@ -13,6 +13,7 @@ from registry import Registry, RegistryError, RegistryWarning
 from registry.errors import ConflictError
 from registry.operations import gc
 from registry.store.s3 import Bucket
+from registry.values.index import Index
 from tests import processes, projects, tiny
 from tests.releases import surface
 
@@ -161,7 +162,6 @@ def test_a_kill_at_any_step(command, add, reg, other, url, tmp_path):
         remote = f"{url}-{step}" if command == "push" else url
         if command == "push":
             Registry(shutil.copytree(tmp_path / "old", folder.with_name("old"))).push(remote)
-            shutil.copytree(folder.with_name("old") / "store/remotes", folder / "store/remotes", dirs_exist_ok=True)
         work = partial(getattr(Registry(folder), command), remote)
         changed = remote if command == "push" else folder
         if not processes.killed_at(step, work):
@@ -344,3 +344,72 @@ def test_the_trial_of_a_sum_travels(reg, encoder, url, new_registry, tmp_path):
     other.pull(url, "side, 2013")
     assert other.resolve("side", 2013).plan == reg.resolve("side", 2013).plan
     assert other.resolve("side", 2013).plan.evidence
+
+
+def test_a_teammates_gc_frees_only_their_own_copy_and_spares_what_has_an_alias(reg, encoder, other, url, client):
+    for seed in range(6):
+        training = tiny.FAST | {"seed": seed, "epochs": 1}
+        pipelines.train(tiny.labelled([2019]), task="side", base=encoder, training=training, promote="always")
+    client.set_registered_model_alias("default.side.bert", "audited", "1")
+    reg.push(url)
+    other.pull(url)
+    other.gc()
+    assert [version.absent for version in other.history()] == [None, "freed", None, None, None, None]
+    assert other.push(url).versions == other.pull(url).objects == 0
+    Registry(url).gc()
+    reg.pull(url)
+    assert [version.absent for version in reg.history()] == [None] * 6
+    with pytest.raises(RegistryError, match=r"was freed.*`tvec pull"):
+        other.promote("side, 2019@2")
+    other.pull(url, f"side, 2019@{other.history()[1].vector[:12]}")
+    assert other.promote("side, 2019@2").current
+    assert other.verify() == []
+
+
+def test_a_pulled_version_has_its_run(chain, other, url):
+    def runs(registry):
+        client = registry._location.catalog.client
+        ids = [client.get_model_version(v.name, str(v.number)).run_id for v in registry.history()]
+        curves = [{point.step: point.value for point in client.get_metric_history(run, "loss")} for run in ids]
+        return [client.get_run(run).data for run in ids], curves
+
+    chain.push(url)
+    other.pull(url)
+    for theirs, ours in zip(runs(chain)[0], runs(other)[0], strict=True):
+        assert ours.params == theirs.params
+        assert ours.metrics == pytest.approx(theirs.metrics)
+    assert runs(other)[1] == [pytest.approx(curve) for curve in runs(chain)[1]]
+
+
+def test_a_partial_pull_plans_as_the_team_does_and_says_which_weights_it_lacks(add, reg, other, url):
+    for number, year in enumerate((2020, 2010, 2015)):
+        add(number, year)
+    reg.push(url)
+    other.pull(url, "news, 2015")
+    assert [(v.number, v.absent) for v in other.list()] == [(2, "not pulled"), (3, None), (1, "not pulled")]
+    assert other.resolve("news, 2018").plan == reg.resolve("news, 2018").plan
+    with pytest.raises(RegistryError, match="never pulled"):
+        other.resolve("news, 2018").save("model")
+    with pytest.raises(RegistryError, match="Pull those first"):
+        other.push(f"{url}-new")
+    assert other.verify() == []
+
+
+@pytest.mark.parametrize("changed", ["here", "in the bucket"])
+def test_what_an_earlier_release_had_not_yet_exchanged_merges_without_a_conflict(changed, s3, url, tmp_path):
+    upload_release("206c760", s3, url, tmp_path)
+    bucket = Bucket(url)
+    pushed = Index.unseal(bucket.read("index.json", Index.limit), "", "")
+    earlier = next(v for v in pushed.versions if v.status == "kept" and not v.origin.staged)
+    rolled_back = Index(format=1, versions=pushed.with_versions([earlier.but(current=True)]).versions)
+    shutil.rmtree(exchanges := tmp_path / "old/mlruns/store/remotes", ignore_errors=True)
+    exchanges.mkdir()
+    (exchanges / "bucket.json").write_bytes((rolled_back if changed == "here" else pushed).sealed())
+    bucket.write("index.json", rolled_back.sealed())
+    old = Registry(tmp_path / "old/mlruns")
+    before = state(old)
+    old.push(url)
+    old.pull(url)
+    assert state(old) == state(Registry(url))
+    assert (state(old) == before) == (changed == "here")
+    assert not list(exchanges.iterdir())

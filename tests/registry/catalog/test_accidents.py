@@ -1,8 +1,6 @@
 """Edits in MLflow, restored backups and lost databases."""
 
 import os
-import re
-import shlex
 import shutil
 import time
 from pathlib import Path
@@ -44,26 +42,48 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_affects_one_version_and_the_advice_restores_what_was_serving(edit, serving, reg, client, tvec):
-    before = sorted(state(reg), key=str)
+def test_an_edit_that_is_no_choice_changes_no_answer_and_is_named_with_its_remedy(edit, serving, reg, client, tvec):
+    before = state(reg)
     EDITS[edit](client)
     for query in ("news, 2014", "news, 2016", "other, 2015"):
         assert reg.resolve(query).plan.method == "exact"
-    assert reg.gc().files == []
-    (advice,) = re.findall(r"`tvec ((?:promote|recover)[^`]*)`", tvec("resolve", "news, 2015").err)
-    assert tvec(*shlex.split(advice)).code == 0
-    assert reg.resolve("news, 2015").plan.terms[0].vector == serving
-    assert sorted(state(reg), key=str) == before
+    resolved = tvec("resolve", "news, 2015", "--json")
+    assert resolved.json["terms"][0]["vector"] == serving
+    assert ("`tvec recover`" in resolved.err) == edit.startswith(("alias", "version"))
+    assert "`tvec recover`" in tvec("verify").out
+    assert tvec("recover").code == 0
+    assert client.get_model_version_by_alias(MODEL, "2015").source.endswith(serving)
+    assert state(reg) == before
     assert reg.verify() == []
 
 
-def test_a_blend_that_a_lost_version_would_have_been_part_of_warns(add, reg, client):
+def test_a_blend_with_a_version_that_was_deleted_in_mlflow_stays_and_warns(add, reg, client):
     add(0, 2010)
     add(1, 2012)
     add(2, 2016)
     client.delete_model_version(MODEL, "2")
-    with pytest.warns(RegistryWarning, match="2012 has no current version.*deleted"):
-        assert [term.period for term in reg.resolve("news, 2014").plan.terms] == ["2010", "2016"]
+    with pytest.warns(RegistryWarning, match="alias 2012 .* was deleted"):
+        assert [term.period for term in reg.resolve("news, 2014").plan.terms] == ["2012", "2016"]
+
+
+def test_an_alias_that_was_moved_and_then_read_outlives_the_database(serving, reg, client):
+    client.set_registered_model_alias(MODEL, "2015", "2")
+    client.set_registered_model_alias(MODEL, "audited", "1")
+    before = reg.history()
+    DATABASE.unlink()
+    assert Registry().recover() == before
+    assert [(v.number, v.status, v.aliases) for v in before[1:3]] == [(1, "kept", ("audited",)), (2, "current", ())]
+
+
+def test_a_restored_ledger_takes_from_mlflow_what_it_lacks(serving, reg, add):
+    shutil.copytree("mlruns/store/ledgers", "backup")
+    add(0, 2017)
+    reg.retire("news, 2016")
+    reg.promote("news, 2015@2")
+    before = reg.history()
+    shutil.rmtree("mlruns/store/ledgers")
+    shutil.copytree("backup", "mlruns/store/ledgers")
+    assert Registry().history() == before
 
 
 def test_what_users_add_in_mlflow_is_theirs(serving, reg, client):
@@ -166,17 +186,20 @@ def test_nothing_that_grows_is_a_tag_and_a_wedged_registry_works_again(add, reg,
     large = version.but(
         period="2016", number=None, lineage={"parameters": {"labels": [f"{n:055}" for n in range(2000)]}}
     )
-    catalog.journal.write_bytes(Index(versions=(large,)).sealed())
+    (journal := catalog.root / "journal.json").write_bytes(Index(format=1, versions=(large,)).sealed())
     reg.retire("news, 2015")
-    assert not catalog.journal.exists()
+    assert not journal.exists()
     assert max(len(text) for v in client.search_model_versions() for text in v.tags.values()) < 500
     shutil.rmtree(catalog.root / "store/ledgers")
     assert reg.gc().files == []
     assert Registry(catalog.root).list()[0].lineage == large.lineage
 
 
-def test_a_change_that_mlflow_refuses_does_not_stay_in_the_journal(add, reg):
+def test_a_change_that_mlflow_refuses_counts_and_blocks_no_other(add, reg, client):
     version = add(0, 2015)
-    with pytest.raises(RegistryError, match="set aside"), reg._location.editing() as (index, commit):
+    with pytest.warns(RegistryWarning, match="does not show it"), reg._location.editing() as (index, commit):
         commit(index.with_versions([version.but(period="2016", number=None, created="x" * 200_000)]))
-    assert add(1, 2017).current
+    with pytest.warns(RegistryWarning, match="does not show it"):
+        add(1, 2017, task="other")
+    assert [v.period for v in reg.list()] == ["2015", "2016", "2017"]
+    assert client.get_registered_model("default.other.t5").aliases == {"2017": 1}

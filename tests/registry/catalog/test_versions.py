@@ -1,10 +1,13 @@
 """Versions, and their life in MLflow."""
 
 import shutil
+from pathlib import Path
 
 import mlflow
+import pandas
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from registry import Registry, RegistryError, RegistryWarning
 from tests import crowd, tiny
@@ -100,6 +103,41 @@ def test_pyfunc_predicts_from_a_moved_registry(add, reg, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Registry(moved)._location.catalog.uri)
     assert mlflow.pyfunc.load_model(f"models:/{MODEL}@2014").predict(texts) == wanted
     assert not (tmp_path / "mlruns").exists()
+
+
+@pytest.fixture
+def uri(chain, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", chain._location.catalog.uri)
+    return "models:/default.side.bert@2014"
+
+
+def test_a_model_has_a_signature_an_example_and_its_requirements(uri):
+    signature = mlflow.models.get_model_info(uri).signature
+    assert (signature.inputs.input_types(), signature.outputs.input_types()) == ([mlflow.types.DataType.string],) * 2
+    model = mlflow.pyfunc.load_model(uri)
+    assert model.predict(model.input_example)[0] in ("Left", "Right")
+    names = [
+        Requirement(line).name for line in Path(mlflow.pyfunc.get_model_dependencies(uri)).read_text().splitlines()
+    ]
+    assert {"time-vectors", "torch", "transformers"} <= set(names)
+
+
+def test_pyfunc_gives_probabilities_on_request_and_never_reads_another_column(uri, chain):
+    texts = ["w0 w1", "w30 w31"]
+    model = mlflow.pyfunc.load_model(uri)
+    wanted = [pytest.approx(row, abs=1e-5) for row in chain.resolve("side", 2014).predict_proba(texts)]
+    for given in (texts, {"text": texts}, pandas.DataFrame({"text": texts})):
+        assert model.predict(given, params={"probabilities": True}) == wanted
+    with pytest.raises(RegistryError, match="Put `text` first"):
+        model.predict(pandas.DataFrame({"id": ["1", "2"], "text": texts}))
+
+
+def test_the_models_page_lists_the_aliases_that_load(add, reg, client):
+    add(0, "2005-2006")
+    add(1, 2007, promote=False)
+    client.update_registered_model(MODEL, client.get_registered_model(MODEL).description + "\n\nOurs.")
+    add(2, 2008)
+    assert client.get_registered_model(MODEL).description.endswith("one of: `2008`, `2005-2006`.\n\nOurs.")
 
 
 def test_a_name_with_quotes_and_markup_stays_text(add, reg, client):

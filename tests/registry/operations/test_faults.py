@@ -52,7 +52,7 @@ def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(command, add, reg, t
         assert Registry(folder).verify() == []
         work(folder)
         assert state(folder) == state(done)
-        assert not (folder / "journal.json").exists()
+        assert len(list(folder.glob("store/ledgers/*"))) <= 3
     assert step >= (2 if command == "gc" else 6)
 
 
@@ -125,3 +125,25 @@ def test_damage_anywhere_is_named_and_never_becomes_a_model(codec, add, bases, f
         assert Registry(folder).verify() == []
     assert refused >= 20
     tiny.assert_same_weights(tiny.load(tmp_path / "out"), tiny.summed(bases["t5"], [(0.5, finetunes[0])]))
+
+
+def test_threads_that_share_a_damaged_tensor_are_all_refused(reg, tmp_path):
+    """One thread reads the last chunk, and the other had read the damaged one before."""
+    from registry.weights.tensor import CHUNK
+
+    base = tiny.model("gpt2", vocab_size=CHUNK // 4)
+    base.save_pretrained(tmp_path / "base")
+    version = reg.add(tiny.save_finetune(tmp_path / "base", tmp_path / "run", 0), task="t", period=1999, base="base")
+    name = "transformer.wte.weight"
+    path = tmp_path / "mlruns/store/blobs" / reg._location.store.manifest(version.vector).blob.sha256
+    data = path.read_bytes()
+    path.write_bytes(
+        flipped(data, data.index(reg._backend.objects.open(version.vector).tensor(name).chunk(0).tobytes()))
+    )
+    shared = Registry()._backend.objects.open(version.vector).tensor(name)
+    *first, last = shared.chunks
+    for chunk in first:
+        shared.chunk(chunk)
+    for _ in ("one thread", "the other"):
+        with pytest.raises(RegistryError, match="does not match its checksum"):
+            shared.chunk(last)

@@ -1,94 +1,21 @@
-"""All that is needed to open what earlier releases stored. Nothing else in the code knows of their formats."""
+"""The settings, projects and finetunes of earlier releases."""
 
 import json
 import os
 import re
 import shutil
-from base64 import b64decode
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from xxhash import xxh3_64_intdigest
-
-from registry.errors import DamagedError
 from registry.files import file_digest
-from registry.store.objects import Store
-from registry.values.documents import digest, overlaid, parse_json
-from registry.values.lineage import calibration_of
+from registry.values.documents import digest, overlaid
 from registry.values.version import Version
 
-EARLIER_TAGS = ("base", "base_id", "vector_id", "variant", "retired", "created", "lineage", "run_id", "details")
-_PRIVATE_BLOBS = ("fingerprints", "reference")
-_FINGERPRINT = np.dtype([("text_hash", "<u8"), ("answer", "<u4"), ("trained", "?")])
 _LABELLED_KINDS = ("classification", "multilabel")
-_SIGMOID_KINDS = ("multilabel",)
 _PROJECT_HEADER = b"# Generated from params.yaml. After"
 _SECOND_PROJECT_HEADER = b"# Generated from params.yaml, format 2."
-
-
-def details_in_tags(tags: Mapping[str, str], run: str | None) -> dict[str, Any]:
-    """The details of a model version whose tags have format 1 or 2."""
-    if "details" in tags:
-        return dict(json.loads(tags["details"]))
-    return {
-        "base": tags["base_id"],
-        "base_name": tags["base"],
-        "variant": tags.get("variant"),
-        "retired": json.loads(tags["retired"]),
-        "created": tags.get("created", ""),
-        "lineage": json.loads(tags["lineage"]),
-        "run": tags.get("run_id") or run or None,
-    }
-
-
-def private_blobs(versions: Iterable[Version]) -> list[str]:
-    """The blobs with hashes of rows and words, which release 80364e2 kept in the store."""
-    return [version.lineage[key] for version in versions for key in _PRIVATE_BLOBS if version.lineage.get(key)]
-
-
-def fingerprinted_rows(version: Version, store: Store) -> Any:
-    """A version's fingerprints as the rows of a record, or None if it has none."""
-    if not (fingerprints := _blob(version, "fingerprints", [store])):
-        return None
-    import pandas
-
-    rows = pandas.DataFrame(np.frombuffer(b64decode(fingerprints["packed"]), _FINGERPRINT))
-    labels = {xxh3_64_intdigest(label.encode()) >> 32: label for label in fingerprints["labels"]}
-    return rows.assign(origin=rows["text_hash"], answer=rows["answer"].map(lambda code: labels.get(code, str(code))))
-
-
-def public_lineage(version: Version, stores: Sequence[Store]) -> dict[str, Any]:
-    """A version's lineage without hashes of its rows and words. What abstaining needs of its logits is summed up."""
-    lineage = {key: value for key, value in version.lineage.items() if key not in _PRIVATE_BLOBS}
-    if not lineage.get("profile"):
-        return lineage
-    profile = lineage["profile"] = {key: value for key, value in lineage["profile"].items() if key != "words"}
-    reference = _blob(version, "reference", stores)
-    for outputs in reference.get("outputs", ())[:1]:
-        logits = np.frombuffer(b64decode(outputs["packed"]), "<f4").reshape(-1, len(outputs["labels"]))
-        logits = logits[: len(reference["answers"])].astype(float)
-        if version.origin.parameters.get("kind") in _SIGMOID_KINDS:
-            said = logits > 0
-            confidence = np.exp(-np.logaddexp(0, -np.abs(logits)).sum(1))
-        else:
-            said = logits == logits.max(1, keepdims=True)
-            confidence = np.exp(logits.max(1) - np.logaddexp.reduce(logits, axis=1))
-        labels = np.char.lower(outputs["labels"])
-        answers = zip(said, reference["answers"], strict=True)
-        right = [set(labels[marks]) == set(map(str.lower, answer)) for marks, answer in answers]
-        lineage["profile"] = profile | {"calibration": calibration_of(confidence.tolist(), right)}
-    return lineage
-
-
-def _blob(version: Version, key: str, stores: Sequence[Store]) -> dict[str, Any]:
-    """A version resolves without these blobs, so one that is lost counts as empty."""
-    for store in stores if version.lineage.get(key) else ():
-        with suppress(DamagedError):
-            return parse_json(store.small_blob(version.lineage[key]), f"The {key} of {version.name}")
-    return {}
 
 
 def recorded_settings(version: Version, encoder: bool) -> dict[str, Any]:
