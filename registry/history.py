@@ -43,6 +43,24 @@ class Records:
         write_parquet(self.store_of(version.series), key, *record)
         self._read[key] = record
 
+    def take_fingerprints(self, index: Index) -> Index:
+        """Keep here the hashes of rows that release 80364e2 left in the store, and return the index without them."""
+        changed = []
+        for version in index.versions:
+            if (lineage := public_lineage(version, [self.store()])) != version.lineage:
+                changed.append(version.but(lineage=lineage))
+                if record := self.get(version):
+                    self.put(version, record)
+        return index.with_versions(changed)
+
+    def prune(self, index: Index) -> None:
+        """Delete the records of the versions whose weights are gone, unless a version descends from them."""
+        needed = {vector for v in index.ancestry(v for v in index.versions if v.keeps_weights) for vector in v.ids}
+        for version in index.versions:
+            # The record of a version that a person retired says which rows they turned down.
+            if (version.origin.withdrawn or not version.retired) and version.vector not in needed:
+                self.store_of(version.series).delete(record_key(version.vector))
+
 
 @dataclass(frozen=True)
 class History:

@@ -112,13 +112,12 @@ class MlflowCatalog(ABC):
                         yield f"Version {version.number} of {name} was deleted or edited in MLflow. {RECOVER}"
 
     def _states(self, tasks: Collection[str], models: list[ModelRecord], strict: bool = False) -> States:
-        """A writer that comes between the reads leaves MLflow looking behind, or a page missing. Then read again."""
-        pages = self._pages(tasks, models, strict)
-        states = [ModelState(pages.get(model.name, Page(name="")), model, Index()) for model in models]
-        if any(s.is_behind or not (s.page.name or mlflow_tags.is_earlier(s.model)) for s in states):
+        """Each series of some tasks. Only a `strict` read needs the store."""
+        states = self._states_of(models, self._pages(tasks, models, strict), strict)
+        if any(state.is_doubtful for state in states.values()):
             models = self.models(tasks)
-            pages = self._pages(tasks, models, strict)
-        return self._states_of(models, pages, strict)
+            return self._states_of(models, self._pages(tasks, models, strict), strict)
+        return states
 
     def _pages(self, tasks: Collection[str], models: list[ModelRecord], strict: bool) -> dict[str, Page]:
         """MLflow stands in for a damaged page. For a reader it also does if the store is not set, or out of reach."""

@@ -97,16 +97,8 @@ def is_same_place(tagged: Version | None, registered: Version) -> bool:
 
 
 def description_of(version: Version, server: str | None) -> str:
-    """What a version is, and the Python that loads this very version."""
-    summary = ", ".join(filter(None, (version.period, _score(version), _status(version))))
-    return f"{summary}\n\n{_snippet(version, f'{version.period}@{version.vector[:12]}', server)}"
-
-
-def is_our_description(text: str, listed: Version, server: str | None) -> bool:
-    """Whether a description is empty, or one that was written for this version, and so has no words of the user's."""
-    summary, _, rest = text.partition("\n\n")
-    shape = rf"{listed.period}(, [-\d.]+( \w+)?)?(, (current|kept|retired|flagged|freed|not pulled)( but flagged)?)?"
-    return not text or (bool(re.fullmatch(shape, summary)) and description_of(listed, server).endswith(f"\n\n{rest}"))
+    """A version's period, and the Python that loads this very version. What may change is in its tags."""
+    return f"{version.period}\n\n{_snippet(version, f'{version.period}@{version.vector[:12]}', server)}"
 
 
 def model_description(version: Version, server: str | None) -> str:

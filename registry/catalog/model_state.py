@@ -27,6 +27,11 @@ class ModelState:
         """Whether MLflow has an older state than the ledger. An old state is nobody's choice."""
         return not self.model.tags or mlflow_tags.changes_of(self.model) < self.page.changes
 
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether MLflow and the ledger may have been read on either side of a write."""
+        return self.is_behind or not (self.page.changes or mlflow_tags.is_earlier(self.model))
+
     def troubles(self) -> list[Trouble]:
         """Where MLflow says something else than what is served."""
         name = self.page.name

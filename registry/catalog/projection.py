@@ -99,9 +99,6 @@ class Projection:
                 self.client.set_model_version_tag(*which, tag, value)
         for tag in (record.tags.keys() - tags.keys()) & set(mlflow_tags.OPTIONAL_TAGS):
             self.client.delete_model_version_tag(*which, tag)
-        text = mlflow_tags.description_of(version, self.server)
-        if text != record.description and mlflow_tags.is_our_description(record.description, version, self.server):
-            self.client.update_model_version(*which, text)
         return version.but(number=record.number)
 
     def _store_lineage(self, version: Version) -> None:
@@ -123,12 +120,11 @@ class Projection:
 def records_of(index: Index, records: Iterable[VersionRecord]) -> dict[tuple[str, str], VersionRecord]:
     """MLflow's record for each period and vector. The number that the ledger has counts for more than a tag."""
     periods = {(version.number, version.vector): version.period for version in index.versions}
-    by_tag = {}
-    by_number = {}
+    found = {}
     for record in records:
         vector = record.source.removeprefix(mlflow_tags.VECTOR_URI)
         if period := periods.get((record.number, vector)):
-            by_number[period, vector] = record
+            found[period, vector] = record
         else:
-            by_tag[record.tags.get("period", ""), vector] = record
-    return {**by_tag, **by_number}
+            found.setdefault((record.tags.get("period", ""), vector), record)
+    return found

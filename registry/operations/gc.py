@@ -15,8 +15,7 @@ from registry.catalog.pushed import PushedCatalog, read_index, replace_index
 from registry.errors import DamagedError
 from registry.history import Records
 from registry.migration.catalogs import earlier_ledgers
-from registry.migration.lineages import private_blobs, public_lineage
-from registry.rows.kept import record_key
+from registry.migration.lineages import private_blobs
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
 from registry.store.s3 import Bucket
 from registry.values.documents import digest
@@ -43,7 +42,8 @@ def collect(location: Location, dry_run: bool) -> Collected:
     store = location.origin
     if writable and not dry_run:
         with location.editing() as (index, commit):
-            commit(_tidied(location, after_gc(index, superseded_too=True)))
+            records = Records(location.address, lambda: location.store)
+            records.prune(commit(records.take_fingerprints(after_gc(index, superseded_too=True))))
     # `add` and `pull` hold this lock from their first stored byte until they have registered it.
     with nullcontext(lambda: None) if dry_run else store.lock() as still_held:
         pushed = _pushed_index(store, dry_run) if isinstance(store, Bucket) else Index()
@@ -69,23 +69,6 @@ def _pushed_index(bucket: Bucket, dry_run: bool) -> Index:
         if dry_run or replace_index(bucket, found, index):
             return index
     return Index()
-
-
-def _tidied(location: Location, index: Index) -> Index:
-    """Leave hashes of rows only among the kept rows, and there only for the versions that need them."""
-    records = Records(location.address, lambda: location.store)
-    changed = index
-    for version in index.versions:
-        if (lineage := public_lineage(version, [location.store])) != version.lineage:
-            if record := records.get(version):
-                records.put(version, record)
-            changed = changed.with_versions([version.but(lineage=lineage)])
-    needed = {vector for v in changed.ancestry(v for v in changed.versions if v.keeps_weights) for vector in v.ids}
-    for version in changed.versions:
-        # The record of a version that a person retired says which rows they turned down.
-        if (version.origin.withdrawn or (version.absent and not version.retired)) and version.vector not in needed:
-            records.store_of(version.series).delete(record_key(version.vector))
-    return changed
 
 
 def _garbage(store: Store, listing: Mapping[str, Entry], own: Index, indexes: Sequence[Index]) -> list[str]:

@@ -18,24 +18,23 @@ class Arrival(NamedTuple):
     version: Version
     draft: Draft | None
     """The vector to store, or None if it is stored already."""
-    live: bool | None
-    """Whether the version becomes current. None is for one that is not new: manual promotions and rollbacks stay."""
+    live: bool
+    """Whether the version becomes current."""
     notes: Lineage = Lineage()
     """What the version's lineage gains, even if the registry has the version already."""
     judged_in: Index | None = None
     """The index that the gate saw. The version goes live only if its period and its parent are unchanged since."""
 
-    def settled(self, index: Index) -> Version | None:
-        """The version's record in an index, or None to leave the index alone."""
+    def settled(self, index: Index) -> Version:
+        """The version's record in an index."""
         known = (index.find(self.version) or self.version).noting(self.notes)
-        known = known.but(run=self.version.run or known.run, absent=None if self.draft else known.absent)
-        if self.live is not None:
-            undisturbed = self.judged_in is None or self._dependencies(index) == self._dependencies(self.judged_in)
-            return known.but(
-                current=known.current or (self.live and undisturbed), retired=known.retired and not undisturbed
-            )
-        vacant = not any(other.current for other in index.slots.get(known.slot, ()))
-        return None if known.retired else known.but(current=known.current or (vacant and not known.origin.staged))
+        undisturbed = self.judged_in is None or self._dependencies(index) == self._dependencies(self.judged_in)
+        return known.but(
+            run=self.version.run or known.run,
+            absent=None if self.draft else known.absent,
+            current=known.current or (self.live and undisturbed),
+            retired=known.retired and not undisturbed,
+        )
 
     def _dependencies(self, index: Index) -> set[str]:
         own = self.version
@@ -52,17 +51,13 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
     remaining = iter(arrivals)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
     first = list(islice(remaining, 1))
-    given = []
     changes = []
     bases = set()
     with location.editing() as (index, commit), ThreadPoolExecutor(1) as pool:
         ready = pool.submit(location.mlflow.warm_up)  # Loading MLflow takes as long as storing a few gigabytes.
         for arrival in chain(first, remaining):
             version = arrival.version
-            given.append(version)
-            if not (settled := arrival.settled(index)):
-                continue
-            changes.append(settled)
+            changes.append(arrival.settled(index))
             if (draft := arrival.draft) and isinstance(draft.base, Draft) and version.base not in bases:
                 draft.base.write(location.origin)
                 bases.add(version.base)
@@ -70,4 +65,4 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
                 draft.write(location.origin, codec)
         ready.result()
         after = commit(index.with_versions(changes))
-    return [after.find(version) or version for version in given]
+    return [after.find(version) or version for version in changes]

@@ -12,8 +12,8 @@ from registry.catalog.choices import Side, merged, settled_by_push
 from registry.catalog.holdings import after_pull, after_push
 from registry.catalog.location import Location
 from registry.catalog.pushed import Pushed, not_pushed, read_index, replace_index
-from registry.errors import ConflictError, DamagedError, StoreError, warn
-from registry.migration.lineages import private_blobs, public_lineage
+from registry.errors import ConflictError, DamagedError, StoreError
+from registry.migration.lineages import public_lineage
 from registry.operations.verify import damaged_records
 from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
@@ -65,9 +65,8 @@ def push(location: Location, remote: Bucket, winner: Side | None, repair: bool) 
             size += copy_objects(store, remote, missing, partial(_is_listed, {} if repair else sizes))
             objects += len(missing)
             records = (reference.id for reference in (*ours.evidence, *undoings))
-            _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes), ours)
-            public = [version.but(lineage=public_lineage(version, [store, remote])) for version in index.versions]
-            index = index.but(versions=public, collection=found and found.index.collection)
+            _copy_records(store, remote, (blob for blob in records if repair or blob_key(blob) not in sizes))
+            index = _public(index, [store, remote]).but(collection=found and found.index.collection)
             if replace_index(remote, found, index):
                 return Transfer(objects, size, len(index.changed_since(theirs)))
             time.sleep(random.uniform(0, 0.05 * attempt))
@@ -89,7 +88,7 @@ def pull(location: Location, remote: Bucket, winner: Side | None, select: Select
 
 
 def _pull(location: Location, remote: Bucket, found: Pushed, winner: Side | None, select: Select | None) -> Transfer:
-    theirs = found.to_merge()
+    theirs = _public(found.to_merge(), [remote])
     wanted = select(theirs) if select else None
     theirs = theirs if wanted is None else theirs.only({version.series for version in wanted})
     with location.editing() as (ours, commit):
@@ -98,7 +97,7 @@ def _pull(location: Location, remote: Bucket, found: Pushed, winner: Side | None
         index = index.with_evidence(_settle_labels((store, ours), (remote, theirs), winner, store))
         missing = list(store.problems(dict.fromkeys([*(v.base for v in fetched), *(v.vector for v in fetched)])))
         size = copy_objects(remote, store, missing, lambda blob: not store.blob_problem(blob))
-        _copy_records(remote, store, damaged_records(store, theirs), theirs)
+        _copy_records(remote, store, damaged_records(store, theirs))
         trained = [version for version in index.versions if version.origin.parameters and not ours.find(version)]
         if trained:
             location.mlflow.warm_up()
@@ -142,15 +141,14 @@ def _settle_labels(
     return [EvidenceRef(series=c.series, id=local.put_small_blob(c.undoing().to_bytes())) for c in lost]
 
 
-def _copy_records(source: Store, target: Store, blobs: Iterable[str], index: Index) -> None:
-    """A version resolves without the record of its rows, so the loss of one stops no exchange."""
+def _public(index: Index, stores: list[Store]) -> Index:
+    """An index that names none of the hashes of rows which release 80364e2 stored. Those do not travel."""
+    return index.but(versions=[version.but(lineage=public_lineage(version, stores)) for version in index.versions])
+
+
+def _copy_records(source: Store, target: Store, blobs: Iterable[str]) -> None:
     for blob in blobs:
-        try:
-            target.put_small_blob(source.small_blob(blob))
-        except DamagedError as error:
-            if blob not in private_blobs(index.versions):
-                raise
-            warn(str(error))
+        target.put_small_blob(source.small_blob(blob))
 
 
 def _absent(store: Store, remote: Store, object_ids: Iterable[str], sizes: dict[str, int]) -> list[str]:

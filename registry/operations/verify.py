@@ -5,15 +5,14 @@ from typing import NamedTuple
 from registry.catalog.location import Location
 from registry.catalog.mlflow_catalog import MlflowCatalog
 from registry.errors import DamagedError
-from registry.migration.lineages import private_blobs
 from registry.store.objects import Store
 from registry.values.index import Index
 
 
 def damaged_records(store: Store, index: Index) -> dict[str, str]:
-    """The evidence and the records of rows that cannot be read, each with what is wrong."""
+    """The evidence that cannot be read, each piece with what is wrong."""
     problems = {}
-    for blob in (*(reference.id for reference in index.evidence), *private_blobs(index.versions)):
+    for blob in (reference.id for reference in index.evidence):
         try:
             store.small_blob(blob)
         except DamagedError as error:
@@ -41,11 +40,7 @@ def verify(location: Location) -> list[Problem]:
     return [Problem(None, [], message) for message in messages] + [
         Problem(
             object_id,
-            [
-                f"{v.name} {v.period}"
-                for v in index.versions
-                if v.keeps_weights and object_id in (v.vector, v.base, *private_blobs([v]))
-            ],
+            [f"{v.name} {v.period}" for v in index.versions if v.keeps_weights and object_id in (v.vector, v.base)],
             problem,
         )
         for object_id, problem in damaged.items()

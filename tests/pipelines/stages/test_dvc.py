@@ -51,7 +51,8 @@ def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, warm_stages
     assert [name for name in projects.repro(tmp_path) if name.startswith("train")] == ["train-side@2014"]
     terms = [(0.5, tmp_path / "outputs/vectors/side" / period) for period in ("2012", "2014")]
     tiny.assert_same_weights(tiny.load(Registry().resolve("side, 2013").save("model")), tiny.summed(bases["t5"], terms))
-    assert "macro_f1.2012.2014" in projects.dvc(tmp_path, "metrics", "show", "--md")
+    columns = projects.dvc(tmp_path, "metrics", "show", "--md").split("\n")[0].replace("|", " ").split()
+    assert columns[:4] == ["Path", "latest_macro_f1", "macro_f1.2012.2012", "macro_f1.2012.2014"]
     assert len(json.loads(projects.dvc(tmp_path, "plots", "show", "--json"))["data"]) == 1
 
     before = current()
@@ -123,3 +124,9 @@ def test_an_experiments_vectors_are_staged(project, monkeypatch):
     with pytest.warns(match="is staged.*dvc exp run"):
         stage("register")
     assert current() == before
+
+
+def test_an_older_commit_names_the_later_period_that_is_still_served(project, capfd):
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace("- '2014'\n", "", 1))
+    stage("register")
+    assert 'is still served. To stop that, run `tvec retire "side, 2014"`' in capfd.readouterr().err

@@ -281,12 +281,12 @@ def test_gc_frees_superseded_versions_but_the_latest_three(desk):
     first = desk.history("desk, 2020")[0]
     client.set_registered_model_alias(first.name, "champion", str(first.number))
     desk.gc()
-    assert desk.history("desk, 2020")[0].status == "kept"
+    assert desk.history("desk, 2020")[0].absent is None
     client.delete_registered_model_alias(first.name, "champion")
     planned = desk.gc(dry_run=True)
-    assert desk.history("desk, 2020")[0].status == "kept"
+    assert desk.history("desk, 2020")[0].absent is None
     assert desk.gc() == planned
-    assert [version.status for version in desk.history("desk, 2020")] == ["retired"] * 2 + ["kept"] * 3 + ["current"]
+    assert [version.absent for version in desk.history("desk, 2020")] == ["freed"] * 2 + [None] * 4
     assert len(list(Path("mlruns-rows").glob("*/trained/*"))) == 5
     assert desk.verify() == []
     assert pipelines.update("desk", more(2020, 24, seed=9)).promoted == ["2020"]
