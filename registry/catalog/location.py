@@ -81,7 +81,6 @@ class Location:
         """The catalog of a registry that can be changed."""
         self.check_writable()
         assert isinstance(self.catalog, MlflowCatalog)
-        self.store  # noqa: B018 - a newer format, or a server without a store, is refused here
         return self.catalog
 
     def editing(self) -> AbstractContextManager[tuple[Index, Callable[[Index], Index]]]:

@@ -38,6 +38,7 @@ class MlflowCatalog(ABC):
         self.uri = uri
         self.store = store
         self._last: dict[frozenset[str], tuple[object, Snapshot]] = {}
+        self._known: dict[str, ModelState] = {}
 
     @cached_property
     def client(self) -> Any:
@@ -138,12 +139,11 @@ class MlflowCatalog(ABC):
         states = {}
         for name in sorted({*listed, *pages}):
             page = pages.get(name) or Page(name=name)
-            state = ModelState(page, listed.get(name, ModelRecord(name)), page.index)
-            is_ahead = mlflow_tags.changes_of(state.model) > page.changes or mlflow_tags.is_earlier(state.model)
-            if not state.is_behind and (is_ahead or not page.index.choices):
-                states[name] = state.with_listed(self.versions(name), partial(self._lineage, strict))
-            else:
-                states[name] = state.with_moved_aliases()
+            model = listed.get(name, ModelRecord(name))
+            known = self._known.get(name)
+            if strict or not known or (known.page, known.model) != (page, model):
+                known = ModelState(page, model, page.index).as_it_stands(self.versions, partial(self._lineage, strict))
+            states[name] = self._known[name] = known
         return {name: state for name, state in states.items() if state.index.versions}
 
     def _states_to_write(self) -> States:

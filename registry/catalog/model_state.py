@@ -1,6 +1,6 @@
 """A series as it stands: its page of the ledger, with the aliases that a person has since moved in MLflow."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,6 @@ from registry.catalog.ledger import Page
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
 from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
-from registry.values.version import Version
 
 RECOVER = "Run `tvec recover` to put MLflow right."
 
@@ -52,17 +51,24 @@ class ModelState:
                 troubles.append(Trouble(f"The alias {alias} of {name} {fault}. {served} {RECOVER}", series, alias))
         return troubles
 
-    def with_moved_aliases(self) -> "ModelState":
+    def as_it_stands(
+        self, versions_of: Callable[[str], list[VersionRecord]], read_lineage: Callable[[str], Any]
+    ) -> "ModelState":
         """The state once every alias that a person has moved counts as their choice."""
+        if self.is_behind:
+            return self
+        is_ahead = mlflow_tags.changes_of(self.model) > self.page.changes or mlflow_tags.is_earlier(self.model)
+        if is_ahead or not self.index.choices:
+            return self._with_listed(versions_of(self.page.name), read_lineage)
         index = self.index
         now = self.model.aliases
         moved = {alias for alias, _ in now.items() ^ self.page.aliases.items()}
-        for alias in () if self.is_behind else sorted(moved):
+        for alias in sorted(moved):
             if now.get(alias) != aliases_for(index).get(alias):
                 index = _with_alias(index, alias, now.get(alias))
         return replace(self, index=index)
 
-    def with_listed(self, records: Iterable[VersionRecord], read_lineage: Callable[[str], Any]) -> "ModelState":
+    def _with_listed(self, records: Iterable[VersionRecord], read_lineage: Callable[[str], Any]) -> "ModelState":
         """The state with all that MLflow lists, for a model that is ahead of its page or has none."""
         known = {(v.number, mlflow_tags.VECTOR_URI + v.vector): v for v in self.index.versions}
         listed = []
@@ -75,7 +81,10 @@ class ModelState:
                 aliases = [alias for alias, number in self.model.aliases.items() if number == record.number]
                 is_current = version.period in aliases or bool(remembered and remembered.current)
                 is_current &= self.model.aliases.get(version.period) in (None, record.number) and not version.retired
-                lineage = _whole_lineage(version.lineage, remembered, read_lineage)
+                # A tag may only name a long lineage. The ledger usually has the same, which saves a read.
+                lineage = remembered.lineage if remembered else version.lineage
+                if (blob := version.lineage.get(mlflow_tags.STORED)) != digest(lineage):
+                    lineage = (read_lineage(str(blob)) or lineage) if blob else version.lineage
                 own = tuple(sorted(alias for alias in aliases if not mlflow_tags.is_period(alias)))
                 listed.append(version.but(current=is_current, aliases=own, lineage=lineage))
         # Of two records of one vector and period, the one with the alias counts.
@@ -100,14 +109,3 @@ def _with_alias(index: Index, alias: str, number: int | None) -> Index:
         return index.with_versions(version.but(current=True) for version in able)
     losing = [v.but(aliases=tuple(a for a in v.aliases if a != alias)) for v in index.versions if alias in v.aliases]
     return index.with_versions([*losing, *(v.but(aliases=tuple(sorted({*v.aliases, alias}))) for v in chosen)])
-
-
-def _whole_lineage(
-    tagged: Mapping[str, Any], remembered: Version | None, read_lineage: Callable[[str], Any]
-) -> Mapping[str, Any]:
-    """The ledger usually has the lineage that a tag names, which saves a read."""
-    if not isinstance(blob := tagged.get(mlflow_tags.STORED), str):
-        return tagged
-    if remembered and digest(remembered.lineage) == blob:
-        return remembered.lineage
-    return read_lineage(blob) or (remembered.lineage if remembered else tagged)

@@ -18,9 +18,8 @@ class Trouble(NamedTuple):
 
     def bears_on(self, plan: Plan) -> bool:
         """Whether a plan uses the series, and the period if one is named."""
-        if not self.series or self.series.domain != plan.domain:
-            return False
-        return any(term.task == self.series.task and self.period in (None, term.period) for term in plan.terms)
+        tasks = {term.task for term in plan.terms if self.period in (None, term.period)}
+        return bool(self.series and self.series.domain == plan.domain and self.series.task in tasks)
 
 
 @dataclass(frozen=True)

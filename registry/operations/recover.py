@@ -9,10 +9,9 @@ from registry.values.index import Index
 
 def recover(location: Location) -> Index:
     """Make MLflow say what the ledger does, and return the index."""
-    catalog = location.mlflow
     store = location.origin
     location.read()
-    with catalog.editing(mend=True) as (index, commit):
+    with location.mlflow.editing(mend=True) as (index, commit):
         index = commit(index)
         known = {i for page in all_pages(store) for v in page.index.versions for i in (v.base, v.vector)}
         if unknown := sorted(set(manifest_ids(store.listing("manifests/"))) - known):
