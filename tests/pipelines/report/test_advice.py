@@ -124,7 +124,7 @@ def test_the_links_lead_to_the_last_report_and_a_users_notes_stay(project, tvec)
     second = tracker.report_pages()["tiny"]
     assert second != first
     assert second.endswith("/artifacts/report.html")
-    assert description() == noted.replace(first, second)
+    assert description() == noted.replace(first, second).replace("`2014`, ", "")
     assert tvec("promote", "side, 2014@3").code == tvec("report").code == 0
     assert tracker.report_pages()["tiny"] == first
     assert description() == noted

@@ -127,6 +127,6 @@ def test_an_experiments_vectors_are_staged(project, monkeypatch):
 
 
 def test_an_older_commit_names_the_later_period_that_is_still_served(project, capfd):
-    Path("params.yaml").write_text(Path("params.yaml").read_text().replace("- '2014'\n", "", 1))
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace("    - '2014'\n", "", 1))
     stage("register")
     assert 'is still served. To stop that, run `tvec retire "side, 2014"`' in capfd.readouterr().err

@@ -69,8 +69,8 @@ def test_a_bad_index_is_refused(data, message):
 
 
 def test_a_newer_registry_is_refused(plan, tmp_path):
-    (tmp_path / "mlruns/tvec.json").write_text('{"format": 2}')
-    with pytest.raises(RegistryError, match="format 2"):
+    (tmp_path / "mlruns/tvec.json").write_text('{"format": 3}')
+    with pytest.raises(RegistryError, match="format 3"):
         Registry().list()
 
 
