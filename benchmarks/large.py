@@ -81,8 +81,8 @@ def _resolve(work: Path) -> str:
 def _periods(work: Path) -> str:
     """One call of `train` with the defaults on three periods, each of 8 rows to train on and 20 held out."""
     import pipelines
+    from pipelines.series import running
     from pipelines.training.learner import Learner
-    from pipelines.upkeep.sync import Sync
 
     for year in (2015, 2016, 2017):
         rows = iter(texts(28, 8, 1000, year))
@@ -90,7 +90,7 @@ def _periods(work: Path) -> str:
             (folder := work / "rows" / str(year)).mkdir(parents=True, exist_ok=True)
             (folder / f"{split}.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in islice(rows, count)))
     outside: list[float] = []
-    publish = Sync._publish
+    publish = running._train
     step = Learner.step
 
     def timed_period(*given: Any, **named: Any) -> Any:
@@ -105,7 +105,7 @@ def _periods(work: Path) -> str:
         outside[-1] -= time.perf_counter()
         return loss
 
-    with patch.object(Sync, "_publish", timed_period), patch.object(Learner, "step", timed_step):
+    with patch.object(running, "_train", timed_period), patch.object(Learner, "step", timed_step):
         table = work / "rows" / "{period}" / "{split}.jsonl"
         pipelines.train(table, task="lm", base=work / "base", registry=work / "periods")
     return f"; outside their steps, the periods take {', '.join(f'{own:.1f} s' for own in outside)}"

@@ -17,7 +17,7 @@ import numpy as np
 
 import pipelines
 from benchmarks.harness import HOME, MINILM, cve_rows, shared
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.opening import looking_at
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.files import read_json, write_json
@@ -136,7 +136,8 @@ def _accuracy(registry: Registry, rows: Sequence[dict[str, str]], year: int) -> 
 def _end(registry: Registry) -> dict[str, Any]:
     found = registry.resolve("weakness", YEARS.stop)
     score = found.score(_named(_years()[YEARS.stop][1], YEARS.stop))
-    kept = Upkeep.of(backend_of(registry), Query("weakness"), FOLDER).used_rows
+    with looking_at(backend_of(registry), Query("weakness")) as series:
+        kept = series.rows().used
     return {
         "accuracy": score.accuracy,
         "macro_f1": score.score,

@@ -23,7 +23,7 @@ from pipelines.data.samples import Sample
 from pipelines.evidence.inputs import registered
 from pipelines.evidence.staleness import Checker
 from pipelines.scoring.baselines import Baselines
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.opening import looking_at
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -164,7 +164,8 @@ def _checked(name: str) -> dict[str, Any]:
     registry, _ = _chain(name)
     backend = backend_of(registry)
     pairs = []
-    kept = Upkeep.of(backend, Query("topic"), FOLDER / f"{name}-check").splits
+    with looking_at(backend, Query("topic"), FOLDER / f"{name}-check") as series:
+        kept = series.rows().splits
     for known, later in combinations(_years(name), 2):
         query = Query.of(task="topic", as_of=known)
         rows = _years(name)[later][1][:_CHECKED]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipelines.api import (
         accept,
+        adopt,
         advisories,
         backtest,
         batches,
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
         check,
         compact,
         forget,
+        log,
+        pause,
         relabel,
+        resume,
         train,
         tune,
         undo,
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "accept",
+    "adopt",
     "advisories",
     "backtest",
     "batches",
@@ -29,7 +34,10 @@ __all__ = [
     "check",
     "compact",
     "forget",
+    "log",
+    "pause",
     "relabel",
+    "resume",
     "train",
     "tune",
     "undo",

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,15 @@ from pipelines.evidence.results import Backtest, Tuning
 from pipelines.example_data import advisories as advisories
 from pipelines.project import params
 from pipelines.project.layout import Project
+from pipelines.series import decisions, forgetting, labels
+from pipelines.series import train as training
+from pipelines.series import update as updating
+from pipelines.series.changed import changes_between
+from pipelines.series.log import Log
+from pipelines.series.opened import OpenSeries, scratch_of
+from pipelines.series.opening import changing, existing, looking_at, start, turn_at
+from pipelines.series.summary import Batches, UpdateReport
 from pipelines.tracking import record_evidence
-from pipelines.upkeep import decisions, labels
-from pipelines.upkeep import train as training
-from pipelines.upkeep import update as updating
-from pipelines.upkeep.changed import changes_between
-from pipelines.upkeep.series import Upkeep, scratch_of, turn_at
-from pipelines.upkeep.summary import Batches, UpdateReport
 from registry.api import Registry, backend_of
 from registry.backend import Backend
 from registry.errors import InputError
@@ -89,7 +91,7 @@ def train(
 
 def update(
     task: str,
-    rows: Table,
+    rows: Table = None,
     *,
     whole: bool = False,
     dry_run: bool = False,
@@ -103,27 +105,63 @@ def update(
     New, late and corrected rows are kept, unless they look wrong and are held. With `whole`, kept rows that the table
     lacks are deleted. What is trained goes live unless it is worse than the served model. Rows without labels are
     checked for a drop of more than `max_drop`. The result has `trained`, `promoted`, `held` and `stale`.
+    Without rows it only does what is left to do, which rebuilds a lost registry.
     """
-    with _changing(task, series) as upkeep:
-        return updating.update(upkeep, rows, _reading(data, columns), whole, dry_run, max_drop)
+    options = (_reading(data, columns), whole, max_drop)
+    key = updating.fingerprint(rows, *options)
+    with _looking_at(task, series) as found:
+        if dry_run:
+            return updating.update(found, rows, *options, key)
+        if report := updating.quiet_report(found, key):
+            return report
+    with _changing(task, series) as found:
+        return updating.update(found, rows, *options, key)
 
 
 def batches(task: str, **series: Unpack[Place]) -> Batches:
     """List what arrived when, what became of it, and the versions that it made."""
-    with _looking_at(task, series) as upkeep:
-        return Batches.of(upkeep)
+    with _looking_at(task, series) as found:
+        return Batches.of(found)
 
 
-def undo(task: str, batch: int | None = None, **series: Unpack[Place]) -> UpdateReport:
+def undo(task: str, batch: int | None = None, *, why: str | None = None, **series: Unpack[Place]) -> UpdateReport:
     """Leave out a batch or a change of labels, by default the last. What had learnt from it is replaced at once."""
-    with _changing(task, series) as upkeep:
-        return decisions.undo(upkeep, batch)
+    with _changing(task, series) as found:
+        return decisions.undo(found, batch, why)
 
 
-def accept(task: str, batch: int, **series: Unpack[Place]) -> UpdateReport:
+def accept(task: str, batch: int, *, why: str | None = None, **series: Unpack[Place]) -> UpdateReport:
     """Take in a batch that was held or undone, and train what it needs."""
-    with _changing(task, series) as upkeep:
-        return decisions.accept(upkeep, batch)
+    with _changing(task, series) as found:
+        return decisions.accept(found, batch, why)
+
+
+def pause(task: str, *, why: str | None = None, **series: Unpack[Place]) -> UpdateReport:
+    """Stop training on new rows until `resume`. They are still kept. It does not wait for a call that is running."""
+    backend, query = _located(task, **series)
+    with TemporaryDirectory() as folder:
+        start(found := OpenSeries(backend, existing(backend, query), Path(folder), writable=True), adopting=False)
+        return decisions.pause(found, why)
+
+
+def resume(
+    task: str, period: PeriodLike | None = None, *, why: str | None = None, **series: Unpack[Place]
+) -> UpdateReport:
+    """Lift the pause and every rollback or retirement, or those of one period, and do what has waited."""
+    with _changing(task, series) as found:
+        return decisions.resume(found, period, why)
+
+
+def adopt(task: str, **series: Unpack[Place]) -> UpdateReport:
+    """Go on from the rows that are here, although the registry has followed a later journal, or another."""
+    with _changing(task, series, adopting=True) as found:
+        return decisions.after_decision(found, "adopt", f"{task} goes on from the rows in {found.journal.store}.")
+
+
+def log(task: str, **series: Unpack[Place]) -> Log:
+    """List what happened to a series, when, by whom and why."""
+    with _looking_at(task, series) as found:
+        return Log.of(found)
 
 
 def forget(
@@ -132,11 +170,12 @@ def forget(
     *,
     columns: Columns = None,
     data: Mapping[str, Any] | None = None,
+    why: str | None = None,
     **series: Unpack[Place],
 ) -> UpdateReport:
     """Erase the kept rows that have these texts or ids, and train again every vector that has learnt from them."""
-    with _changing(task, series) as upkeep:
-        return decisions.forget(upkeep, rows, _reading(data, columns))
+    with _changing(task, series) as found:
+        return forgetting.forget(found, rows, _reading(data, columns), why)
 
 
 def relabel(
@@ -158,8 +197,8 @@ def relabel(
     typed = valid(labels.LabelRules, {"rename": rename or {}, "retire": retired, "restore": restored})
     filed = labels.LabelRules.in_file(Path(file)) if file else labels.LabelRules()
     changes = (rename or retire or restore or file) and not dry_run
-    with (_changing if changes else _looking_at)(task, series) as upkeep:
-        return labels.relabel(upkeep, typed, filed, dry_run)
+    with (_changing if changes else _looking_at)(task, series) as found:
+        return labels.relabel(found, typed, filed, dry_run)
 
 
 def _located(
@@ -169,16 +208,17 @@ def _located(
 
 
 @contextmanager
-def _changing(task: str, series: Place) -> Iterator[Upkeep]:
+def _changing(task: str, series: Place, adopting: bool = False) -> Iterator[OpenSeries]:
     backend, query = _located(task, **series)
-    with turn_at(backend, task) as folder:
-        yield Upkeep.of(backend, query, folder)
+    with (
+        turn_at(backend, task) as folder,
+        changing(OpenSeries(backend, existing(backend, query), folder, writable=True), adopting) as found,
+    ):
+        yield found
 
 
-@contextmanager
-def _looking_at(task: str, series: Place) -> Iterator[Upkeep]:
-    with TemporaryDirectory() as folder:
-        yield Upkeep.of(*_located(task, **series), Path(folder))
+def _looking_at(task: str, series: Place) -> AbstractContextManager[OpenSeries]:
+    return looking_at(*_located(task, **series))
 
 
 def _reading(data: Any, columns: Columns) -> Any:
@@ -206,15 +246,15 @@ def backtest(
     folder = None if project is None else Project(Path(project))
     valid(params.BacktestSettings, {"rows": max_rows, "budget": budget, "retrain": retrain})
     known = registered(backend, asked, folder)
-    with turn_at(backend, task, "backtest") as name:
+    with turn_at(backend, task, "backtest") as name, looking_at(backend, asked, name / "kept") as found_series:
         if rows is not None:
             splits = splits_of(known, known.source(rows, data), name / "given", max_rows)
         elif folder and (entry := entry_of(folder, known.vectors.newest.series)):
             splits = Splits(
                 folder.splits(entry), relabel=partial(known.kind.relabelled, name=known.changes.served_name)
             )
-        elif known.task and (upkeep := Upkeep.of(backend, asked, name)).kept.batches:
-            splits = upkeep.splits
+        elif known.task and len(found_series.rows().table):
+            splits = found_series.rows().splits
         else:
             if folder and (folder.root / "params.yaml").exists():
                 folder.task(task)  # It says what is wrong with the project.
@@ -275,9 +315,8 @@ def check(
     source = study.source(rows, data)
     known = None if reference is None else study.source(reference, data)
     texts = staleness.texts_by_period(study, source, by or length_of(study.vectors.newest.span))
-    with TemporaryDirectory() as folder:
-        kept = Upkeep.of(backend, query, Path(folder)).splits if study.task else Splits(Path(folder))
-        checker = staleness.Checker(backend.planner(), query, study, kept, max_drop, max_rows, known)
+    with looking_at(backend, query) as kept:
+        checker = staleness.Checker(backend.planner(), query, study, kept.rows().splits, max_drop, max_rows, known)
         found = checker.check(texts)
     return replace(found, to_label=checker.to_label(source, texts, to_label)) if to_label > 0 else found
 
@@ -299,8 +338,8 @@ def changes(
     """
     backend, query = _located(task, **series)
     dates = [replace(query, period=Query.of(task, period).needs_period()) for period in (before, after)]
-    with TemporaryDirectory() as folder:
-        return changes_between(backend, dates, data, _reading(reading, columns), Path(folder))
+    with looking_at(backend, query) as found:
+        return changes_between(found, dates, data, _reading(reading, columns))
 
 
 def compact(

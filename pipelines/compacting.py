@@ -12,12 +12,13 @@ from pipelines.scoring.series import SeriesScorer, Terms, alone
 from registry.backend import Backend
 from registry.errors import InputError, WeightsError, some, warn
 from registry.history import unseen
-from registry.operations.register import Arrival
+from registry.operations.register import Arrival, register
 from registry.planning.rules import term
 from registry.rows.sampling import ANY_TIME, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
 from registry.tasks.bootstrap import Estimate
 from registry.values.display import LEAST_TO_COMPARE, Result
+from registry.values.index import Index
 from registry.values.version import Version, now
 from registry.weights import compact
 from registry.weights.ingest.draft import Draft
@@ -121,9 +122,13 @@ def _tried(
     in_a_sum = compared(*sums)[2] if sums and study.can_build(sums[0]) else None
     holds = max(loss.value, in_a_sum.value if in_a_sum else 0) <= tolerance
 
-    (version,) = backend.register(
-        [Arrival(pair[1].but(number=None, current=False), draft, holds, judged_in=study.history.index)], compact.CODEC
-    )
+    def in_service(index: Index) -> Index:
+        """The compact form takes over only if the exact one still serves."""
+        exact, small = map(index.find, pair)
+        return index.with_versions([small.but(current=True)] if holds and small and exact and exact.current else [])
+
+    arrival = Arrival(pair[1].but(number=None, current=False), draft, live=False)
+    (version,) = register(backend.location, [arrival], compact.CODEC, in_service)
     blobs = [backend.objects.open(each.vector).manifest.blob for each in pair]
     share = blobs[1].size / blobs[0].size if blobs[0] and blobs[1] else 1
     rows = len(sample.rows)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 from registry.backend import Backend, evidence_in
-from registry.catalog.choices import Side
+from registry.catalog.choices import Side, recorded
 from registry.catalog.location import Location
 from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, say, warn
 from registry.files import StrPath, read_at_most
@@ -25,6 +25,7 @@ from registry.tables.memory import Table
 from registry.values.documents import canonical
 from registry.values.evidence import Evidence
 from registry.values.index import Index
+from registry.values.lineage import Lineage
 from registry.values.names import DEFAULT_DOMAIN, key, slug
 from registry.values.period import Period, PeriodLike
 from registry.values.plan import Plan
@@ -241,6 +242,7 @@ class Registry:
         columns: Mapping[str, str | Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
         encoding: str = "utf-8-sig",
+        why: str | None = None,
         **which: Unpack[Which],
     ) -> Version:
         """Make a version current: by default, the period's newest.
@@ -280,14 +282,25 @@ class Registry:
                     "checkpoint again."
                 )
             promoted = chosen.but(current=True, retired=False, absent=None)
-            return commit(index.with_versions([promoted])).find(chosen) or chosen
+            promoted = promoted.noting(Lineage(staged=None)) if chosen.origin.staged else promoted
+            return commit(recorded(index.with_versions([promoted]), why=why)).find(chosen) or chosen
 
-    def retire(self, query: str | None = None, version: int | str | None = None, **which: Unpack[Which]) -> Version:
+    def retire(
+        self,
+        query: str | None = None,
+        version: int | str | None = None,
+        *,
+        why: str | None = None,
+        **which: Unpack[Which],
+    ) -> Version:
         """Withdraw a version, by default the current one, so that `gc` may collect it. No other takes its place."""
         self._location.read()
         with self._location.editing() as (index, commit):
             chosen = self._select(index, query, version, which)
-            return commit(index.with_versions([chosen.but(current=False, retired=True)])).find(chosen) or chosen
+            return (
+                commit(recorded(index.with_versions([chosen.but(current=False, retired=True)]), why=why)).find(chosen)
+                or chosen
+            )
 
     def evidence(self, query: str | None = None, **which: Unpack[Which]) -> builtins.list[Evidence]:
         """What tuning, backtests and trials of sums recorded and still holds, in the order that `resolve` tries it."""

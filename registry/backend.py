@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
+from registry.catalog.choices import recorded as recorded
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
 from registry.errors import RegistryError, ResolveError, WeightsError
@@ -14,6 +15,7 @@ from registry.planning.query import Query
 from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
 from registry.tracker import Tracker
+from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
 from registry.values.labels import LabelMap
 from registry.values.names import LM
@@ -86,11 +88,26 @@ class Backend:
 
         return add(self.location, addition)
 
-    def register(self, arrivals: Iterable["Arrival"], codec: str = "raw") -> list[Version]:
-        """Add checkpoints that were already read."""
+    def change(
+        self, edit: Callable[[Index], Index], arrivals: Iterable["Arrival"] = (), entry: str | None = None
+    ) -> None:
+        """Store some vectors and edit the index, at once. `entry` is the journal's entry that calls for that."""
         from registry.operations.register import register
 
-        return register(self.location, arrivals, codec)
+        register(self.location, arrivals, then=lambda index: recorded(edit(index), entry=entry))
+
+    def journal_mark(self, series: Series) -> str | None:
+        """The hash of the last entry of a series' journal that this registry has followed."""
+        return (self.location.origin.read(self._mark_key(series), 100) or b"").decode(errors="replace") or None
+
+    def mark_journal(self, series: Series, entry: str) -> None:
+        """Record that."""
+        self.location.origin.write(self._mark_key(series), entry.encode())
+
+    def _mark_key(self, series: Series) -> str:
+        """Registries that share a store each have their own marks."""
+        catalog = [getattr(self.location.catalog, name, "") for name in ("server", "workspace")]
+        return f"journals/{digest([series.model_dump(), *catalog])}"
 
     def serving(self, version: Version, index: Index | None = None) -> Plan | None:
         """The plan that a version's period resolves to. None if its series has no current version."""

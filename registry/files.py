@@ -102,7 +102,7 @@ def new_folder(path: Path, marker: str) -> Iterator[Path]:
     path = path.resolve()
     temporary = _unused(path.parent)
     old = _unused(path.parent)
-    with _alone_in(path.parent):
+    with alone_in(path.parent):
         _check_replaceable(path, marker)
     try:
         temporary.mkdir()
@@ -110,7 +110,7 @@ def new_folder(path: Path, marker: str) -> Iterator[Path]:
         (temporary / marker).write_text(json.dumps({"files": _contents(temporary)}))
         for written in (*temporary.rglob("*"), temporary):
             _sync(written)
-        with _alone_in(path.parent):
+        with alone_in(path.parent):
             _check_replaceable(path, marker)
             try:
                 if path.exists():
@@ -127,7 +127,8 @@ def new_folder(path: Path, marker: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def alone_in(folder: Path) -> Iterator[None]:
+    """A context that no other process is in for this folder."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # Network file systems may not lock a folder.

@@ -29,7 +29,7 @@ class Records:
 
     def get(self, version: Version) -> RowRecord | None:
         """A version's rows. They are not known if it was imported, or trained where the rows are kept elsewhere."""
-        key = record_key(version.origin.compact_of or version.vector)
+        key = record_key(version.exact)
         if key not in self._read:
             record = RowRecord.read(self.store_of(version.series), key)
             if record is None and (rows := fingerprinted_rows(version, self.store())) is not None:
@@ -39,9 +39,13 @@ class Records:
 
     def put(self, version: Version, record: RowRecord) -> None:
         """Keep a version's record."""
-        key = record_key(version.origin.compact_of or version.vector)
+        key = record_key(version.exact)
         write_parquet(self.store_of(version.series), key, *record)
         self._read[key] = record
+
+    def forget_all(self) -> None:
+        """Take note that the stored records have been rewritten."""
+        self._read.clear()
 
     def take_fingerprints(self, index: Index) -> Index:
         """Keep here the hashes of rows that release 80364e2 left in the store, and return the index without them."""

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.opening import looking_at
 from registry import Registry
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -252,10 +252,11 @@ def misjoined(rows):
     return [row | {"label": rows[number - 1]["label"]} for number, row in enumerate(rows)]
 
 
-def upkeep_of(registry):
+def series_of(registry):
     """The only series of a registry."""
-    return Upkeep.of(backend_of(registry), Query(registry.history()[0].task), Path("work"))
+    with looking_at(backend_of(registry), Query(registry.history()[0].task), Path("work")) as series:
+        return series
 
 
 def kept_rows(registry):
-    return sorted(map(tuple, upkeep_of(registry).table[["date", "text", "label"]].to_numpy().tolist()))
+    return sorted(map(tuple, series_of(registry).rows().table[["date", "text", "label"]].to_numpy().tolist()))

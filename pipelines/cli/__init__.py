@@ -16,6 +16,7 @@ _EXTRAS = {
 }
 _COMMANDS: list[Callable[..., object]] = [
     *(upkeep.train, upkeep.update, upkeep.batches, upkeep.undo, upkeep.accept, upkeep.forget, upkeep.labels),
+    *(upkeep.log, upkeep.pause, upkeep.resume, upkeep.adopt),
     *(models.resolve, models.build, models.export, models.merge, adding.add),
     *(
         versions.list_versions,

@@ -50,7 +50,7 @@ def report(
 
         project = Project()
         backend = backend_of(registry)
-        page.write_report(project, out, backend, lambda _: backend.index())
+        page.write_report(project, out, backend)
         log_report(backend, project, out)
     return Printed({"out": str(out)}, f"Wrote {out}, and its figures to {page.figures_of(out)}")
 

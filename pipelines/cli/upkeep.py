@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import pipelines
-from pipelines.cli.options import By, Caps, Data, MaxDrop, TaskKeys
-from registry.cli.options import DryRun, InSeries, Opened, Reading, Task, given
+from pipelines.cli.options import SOURCE, By, Caps, Data, MaxDrop, TaskKeys
+from registry.cli.options import DryRun, InSeries, Opened, Reading, Task, Why, given
 from registry.cli.shell import Printed
 from registry.cli.versions import listed
 from registry.errors import InputError
@@ -60,16 +60,16 @@ def _nested(setting: str) -> dict[str, Any]:
 
 def update(
     task: Task,
-    data: Data,
     reading: Reading,
     series: InSeries,
+    data: Annotated[str | None, Option(help=f"{SOURCE} Without it, only what is left is done.")] = None,
     whole: Annotated[bool, Option("--whole", help="Also delete the kept rows that the table lacks.")] = False,
     dry_run: DryRun = False,
     max_drop: MaxDrop = None,
 ) -> object:
     """Take in new, late and corrected rows, and check those without labels.
 
-    It exits with 4 if a batch was held or a new version only staged, or else with 3 if the model is stale.
+    It exits with 4 for as long as something needs a person, or else with 3 while the model is stale.
     """
     return pipelines.update(task, data, whole=whole, dry_run=dry_run, max_drop=max_drop, data=reading, **series)
 
@@ -80,20 +80,51 @@ def batches(task: Task, series: InSeries) -> object:
 
 
 def undo(
-    task: Task, series: InSeries, batch: Annotated[int | None, Argument(help="Its number. Default: the last.")] = None
+    task: Task,
+    series: InSeries,
+    batch: Annotated[int | None, Argument(help="Its number. Default: the last.")] = None,
+    why: Why = None,
 ) -> object:
     """Leave out a batch or a change of labels, and replace what has learnt from it."""
-    return pipelines.undo(task, batch, **series)
+    return pipelines.undo(task, batch, why=why, **series)
 
 
-def accept(task: Task, batch: Annotated[int, Argument(help="Its number.")], series: InSeries) -> object:
+def accept(
+    task: Task, batch: Annotated[int, Argument(help="Its number.")], series: InSeries, why: Why = None
+) -> object:
     """Take in a batch that was held or undone."""
-    return pipelines.accept(task, batch, **series)
+    return pipelines.accept(task, batch, why=why, **series)
 
 
-def forget(task: Task, data: Data, reading: Reading, series: InSeries) -> object:
+def forget(task: Task, data: Data, reading: Reading, series: InSeries, why: Why = None) -> object:
     """Erase the kept rows that have a table's texts or ids, and train without them."""
-    return pipelines.forget(task, data, data=reading, **series)
+    return pipelines.forget(task, data, data=reading, why=why, **series)
+
+
+def pause(task: Task, series: InSeries, why: Why = None) -> Printed:
+    """Stop training on new rows. They are still kept."""
+    report = pipelines.pause(task, why=why, **series)
+    return Printed(report.to_dict(), report)
+
+
+def resume(
+    task: Task,
+    series: InSeries,
+    period: Annotated[str | None, Option(help="Lift only this period's rollback or retirement.")] = None,
+    why: Why = None,
+) -> object:
+    """Lift a pause, and every rollback or retirement, and do what has waited."""
+    return pipelines.resume(task, period, why=why, **series)
+
+
+def adopt(task: Task, series: InSeries) -> object:
+    """Go on from the rows that are here, although the registry has followed a later journal, or another."""
+    return pipelines.adopt(task, **series)
+
+
+def log(task: Task, series: InSeries) -> object:
+    """List what happened to a series, when, by whom and why."""
+    return pipelines.log(task, **series)
 
 
 def labels(

@@ -23,20 +23,16 @@ from tqdm import tqdm
 from pipelines import experiments
 from pipelines.cluster import worker
 from pipelines.cluster.pool import Pool
-from pipelines.cluster.transfer import finished, pack, store_at, unpack
+from pipelines.cluster.transfer import finished, store_at, unpack
 from pipelines.project.layout import Project
 from pipelines.project.scaffold import dvc
 from pipelines.scoring.scorer import Scorer, Trial
 from pipelines.scoring.study import Study
-from pipelines.stages.train import syncing, train_all
+from pipelines.stages.train import train_all
 from pipelines.training.jobs import Job
 from pipelines.training.trainer import Finetune, Trainer
-from registry.api import backend_of
 from registry.errors import InputError, RegistryError, StoreError, gist, say
-from registry.operations.sync import copy_objects
 from registry.store.objects import manifest_key
-from registry.values.documents import canonical
-from registry.values.manifest import Blob
 from registry.weights.ingest.draft import Drafts
 from registry.weights.tensor import Array
 
@@ -112,7 +108,7 @@ class Cluster(Scorer):
         self.store = store_at(address)
         self.bar = bar
         super().__init__(Drafts(), project.scores)
-        self._sent: dict[str, Blob | None] = {}
+        self._sent: set[str] = set()
         self._lock = threading.Lock()
         self.pool = Pool(project.params.ray)
 
@@ -124,17 +120,16 @@ class Cluster(Scorer):
         _side_by_side([partial(self._train_task, entry, own) for entry, own in names.items()], 256)
 
     def _train_task(self, entry: str, names: Sequence[str]) -> None:
-        with syncing(self.project, entry, registers=False, drafts=self.objects) as sync:
-            trainer = sync.upkeep.trainer
-            self._send(trainer.base.manifest.id)
+        trainer = Trainer.of(self.project, entry, self.objects)
+        self._send(trainer.base.manifest.id)
 
-            def run(job: Job) -> Finetune:
-                return trainer.read(trainer.finished(job) or self._finetune(trainer, job))
+        def run(job: Job) -> Finetune:
+            return trainer.read(trainer.finished(job) or self._finetune(trainer, job))
 
-            if trainer.task.chained:
-                train_all(sync, run)
-            else:
-                _side_by_side([partial(trainer.make, name, run) for name in names], 256)
+        if trainer.task.chained:
+            train_all(trainer, run)
+        else:
+            _side_by_side([partial(trainer.make, name, run) for name in names], 256)
 
     def _finetune(self, trainer: Trainer, job: Job) -> Path:
         result = trainer.result(job)
@@ -143,8 +138,8 @@ class Cluster(Scorer):
         if not finished(self.store, job.key):
             if job.parent:
                 self._send(job.parent)
-            files = (trainer.splits.path(period, "train") for period in (*job.data, *job.earlier))
-            splits = pack(self.store, trainer.splits.folder, files)
+            # Rows travel with the call. The store is shared, and would keep them.
+            splits = {period: trainer.splits.path(period, "train").read_bytes() for period in (*job.data, *job.earlier)}
             arguments = (trainer.base.manifest.id, job, splits, trainer.git_commit)
             list(self._run(worker.finetune, [(job.key, arguments)]))
         trainer.discard(job)
@@ -171,7 +166,7 @@ class Cluster(Scorer):
                 continue
             for object_id in (trial.plan.base, *(term.vector for term in trial.plan.terms)):
                 self._send(object_id)
-            calls.append((trial, (trial.plan, trial.spec, self._rows(trial), trial.types)))
+            calls.append((trial, (trial.plan, trial.spec, trial.sample, trial.types)))
         for trials_ready in (done, self._run(worker.measure, calls)):
             for trial in trials_ready:
                 with TemporaryDirectory() as folder:
@@ -198,20 +193,8 @@ class Cluster(Scorer):
     def _send(self, object_id: str) -> None:
         with self._lock:
             if object_id not in self._sent and self.store.size(manifest_key(object_id)) is None:
-                if object_id in self.objects.held:
-                    self.objects.held[object_id].write(self.store)
-                else:
-                    copy_objects(
-                        backend_of(self.project.registry).location.store, self.store, [object_id], lambda _: False
-                    )
-            self._sent[object_id] = None
-
-    def _rows(self, trial: Trial) -> Blob | None:
-        with self._lock:
-            if trial.sample.id not in self._sent:
-                data = canonical({"rows": trial.sample.rows})
-                self._sent[trial.sample.id] = Blob(sha256=self.store.put_small_blob(data), size=len(data))
-            return self._sent[trial.sample.id]
+                self.objects.held[object_id].write(self.store)
+            self._sent.add(object_id)
 
     def _fetch(self, key: str, folder: Path) -> None:
         if not (stored := finished(self.store, key)):

@@ -1,7 +1,6 @@
 """Folders in a store: a list of files, each a blob."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -28,10 +27,9 @@ def store_at(address: str) -> Store:
     return CachedBucket(address) if "://" in address else FolderStore(Path(address))
 
 
-def pack(store: Store, folder: Path, paths: Iterable[Path]) -> StoredFolder:
-    """Put some of a folder's files in a store."""
+def _pack(store: Store, folder: Path) -> StoredFolder:
     files = {}
-    for path in filter(Path.is_file, paths):
+    for path in filter(Path.is_file, folder.rglob("*")):
         blob = files[path.relative_to(folder).as_posix()] = Blob(sha256=file_digest(path), size=path.stat().st_size)
         if store.size(blob_key(blob.sha256)) != blob.size:
             with scratch_file(store.scratch) as copy:
@@ -57,7 +55,7 @@ def finished(store: Store, key: str) -> StoredFolder | None:
 
 def deliver(store: Store, key: str, folder: Path) -> None:
     """Store a task's result. The list goes last, so a worker that is lost on the way has delivered nothing."""
-    store.write(_result_key(key), pack(store, folder, folder.rglob("*")).sealed())
+    store.write(_result_key(key), _pack(store, folder).sealed())
 
 
 def _result_key(key: str) -> str:

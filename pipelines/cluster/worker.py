@@ -3,7 +3,7 @@
 import shutil
 import tarfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -12,15 +12,14 @@ from tempfile import TemporaryDirectory
 from filelock import FileLock
 from safetensors.numpy import save_file
 
-from pipelines.cluster.transfer import StoredFolder, deliver, finished, store_at, unpack
+from pipelines.cluster.transfer import deliver, finished, store_at
 from pipelines.data.samples import Sample
 from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
 from pipelines.training.jobs import STATE, Job
 from registry.errors import StoreError
-from registry.files import cache_folder, new_folder, scratch_file
+from registry.files import cache_folder, new_folder, scratch_file, write_all
 from registry.store.objects import Store
-from registry.values.documents import parse_json
-from registry.values.manifest import Blob, TaskSpec
+from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan
 from registry.weights.ingest.draft import Drafts
 from registry.weights.merge.export import write_base
@@ -29,7 +28,7 @@ from registry.weights.reader import ObjectReader
 COUNTS = "counts.safetensors"
 
 
-def finetune(address: str, base_id: str, job: Job, splits: StoredFolder, git_commit: str | None) -> None:
+def finetune(address: str, base_id: str, job: Job, splits: Mapping[str, bytes], git_commit: str | None) -> None:
     """Do one finetune, unless another worker has. Its checkpoints go to the store, for a retry on any node."""
     from pipelines.training import launch
     from pipelines.training.models import ResidentBase
@@ -40,7 +39,7 @@ def finetune(address: str, base_id: str, job: Job, splits: StoredFolder, git_com
         return
     with TemporaryDirectory() as name:
         folder = Path(name)
-        unpack(store, splits, folder / "splits")
+        write_all(folder / "splits", {f"{period}/train.jsonl": rows for period, rows in splits.items()})
         work = folder / "work"
         work.mkdir()
         if store.size(key) is not None:
@@ -79,12 +78,11 @@ def _uploading_checkpoints(work: Path, store: Store, key: str) -> Iterator[None]
         thread.join()
 
 
-def measure(address: str, plan: Plan, spec: TaskSpec, rows: Blob, types: FloatTypes) -> None:
+def measure(address: str, plan: Plan, spec: TaskSpec, sample: Sample, types: FloatTypes) -> None:
     """Score one plan on one sample."""
     objects = _objects(address)
     with _node_lock():
         objects.prefetch([plan.base])
-    sample = Sample(parse_json(objects.store.small_blob(rows.sha256, rows.size), "A sample", rows.size)["rows"])
     trial = Trial(plan, spec, sample, types)
     with TemporaryDirectory() as folder:
         save_file(_scorer(address).measure(trial), Path(folder) / COUNTS)

@@ -19,6 +19,7 @@ from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import config_of, locate
 from registry.weights.tensor import Array
 
+MISSING_LABELS = ("na", "n/a", "nan", "#n/a", "<na>")
 _SAMPLE = 1000
 _STEP = 32
 
@@ -118,6 +119,13 @@ def _with_text_length(task: Task, lengths: Array, room: float, given: Collection
     return task
 
 
+def joined_labels(labels: Collection[str], known: Collection[str]) -> list[str]:
+    """The labels that look like a list, or like several known ones in one cell."""
+    parts = {label: re.split(r"\s*[#;|,]\s*", label) for label in sorted(labels)}
+    are_known = [label for label, own in parts.items() if len(own) > 1 and set(own) <= set(known)]
+    return are_known or [label for label in parts if re.fullmatch(r"\[.*,.*\]", label)]
+
+
 def _warn_of_odd_labels(task: Task, summary: Summary) -> None:
     if not isinstance(kind(task.kind), Labelled) or task.labels:
         return
@@ -133,17 +141,12 @@ def _warn_of_odd_labels(task: Task, summary: Summary) -> None:
         )
     elif rows < 2 * len(labels):
         warn(f"There are {len(labels)} labels in {rows} rows. Check that the column holds classes, not names or ids.")
-    joined = [
-        label
-        for label in sorted(labels)
-        if len(parts := re.split(r"\s*[#;|,]\s*", label)) > 1 and labels.issuperset(parts)
-    ]
-    if joined or (joined := [label for label in sorted(labels) if re.fullmatch(r"\[.*,.*\]", label)]):
+    if joined := joined_labels(labels, labels):
         warn(
             f"Labels such as {joined[0]!r} look like several in one cell, and each mixture becomes a class of its own. "
             "To give a text several labels, choose the kind `multilabel`."
         )
-    if missing := [label for label in sorted(labels) if label.lower() in ("na", "n/a", "nan", "#n/a", "<na>")]:
+    if missing := [label for label in sorted(labels) if label.lower() in MISSING_LABELS]:
         warn(
             f"The label {some(missing)} may stand for a missing one, and is trained as a class. If so, leave it blank."
         )

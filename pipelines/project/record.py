@@ -16,7 +16,7 @@ from registry.weights.reader import ObjectReader
 
 def settings_source(versions: Sequence[Version]) -> Version:
     """The one whose settings stand for its series: the last that was trained here and is in service, if any is."""
-    return max(versions, key=lambda v: (bool(v.origin.parameters), v.current, not v.retired, v.registered))
+    return max(versions, key=lambda v: (bool(v.origin.parameters), v.current, not v.retired, v.number or 0, v.span))
 
 
 def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
@@ -33,6 +33,12 @@ def recorded_keys(version: Version, objects: ObjectReader) -> dict[str, Any]:
     model = flat.get("base") or version.origin.base_model or version.base_name
     keys |= {"name": version.task, "domain": version.domain}
     keys["base"] = {"model": model, "revision": flat.get("base_revision")}
+    return keys_in(keys)
+
+
+def keys_in(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """What a task has recorded, as the keys of `params.yaml`."""
+    keys = dict(recorded)
     if keys.get("promote") == "always":  # That was a decision about one call's vectors.
         del keys["promote"]
     if listed := keys.pop("label_map", None):

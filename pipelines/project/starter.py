@@ -82,8 +82,10 @@ def starter(root: Path, source: Source | None, by: str, keys: dict[str, Any]) ->
         seconds = training_seconds(task, config, summary, rows.head(200).to_dict("records")) if config else None
         findings = DataSummary(task, summary, seconds)
         where = source.data.model_dump(mode="json", exclude_defaults=True)
-        where |= {"path": os.path.relpath(source.data.path, root)} if source.data.path else {}
-        if source.data.path and not Path(source.data.path).resolve().is_relative_to(root.resolve()):
+        path = Path(source.data.path or root).expanduser().resolve()
+        where |= {"path": os.path.relpath(path, root.resolve())} if source.data.path else {}
+        if not path.is_relative_to(root.resolve()):
+            where["path"] = str(path)  # DVC runs an experiment in a copy of the project, somewhere else.
             say(
                 f"The data is outside the project, where a clone will not find it. To share the project, copy the data "
                 f"into {root}, set `data.path` in params.yaml, and run `dvc add` on it."

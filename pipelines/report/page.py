@@ -3,7 +3,7 @@
 import re
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from pipelines.report.sections import TaskSection, of_task
 from registry.backend import Backend
 from registry.errors import InputError
 from registry.files import check_ours, read_at_most, write_file
-from registry.values.index import Index
 
 # MLflow shows the page in a sandboxed frame, where following a link to "#id" would leave it.
 _SCRIPT = (
@@ -53,7 +52,7 @@ def write_page(path: Path, title: str, sections: Sequence[TaskSection]) -> None:
     write_file(path, templates.get_template("page.jinja").render(title=title, sections=sections, **script).encode())
 
 
-def write_report(project: Project, path: Path, backend: Backend, index_for: Callable[[str], Index]) -> None:
-    """Write the page for all of a project's tasks. `index_for` gives the versions that serve each."""
-    sections = [of_task(project, entry, backend, index_for(entry)) for entry in project.params.tasks]
+def write_report(project: Project, path: Path, backend: Backend) -> None:
+    """Write the page for all of a project's tasks."""
+    sections = [of_task(project, entry, backend) for entry in project.params.tasks]
     write_page(path, project.params.domain, sections)

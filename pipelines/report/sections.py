@@ -52,8 +52,8 @@ def of_table(name: str, matrix: Matrix) -> TaskSection:
     return TaskSection(name, standing, None, [advice.decay(matrix)], experiments)
 
 
-def of_task(project: Project, entry: str, backend: Backend, index: Index) -> TaskSection:
-    """The section for one of a project's tasks. `index` says which versions are served."""
+def of_task(project: Project, entry: str, backend: Backend) -> TaskSection:
+    """The section for one of a project's tasks. An output that is yet to be registered is taken to go live."""
     task = project.task(entry)
     matrix = Matrix.of_project(project, entry)
     paths = [project.results(entry) / f"{name}.json" for name in task.experiments if name != "misalignment"]
@@ -61,6 +61,8 @@ def of_task(project: Project, entry: str, backend: Backend, index: Index) -> Tas
         raise InputError(f"There is no {missing[0]} yet. Run `dvc repro`.")
     study = Study.of(project, entry, Scorer(Drafts(backend.objects), project.scores))
     series = study.vectors[0].series
+    index = backend.index()
+    index = index.with_versions(version.but(current=True) for version in study.vectors if not index.find(version))
     backtests = BacktestOutput.of_project(project, entry)
     recorded = backend.planner(index).records(series)
     planner = Planner(index, lambda _: [*recorded, *(each for each in backtests if each.has_enough_rows)])
@@ -114,7 +116,7 @@ def _why_not_served(latest: Version, index: Index) -> str | None:
     own = next((version for version in versions if version.vector == latest.vector), None)
     if not own or any(version.current and own.vector in version.ids for version in versions):
         return None
-    if any(version.current and version.registered > own.registered for version in versions):
+    if any(version.current for version in versions[versions.index(own) :]):
         return None
     return "it was retired." if own.retired else own.origin.staged or "another version has taken its place."
 

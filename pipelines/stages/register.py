@@ -1,85 +1,118 @@
 """The last stage: put the project's runs, vectors and evidence in the registry. Repeating it changes nothing."""
 
+import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from pipelines.evidence.results import BacktestOutput
 from pipelines.project.layout import Project
-from pipelines.publishing import register as register_version
-from pipelines.publishing import scores_in
+from pipelines.report.page import write_report
 from pipelines.scoring.matrix import Matrix
-from pipelines.stages.train import syncing, train_all
+from pipelines.scoring.scorer import Scorer
+from pipelines.series.candidate import scores_in
+from pipelines.series.offering import offer_outputs
+from pipelines.series.opened import OpenSeries
+from pipelines.series.opening import turn_at
+from pipelines.series.running import register as register_version
+from pipelines.stages.train import train_all
 from pipelines.tracking import record_evidence, replay
-from pipelines.upkeep.series import Upkeep
-from pipelines.upkeep.trying import try_sums
+from pipelines.training.trainer import Finetune, Trainer
 from registry.api import backend_of
 from registry.backend import Backend
 from registry.errors import say
-from registry.files import write_json
+from registry.files import read_json, write_json
 from registry.values.lineage import Lineage
-from registry.values.version import Version, Versions, now
+from registry.values.version import Series, Version, Versions, now
 from registry.weights.ingest.draft import Drafts
+
+_EXPERIMENT = "It is the result of `dvc exp run`."
 
 
 def register(project: Project) -> None:
     """Put each task's vectors to the gate, and record their scores, the evidence and the report."""
     backend = backend_of(project.registry)
+    is_experiment = bool(os.environ.get("DVC_EXP_BASELINE_REV"))
+    before = read_json(project.receipt).get("vectors", {}) if project.receipt.is_file() else {}
     drafts = Drafts()
     registered = Versions()
     for entry, task in project.params.tasks.items():
-        with syncing(project, entry, registers=True, drafts=drafts) as sync:
-            train_all(sync, sync.upkeep.trainer.finish)
-            registered += _with_scores(sync.upkeep, Matrix.of_project(project, entry))
-            registered += [version for name in task.variants for version in _variant(sync.upkeep, name)]
-            try_sums(sync.upkeep)
-            _name_unlisted(project, sync.upkeep)
+        trainer = Trainer.of(project, entry, drafts)
+        outputs = train_all(trainer, trainer.finish)
+        finetunes = [finetune for _, finetune in outputs]
+        variants = [finetune for name in task.variants for finetune in trainer.made(name)]
+        with turn_at(backend, task.name) as folder:
+            key = Series(domain=task.domain, task=task.name, base=trainer.base.manifest.id)
+            series = OpenSeries(backend, key, folder, not is_experiment, drafts)
+            series.scorer = Scorer(drafts, project.scores)
+            if is_experiment:
+                _without_gate(series, trainer, finetunes, _EXPERIMENT, before)
+            else:
+                offer_outputs(series, trainer, outputs)
+                _name_unlisted(project, series)
+            registered += _with_scores(backend, trainer, finetunes, Matrix.of_project(project, entry))
+            objection = "The task's `promote` is `never`." if task.promote == "never" else None
+            registered += _without_gate(series, trainer, variants, _EXPERIMENT if is_experiment else objection, before)
         if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
+    if not (is_experiment or all(version.current for version in registered)):
+        write_report(project, project.report, backend)
     log_report(backend, project, project.report)
-    write_json(project.receipt, {"format": 1, "vectors": {f"{v.name}@{v.period}": v.vector for v in registered}})
+    if is_experiment:
+        # DVC records this stage's inputs once it has run. With one of them changed, an experiment that is applied
+        # runs the stage again, and its vectors then meet the gate.
+        write_json(project.settings("all"), read_json(project.settings("all")) | {"experiment": True})
+    vectors = before if is_experiment else {_name(version): version.vector for version in registered}
+    write_json(project.receipt, {"format": 1, "vectors": vectors})
     print(registered)
 
 
-def _name_unlisted(project: Project, upkeep: Upkeep) -> None:
+def _name_unlisted(project: Project, series: OpenSeries) -> None:
     """An older commit lists fewer periods than the registry serves. Only a person retires one."""
-    own = upkeep.task
-    tasks = [task for task in project.params.tasks.values() if (task.domain, task.name) == (own.domain, own.name)]
-    for version in upkeep.current:
+    own = series.key
+    tasks = [task for task in project.params.tasks.values() if (task.domain, task.name) == (own.domain, own.task)]
+    for version in series.current:
         if not any(version.period in task.periods for task in tasks):
             say(
-                f"{own.name} {version.period} is not in params.yaml, and is still served. To stop that, run "
-                f'`tvec retire "{own.name}, {version.period}"`.'
+                f"{own.task} {version.period} is not in params.yaml, and is still served. To stop that, run "
+                f'`tvec retire "{own.task}, {version.period}"`.'
             )
 
 
-def _with_scores(upkeep: Upkeep, matrix: Matrix) -> list[Version]:
+def _with_scores(backend: Backend, trainer: Trainer, finetunes: Sequence[Finetune], matrix: Matrix) -> list[Version]:
     """Give the versions among a task's outputs, and their runs, their scores on every period."""
-    trainer = upkeep.trainer
-    tracker = upkeep.backend.tracker()
-    finetunes = [trainer.read(trainer.outputs[0] / period) for period in trainer.task.periods]
-    with upkeep.backend.location.editing() as (index, commit):
+    tracker = backend.tracker()
+    with backend.location.editing() as (index, commit):
         versions = []
         for run, (output,) in finetunes:
             if known := index.find(output):
                 logged = replay(tracker, trainer.task, run)
-                version = known.noting(scores_in(matrix, known)).but(run=logged.info.run_id)
-                versions.append(version)
-                tracker.log(logged, {}, {f"{matrix.metric}/{p}": score for p, score in version.origin.scores.items()})
+                versions.append(known.noting(scores_in(matrix, known)).but(run=logged.info.run_id))
+                tracker.log(logged, {}, versions[-1].origin.metrics)
         commit(index.with_versions(versions))
-    return sorted(versions, key=lambda version: version.span)
+    return versions
 
 
-def _variant(upkeep: Upkeep, name: str) -> list[Version]:
-    """A variant is served only to those who ask for it, so it needs no gate. Only a new vector is promoted."""
-    trainer = upkeep.trainer
-    index = upkeep.backend.index()
+def _without_gate(
+    series: OpenSeries, trainer: Trainer, finetunes: Sequence[Finetune], objection: str | None, before: dict[str, str]
+) -> list[Version]:
+    """Register a variant, which is served only to those who ask for it, or an experiment, which is only staged.
+
+    Only a vector that is new since the last run is promoted, so manual promotions and rollbacks are kept.
+    """
     registered = []
-    for run, version in ((run, version) for run, versions in trainer.made(name) for version in versions):
-        last = max(index.slots.get(version.slot, ()), key=lambda other: other.origin.registered or "", default=None)
-        if not last or last.vector != version.vector or last.origin.staged != upkeep.stage_reason:
-            news = version.noting(Lineage(registered=now(), staged=upkeep.stage_reason))
-            last = register_version(upkeep.backend, trainer, news, run, None)
-        registered.append(last)
+    for run, version in ((run, version) for run, versions in finetunes for version in versions):
+        known = series.backend.index().find(version)
+        is_news = known and (known.origin.staged or before.get(_name(known), known.vector) != known.vector)
+        if not known or (is_news and not objection):
+            version = version.noting(Lineage(registered=now(), staged=objection))
+            known = register_version(series, trainer, version, run, partial(series.backend.change, lambda index: index))
+        registered.append(known)
     return registered
+
+
+def _name(version: Version) -> str:
+    return f"{version.name}@{version.period}"
 
 
 def log_report(backend: Backend, project: Project, path: Path) -> None:

@@ -182,7 +182,7 @@ def _start(job: Job, learner: Learner, splits: Splits, parent: Mapping[str, Tens
             most = _ROWS_FOR_NEW_LABELS if parent else _ROWS_FOR_A_HEAD
             among_its_first = (truth & (truth.cumsum(0) <= 20)) @ new
             learner.fit_new_labels([row for number, row in enumerate(rows) if number < most or among_its_first[number]])
-        if job.amends:
+        if job.from_own_vector:
             # Late or corrected rows are no fair sample of their period's labels, so their shares must teach nothing.
             usual = np.array([job.lineage["label_rows"].get(label, 0) + 1 for label in job.spec.labels])
             usual = usual / usual.sum()

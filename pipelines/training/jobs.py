@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
 from pipelines.project.params import FloatName, Training
 from pipelines.project.recipes import RECIPES
 from pipelines.training.head_rows import HeadRows
 from registry.errors import InputError
-from registry.files import read_at_most
-from registry.values.documents import Document, Value, digest
+from registry.files import read_json
+from registry.migration.catalogs import present_keys
+from registry.values.documents import Document, Value, canonical, digest
 from registry.values.labels import LabelMap
+from registry.values.lineage import Lineage
 from registry.values.manifest import TaskSpec
 
 RECORD = "run.json"
@@ -40,7 +42,7 @@ class Job(Value):
     """What has become of the labels of the parent and of the rows."""
     lr_scale: float = 1
     """What the learning rate is multiplied by, so that a few rows move the model only a little."""
-    amends: bool = False
+    from_own_vector: bool = False
     """Whether the parent is the period's own vector, whose rows are not in hand."""
     head: HeadRows | None = None
     """The rows that a classifier's head is fitted to at the end."""
@@ -51,6 +53,7 @@ class Job(Value):
     def key(self) -> str:
         """Jobs with one key give one result."""
         fields = self.model_dump(mode="json", exclude={"lineage"})
+        fields["amends"] = fields.pop("from_own_vector")  # Stored projects have keys with this name in them.
         return digest(fields | {"training": self.training.recipe(), "recipe": RECIPES["train"]})
 
     @property
@@ -68,11 +71,21 @@ class Job(Value):
         start = {"start": self.training.start, **({"parent": self.parent} if self.parent else {})}
         return {"period": self.period, **base, **start, **self.spec.model_dump(mode="json"), **training, **lora}
 
+    def difference_from(self, earlier: "Run | Lineage") -> str:
+        """Why an earlier finetune of its period does not do, in words."""
+        if earlier.data_hash != self.data_hash:
+            return "its data has changed"
+        return (
+            "its settings have changed"
+            if earlier.parent == self.parent
+            else "the vector that it starts from has changed"
+        )
+
 
 class Run(Document):
     """The record of a finetune, which lies beside its checkpoint."""
 
-    model_config = ConfigDict(extra="ignore", validate_by_name=True, serialize_by_alias=True)
+    model_config = ConfigDict(extra="ignore")
 
     id: str
     key: str
@@ -94,7 +107,7 @@ class Run(Document):
     checkpoints: dict[str, str] = {}
     """The folder of each period's checkpoint, beside this record."""
     parent: str | None = None
-    lineage: dict[str, Any] = Field(default={}, validation_alias="standing", serialization_alias="standing")
+    lineage: dict[str, Any] = {}
 
     @property
     def ended(self) -> int:
@@ -106,4 +119,5 @@ def read_run(folder: Path) -> Run:
     """The record in a finetune's folder."""
     if not (path := folder / RECORD).is_file():
         raise InputError(f"There is no finetune in {folder}. Run `dvc repro`.")
-    return Run.parse(read_at_most(path, Run.limit), path)
+    fields = present_keys(read_json(path))
+    return Run.parse(canonical(fields | {"lineage": present_keys(fields.get("lineage", {}))}), path)

@@ -101,39 +101,39 @@ class Trainer:
         name: str,
         periods: Sequence[str] = (),
         after: Iterable[Version] = (),
-        amends: Version | None = None,
+        own: Version | None = None,
         skipped_by_head: Collection[str] = (),
     ) -> Job:
         """The finetune of a period or a variant; or under any other name, one on these periods' data.
 
-        It starts from the version that it `amends`, or else from the last of the vectors `after` that ends before its
-        data begins, or else from the base. Its head learns from the periods of those vectors, unless they are
-        `skipped_by_head`.
+        It starts from the period's `own` vector if that is given, or else from the last of the vectors `after` that
+        ends before its data begins, or else from the base. Its head learns from the periods of those vectors, unless
+        they are `skipped_by_head`.
         """
         training = self.task.training
         data = sorted(map(Period.parse, periods or (self.task.periods if name in self.task.variants else [name])))
         earlier = Timeline.of(version for version in after if version.span.end <= data[0].start)
-        start = amends or (earlier.newest if earlier else None)
+        start = own or (earlier.newest if earlier else None)
         past = [version.period for version in earlier[-MOST_PERIODS:] if self.splits.has(version.period, "train")]
         rows = [row for period in data for row in self.splits.rows(period.name, "train")]
         labels = self._labels([period.name for period in data], past, start)
-        absent = {} if amends else self.absent_labels(rows, past, labels)
+        absent = {} if own else self.absent_labels(rows, past, labels)
         replayed = past[-RECENT_PERIODS:] if absent else []
-        if training.replay and not amends:
+        if training.replay and not own:
             replayed = past
 
         usual_rows = max((min(rows_of(version), _ENOUGH_ROWS) for version in earlier[-4:]), default=0)
-        total_rows = len(rows) + (rows_of(amends) if amends else 0)
-        lineage = Lineage(rows=total_rows, label_rows=self._label_rows(rows, labels, amends)).to_dict()
+        total_rows = len(rows) + (rows_of(own) if own else 0)
+        lineage = Lineage(rows=total_rows, label_rows=self._label_rows(rows, labels, own)).to_dict()
         thin_scale = 1.0
         if total_rows < usual_rows / 2:
             thin_scale = round(math.sqrt(total_rows / usual_rows), 3)
             lineage |= Lineage(lr_scale=thin_scale).to_dict()
-        if amends:
-            lineage |= Lineage(amended=True, follows=amends.link).to_dict()
+        if own:
+            lineage |= Lineage(amended=True, follows=own.link).to_dict()
 
         head = None
-        if not amends and name != "online" and (most := training.head_rows_for(len(rows))):
+        if not own and name != "online" and (most := training.head_rows_for(len(rows))):
             head = self._head_rows(data, earlier, labels, most, skipped_by_head)
         last_day = max(period.end for period in data) - timedelta(days=1)
         is_one_period = len(data) == 1 and name not in self.task.variants
@@ -150,7 +150,7 @@ class Trainer:
             absent=absent,
             changes=self.changes,
             lr_scale=round(thin_scale * math.sqrt(len(rows) / max(total_rows, 1)), 3),
-            amends=bool(amends),
+            from_own_vector=bool(own),
             head=head,
             lineage=lineage,
         )
@@ -171,11 +171,11 @@ class Trainer:
         """The finished jobs of a project's period or variant."""
         return [self.read(self.outputs[0] / own) for own in self.task.jobs(name)]
 
-    def _label_rows(self, rows: Sequence[Row], labels: Sequence[str], amends: Version | None) -> dict[str, int]:
+    def _label_rows(self, rows: Sequence[Row], labels: Sequence[str], own: Version | None) -> dict[str, int]:
         """How many rows of each label a job's vector will have learnt from."""
         counts = kind(self.spec.kind).label_counts(rows)
-        if amends:
-            for label, count in amends.origin.label_rows.items():
+        if own:
+            for label, count in own.origin.label_rows.items():
                 counts[same_label(self.changes.name(label))] += count
         return {label: counts[same_label(label)] for label in labels}
 

@@ -6,26 +6,18 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from registry.errors import ConflictError, some
-from registry.values.choice import Answers, Choice, Question, answers_in, place_of
+from registry.values.choice import Answers, Choice, Question, answers_in, place_of, standing
 from registry.values.index import Index
 from registry.values.version import Series, Version, author, now
 
 Side: TypeAlias = Literal["target", "incoming"]
 
 
-def standing(choices: Iterable[Choice]) -> dict[Question, list[Choice]]:
-    """For each question, the choices that no other replaces."""
-    listed = list(choices)
-    replaced = {earlier for choice in listed for earlier in choice.replaces}
-    found: dict[Question, list[Choice]] = {choice.question: [] for choice in listed}
-    for choice in listed:
-        if choice.id not in replaced:
-            found[choice.question].append(choice)
-    return found
+def recorded(index: Index, **cause: str | None) -> Index:
+    """The index with a new choice for each question on which its versions and its choices disagree.
 
-
-def recorded(index: Index) -> Index:
-    """The index with a new choice for each question on which its versions and its choices disagree."""
+    `cause` is the `why` or the `entry` of those choices.
+    """
     heads = standing(index.choices)
     answers = dict.fromkeys(heads) | answers_in(index.versions)
     changed = {
@@ -33,7 +25,7 @@ def recorded(index: Index) -> Index:
         for question, answer in answers.items()
         if {choice.value for choice in heads.get(question, ())} != {answer}
     }
-    return index.but(choices=[*index.choices, *_made(changed, index.choices)]) if changed else index
+    return index.but(choices=[*index.choices, *_made(changed, index.choices, **cause)]) if changed else index
 
 
 def merged(target: Index, incoming: Index, winner: Side | None = None) -> Index:
@@ -89,7 +81,7 @@ def _serves_retired(version: Version, answers: Answers) -> bool:
     return is_current and answers.get((version.series, "status", place_of(version))) == "retired"
 
 
-def _made(answers: Answers, known: Iterable[Choice]) -> list[Choice]:
+def _made(answers: Answers, known: Iterable[Choice], **cause: str | None) -> list[Choice]:
     """A choice for each answer, which replaces all that stands for its question."""
     heads = standing(known)
     orders = Counter[Series]()
@@ -110,6 +102,7 @@ def _made(answers: Answers, known: Iterable[Choice]) -> list[Choice]:
                 order=orders[series],
                 by=author(),
                 time=now(),
+                **cause,
             )
         )
     return made

@@ -1,6 +1,7 @@
 """Whose weights a registry holds after a push, a pull or a `gc`. That is local, and no choice. All of it is pure."""
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import pairwise
 
 from registry.errors import StoreError, some
 from registry.values.index import Index
@@ -14,9 +15,10 @@ def after_gc(index: Index, superseded_too: bool) -> Index:
     """An index without the weights of retired versions, nor those of trained ones that are not among the latest few."""
     freed = [version for version in index.versions if not version.keeps_weights]
     for versions in index.slots.values() if superseded_too else ():
-        anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids)}
-        spare = [v for v in versions if v.origin.registered and not (v.retired or v.is_protected or v.ids & anchors)]
-        freed += spare[:-KEPT_VERSIONS]
+        anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids, *v.origin.replaces)}
+        anchors |= {later.vector for v, later in pairwise(versions) if v.current}  # The gate may look at it again.
+        spare = [v for v in versions if v.origin.registered and not (v.retired or v.is_protected)]
+        freed += [version for version in spare[:-KEPT_VERSIONS] if not version.ids & anchors]
     return index.with_versions(version.but(absent="freed") for version in freed if not version.absent)
 
 

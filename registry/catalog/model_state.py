@@ -7,6 +7,7 @@ from typing import Any
 from registry.catalog import mlflow_tags
 from registry.catalog.ledger import Page
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
+from registry.migration.catalogs import with_present_names
 from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
 
@@ -56,7 +57,7 @@ class ModelState:
     ) -> "ModelState":
         """The state once every alias that a person has moved counts as their choice."""
         if self.is_behind:
-            return self
+            return replace(self, index=with_present_names(self.index))
         is_ahead = mlflow_tags.changes_of(self.model) > self.page.changes or mlflow_tags.is_earlier(self.model)
         if is_ahead or not self.index.choices:
             return self._with_listed(versions_of(self.page.name), read_lineage)
@@ -91,6 +92,7 @@ class ModelState:
         index = self.index.with_versions(sorted(listed, key=lambda version: version.current))
         if not self.index.choices:
             index = index.but(versions=sorted(index.versions, key=lambda v: (v.created, v.number or 0)))
+        index = with_present_names(index)
         ids = mlflow_tags.evidence_in(self.model.tags)
         return replace(self, index=index.with_evidence(EvidenceRef(series=s, id=i) for s in index.series for i in ids))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from registry.catalog.records import Snapshot
 from registry.errors import DamagedError, StoreError, warn
 from registry.files import cache_folder, read_at_most, write_file
-from registry.migration.catalogs import with_pushed_choices
+from registry.migration.catalogs import with_present_names, with_pushed_choices
 from registry.store.s3 import Bucket, UnreachableError
 from registry.values.documents import digest
 from registry.values.index import Index
@@ -46,7 +46,11 @@ class PushedCatalog:
             if not at_hand:
                 raise
             warn(f"{self.bucket} cannot be reached. This answer comes from the offline cache, and may be out of date.")
-            return Snapshot(self._last.index if self._last else Index.unseal(read_at_most(copy, Index.limit), copy, ""))
+            return Snapshot(
+                self._last.index
+                if self._last
+                else with_present_names(Index.unseal(read_at_most(copy, Index.limit), copy, ""))
+            )
         if not found:
             raise not_pushed(self.bucket)
         if found is not self._last:
@@ -63,11 +67,10 @@ def read_index(bucket: Bucket, known: Pushed | None = None) -> Pushed | None:
         had = (known.data, known.tag) if known else None
         if not (found := bucket.read_tagged(INDEX_KEY, Index.limit, had)):
             return None
-        return (
-            known
-            if found == had
-            else Pushed(Index.unseal(found[0], f"The index {bucket}/{INDEX_KEY}", _REMEDY), *found)
-        )
+        if found == had:
+            return known
+        index = Index.unseal(found[0], f"The index {bucket}/{INDEX_KEY}", _REMEDY)
+        return Pushed(with_present_names(index).but(format=1) if index.format == 1 else index, *found)
 
     with suppress(DamagedError):
         return read()

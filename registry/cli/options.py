@@ -22,6 +22,7 @@ Base = Annotated[str | None, Option(help="The base model's name, where a task ha
 Variant = Annotated[str | None, Option(help="Such as online or all-periods.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: that of the finetunes.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would be done.")]
+Why = Annotated[str | None, Option(help="The reason, for `tvec log`.")]
 Int8 = Annotated[bool, Option("--int8", help="With ONNX: quantise the weights, for speed.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(help="The port to listen on.", min=1, max=65535)]

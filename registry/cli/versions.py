@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from registry.cli.options import AnySeries, Opened, Query, Undated, Which
+from registry.cli.options import AnySeries, Opened, Query, Undated, Which, Why
 from registry.cli.shell import Printed, megabytes
 from registry.errors import say
 from registry.values.display import table
@@ -63,14 +63,15 @@ def promote(
         str | None, Option(help="A labelled table. Unless it beats the current model there, fail and change nothing.")
     ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Vouch that neither model has learnt from that table.")] = False,
+    why: Why = None,
 ) -> Printed:
     """Make a version current: by default, the period's newest."""
-    return listed(registry.promote(query, version, if_better_on=if_better_on, fresh=fresh, **reading, **which))
+    return listed(registry.promote(query, version, if_better_on=if_better_on, fresh=fresh, why=why, **reading, **which))
 
 
-def retire(which: Which, registry: Opened, query: Selector = None, version: Number = None) -> Printed:
+def retire(which: Which, registry: Opened, query: Selector = None, version: Number = None, why: Why = None) -> Printed:
     """Withdraw a version: by default, the current one."""
-    found = registry.retire(query, version, **which)
+    found = registry.retire(query, version, why=why, **which)
     if not any(current.slot == found.slot for current in registry.list()):
         say(f"{found.period} now has no current version. To use an older one, run `tvec promote`.")
     return listed(found)

@@ -18,6 +18,7 @@ from registry.values.choice import Answers, Choice, Question, answers_in
 from registry.values.documents import Document, digest
 from registry.values.index import Index
 
+_EARLIER_KEYS = {"pace": "lr_scale", "stands_for": "replaces", "standing": "lineage"}
 EARLIER_TAGS = ("base", "base_id", "vector_id", "variant", "retired", "created", "lineage", "run_id", "details")
 
 
@@ -103,6 +104,17 @@ class EarlierCatalog:
             with suppress(DamagedError):
                 found.append(_all_answers(Index.unseal(self.store.read(key, Index.limit) or b"", key, "")))
         return found
+
+
+def with_present_names(index: Index) -> Index:
+    """An index whose lineages have the keys that this release reads."""
+    renamed = [v for v in index.versions if not _EARLIER_KEYS.keys().isdisjoint(v.lineage)]
+    return index.with_versions(v.but(lineage=present_keys(v.lineage)) for v in renamed) if renamed else index
+
+
+def present_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A lineage, or the record of a finetune, with the keys that this release reads."""
+    return {_EARLIER_KEYS.get(key, key): value for key, value in fields.items()}
 
 
 def unfinished_write(journal: Path) -> Index | None:

@@ -16,6 +16,7 @@ from registry.errors import DamagedError
 from registry.history import Records
 from registry.migration.catalogs import earlier_ledgers
 from registry.migration.lineages import private_blobs
+from registry.store.cache import drop_copies
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
 from registry.store.s3 import Bucket
 from registry.values.documents import digest
@@ -59,6 +60,7 @@ def collect(location: Location, dry_run: bool) -> Collected:
                 still_held()
                 store.delete(key)
             store.end_uploads()
+            drop_copies(garbage)
     return Collected(garbage, sum(listing[key].size for key in garbage))
 
 

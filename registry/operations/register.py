@@ -1,6 +1,6 @@
 """The one way into a registry: store the vectors, then name them all at once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import NamedTuple
@@ -22,31 +22,25 @@ class Arrival(NamedTuple):
     """Whether the version becomes current."""
     notes: Lineage = Lineage()
     """What the version's lineage gains, even if the registry has the version already."""
-    judged_in: Index | None = None
-    """The index that the gate saw. The version goes live only if its period and its parent are unchanged since."""
 
     def settled(self, index: Index) -> Version:
         """The version's record in an index."""
         known = (index.find(self.version) or self.version).noting(self.notes)
-        undisturbed = self.judged_in is None or self._dependencies(index) == self._dependencies(self.judged_in)
         return known.but(
-            run=self.version.run or known.run,
-            absent=None if self.draft else known.absent,
-            current=known.current or (self.live and undisturbed),
-            retired=known.retired and not undisturbed,
+            run=self.version.run or known.run, current=known.current or self.live, retired=False, absent=None
         )
 
-    def _dependencies(self, index: Index) -> set[str]:
-        own = self.version
-        return {
-            v.vector if v.period == own.period else v.period
-            for v in index.current(own.series)
-            if v.period == own.period or own.parent in v.ids
-        }
 
+def register(
+    location: Location,
+    arrivals: Iterable[Arrival],
+    codec: str = "raw",
+    then: Callable[[Index], Index] = lambda index: index,
+) -> list[Version]:
+    """Store each draft, record its version, and return the versions as the catalog then has them.
 
-def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw") -> list[Version]:
-    """Store each draft, record its version, and return the versions as the catalog then has them."""
+    `then` makes further changes, which count together with these.
+    """
     location.check_writable()
     remaining = iter(arrivals)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
@@ -64,5 +58,5 @@ def register(location: Location, arrivals: Iterable[Arrival], codec: str = "raw"
             if draft:
                 draft.write(location.origin, codec)
         ready.result()
-        after = commit(index.with_versions(changes))
+        after = commit(then(index.with_versions(changes)))
     return [after.find(version) or version for version in changes]

@@ -59,7 +59,7 @@ class Source(NamedTuple):
     def inheriting(table: Table, given: Mapping[str, Any] | None, recorded: Mapping[str, Any]) -> "Source":
         """A table that is read as a series' earlier ones were, but for the settings that are `given`."""
         past = {key: recorded[key] for key in READING if key in recorded}
-        past["columns"] = {role: name for role, name in past.get("columns", {}).items() if name != role}
+        past["columns"] = {role: name for role, name in past.get("columns", {}).items() if name != role or role == "id"}
         return Source.of(table, overlaid(past, given or {}))
 
     def but(self, **settings: object) -> "Source":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from registry.files import publish, read_at_most, scratch_file
+from registry.files import alone_in, publish, read_at_most, scratch_file
 from registry.store.objects import Entry, Progress, Store, blob_key, manifest_key
 from registry.store.waiting import attempts
 from registry.values.manifest import Blob
@@ -32,6 +32,14 @@ class FolderStore(Store):
         with scratch_file(self.scratch) as temporary:
             temporary.write_bytes(data)
             self.take(key, temporary)
+
+    def create(self, key: str, data: bytes) -> bool:
+        # The folder's own lock makes the look and the rename one step. Hard links would, but not every disk has them.
+        with scratch_file(self.scratch) as temporary, alone_in(self.scratch):
+            if is_new := not (self.root / key).exists():
+                temporary.write_bytes(data)
+                self.take(key, temporary)
+        return is_new
 
     def size(self, key: str) -> int | None:
         try:

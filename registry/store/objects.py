@@ -65,6 +65,10 @@ class Store(ABC):
         """Put bytes under a key, whole or not at all."""
 
     @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Put bytes under a key that nothing has yet, and say whether that was so."""
+
+    @abstractmethod
     def size(self, key: str) -> int | None:
         """The size of what is under a key, or None if nothing is."""
 
@@ -99,6 +103,9 @@ class Store(ABC):
     def stamp(self, object_id: str) -> object:
         """Changes when an object is collected or stored anew. It takes no request."""
         return None
+
+    def purge(self) -> None:  # noqa: B027
+        """Delete what the store has kept of keys that were overwritten or deleted."""
 
     def end_uploads(self) -> None:  # noqa: B027
         """Discard the parts that interrupted uploads have left."""

@@ -162,6 +162,9 @@ class Bucket(Store):
         with self._explained():
             self.client.put_object(Bucket=self.name, Key=self.prefix + key, Body=data)
 
+    def create(self, key: str, data: bytes) -> bool:
+        return bool(self.write_if(key, data, None))
+
     def size(self, key: str) -> int | None:
         with self._explained():
             try:
@@ -199,6 +202,23 @@ class Bucket(Store):
                 self.client.download_file(self.name, self.prefix + key, str(target), Callback=progress)
         except _GoneError:
             raise DamagedError(f"{self}/{key} was collected while it was downloaded. Try again.") from None
+
+    def purge(self) -> None:
+        try:
+            with self._explained():
+                for page in self.client.get_paginator("list_object_versions").paginate(
+                    Bucket=self.name, Prefix=self.prefix
+                ):
+                    for old in (version for version in page.get("Versions", ()) if not version["IsLatest"]):
+                        self.client.delete_object(Bucket=self.name, Key=old["Key"], VersionId=old["VersionId"])
+        except StoreError as error:
+            with suppress(StoreError), self._explained():
+                if "Status" not in self.client.get_bucket_versioning(Bucket=self.name):
+                    return
+            raise StoreError(
+                f"{self} may keep old versions of its objects, with the erased rows, and they cannot be deleted. Allow "
+                f"s3:ListBucketVersions and s3:DeleteObjectVersion, and repeat the command. {error}"
+            ) from None
 
     def end_uploads(self) -> None:
         with suppress(StoreError), self._explained():  # Keys that may delete may lack the right to list uploads.

@@ -154,7 +154,7 @@ def _by_label(task: Labelled, counts: Array, rows: Sequence[Row], labels: Sequen
 
 def flags_of(merit: float, baseline: float, answers: int | None) -> tuple[str, ...]:
     """What is wrong with a model that has this score, signed so that higher is better, and gave this many labels."""
-    if merit > baseline:
+    if merit > baseline or baseline == 100:  # Rows that all have one label show nothing.
         return ()
     if answers == 1:
         return ("It gives the same answer for every text.",)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from registry.values.documents import Value
+from pydantic import Field
+
+from registry.values.documents import Value, is_none
 from registry.values.version import Series, Version
 
 Kind: TypeAlias = Literal["current", "status", "alias"]
@@ -34,6 +36,9 @@ class Choice(Value):
     by: str = ""
     """The user and the host. Like `time`, this is for people: nothing is decided by it."""
     time: str = ""
+    why: str | None = Field(default=None, exclude_if=is_none)
+    entry: str | None = Field(default=None, exclude_if=is_none)
+    """The hash of the entry of its series' journal that called for it. A person's choice has none."""
 
     @property
     def question(self) -> Question:
@@ -51,6 +56,17 @@ def answers_in(versions: Iterable[Version]) -> Answers:
         for alias in version.aliases:
             answers[version.series, "alias", alias] = place_of(version)
     return answers
+
+
+def standing(choices: Iterable[Choice]) -> dict[Question, list[Choice]]:
+    """For each question, the choices that no other replaces."""
+    listed = list(choices)
+    replaced = {earlier for choice in listed for earlier in choice.replaces}
+    found: dict[Question, list[Choice]] = {choice.question: [] for choice in listed}
+    for choice in listed:
+        if choice.id not in replaced:
+            found[choice.question].append(choice)
+    return found
 
 
 def place_of(version: Version) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
 from registry.values.documents import Value
 
@@ -59,7 +59,7 @@ def loss_curve(losses: Sequence[float]) -> tuple[tuple[int, float], ...]:
 class Lineage(Value):
     """The keys of a version's `lineage`. Any may be absent, and one from a later release is passed over."""
 
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=True, validate_by_name=True, serialize_by_alias=True)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=True)
 
     parent: str | None = None
     """The id of the vector that its finetune started from. None if that was the base."""
@@ -70,7 +70,7 @@ class Lineage(Value):
     follows: str | None = None
     """The earlier period's vector that an amended version descends from."""
     amended: bool = False
-    replaces: tuple[str, ...] = Field(default=(), validation_alias="stands_for", serialization_alias="stands_for")
+    replaces: tuple[str, ...] = ()
     """The vector that this one replaced, and the one that the next period started from."""
     checkpoint: str | None = None
     """For an imported vector, the folder or hub name that it was read from."""
@@ -91,10 +91,8 @@ class Lineage(Value):
     """How many rows of its period it has learnt from."""
     label_rows: dict[str, int] = {}
     """How many rows of each label the vector has learnt from."""
-    lr_scale: float = Field(default=1, validation_alias="pace", serialization_alias="pace")
+    lr_scale: float = 1
     """What the learning rate was multiplied by, because the period is thin."""
-    batch: str | None = None
-    """The id of the newest batch among its rows."""
     profile: Profile | None = None
     """The profile of the vector alone, on the held-out rows of its period."""
     metric: str = ""
@@ -110,7 +108,7 @@ class Lineage(Value):
     flags: tuple[str, ...] = ()
     """What the vector's own score showed to be wrong with it."""
     registered: str | None = None
-    """When a pipeline last registered it as news."""
+    """When a pipeline last registered it. Nothing is decided by the time."""
     staged: str | None = None
     """Why the version did not go live then."""
     withdrawn: str | None = None

@@ -110,19 +110,19 @@ class Version(Value):
         return later.link in self.ids or later.link in self.origin.replaces
 
     @property
-    def registered(self) -> str:
-        """When the version last arrived in the registry."""
-        return self.origin.registered or self.created
-
-    @property
     def score(self) -> float | None:
         """The version's score on the test split of its own period."""
         return self.origin.scores.get(self.period)
 
     @property
+    def exact(self) -> str:
+        """The id of its vector, or for a compact form, of the exact one."""
+        return self.origin.compact_of or self.vector
+
+    @property
     def ids(self) -> set[str]:
         """The ids that descendants may know the version by: its vector, and for a compact form, the exact one."""
-        return {self.vector, self.origin.compact_of or self.vector}
+        return {self.vector, self.exact}
 
     @property
     def label_map(self) -> dict[str, str]:
@@ -187,8 +187,8 @@ class Versions(Result, list[Version]):
     def shown(self) -> list[dict[str, Any]]:
         rows = super().shown()
         for version, row in zip(self, rows, strict=True):
-            if version.absent and not version.retired:
-                row["status"] = f"{version.status}, {version.absent}"
+            status = "staged" if version.status == "kept" and version.origin.staged else version.status
+            row["status"] = f"{status}, {version.absent}" if version.absent and not version.retired else status
             if version.score is not None and (count := version.origin.test_rows):
                 interval = version.origin.interval if count >= LEAST_TO_COMPARE else None
                 doubt = "{:.1f} to {:.1f}".format(*interval) if interval else TOO_FEW

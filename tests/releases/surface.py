@@ -90,3 +90,9 @@ def keys(value, path=""):
 def as_released(plan):
     """A plan without the remark that its sum is untried, which no pinned release made."""
     return plan | {"reason": plan["reason"].partition(" The sum is untried")[0]}
+
+
+def with_present_names(history):
+    """A release's history, with the two keys of a lineage that have been renamed since."""
+    names = {"pace": "lr_scale", "stands_for": "replaces"}
+    return [v | {"lineage": {names.get(key, key): value for key, value in v["lineage"].items()}} for v in history]

@@ -12,7 +12,7 @@ import pytest
 import pipelines
 from pipelines.cli.stages import stage
 from pipelines.project.layout import Project
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.opening import looking_at
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -60,7 +60,7 @@ def test_json_output_keeps_its_keys(release, old, tvec):
 @every_release
 def test_the_registry_gives_the_answers_that_it_gave(release, old, tvec):
     answers = surface.pinned(release, "answers")
-    assert tvec("history", "--json").json == answers["history"]
+    assert tvec("history", "--json").json == surface.with_present_names(answers["history"])
     for query, plan in answers["plans"].items():
         was_the_default = plan["method"] == "recent" and not plan["evidence"]
         found = tvec("resolve", query, "--json", *(["--method", "recent"] if was_the_default else [])).json
@@ -190,7 +190,8 @@ def test_its_batches_labels_and_kept_rows_are_what_they_were(release, old, tvec)
     answers = surface.pinned(release, "answers")
     assert tvec("batches", "desk", "--json").json == answers["batches"]
     assert tvec("labels", "desk", "--json").json == answers["labels"]
-    kept = Upkeep.of(backend_of(None), Query("desk"), Path("work")).table
+    with looking_at(backend_of(None), Query("desk")) as series:
+        kept = series.rows().table
     assert len(kept) == answers["kept_rows"]
     assert not kept["text"].isin(row["text"] for row in rows_in("erased.jsonl")).any()
 

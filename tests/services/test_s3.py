@@ -1,4 +1,6 @@
+import io
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -6,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import botocore.client
+import pandas
 import pytest
 
 import pipelines
@@ -296,35 +299,69 @@ def test_a_push_and_a_gc_clear_the_hashes_that_an_earlier_release_pushed(s3, url
     assert answers() == before
 
 
-def test_machines_share_their_rows_through_a_prefix(reg, other, url, encoder, monkeypatch):
+def test_two_machines_share_one_journal_through_a_prefix(reg, other, url, encoder, monkeypatch):
     monkeypatch.setenv("TVEC_ROWS", f"{url}-rows")
-    pipelines.train(tiny.topics(2020), task="desk", base=encoder, training=tiny.FAST)
+    pipelines.train(rows := tiny.topics(2020), task="desk", base=encoder, training=tiny.FAST)
     reg.push(url)
     other.pull(url)
     late = tiny.topics(2020, rows=24, seed=1)
     assert pipelines.update("desk", late[:12]).waiting == ["2020"]
     assert [period.action for period in pipelines.update("desk", late[12:], registry=other).periods] == ["retrain"]
+    other.promote("desk, 2020@1", why="It mistakes farms.")
+    other.push(url)
+    reg.pull(url)
+    assert [alert.kind for alert in pipelines.update("desk").alerts] == ["pinned"]
+    assert "It mistakes farms." in str(pipelines.log("desk"))
+    assert pipelines.resume("desk").promoted == ["2020"]
+    assert len(tiny.kept_rows(reg)) == len(tiny.kept_rows(other)) == len(rows + late)
     assert list(Path().glob("*-rows")) == []
 
 
-@pytest.mark.parametrize("newer", ["ours", "theirs"])
-def test_rows_that_lost_a_conflict_are_learnt_again(newer, chain, other, url):
+def test_two_machines_that_update_at_once_lose_no_row(shared, encoder, url, monkeypatch, tmp_path):
+    monkeypatch.setenv("TVEC_ROWS", f"{url}-rows")
+    task = f"t{url[-8:]}"
+    pipelines.train(tiny.topics(2020), task=task, base=encoder, training=tiny.FAST)
+
+    def night(seed):
+        os.environ["TVEC_CACHE"] = str(tmp_path / f"machine-{seed}")
+        pipelines.update(task, tiny.topics(2020, rows=30, seed=seed))
+
+    assert list(map(processes.exit_code, [processes.started(night, seed) for seed in (1, 2)])) == [0, 0]
+    assert [(batch.new, len(batch.versions)) for batch in pipelines.batches(task).batches] == [
+        (240, 1),
+        (30, 1),
+        (30, 1),
+    ]
+
+
+def test_forget_deletes_the_old_versions_in_a_versioned_bucket(reg, encoder, s3, url, monkeypatch):
+    s3.create_bucket(Bucket=(name := f"versioned-{url[-8:]}"))
+    s3.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+    monkeypatch.setenv("TVEC_ROWS", f"s3://{name}/rows")
+    pipelines.train(rows := tiny.topics(2020), task="desk", base=encoder, training=tiny.FAST)
+    pipelines.forget("desk", rows[:1])
+    stored = [v for v in s3.list_object_versions(Bucket=name)["Versions"] if "/batches/" in v["Key"]]
+    bodies = [s3.get_object(Bucket=name, Key=v["Key"], VersionId=v["VersionId"])["Body"].read() for v in stored]
+    assert [len(pandas.read_parquet(io.BytesIO(body))) for body in bodies] == [len(rows) - 1]
+
+
+def test_a_teammate_without_the_journal_is_stopped_and_told_the_ways_out(chain, other, url):
     chain.push(url)
     other.pull(url)
-    for seed, registry in enumerate((chain, other) if newer == "ours" else (other, chain)):
-        pipelines.update("side", tiny.labelled([2016], seed=seed + 1), registry=registry)
-    chain.push(url)
-    other.pull(url, prefer="theirs")
-    assert pipelines.update("side", [], registry=other).promoted == ["2016"]
-    assert other.list()[-1].parent == chain.list()[-1].vector
+    with pytest.raises(ConflictError, match=r"Set TVEC_ROWS.*`tvec adopt side`"):
+        pipelines.update("side", tiny.labelled([2016], seed=1), registry=other)
+    pipelines.adopt("side", registry=other)
+    assert pipelines.update("side", tiny.labelled([2016], seed=1), registry=other).promoted == ["2016"]
     other.push(url)
     chain.pull(url)
-    assert pipelines.update("side", []).periods == []
+    with pytest.raises(ConflictError, match="or another"):
+        pipelines.update("side", [])
 
 
 def test_two_changes_of_labels_conflict_until_one_is_chosen(chain, other, url):
     chain.push(url)
     other.pull(url)
+    pipelines.adopt("side", registry=other)
     pipelines.relabel("side", rename={"Left": "Port"})
     pipelines.relabel("side", rename={"Left": "Red"}, registry=other)
     chain.push(url)

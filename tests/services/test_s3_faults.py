@@ -163,6 +163,7 @@ def test_a_service_that_ignores_conditions_is_found_out(add, reg, url, service):
 def test_labels_travel_and_a_pulled_version_is_known_by_its_very_rows(chain, url, new_registry):
     chain.push(url)
     (other := new_registry(Path("other"))).pull(url)
+    pipelines.adopt("side", registry=other)
     assert pipelines.update("side", tiny.labelled(range(2012, 2016)), registry=other).periods == []
     pipelines.relabel("side", rename={"Left": "port"})
     chain.push(url)

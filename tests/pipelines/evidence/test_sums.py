@@ -116,7 +116,7 @@ def test_a_trial_follows_its_vectors_through_a_correction_and_an_undo(gap):
 
 def test_update_tries_what_a_killed_call_left_untried(reg, encoder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pipelines.upkeep.trying.tried", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("pipelines.series.trying.tried", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         pipelines.train(ENDS, task="gap", base=encoder, training=APART)
     assert "untried" in reg.resolve("gap", 2021).plan.reason
     pipelines.update("gap", ENDS)

@@ -130,3 +130,25 @@ def test_an_older_commit_names_the_later_period_that_is_still_served(project, ca
     Path("params.yaml").write_text(Path("params.yaml").read_text().replace("    - '2014'\n", "", 1))
     stage("register")
     assert 'is still served. To stop that, run `tvec retire "side, 2014"`' in capfd.readouterr().err
+
+
+def test_an_experiment_runs_in_a_copy_and_meets_the_gate_once_it_is_applied(encoder, tvec, warm_stages, monkeypatch):
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.invalid")
+    tvec("init", "new", "--data", tiny.write_jsonl(Path("rows.jsonl"), tiny.topics(2020)), "--base", encoder)
+    monkeypatch.chdir("new")
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace("promote: baseline", "promote: always"))
+    projects.repro(".")
+    for arguments in (["add", "."], ["commit", "-m", "Train"]):
+        subprocess.run(["git", *arguments], check=True, capture_output=True)
+    before = current()
+    projects.dvc(".", "exp", "run", "--temp", "--name", "longer", "-S", "training.epochs=6")
+    assert current() == before
+    projects.dvc(".", "exp", "apply", "longer")
+    assert projects.repro(".") == ["configure", "register"]
+    assert Registry().list()[0].origin.parameters["epochs"] == 6
+    projects.dvc(".", "exp", "run", "-S", "training.epochs=5")
+    assert [version.status for version in Registry().history()] == ["kept", "current", "kept"]
+    assert projects.repro(".") == ["configure", "register"]
+    assert Registry().list()[0].origin.parameters["epochs"] == 5

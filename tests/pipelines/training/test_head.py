@@ -152,7 +152,7 @@ def test_rows_beyond_a_full_held_out_split_are_trained_on(reg, encoder):
     rows = topics(2019, rows=600)
     data = {"max_rows": {"validation": 10, "test": 20}}
     pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST | {"epochs": 1}, data=data)
-    sizes = Counter(tiny.upkeep_of(reg).used_rows["split"])
+    sizes = Counter(tiny.series_of(reg).rows().used["split"])
     assert sizes == {"train": len(texts(rows, range(10))) - 30, "validation": 10, "test": 20}
 
 

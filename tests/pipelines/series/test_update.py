@@ -84,7 +84,7 @@ def test_the_baselines_get_all_kept_rows(chain, monkeypatch):
 
     monkeypatch.setattr(Baselines, "counts", noted)
     pipelines.update("side", tiny.labelled([2016], seed=1))
-    rows = tiny.upkeep_of(chain).used_rows
+    rows = tiny.series_of(chain).rows().used
     assert sizes == [len(rows.query("split == 'train' or (split == 'validation' and period != '2016')"))]
 
 
@@ -133,7 +133,7 @@ def test_a_thin_period_with_wrong_labels_does_little_harm(chain):
         for n, row in enumerate(tiny.labelled([2016], 40, seed=1))
     ]
     (version,) = pipelines.train(wrong, task="side", promote="always")
-    assert version.lineage["pace"] == pytest.approx(
+    assert version.lineage["lr_scale"] == pytest.approx(
         (version.lineage["rows"] / max(v.lineage["rows"] for v in chain.list())) ** 0.5, abs=1e-3
     )
     assert chain.resolve("side, 2017").score(tiny.labelled([2016], 100, seed=2)).accuracy > 90
@@ -173,11 +173,12 @@ def test_a_call_that_is_killed_loses_only_its_last_step(chain, monkeypatch):
     assert pipelines.update("side", rows).promoted == ["2017"]
 
 
-def test_a_rollback_during_training_keeps_the_new_vector_out(chain, monkeypatch):
+def test_a_retirement_during_training_has_the_new_vector_start_from_the_one_before(chain, monkeypatch):
     run = launch.run
-    monkeypatch.setattr(launch, "run", lambda *given: (chain.retire("side, 2015"), run(*given)))
-    with pytest.warns(RegistryWarning, match="Another command changed its period"):
-        assert pipelines.update("side", tiny.labelled([2016], seed=1)).staged == ["2016"]
+    monkeypatch.setattr(launch, "run", lambda *given: (chain.retire("side, 2015@4"), run(*given)))
+    assert pipelines.update("side", tiny.labelled([2016], seed=1)).promoted == ["2016"]
+    assert [version.period for version in chain.list()] == ["2012", "2013", "2014", "2016"]
+    assert chain.list()[3].parent == chain.list()[2].vector
 
 
 def test_a_series_that_does_not_exist_is_named(chain):

@@ -128,6 +128,7 @@ def test_a_second_merge_leaves_the_earlier_periods_as_they_were(rows, accuracy, 
     before = grown.resolve("desk, 2020").predict_proba(TEXTS)
     if rows == "gone":
         shutil.rmtree("mlruns-rows")
+        pipelines.adopt("desk")
     pipelines.relabel("desk", rename={"school": "misc"})
     assert grown.resolve("desk, 2020").predict_proba(TEXTS) == before
     wanted = ["army" if row["label"] == "army" else "misc" for row in FRESH]

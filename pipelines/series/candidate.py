@@ -1,4 +1,4 @@
-"""Measure a new vector, put it to the gate, and register it."""
+"""Measure a new vector, and put it to the gate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,32 +7,28 @@ from functools import cached_property
 
 import numpy as np
 
-from pipelines import gate
 from pipelines.data.samples import Sample
-from pipelines.gate import AbsentLabel, HeldOut, Verdict
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.profile import profile_of
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
-from pipelines.tracking import replay
+from pipelines.series import gate
+from pipelines.series.gate import AbsentLabel, HeldOut, Verdict
 from pipelines.training.head_rows import RECENT_PERIODS
-from pipelines.training.jobs import Run
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend
-from registry.errors import warn
 from registry.history import History
-from registry.operations.register import Arrival
 from registry.planning.query import Query
 from registry.tasks.labelled import Labelled
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.index import Index
 from registry.values.labels import same_label
-from registry.values.lineage import Lineage, loss_curve
+from registry.values.lineage import Lineage
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.timeline import Timeline
-from registry.values.version import Version, now
+from registry.values.version import Version
 
 
 @dataclass
@@ -70,7 +66,7 @@ class Candidate:
         lineage = Lineage(metric=study.metric.name).to_dict()
         if isinstance(study.kind, Labelled) and (held_out := study.splits.held_out(version.period)):
             lineage["profile"] = profile_of(study, alone(version), held_out)
-        # The rows that a vector was amended with are no fair sample of its period, so they give it no score.
+        # Late rows alone are no fair sample of a period, so they give its vector no score.
         if not version.origin.amended and study.splits.has(version.period, "test"):
             lineage |= scores_in(study.matrix([(version, version.span)]), version).to_dict()
             lineage["test_rows"] = len(study.sample(version.period, "test").rows)
@@ -154,27 +150,3 @@ def scores_in(matrix: Matrix, version: Version) -> Lineage:
         flags=matrix.flags(version.span),
         interval=(own.low, own.high) if own.low <= own.high else None,
     )
-
-
-def register(backend: Backend, trainer: Trainer, version: Version, run: Run | None, judged_in: Index | None) -> Version:
-    """Put a version in the registry, with its run. It goes live unless its lineage says why it is staged."""
-    tracker = backend.tracker()
-    if run:
-        logged = replay(tracker, trainer.task, run)
-        version = version.noting(Lineage(losses=loss_curve(run.losses))).but(created=now(), run=logged.info.run_id)
-        tracker.log(logged, {}, version.origin.metrics)
-    draft = trainer.drafts.held.get(version.vector)
-    (version,) = backend.register([Arrival(version, draft, not version.origin.staged, version.origin, judged_in)])
-    if run:
-        tracker.link(version)
-    if not version.current:
-        warn(
-            f"{version.task} {version.period} is staged, not promoted. {why_staged(version)} "
-            f'To use it all the same, run `tvec promote "{version.task}, {version.period}@{version.number}"`.'
-        )
-    return version
-
-
-def why_staged(version: Version) -> str:
-    """The reason that a new version did not go live."""
-    return version.origin.staged or "Another command changed its period, or the one before, while it was trained."

@@ -4,6 +4,8 @@ import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -12,13 +14,26 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import pipelines
 from registry import Registry
-from registry.errors import InputError
+from registry.errors import ConflictError, InputError
 from registry.rows.sampling import text_hash
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::registry.errors.RegistryWarning")
 CUED = ("tax", "farm", "army", "school", "sea")
 START = tiny.with_ids(tiny.topics(2001))
+
+
+class Clock(datetime):
+    offset = timedelta()
+
+    @classmethod
+    def now(cls, tz=None):
+        return datetime.now(tz) + cls.offset
+
+
+@pytest.fixture(autouse=True)
+def _own_clock(monkeypatch):
+    monkeypatch.setattr("registry.values.version.datetime", Clock)
 
 
 class Owner(RuleBasedStateMachine):
@@ -85,7 +100,7 @@ class Owner(RuleBasedStateMachine):
         for period in report.promoted:
             own = {text_hash(row["text"]) for row in deleted.values() if row["date"].startswith(period)}
             (version,) = self.registry.list("desk", period=period)
-            assert own.isdisjoint(tiny.upkeep_of(self.registry).records.get(version).rows["text_hash"])
+            assert own.isdisjoint(tiny.series_of(self.registry).records.get(version).rows["text_hash"])
 
     @rule(fault=st.sampled_from(["off by one", "one label", "a future date"]))
     def a_bad_batch(self, fault):
@@ -121,7 +136,8 @@ class Owner(RuleBasedStateMachine):
         other = Registry(shutil.copytree(self.folder, self.folder.with_name(uuid.uuid4().hex)))
         year = other.list()[-1].period
         rows = self.rows(int(year), 180)
-        assert [period.action for period in pipelines.update("desk", rows, registry=other).periods] == ["amend"]
+        pipelines.adopt("desk", registry=other)
+        assert pipelines.update("desk", rows, registry=other).promoted == [year]
         assert other.resolve("desk", year).score(self.rows(2040, 150)).accuracy > 85
         pipelines.update("desk", [*self.table.values(), *rows], whole=True, registry=other)
         assert len(tiny.kept_rows(other)) == len(self.table) + len(rows)
@@ -146,6 +162,22 @@ class Owner(RuleBasedStateMachine):
         self.batches[len(pipelines.batches("desk", registry=self.registry).batches)] = {r["ticket"]: r for r in rows}
         assert self.registry.list("desk", period=self.year)
 
+    @rule(hours=st.sampled_from([-100, 100]))
+    def the_clock_jumps(self, hours):
+        Clock.offset += timedelta(hours=hours)
+
+    @rule()
+    def a_backup_of_the_rows_is_restored_by_mistake(self):
+        rows = Path(f"{self.folder}-rows")
+        backup = shutil.copytree(rows, self.folder.with_name(uuid.uuid4().hex))
+        self.update(self.rows(self.year, 3))
+        latest = rows.rename(self.folder.with_name(uuid.uuid4().hex))
+        backup.rename(rows)
+        with pytest.raises(ConflictError, match="is older than the one that it has followed"):
+            pipelines.update("desk", self.rows(self.year, 50), registry=self.registry)
+        shutil.rmtree(rows)
+        latest.rename(rows)
+
     @invariant()
     def the_kept_rows_are_the_models(self):
         assert tiny.kept_rows(self.registry) == sorted((r["date"], r["text"], r["label"]) for r in self.table.values())
@@ -155,7 +187,7 @@ class Owner(RuleBasedStateMachine):
         found = self.registry.resolve("desk", self.year + 1)
         assert set(found.task.labels) == set(self.names.values())
         assert found.score(self.rows(2040, 150)).accuracy > 85
-        seen = tiny.upkeep_of(self.registry).history.seen(self.registry.list())
+        seen = tiny.series_of(self.registry).history.seen(self.registry.list())
         assert set(map(text_hash, self.withdrawn)).isdisjoint(seen.tolist())
         assert self.registry.verify() == []
 
@@ -177,10 +209,12 @@ def test_every_rule_holds_in_one_life(encoder, reg, tmp_path):
         lambda: owner.late_rows(0, 50, whole=False),
         lambda: owner.a_bad_batch("off by one"),
         lambda: owner.next_period(240, whole=True),
+        lambda: owner.the_clock_jumps(-100),
         lambda: owner.deletions(9),
         lambda: owner.undo(back=3),
         lambda: owner.rename("farm", undone=True),
         owner.a_second_machine_that_only_pulled,
+        owner.a_backup_of_the_rows_is_restored_by_mistake,
     ]
     for step in steps:
         step()

@@ -1,6 +1,5 @@
 """The check before training: whether a batch can be trusted. The served model has never seen it."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +8,9 @@ from pandas import DataFrame
 from pipelines.data.samples import Sample
 from pipelines.data.split import Summary
 from pipelines.data.table import is_revision
-from pipelines.gate import objection_to_labels
 from pipelines.project.readability import why_unreadable
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.gate import objection_to_labels
+from pipelines.series.opened import OpenSeries
 from registry.errors import some
 from registry.rows.sampling import is_held_out
 from registry.values.display import LEAST_TO_COMPARE
@@ -25,30 +24,49 @@ _ROWS_FOR_A_PERIOD = 100
 """A period with this many rows in a batch is checked on its own."""
 
 
-def reason_to_hold(upkeep: Upkeep, changes: DataFrame, before: DataFrame, whole: Collection[str]) -> str | None:
+def reason_to_hold(series: OpenSeries, changes: DataFrame, before: DataFrame, command: str) -> str | None:
     """What is suspect about some changes to the rows that were kept `before`, if anything is."""
     rows = changes[~changes["deleted"]]
-    if len(rows) >= LEAST_TO_COMPARE and (reason := why_unreadable(upkeep.task, rows, upkeep.base_folder)):
+    if len(rows) >= LEAST_TO_COMPARE and (reason := why_unreadable(series.task, rows, lambda: series.base_folder)):
         return reason
-    if not upkeep.versions:
+    if not series.state.has_trained:
         return None
-    covered = before["period"].isin(whole).sum()
-    if changes["deleted"].sum() - (~rows["known"]).sum() > covered / 2:
-        return f"It deletes {changes['deleted'].sum()} of {covered} rows. Check that the table is complete."
+    if reason := _too_many_deletions(changes, before, command):
+        return reason
     if reason := _reused_ids(rows, before):
         return reason
-    if not (upkeep.kind.answer and upkeep.current):
+    if not (series.kind.answer and series.current):
         return None
-    if upkeep.kind.answer != "label":
-        return _unrelated_answers(upkeep, rows, before)
-    rows = rows.assign(label=upkeep.kind.cleaner.renamed_column(rows["label"], upkeep.label_key))
+    if series.kind.answer != "label":
+        return _unrelated_answers(series, rows, before)
+    rows = rows.assign(label=series.kind.cleaner.renamed_column(rows["label"], series.rows().label_key))
     rows = rows[rows["label"] != ""]
     # A few corrections are of the model's own mistakes, and often all to one label, so only many are judged.
     if rows["known"].sum() < before["period"].isin(rows["period"]).sum() / 10:
         rows = rows[~rows["known"]]
     if len(rows) < LEAST_TO_COMPARE:
         return None
-    return _odd_labels(upkeep, rows, before) or _wrong_labels(upkeep, rows)
+    return _odd_labels(series, rows, before) or _wrong_labels(series, rows)
+
+
+def known_labels(series: OpenSeries, before: DataFrame) -> set[str]:
+    """The labels that a series has had, by `same_label`, under their names now and their former ones."""
+    kept = Summary.of(before, series.kind.cleaner).labels
+    names = (*kept, *series.head_labels(), *series.task.labels, *series.changes.names)
+    return {same_label(name) for label in names for name in (label, series.changes.name(label))}
+
+
+def _too_many_deletions(changes: DataFrame, before: DataFrame, command: str) -> str | None:
+    """`train` may put other rows in the place of a period's. A project's table is under version control."""
+    deleted = changes[changes["deleted"]].groupby("period").size()
+    kept = before.groupby("period").size()
+    if command == "train":
+        lost = deleted.sub(changes[~changes["known"]].groupby("period").size(), fill_value=0)
+        kept = kept[kept.index.isin(lost.index[lost > kept.reindex(lost.index) / 2])]
+        deleted = deleted[deleted.index.isin(kept.index)]
+    if command == "project" or deleted.sum() <= kept.sum() / 2:
+        return None
+    return f"It deletes {deleted.sum()} of {kept.sum()} rows. Check that the table is complete."
 
 
 def _reused_ids(rows: DataFrame, before: DataFrame) -> str | None:
@@ -61,10 +79,9 @@ def _reused_ids(rows: DataFrame, before: DataFrame) -> str | None:
     return f"{replaced} of its rows have the id of a kept row, with another date and text. Check that ids are unique."
 
 
-def _odd_labels(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | None:
-    cleaner = upkeep.kind.cleaner
-    kept = Summary.of(before, cleaner).labels
-    known = set(map(upkeep.label_key, (*kept, *upkeep.head_labels(), *upkeep.task.labels)))
+def _odd_labels(series: OpenSeries, rows: DataFrame, before: DataFrame) -> str | None:
+    cleaner = series.kind.cleaner
+    known = known_labels(series, before)
     counts = rows["label"].value_counts()
     unknown = counts[[not known.issuperset(map(same_label, cleaner.labels_in(answer))) for answer in counts.index]]
     if unknown.sum() > len(rows) / 2:
@@ -78,25 +95,25 @@ def _odd_labels(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | Non
     return None
 
 
-def _wrong_labels(upkeep: Upkeep, rows: DataFrame) -> str | None:
-    study = upkeep.served_scorer()
-    planner = upkeep.backend.planner(upkeep.history.index)
+def _wrong_labels(series: OpenSeries, rows: DataFrame) -> str | None:
+    study = series.served_scorer()
+    planner = series.backend.planner(series.history.index)
     is_large = rows.groupby("period")["period"].transform("size") >= _ROWS_FOR_A_PERIOD
     for _, own in rows.groupby(rows["period"].where(is_large, "")):
-        served = planner.plan(replace(upkeep.query, period=Period.parse(own["period"].mode()[0])))
+        served = planner.plan(replace(series.query, period=Period.parse(own["period"].mode()[0])))
         sample = Sample(own.sort_values("text_hash")[["text", "label"]][:_MOST_SCORED].to_dict("records"))
         if doubt := objection_to_labels(study, served, [sample]):
             return f"{doubt} Check that each label of {served.period} is on its own row."
     return None
 
 
-def _unrelated_answers(upkeep: Upkeep, rows: DataFrame, before: DataFrame) -> str | None:
+def _unrelated_answers(series: OpenSeries, rows: DataFrame, before: DataFrame) -> str | None:
     """Written answers fit their own texts better than other rows'. Those of a bad join fit both alike."""
     kept = before[np.array(list(map(is_held_out, before["text"])), bool)].nlargest(_ANSWERS_SCORED, "day")
     if min(len(rows), len(kept)) < LEAST_TO_COMPARE:
         return None
-    study = upkeep.served_scorer()
-    served = upkeep.backend.planner(upkeep.history.index).plan(replace(upkeep.query, latest=True))
+    study = series.served_scorer()
+    served = series.backend.planner(series.history.index).plan(replace(series.query, latest=True))
 
     def advantages(some_rows: DataFrame) -> Array:
         own = some_rows.nsmallest(_ANSWERS_SCORED, "text_hash")[["text", "summary"]]

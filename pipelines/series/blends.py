@@ -7,7 +7,7 @@ import numpy as np
 
 from pipelines.evidence.inputs import registered
 from pipelines.scoring.series import alone
-from pipelines.upkeep.series import Upkeep
+from pipelines.series.opened import OpenSeries
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import spec_of
 from registry.values.labels import Blend, LabelMap, same_label
@@ -15,24 +15,24 @@ from registry.weights.merge.heads import even_blend, relabelled
 from registry.weights.tensor import Array
 
 
-def blends_for(upkeep: Upkeep, changes: LabelMap) -> dict[str, Blend]:
+def blends_for(series: OpenSeries, changes: LabelMap) -> dict[str, Blend]:
     """A blend for each new set of merged labels that some head has, fitted on the newest such head's logits."""
-    assert isinstance(upkeep.kind, Labelled)
-    study = replace(registered(upkeep.backend, upkeep.query), changes=LabelMap())
+    assert isinstance(series.kind, Labelled)
+    study = replace(registered(series.backend, series.query), changes=LabelMap())
     done = [blend.by_label.keys() for blend in changes.blends.values()]
     blends = {}
-    for version in reversed(upkeep.current):
-        labels = spec_of(upkeep.backend.objects.open(version.vector)).labels
+    for version in reversed(series.current):
+        labels = spec_of(series.backend.objects.open(version.vector)).labels
         for name in changes.present(labels):
             members = [label for label in labels if changes.name(label) == name]
             if len(members) < 2 or set(map(same_label, members)) in done:
                 continue
-            if held_out := upkeep.splits.held_out(version.period):
+            if held_out := series.rows().splits.held_out(version.period):
                 logits = np.concatenate([study.logits(alone(version), sample) for sample in held_out])
             else:  # Without rows, those of a typical head stand in: one label is well ahead of the others.
                 ahead = np.eye(len(labels)).repeat(20, axis=0)
                 logits = 6 * ahead - 3 + np.random.default_rng(0).normal(size=ahead.shape)
-            blend = _fitted(upkeep.kind, labels, members, logits)
+            blend = _fitted(series.kind, labels, members, logits)
             blends[" + ".join(blend.weights)] = blend
             done.append(blend.weights.keys())
     return blends

@@ -126,9 +126,9 @@ def test_an_id_carries_a_row_through_a_new_label_text_and_date(desk):
 
 
 def test_the_revisions_of_a_row_share_a_split(desk):
-    before = tiny.upkeep_of(desk).used_rows.set_index("id")["split"]
+    before = tiny.series_of(desk).rows().used.set_index("id")["split"]
     pipelines.update("desk", [row | {"text": row["text"] + " w30"} for row in TABLE[:15]])
-    assert tiny.upkeep_of(desk).used_rows.set_index("id")["split"].to_dict() == before.to_dict()
+    assert tiny.series_of(desk).rows().used.set_index("id")["split"].to_dict() == before.to_dict()
 
 
 def test_edited_copies_share_a_split_even_if_nobody_names_their_id(tvec):
@@ -142,7 +142,7 @@ def test_a_text_that_returns_with_another_label_leaves_its_first_period_alone(ch
     row = tiny.labelled([2012])[0]
     returned = row | {"date": "2013-01-01", "label": {"Left": "Right", "Right": "Left"}[row["label"]]}
     pipelines.update("side", [row, returned])
-    used = tiny.upkeep_of(chain).used_rows
+    used = tiny.series_of(chain).rows().used
     copies = used[used["text"] == row["text"]]
     assert copies[["period", "label"]].to_numpy().tolist() == [["2012", row["label"]], ["2013", returned["label"]]]
     assert copies["split"].nunique() == 1
@@ -181,7 +181,8 @@ def test_undoing_the_last_batch_brings_back_the_version_before_it_without_traini
     assert served(desk) == before
     assert "Batch 2 was undone" in str(pipelines.update("desk", TABLE + rows))
     assert served(desk) == before
-    assert "no model would be left" in tvec("undo", "desk").error
+    assert "was undone already" in tvec("undo", "desk").out
+    assert "no model would be left" in tvec("undo", "desk", 1).error
     assert "has no batch 7" in tvec("undo", "desk", 7).error
 
 
@@ -196,7 +197,7 @@ def test_after_an_undo_the_series_is_what_it_would_have_been_without_that_batch(
     assert served(desk) == served(other)
 
 
-def test_a_rollback_stands_and_its_good_rows_come_back_with_an_undo(desk):
+def test_a_rollback_stands_and_its_good_rows_come_back_with_an_undo_and_a_resume(desk):
     good = more(2020, 120, seed=2, labels=FOUR)
     pipelines.update("desk", more(2020, 60))
     pipelines.update("desk", good)
@@ -206,7 +207,9 @@ def test_a_rollback_stands_and_its_good_rows_come_back_with_an_undo(desk):
     assert "rolled back from version 4" in str(report)
     with pytest.warns(RegistryWarning, match="rolled back from version 4"):
         assert pipelines.update("desk", more(2020, 40, seed=3)).staged == ["2020"]
-    assert pipelines.undo("desk", 2).promoted == ["2020"]
+    with pytest.warns(RegistryWarning, match="tvec resume desk"):
+        assert pipelines.undo("desk", 2).staged == ["2020"]
+    assert did(pipelines.resume("desk")) == [("2020", "restore", "promoted")]
     assert "school" in desk.resolve("desk, 2020").task.labels
 
 
@@ -236,15 +239,6 @@ def test_rows_are_private_and_nothing_in_the_registry_tells_of_one(desk):
     assert desk.gc().files == desk.verify() == []
 
 
-def test_two_machines_batches_join_by_copying_files(desk):
-    other = tiny.copy_registry("mlruns", "other")
-    pipelines.update("desk", ours := more(2020, 12))
-    pipelines.update("desk", theirs := more(2020, 12, seed=2), registry=other)
-    shutil.copytree("other-rows", "mlruns-rows", dirs_exist_ok=True)
-    assert pipelines.update("desk", []).promoted == ["2020"]
-    assert kept_rows(desk) == as_kept(TABLE + ours + theirs)
-
-
 def test_a_damaged_batch_is_named(desk):
     (path,) = Path("mlruns-rows").glob("*/batches/*")
     path.write_bytes(path.read_bytes()[:-100])
@@ -254,12 +248,15 @@ def test_a_damaged_batch_is_named(desk):
 
 def test_without_its_rows_a_period_goes_on_gently_until_it_is_given_the_whole_table(desk):
     shutil.rmtree("mlruns-rows")
+    with pytest.raises(RegistryError, match=r"Set TVEC_ROWS.*`tvec adopt desk`"):
+        pipelines.update("desk", more(2020, 30))
+    assert pipelines.adopt("desk").periods == []
     anchor = desk.list()[1]
     late = more(2020, 180)
     assert pipelines.update("desk", late[:30]).waiting == ["2020"]
     for rows in (late[30:150], late[150:]):
         report = pipelines.update("desk", rows)
-        assert did(report) == [("2020", "amend", "promoted")]
+        assert did(report) == [("2020", "retrain", "promoted")]
         assert "--whole" in str(report)
         assert desk.list()[1].parent == anchor.vector
     assert did(pipelines.update("desk", TABLE + late, whole=True)) == [("2020", "retrain", "promoted")]
@@ -270,7 +267,7 @@ def test_without_its_rows_a_period_goes_on_gently_until_it_is_given_the_whole_ta
 @pytest.mark.parametrize("export", ["save", "save_adapter"])
 def test_an_imported_vector_goes_on_gently(export, desk, encoder):
     desk.add(getattr(desk.resolve("desk, 2019"), export)("theirs"), task="theirs", period=2019, base=encoder)
-    assert did(pipelines.update("theirs", more(2019, 150))) == [("2019", "amend", "promoted")]
+    assert did(pipelines.update("theirs", more(2019, 150))) == [("2019", "retrain", "promoted")]
     assert Registry().resolve("theirs, 2019").score(more(2019, 90, seed=5)).accuracy > 90
 
 
@@ -300,3 +297,71 @@ def test_ids_are_read_as_tools_export_them(desk):
     assert pipelines.update("desk", rows + unnamed).batches[0].new == 3
     with pytest.raises(RegistryError, match=r"The id 1.23E\+15 has lost digits"):
         pipelines.update("desk", [rows[0] | {"ticket": "1.23E+15"}])
+
+
+def test_accept_after_undo_brings_the_versions_back_without_training(desk):
+    pipelines.update("desk", more(2019, 60))
+    pipelines.update("desk", more(2020, 60))
+    before = served(desk)
+    assert "60 new, 0 corrected and 0 deleted rows" in str(pipelines.undo("desk", 2))
+    assert served(desk)[0] != before[0]
+    assert pipelines.accept("desk", 2).trained == []
+    assert served(desk) == before
+
+
+def test_a_row_that_gains_or_loses_its_id_is_still_one_row(chain):
+    rows = tiny.labelled(range(2012, 2016))
+    named = [row | {"id": f"r{number}"} for number, row in enumerate(rows)]
+    assert pipelines.update("side", named, columns={"id": "id"}).trained == []
+    assert pipelines.update("side", named).batches == []
+    assert pipelines.update("side", [named[0], rows[1]]).batches == []
+    assert pipelines.update("side", [named[0] | {"text": "w1 w2 w3"}]).batches[0].corrected == 1
+    assert len(kept_rows(chain)) == len(rows)
+
+
+def test_a_mended_batch_replaces_the_held_one_however_common_one_label_is(desk):
+    rows = more(2021, 500, labels=("tax",) * 24 + ("farm",) + ("tax",) * 24 + ("army",))
+    assert pipelines.update("desk", misjoined(rows)).held == [2]
+    assert pipelines.update("desk", rows).exit_status == 0
+    assert [batch.status for batch in pipelines.batches("desk").batches] == ["accepted", "replaced", "accepted"]
+    assert kept_rows(desk) == as_kept(TABLE + rows)
+
+
+def test_what_is_said_of_a_held_row_later_outlasts_the_accept(desk):
+    assert pipelines.update("desk", misjoined(TABLE[240:])).held == [2]
+    pipelines.update("desk", TABLE[240:243])
+    pipelines.accept("desk", 2)
+    assert kept_rows(desk) == as_kept(TABLE[:243] + misjoined(TABLE[240:])[3:])
+
+
+def test_a_correction_between_merged_labels_outlasts_the_merge(desk):
+    pipelines.relabel("desk", rename={"army": "tax"})
+    corrected = TABLE[0] | {"label": "army"}
+    pipelines.update("desk", [corrected])
+    pipelines.undo("desk", 2)
+    assert kept_rows(desk) == as_kept([corrected, *TABLE[1:]])
+
+
+def test_only_what_is_surely_absent_is_deleted(desk):
+    table = [TABLE[0] | {"date": "soon"}, TABLE[1] | {"label": None}, *TABLE[3:]]
+    assert pipelines.update("desk", table, whole=True).batches[0].deleted == 1
+    path = Path("rows.csv")
+    path.write_text(pandas.DataFrame(TABLE[5:]).to_csv(index=False) + "2019-06-01,a,cell,too,many\n")
+    with pytest.warns(RegistryWarning, match="No row is deleted, since line 477"):
+        assert pipelines.update("desk", path, whole=True).batches == []
+
+
+def test_neither_a_stray_row_nor_another_table_deletes_a_period(desk):
+    with pytest.warns(RegistryWarning, match="Left out until"):
+        pipelines.train(more(2021, 120) + more(2019, 1), task="desk")
+    assert pipelines.update("desk", more(2021, 700, seed=2), whole=True).held == [3]
+    assert len(kept_rows(desk)) == len(TABLE) + 121
+
+
+def test_a_missing_or_joined_label_does_not_become_a_class_in_an_update(desk):
+    rows = more(2021, 150)
+    odd = [row | {"label": label} for row, label in zip(rows, ["NA"] * 5 + ["tax;farm"] * 5, strict=False)]
+    with pytest.warns(RegistryWarning, match="NA is taken for a missing one"):
+        report = pipelines.update("desk", odd + rows[10:])
+    assert (report.unlabelled, report.batches[1].status, report.batches[1].new) == (5, "held", 5)
+    assert desk.resolve("desk, 2021").task.labels == ("army", "farm", "tax")

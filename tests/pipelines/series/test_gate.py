@@ -40,7 +40,7 @@ def test_train_update_and_dvc_repro_give_the_same_vectors_and_verdicts(encoder, 
     stepwise = new_registry(Path("stepwise"))
     pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST, registry=once)
     pipelines.train(years[0], task="desk", base=encoder, training=tiny.FAST, registry=stepwise)
-    assert [pipelines.update("desk", year, registry=stepwise).exit_status for year in years[1:]] == [4, 0]
+    assert [pipelines.update("desk", year, registry=stepwise).staged for year in years[1:]] == [["2020"], []]
     tvec("init", "new", "--data", tiny.write_jsonl(Path("rows.jsonl"), rows), "--task", "desk", "--base", encoder)
     fields = read_yaml(Path("new/params.yaml"))
     fields["training"] |= tiny.FAST
@@ -48,7 +48,11 @@ def test_train_update_and_dvc_repro_give_the_same_vectors_and_verdicts(encoder, 
     Path("new/params.yaml").write_text(to_yaml(fields))
     new_registry(Path("new/mlruns"))
     projects.dvc("new", "repro")
-    assert outcome(once) == outcome(stepwise) == outcome(Registry("new/mlruns"))
+    assert outcome(once) == outcome(stepwise)
+    # A project's chain follows from its inputs alone, so it goes on from the vector that the gate keeps out.
+    assert outcome(Registry("new/mlruns"))[:2] == outcome(once)[:2]
+    assert Registry("new/mlruns").history()[2].parent == once.history()[1].vector
+    assert "2020 is staged" in str(pipelines.update("desk", registry="new/mlruns", dry_run=True))
     first, staged, last = once.history()
     assert "worse than the served model" in staged.origin.staged
     assert last.parent == first.vector
@@ -69,7 +73,7 @@ def test_a_project_holds_a_bad_batch_and_follows_a_change_of_labels(reg, encoder
     with pytest.raises(HeldError, match="Batch 4 is held"):
         run(topics(2019) + tiny.misjoined(topics(2020)))
     run(topics(2019) + topics(2020))
-    assert reg.list()[1].origin.parameters["labels"] == ["farm", "tax", "war"]
+    assert sorted(reg.resolve("desk, 2020").task.labels) == ["farm", "tax", "war"]
     assert len(tiny.kept_rows(reg)) == 480 + len(late)
 
 

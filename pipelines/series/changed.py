@@ -1,15 +1,13 @@
 """`changes` on a registered series: its two models, and the rows of their dates."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pipelines.evidence.changes import MOST_TEXTS, Side, changes, mixed
 from pipelines.evidence.changes_result import Changes
 from pipelines.evidence.inputs import registered
 from pipelines.project.params import RESEEDED
-from pipelines.upkeep.series import Upkeep
-from registry.backend import Backend
+from pipelines.series.opened import OpenSeries
 from registry.history import unseen
 from registry.judging import fair_rows
 from registry.planning.query import Query
@@ -22,15 +20,14 @@ from registry.values.plan import Plan
 
 
 def changes_between(
-    backend: Backend, dates: Sequence[Query], table: Table, reading: Mapping[str, Any] | None, folder: Path
+    series: OpenSeries, dates: Sequence[Query], table: Table, reading: Mapping[str, Any] | None
 ) -> Changes:
     """Words are counted in the table's rows of the two dates if it has both, and else in the kept rows."""
-    study = registered(backend, dates[0])
-    plans = backend.plans(dates)
-    upkeep = Upkeep.of(backend, dates[0], folder) if study.task else None
-    rows = [_kept(upkeep, plan, *SPLITS) for plan in plans]
+    study = registered(series.backend, dates[0])
+    plans = series.backend.plans(dates)
+    rows = [_kept(series, plan, *SPLITS) for plan in plans]
     if table is None:
-        judged = mixed(*(unseen(_kept(upkeep, plan, "test", "validation"), study.seen) for plan in plans))
+        judged = mixed(*(unseen(_kept(series, plan, "test", "validation"), study.seen) for plan in plans))
     else:
         found = rows_by_date(study.reader(study.source(table, reading), optional=True))
         dated: list[list[Row]] = [
@@ -46,11 +43,9 @@ def changes_between(
     return changes(study, before, after, judged[:MOST_TEXTS], twins)
 
 
-def _kept(upkeep: Upkeep | None, plan: Plan, *splits: str) -> list[Row]:
+def _kept(series: OpenSeries, plan: Plan, *splits: str) -> list[Row]:
     """The kept rows of the periods that a plan's date touches, or if it touches none, of those of its vectors."""
-    if not upkeep:
-        return []
     date = Period.parse(plan.period)
-    touched = [p.name for p in map(Period.parse, upkeep.periods) if p.start < date.end and date.start < p.end]
+    touched = [p.name for p in map(Period.parse, series.state.in_order()) if p.start < date.end and date.start < p.end]
     periods = touched or [term.period for term in plan.terms if term.task == plan.task]
-    return sampled(row for period in periods for row in upkeep.splits.rows(period, *splits))
+    return sampled(row for period in periods for row in series.rows().splits.rows(period, *splits))

@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipelines.evidence.check_result import Check
-from pipelines.upkeep.needs import Action, Need
-from pipelines.upkeep.series import Upkeep
-from registry.errors import HeldError
+from pipelines.series.gate import Verdict
+from pipelines.series.journal.alerts import Alert, exit_status
+from pipelines.series.journal.state import Arrival
+from pipelines.series.journal.steps import Difference
+from pipelines.series.opened import OpenSeries
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines
 from registry.values.version import Version
@@ -24,7 +26,7 @@ class ListedBatch:
     arrived: str
     command: str
     status: str
-    """`accepted`, `held` or `undone`."""
+    """`accepted`, `held`, `undone`, or `replaced` if it was held and all its rows have come again."""
     new: int = 0
     corrected: int = 0
     deleted: int = 0
@@ -33,12 +35,20 @@ class ListedBatch:
     note: str | None = None
     """Why the batch was held, or what it did to the labels."""
 
-    def advice(self, task: str) -> str:
-        """What to do about a batch that is not accepted."""
-        accept = f"`tvec accept {task} {self.batch}`"
-        if self.status == "held":
-            return f"Batch {self.batch} is held. {self.note} Run {accept} or `tvec undo {task} {self.batch}`."
-        return f"Batch {self.batch} was undone, so its rows stay out. To take them after all, run {accept}."
+    @property
+    def summary(self) -> str:
+        """What it brought, in words."""
+        counts = f"{self.new} new, {self.corrected} corrected and {self.deleted} deleted rows, by {self.command}."
+        return self.note or "" if self.command == "labels" else counts
+
+
+def listed(series: OpenSeries, arrival: Arrival, versions: Sequence[int] = ()) -> ListedBatch:
+    """A batch as it is shown."""
+    entry = arrival.entry
+    fields: dict[str, Any] = {"command": "labels"} | entry.model_dump(
+        include={"command", "new", "corrected", "deleted", "id", "note"}
+    )
+    return ListedBatch(arrival.batch, arrived=entry.time, status=arrival.status, versions=tuple(versions), **fields)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,24 +58,15 @@ class Batches(Result):
     batches: Sequence[ListedBatch]
 
     @staticmethod
-    def of(upkeep: Upkeep) -> "Batches":
+    def of(series: OpenSeries) -> "Batches":
         """The batches of a series."""
-        made = defaultdict(list)
-        for version in upkeep.versions:
-            made[version.origin.batch].append(version.number)
-        listed: list[dict[str, Any]] = [
-            batch.header.model_dump(include={"command", "new", "corrected", "deleted"})
-            | {"id": batch.id, "arrived": batch.header.created, "status": batch.state, "note": batch.header.held}
-            | {"versions": tuple(made[batch.id])}
-            for batch in upkeep.kept.batches.values()
-        ]
-        listed += [
-            {"id": change.id, "arrived": change.created, "command": "labels", "note": change.summary}
-            | {"status": "undone" if undone else "accepted"}
-            for change, undone in upkeep.relabellings
-        ]
-        listed.sort(key=lambda fields: fields["arrived"])
-        return Batches([ListedBatch(number, **fields) for number, fields in enumerate(listed, 1)])
+        made = defaultdict[int, set[int]](set)
+        for period, own in series.state.periods.items():
+            for entry in own.versions:
+                read = (arrival for arrival in reversed(own.arrivals) if arrival.was_read_by(entry, [period]))
+                if (newest := next(read, None)) and (version := series.version_of(entry)) and version.number:
+                    made[newest.batch].add(version.number)
+        return Batches([listed(series, arrival, sorted(made[arrival.batch])) for arrival in series.state.arrivals])
 
     def to_dict(self) -> dict[str, Any]:
         return {"batches": self.records()}
@@ -91,12 +92,13 @@ class UpdatedPeriod:
     """What was done for one period."""
 
     period: str
-    action: Action
+    action: str
+    """`train`, `retrain`, `restore`, `retire` or `wait`."""
     new: int
     corrected: int
     deleted: int
     status: str
-    """`promoted`, `staged`, `retired`, `waiting`, or `held` after a rollback; in a dry run, `planned`."""
+    """`promoted`, `staged`, `retired`, or `waiting`; in a dry run, `planned`."""
     version: int | None = None
     score: float | None = None
     """The version's score on the period's test split."""
@@ -108,7 +110,7 @@ class UpdatedPeriod:
     gain: Estimate | None = None
     """The version's gain over the model that was served for the period, on held-out rows."""
     reason: str | None = None
-    """Why the version was staged or held."""
+    """Why the version was staged."""
     missing: int | None = None
     """How many more rows a waiting period needs."""
 
@@ -121,12 +123,22 @@ class UpdatedPeriod:
         return f"{decimals(self.score)} ({TOO_FEW})" if too_few else decimals(self.score)
 
     @staticmethod
-    def of(period: str, need: Need, status: str, version: Version | None, **more: Any) -> "UpdatedPeriod":
-        """The summary of what a period needed, and of the version that came of that."""
+    def of(
+        period: str, action: str, difference: Difference, status: str, version: Version | None = None, **more: Any
+    ) -> "UpdatedPeriod":
+        """The summary of a step, and of the version that came of it."""
         if version:
             more |= {"version": version.number, "score": version.score}
             more |= version.origin.model_dump(include={"test_rows", "baselines", "baseline_lead"})
-        return UpdatedPeriod(period, need.action, *need.difference[:3], status, **more)
+        return UpdatedPeriod(period, action, *difference[:3], status, **more)
+
+    @staticmethod
+    def judged(action: str, difference: Difference, version: Version, verdict: Verdict) -> "UpdatedPeriod":
+        """The same for a version that has met the gate."""
+        status = "staged" if verdict.objection else "promoted"
+        return UpdatedPeriod.of(
+            version.period, action, difference, status, version, gain=verdict.gain, reason=verdict.objection
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,6 +154,8 @@ class UpdateReport(Result):
     """The staleness check of the unlabelled rows, from the newest trained period on."""
     remarks: Sequence[str] = ()
     dry_run: bool = False
+    alerts: Sequence[Alert] = ()
+    """All that needs a person, whether or not this call caused it."""
 
     @property
     def trained(self) -> list[str]:
@@ -171,14 +185,12 @@ class UpdateReport(Result):
     @property
     def stale(self) -> bool:
         """Whether the served model has probably lost more than `max_drop` on the unlabelled rows."""
-        return bool(self.check and self.check.stale)
+        return self.check.stale if self.check else any(alert.kind == "stale" for alert in self.alerts)
 
     @property
     def exit_status(self) -> int:
         """4 if something waits for a person's decision, or else 3 if the model is staler than `max_drop`, or else 0."""
-        if self.held or self._with("staged", "held"):
-            return HeldError.exit_status
-        return self.check.exit_status if self.check else 0
+        return exit_status(self.alerts)
 
     def to_dict(self) -> dict[str, Any]:
         names = "task dry_run trained promoted staged waiting held stale exit_status unlabelled"
@@ -186,6 +198,7 @@ class UpdateReport(Result):
             "periods": [asdict(p) | {"gain": p.gain and p.gain.to_dict()} for p in self.periods],
             "batches": list(map(asdict, self.batches)),
             "check": self.check and self.check.to_dict(),
+            "alerts": [alert._asdict() for alert in self.alerts],
             "notes": self.notes(),
         }
 
@@ -201,17 +214,10 @@ class UpdateReport(Result):
         ]
 
     def notes(self) -> list[str]:
-        notes = [batch.advice(self.task) for batch in self.batches if batch.status != "accepted"]
+        notes = []
         for p in self.periods:
-            if p.reason:
-                notes.append(f"{p.period} is {p.status} as version {p.version}. {p.reason}")
             if p.baselines and p.baseline_lead and p.action in ("train", "retrain"):
                 notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines, p.baseline_lead)}")
-            if p.action == "amend":
-                notes.append(
-                    f"The earlier rows of {p.period} are not kept here, so it goes on gently from its own vector. "
-                    "To do better, give the whole table once, with --whole."
-                )
             if p.missing:
                 notes.append(f"Waiting for more rows of {p.period}: at least {p.missing}. Those so far are kept.")
         if not (notes or self.periods):
@@ -222,7 +228,7 @@ class UpdateReport(Result):
                 figures = f"{self.check.metric} is about {reading.estimate}, and was {decimals(reading.reference)}"
             notes += [f"On {reading.rows} texts of {reading.period}, {figures}. To do: {reading.advice}"]
             notes += reading.notes()
-        notes += self.remarks
+        notes += [*self.remarks, *map(str, self.alerts)]
         return [*notes, "This was a dry run: nothing was kept or trained."] if self.dry_run else notes
 
     def _with(self, *statuses: str) -> list[str]:
