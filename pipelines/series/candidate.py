@@ -146,6 +146,7 @@ def scores_in(matrix: Matrix, version: Version) -> Lineage:
     cells = {tested.name: cell for (own, tested), cell in matrix.cells.items() if own == version.span}
     own = cells[version.period]
     return Lineage(
+        metric=matrix.metric,
         scores={name: cell.score for name, cell in cells.items()},
         flags=matrix.flags(version.span),
         interval=(own.low, own.high) if own.low <= own.high else None,

@@ -145,7 +145,8 @@ def _preceding(state: State, period: str) -> Trained | None:
 
 def _has_present_parent(state: State, version: Trained) -> bool:
     parent = _preceding(state, version.period)
-    return version.partial or version.parent == (parent and parent.vector)
+    start = state.parent_of(version)
+    return bool(start and start.period == version.period) or version.parent == (parent and parent.vector)
 
 
 def _is_out_of_date(state: State, facts: Facts, version: Trained) -> bool:
@@ -174,7 +175,7 @@ def _parent_was_displaced(state: State, version: Trained) -> bool:
     """Late rows for a period leave the later ones alone. A rollback does not, nor does a new period in between."""
     parent = state.parent_of(version)
     now = _preceding(state, version.period)
-    if not (parent and now) or parent.vector == now.vector:
+    if not (parent and now) or parent.vector == now.vector or parent.period == version.period:
         return False
     return parent.period != now.period or now.number < parent.number
 
