@@ -40,7 +40,7 @@ JOBS = {
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation, figure.figure),
         *(clients.clients, gpu.gpu, precision.precision),
-        *(learning.encoder, months.months, months.quiet, months.nights, journal.journal),
+        *(learning.encoder, months.months, months.nights, journal.journal),
     )
 }
 

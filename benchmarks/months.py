@@ -1,7 +1,6 @@
 """How `backtest` and `update` grow with a series, on a tiny model so that our own costs show."""
 
 import random
-import statistics
 import warnings
 from collections.abc import Iterator
 from datetime import date, timedelta
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pipelines
-from benchmarks.harness import cve_rows, process, seconds
+from benchmarks.harness import process, seconds
 from registry import Registry, RegistryWarning
 from registry.tables.write import write_table
 from registry.tasks import kind
@@ -49,22 +48,6 @@ def months(work: Path) -> Iterator[str]:
             times.append(seconds(partial(pipelines.backtest, "side", rows, registry=where)))
         yield f"{count} months: train {trained:.0f} s, backtest {times[-1]:.0f} s"
     yield f"the backtest takes {times[1] / times[0]:.1f} times as long"
-
-
-def quiet(work: Path) -> Iterator[str]:
-    """`tvec update` on a CSV of 100,000 advisories, of which none is new."""
-    rows = [row | {"label": row["label"][-1]} for row in cve_rows() if row["date"] >= "2005"]
-    rows += [row | {"text": f"Again: {row['text']}"} for row in rows]
-    table = work / "all.csv"
-    write_table(table, rows[:100_000])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RegistryWarning)
-        keys = {"training": {"epochs": 1, "batch_size": 512}, "input_tokens": 8, "promote": "always"}
-        pipelines.train(table, task="side", base=_tiny_encoder(work / "base"), registry=work / "mlruns", **keys)  # type: ignore[arg-type]
-    costs = [
-        process("tvec", "update", "side", "--data", table, "--registry", work / "mlruns").seconds for _ in range(5)
-    ]
-    yield f"{table.stat().st_size / 1e6:.0f} MB: {statistics.median(costs):.2f} s"
 
 
 def nights(work: Path) -> Iterator[str]:

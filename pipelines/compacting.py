@@ -12,7 +12,7 @@ from pipelines.scoring.series import SeriesScorer, Terms, alone
 from registry.backend import Backend
 from registry.errors import InputError, WeightsError, some, warn
 from registry.history import unseen
-from registry.operations.register import Arrival, register
+from registry.operations.register import Newcomer, register
 from registry.planning.rules import term
 from registry.rows.sampling import ANY_TIME, is_held_out, rows_by_date, sampled
 from registry.rows.sources import Source
@@ -127,7 +127,7 @@ def _tried(
         exact, small = map(index.find, pair)
         return index.with_versions([small.but(current=True)] if holds and small and exact and exact.current else [])
 
-    arrival = Arrival(pair[1].but(number=None, current=False), draft, live=False)
+    arrival = Newcomer(pair[1].but(number=None, current=False), draft, live=False)
     (version,) = register(backend.location, [arrival], compact.CODEC, in_service)
     blobs = [backend.objects.open(each.vector).manifest.blob for each in pair]
     share = blobs[1].size / blobs[0].size if blobs[0] and blobs[1] else 1

@@ -27,7 +27,7 @@ from registry.weights.reader import ObjectReader, Objects
 
 if TYPE_CHECKING:
     from registry.operations.add import Addition
-    from registry.operations.register import Arrival
+    from registry.operations.register import Newcomer
 
 
 class Backend:
@@ -89,12 +89,12 @@ class Backend:
         return add(self.location, addition)
 
     def change(
-        self, edit: Callable[[Index], Index], arrivals: Iterable["Arrival"] = (), entry: str | None = None
+        self, edit: Callable[[Index], Index], newcomers: Iterable["Newcomer"] = (), entry: str | None = None
     ) -> None:
         """Store some vectors and edit the index, at once. `entry` is the journal's entry that calls for that."""
         from registry.operations.register import register
 
-        register(self.location, arrivals, then=lambda index: recorded(edit(index), entry=entry))
+        register(self.location, newcomers, then=lambda index: recorded(edit(index), entry=entry))
 
     def journal_mark(self, series: Series) -> str | None:
         """The hash of the last entry of a series' journal that this registry has followed."""

@@ -29,7 +29,7 @@ class Advice(NamedTuple):
     commands: list[str]
 
 
-class Served(NamedTuple):
+class ServedModel(NamedTuple):
     """The model that answers for today, and its scores."""
 
     name: str
@@ -42,13 +42,13 @@ class Served(NamedTuple):
     flags: Sequence[str]
 
     @staticmethod
-    def latest_of(matrix: Matrix) -> "Served":
+    def latest_of(matrix: Matrix) -> "ServedModel":
         """The latest model of a table of scores."""
         latest = matrix.trained[-1]
         newest = matrix.tested[-1]
         later = matrix.cells.get((latest, newest)) if newest > latest else None
         name = f"The latest model, of {latest},"
-        return Served(name, latest, matrix.cells.get((latest, latest)), later, matrix.flags(latest))
+        return ServedModel(name, latest, matrix.cells.get((latest, latest)), later, matrix.flags(latest))
 
     @property
     def has_too_few_rows(self) -> bool:
@@ -56,7 +56,7 @@ class Served(NamedTuple):
         return any(cell.is_too_small for cell in (self.own, self.later) if cell)
 
 
-def standing(served: Served, matrix: Matrix) -> str:
+def standing(served: ServedModel, matrix: Matrix) -> str:
     """What a model scores, and whether it is known to be stale."""
     if not (own := served.own):
         return f"{served.name} has no score here on {served.period}."
@@ -76,7 +76,7 @@ def standing(served: Served, matrix: Matrix) -> str:
     return " ".join([*words, f"On {matrix.tested[-1]}, the newest text, it scores {_shown(served.later)}{verdict}."])
 
 
-def recommendation(task: str, served: Served, matrix: Matrix, why_not_served: str | None = None) -> Advice:
+def recommendation(task: str, served: ServedModel, matrix: Matrix, why_not_served: str | None = None) -> Advice:
     """Whether to train now. `task` is how commands name it, and `why_not_served` is of the project's latest model."""
     if why_not_served:
         sentence = f"The model of {matrix.trained[-1]} is not served: {why_not_served} Decide on that before you train."

@@ -48,7 +48,7 @@ class TaskSection(NamedTuple):
 def of_table(name: str, matrix: Matrix) -> TaskSection:
     """The section for anyone's table of scores."""
     experiments = [experiment.of_matrix(matrix) for experiment in (misalignment, seasonality, similarity)]
-    standing = advice.standing(advice.Served.latest_of(matrix), matrix)
+    standing = advice.standing(advice.ServedModel.latest_of(matrix), matrix)
     return TaskSection(name, standing, None, [advice.decay(matrix)], experiments)
 
 
@@ -71,7 +71,7 @@ def of_task(project: Project, entry: str, backend: Backend) -> TaskSection:
     if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
     findings += what_changed(study)
-    served = advice.Served.latest_of(matrix)
+    served = advice.ServedModel.latest_of(matrix)
     comparison = None
     if current := index.current(series):
         plan = planner.plan(Query(series.task, domain=series.domain, base=series.base))
@@ -92,16 +92,16 @@ def of_task(project: Project, entry: str, backend: Backend) -> TaskSection:
     )
 
 
-def _served(study: Study, plan: Plan, matrix: Matrix) -> advice.Served:
+def _served(study: Study, plan: Plan, matrix: Matrix) -> advice.ServedModel:
     period = max(Period.parse(term.period) for term in plan.terms if term.task == plan.task)
     newest = matrix.tested[-1]
     own = study.cell(plan.terms, period) if period in matrix.tested else None
     later = study.cell(plan.terms, newest) if newest > period else None
     what = f"of {period}" if len(plan.terms) == 1 else plan.formula
-    return advice.Served(f"The served model, {what},", period, own, later, own.flags if own else ())
+    return advice.ServedModel(f"The served model, {what},", period, own, later, own.flags if own else ())
 
 
-def _beside_baselines(study: Study, plan: Plan, served: advice.Served, trained: Sequence[str]) -> str | None:
+def _beside_baselines(study: Study, plan: Plan, served: advice.ServedModel, trained: Sequence[str]) -> str | None:
     """The served model beside linear ones, on the newest text. They learn from the periods that it descends from."""
     cell = served.later or served.own
     if not cell or cell.is_too_small or not all(study.splits.has(period, "train") for period in trained):

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from pipelines.series.journal.entries import Batch, Called, Decided, Labels, Paused, Resumed
+from pipelines.series.journal.entries import Batch, Called, Decided, Paused, Relabelled, Resumed
 from pipelines.series.journal.state import Arrival
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import enter
@@ -64,12 +64,12 @@ def after_decision(series: OpenSeries, command: str, remark: str) -> UpdateRepor
     return report_of(series, steps, remarks=[remark])
 
 
-def entry_for_labels(series: OpenSeries, change: Relabelling) -> Labels:
+def entry_for_labels(series: OpenSeries, change: Relabelling) -> Relabelled:
     """The entry for a new change of labels. A registry orders those by their times, so its own follows all others'."""
     times = [datetime.fromisoformat(earlier.created) + timedelta(microseconds=1) for earlier, _ in series.relabellings]
     created = max([datetime.fromisoformat(now()), *times]).isoformat(timespec="microseconds")
     change = Relabelling.model_validate(change.model_dump() | {"created": created})
-    return Labels(id=change.id, change=change.to_bytes().decode(), note=change.summary)
+    return Relabelled(id=change.id, change=change.to_bytes().decode(), note=change.summary)
 
 
 def _named(series: OpenSeries, number: int | None) -> Arrival:

@@ -26,7 +26,7 @@ class Log(Result):
         for entry in series.state.entries:
             batch = arrivals.get(entry.number)
             if what := f"Batch {batch.batch}: {batch.summary}" if batch else _told(series, entry):
-                why = None if isinstance(entry, journal.Labels) else entry.note
+                why = None if isinstance(entry, journal.Relabelled) else entry.note
                 fields = entry.model_dump(include={"number", "time", "by", "kind"})
                 found.append(fields | {"what": what, "why": why})
         return Log(found)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pipelines.series.journal.entries import Batch, Decided, Entry, Forgot, Labels, Retired, Trained
+from pipelines.series.journal.entries import Batch, Decided, Entry, Forgot, Relabelled, Retired, Trained
 from pipelines.series.journal.following import exact_id, introduced
 from pipelines.series.opened import OpenSeries
 from registry.rows.kept import BATCHES, read_parquet_with_header
@@ -65,13 +65,13 @@ def _batches(series: OpenSeries) -> Iterator[tuple[str, Batch | tuple[str, Any]]
             yield match[1], (match[2], match[3])
 
 
-def _changes_of_labels(series: OpenSeries) -> Iterator[tuple[str, Labels | tuple[str, Any]]]:
+def _changes_of_labels(series: OpenSeries) -> Iterator[tuple[str, Relabelled | tuple[str, Any]]]:
     for change in series.backend.planner(series.own).records(series.key):
         if isinstance(change, Relabelling) and change.undoes:
             yield change.created, (change.undoes, "undone")
         elif isinstance(change, Relabelling):
             stored = change.to_bytes().decode()
-            yield change.created, Labels(id=change.id, change=stored, note=change.summary, time=change.created)
+            yield change.created, Relabelled(id=change.id, change=stored, note=change.summary, time=change.created)
 
 
 def _versions(series: OpenSeries) -> Iterator[tuple[str, Version]]:

@@ -10,14 +10,14 @@ from filelock import FileLock, Timeout
 
 from pipelines.project.record import recorded_task, settings_source
 from pipelines.series.erasing import erase_forgotten
-from pipelines.series.journal.entries import Adopted, Decided, Entry, Failed, Labels
+from pipelines.series.journal.entries import Adopted, Decided, Entry, Failed, Relabelled
 from pipelines.series.journal.following import followed, foreign_entries, unentered
 from pipelines.series.journal.storage import Journal, OvertakenError
 from pipelines.series.migration import earlier_entries
 from pipelines.series.opened import OpenSeries, scratch_of
 from registry.backend import Backend, recorded
 from registry.errors import ConflictError, HeldError, ResolveError, explaining_a_full_disk, gist, some
-from registry.operations.register import Arrival
+from registry.operations.register import Newcomer
 from registry.planning.query import Query
 from registry.rows.kept import stores_of_task
 from registry.store.waiting import attempts
@@ -101,8 +101,9 @@ def changing(series: OpenSeries, adopting: bool = False) -> Iterator[OpenSeries]
             raise
         finally:
             with suppress(Exception):  # These only save time, or add a safeguard.
-                series.backend.mark_journal(series.key, series.state.entries[-1].hash)
                 journal.copy_if_due()
+                if series.own.versions:
+                    series.backend.mark_journal(series.key, series.state.entries[-1].hash)
 
 
 def enter(series: OpenSeries, *entries: Entry) -> None:
@@ -132,7 +133,7 @@ def catch_up(series: OpenSeries, adopting: bool = False) -> bool:
             return len(series.state.entries) > before
 
 
-def follow(series: OpenSeries, arrivals: Sequence[Arrival] = ()) -> None:
+def follow(series: OpenSeries, newcomers: Sequence[Newcomer] = ()) -> None:
     """Make the registry say what the journal does, together with storing some new versions."""
     state = series.state
 
@@ -141,8 +142,8 @@ def follow(series: OpenSeries, arrivals: Sequence[Arrival] = ()) -> None:
         # A person who chose a moment ago is entered first, and so has the last word.
         return index if any(unentered(state, own)) else index.with_versions(followed(state, own))
 
-    if arrivals or followed(state, series.own):
-        series.backend.change(edit, arrivals, entry=state.entries[-1].hash)
+    if newcomers or followed(state, series.own):
+        series.backend.change(edit, newcomers, entry=state.entries[-1].hash)
         series.read_registry()
     recorded = {reference.id for reference in series.own.evidence}
     wanted = [(change, arrival.status) for change, arrival in series.relabellings] if series.own.versions else []
@@ -176,7 +177,7 @@ def _changes_of_labels(series: OpenSeries) -> Iterator[Entry]:
     known = {arrival.entry.id: arrival for _, arrival in series.relabellings}
     for change, is_undone in _registered_changes(series):
         if change.id not in known and not is_undone:
-            yield Labels(id=change.id, change=change.to_bytes().decode(), note=change.summary)
+            yield Relabelled(id=change.id, change=change.to_bytes().decode(), note=change.summary)
         elif is_undone and change.id in known and known[change.id].status == "accepted":
             yield Decided(batch=known[change.id].batch, status="undone")
 

@@ -23,7 +23,7 @@ from pipelines.tracking import replay
 from pipelines.training.jobs import Job, Run
 from pipelines.training.trainer import Trainer
 from registry.errors import StoreError, say, warn
-from registry.operations.register import Arrival
+from registry.operations.register import Newcomer
 from registry.values.index import Index
 from registry.values.lineage import Lineage, loss_curve
 from registry.values.period import Period
@@ -181,7 +181,7 @@ def offer(
 
 
 def register(
-    series: OpenSeries, trainer: Trainer, version: Version, run: Run | None, store: Callable[[list[Arrival]], object]
+    series: OpenSeries, trainer: Trainer, version: Version, run: Run | None, store: Callable[[list[Newcomer]], object]
 ) -> Version:
     """Log a version's run, and have it stored."""
     tracker = series.backend.tracker()
@@ -190,7 +190,7 @@ def register(
         version = version.noting(Lineage(losses=loss_curve(run.losses))).but(created=now(), run=logged.info.run_id)
         tracker.log(logged, {}, version.origin.metrics)
     is_live = bool(version.variant) and not version.origin.staged  # The journal speaks for all but the variants.
-    store([Arrival(version, series.drafts.held.get(version.vector), is_live, version.origin)])
+    store([Newcomer(version, series.drafts.held.get(version.vector), is_live, version.origin)])
     version = series.backend.index().find(version) or version
     if run:
         tracker.link(version)

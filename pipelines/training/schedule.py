@@ -18,7 +18,7 @@ from registry.values.period import Period
 _BATCHES_SORTED_TOGETHER = 16
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     """The examples of one update."""
 
     examples: list[Example]
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     """The period whose checkpoint is saved after this step."""
 
 
-def schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
+def schedule(job: Job, learner: Learner, splits: Splits) -> list[TrainingStep]:
     """Every step of the run. The online run takes its months in order; any other shuffles all it has."""
     training = job.training
     rng = random.Random(job.training.seed)
@@ -39,7 +39,7 @@ def schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
     if job.name == "online":
         rows = sorted((row for rows in periods for row in rows), key=_month)
         phases = {month.name: [list(group)] for month, group in groupby(rows, _month)}
-    steps: list[Step] = []
+    steps: list[TrainingStep] = []
     for period, groups in phases.items():
         examples = [e for rows in groups for e in task.examples(learner.model, rows)[: training.max_examples]]
         if not examples:
@@ -52,7 +52,7 @@ def schedule(job: Job, learner: Learner, splits: Splits) -> list[Step]:
         for _ in range(training.epochs_for(len(examples))):
             rng.shuffle(examples)
             shown = [_with_token_dropout(e, training.tokens_shown(len(e.source)), shared, rng) for e in examples]
-            steps += map(Step, batches_for(shown, size, rng))
+            steps += map(TrainingStep, batches_for(shown, size, rng))
         steps[-1] = steps[-1]._replace(completes=period)
     return steps
 

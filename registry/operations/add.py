@@ -15,7 +15,7 @@ from tqdm import tqdm
 from registry.catalog.location import Location
 from registry.errors import DamagedError, InputError, WeightsError, some, warn
 from registry.files import read_json
-from registry.operations.register import Arrival, register
+from registry.operations.register import Newcomer, register
 from registry.planning.query import Query, names_base
 from registry.planning.selection import one_version, split_version
 from registry.tasks import KINDS, kind, kind_name
@@ -66,7 +66,7 @@ def add(location: Location, addition: Addition) -> list[Version]:
         return register(location, drafted, addition.codec)
 
 
-def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None, None]:
+def _drafted(location: Location, addition: Addition) -> Generator[Newcomer, None, None]:
     """Read each checkpoint in turn, so that only one that PEFT had to merge lies on the disk at a time."""
     with ExitStack() as stack:
         bases = _Bases(location, addition, stack)
@@ -105,7 +105,7 @@ def _drafted(location: Location, addition: Addition) -> Generator[Arrival, None,
                 )
             _compare_with_neighbour(location, index.with_versions(added), version, vector)
             added.append(version.but(current=True))
-            yield Arrival(version, vector, addition.promote and "staged" not in notes, Lineage.model_validate(notes))
+            yield Newcomer(version, vector, addition.promote and "staged" not in notes, Lineage.model_validate(notes))
 
 
 def _name_base(vector: Draft, given: str | None) -> None:

@@ -12,7 +12,7 @@ from registry.values.version import Version
 from registry.weights.ingest.draft import Draft
 
 
-class Arrival(NamedTuple):
+class Newcomer(NamedTuple):
     """A version on its way into a registry, and how it is to stand there."""
 
     version: Version
@@ -33,7 +33,7 @@ class Arrival(NamedTuple):
 
 def register(
     location: Location,
-    arrivals: Iterable[Arrival],
+    newcomers: Iterable[Newcomer],
     codec: str = "raw",
     then: Callable[[Index], Index] = lambda index: index,
 ) -> list[Version]:
@@ -42,17 +42,17 @@ def register(
     `then` makes further changes, which count together with these.
     """
     location.check_writable()
-    remaining = iter(arrivals)
+    remaining = iter(newcomers)
     # The first is read before the lock is taken, so that a checkpoint that is refused creates no registry.
     first = list(islice(remaining, 1))
     changes = []
     bases = set()
     with location.editing() as (index, commit), ThreadPoolExecutor(1) as pool:
         ready = pool.submit(location.mlflow.warm_up)  # Loading MLflow takes as long as storing a few gigabytes.
-        for arrival in chain(first, remaining):
-            version = arrival.version
-            changes.append(arrival.settled(index))
-            if (draft := arrival.draft) and isinstance(draft.base, Draft) and version.base not in bases:
+        for newcomer in chain(first, remaining):
+            version = newcomer.version
+            changes.append(newcomer.settled(index))
+            if (draft := newcomer.draft) and isinstance(draft.base, Draft) and version.base not in bases:
                 draft.base.write(location.origin)
                 bases.add(version.base)
             if draft:

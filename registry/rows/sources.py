@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from registry.errors import InputError, gist
 from registry.rows.file_names import matching
 from registry.rows.settings import READING, Data, valid
-from registry.tables.cells import Batch, batched
+from registry.tables.cells import Cells, batched
 from registry.tables.memory import Table, batches_of, is_path
 from registry.tables.read import read_batches
 from registry.values.documents import overlaid
@@ -23,7 +23,7 @@ class Portion(NamedTuple):
     """Rows with one origin. Its name may give their period and their split."""
 
     name: str
-    batches: Iterable[Batch]
+    batches: Iterable[Cells]
     period: Period | None = None
     split: str | None = None
 

@@ -33,7 +33,7 @@ class Record(NamedTuple):
     fault: str | None = None
 
 
-class Batch(NamedTuple):
+class Cells(NamedTuple):
     """Some rows as they were read. They are cleaned a column at a time, which is several times as fast."""
 
     lines: Sequence[int]
@@ -63,11 +63,11 @@ class Batch(NamedTuple):
             yield Record(line, dict(zip(self.header, row, strict=True)) if self.header else row, self.faults.get(line))
 
 
-def batched(rows: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
+def batched(rows: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Cells]:
     """Numbered dicts as batches."""
     remaining = iter(rows)
     while some_rows := list(islice(remaining, BATCH_ROWS)):
-        yield Batch(*zip(*some_rows, strict=True))
+        yield Cells(*zip(*some_rows, strict=True))
 
 
 def cell_in(cells: Any, name: str) -> Any:

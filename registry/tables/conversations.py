@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from registry.errors import InputError
-from registry.tables.cells import ABSENT, AnyOf, Batch, cell_in, column_key
+from registry.tables.cells import ABSENT, AnyOf, Cells, cell_in, column_key
 from registry.tables.fields import COLUMN_BREAK, Clean, Cleaner, Several, items_in, names_of, text_in
 
 Message: TypeAlias = dict[str, str]
@@ -50,7 +50,7 @@ class Conversations(Cleaner):
     def names(self, roles: Iterable[str]) -> list[str]:
         return wanted_columns(self.columns["text"]) if "text" in roles else []
 
-    def batches(self, batches: Iterable[Batch], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
+    def batches(self, batches: Iterable[Cells], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
         columns = dict(self.columns) | {"text": "=text", "summary": "=summary"}
         plain = Cleaner(columns, self.needs, self.may_have, dropped=self.dropped)
         for clean in plain.batches(map(self._as_pairs, batches), origin, also):
@@ -58,7 +58,7 @@ class Conversations(Cleaner):
             plain.seen = 0
             yield clean
 
-    def _as_pairs(self, batch: Batch) -> Batch:
+    def _as_pairs(self, batch: Cells) -> Cells:
         """The batch with two more columns: what comes before each row's last answer, and that answer."""
         rows = []
         faults = dict(batch.faults)
@@ -74,7 +74,7 @@ class Conversations(Cleaner):
             if not answer and "summary" in self.needs:
                 faults.setdefault(record.line, "no answer")
             rows.append(record.cells | {"=text": text, "=summary": answer})
-        return Batch(batch.lines, rows, faults=faults)
+        return Cells(batch.lines, rows, faults=faults)
 
 
 def wanted_columns(text: str | Sequence[str]) -> list[str]:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError
-from registry.tables.cells import Batch
+from registry.tables.cells import Cells
 from registry.tables.header import HEADER_ROWS, header_among, under_header
 from registry.tables.limits import LINE_LIMIT
 from registry.tables.text import lines_of
 
 
-def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: bool) -> Iterator[Batch]:
+def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: bool) -> Iterator[Cells]:
     """Read CSV or TSV. With `verbatim`, empty rows stay, and so do leading spaces unless the header has them too."""
     head = [line[:100_000] for line in islice(lines_of(path, encoding), HEADER_ROWS)]
     csv.field_size_limit(LINE_LIMIT)

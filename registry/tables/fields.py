@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from registry.errors import InputError, NoRowsError, some, warn
-from registry.tables.cells import Batch, cell_text, no_columns, tidy
+from registry.tables.cells import Cells, cell_text, no_columns, tidy
 from registry.values.labels import LabelMap, same_label
 
 COLUMN_BREAK = "\x1f\n"
@@ -91,7 +91,7 @@ class Cleaner:
     dropped: Dropped = field(default_factory=Dropped)
     seen: int = 0
 
-    def batches(self, batches: Iterable[Batch], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
+    def batches(self, batches: Iterable[Cells], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
         """The usable rows of one table. `also` are fields whose columns it must have, though they are not cleaned."""
         present: dict[str, None] = {}
         found: set[str] = set()
@@ -195,7 +195,7 @@ class Cleaner:
                 faults.setdefault(place, fault)
         return [value or "" for value in values]
 
-    def _drop_rejected(self, batch: Batch, faults: Faults) -> None:
+    def _drop_rejected(self, batch: Cells, faults: Faults) -> None:
         """Prodigy exports a label that its annotator turned down beside those that were accepted."""
         is_prodigy = not {"_input_hash", "_task_hash"}.isdisjoint(batch.names())
         verdicts = batch.column("answer") if is_prodigy and "answer" not in self.names(self.columns) else None
@@ -231,7 +231,7 @@ def names_of(column: str | Sequence[str]) -> list[str]:
     return [column] if isinstance(column, str) else list(column)
 
 
-def _cells(batch: Batch, names: str | Sequence[str]) -> list[Any] | None:
+def _cells(batch: Cells, names: str | Sequence[str]) -> list[Any] | None:
     if isinstance(names, str):
         return batch.column(names)
     columns = [batch.column(name) or [] for name in names]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from registry.errors import InputError, some
-from registry.tables.cells import BATCH_ROWS, AnyOf, Batch, cell_text, column_key, no_columns
+from registry.tables.cells import BATCH_ROWS, AnyOf, Cells, cell_text, column_key, no_columns
 from registry.tables.limits import LINE_LIMIT
 
 HEADER_ROWS = 50
@@ -33,7 +33,7 @@ def header_among(rows: Sequence[Sequence[Any]], wanted: Sequence[str], path: Pat
     raise no_columns(path, wanted, likeliest)
 
 
-def under_header(path: Path, rows: Iterator[NumberedRow], keep_empty: bool) -> Iterator[Batch]:
+def under_header(path: Path, rows: Iterator[NumberedRow], keep_empty: bool) -> Iterator[Cells]:
     """The rows in batches. The first of `rows` is the header."""
     header = _names(path, next(rows)[1])
     width = len(header)
@@ -57,9 +57,9 @@ def under_header(path: Path, rows: Iterator[NumberedRow], keep_empty: bool) -> I
         yield _batch(batch, header, faults)
 
 
-def _batch(rows: Sequence[NumberedRow], header: Sequence[str], faults: dict[int, str]) -> Batch:
+def _batch(rows: Sequence[NumberedRow], header: Sequence[str], faults: dict[int, str]) -> Cells:
     lines, cells = zip(*rows, strict=True)
-    return Batch(lines, cells, header, faults)
+    return Cells(lines, cells, header, faults)
 
 
 def _content(cells: Sequence[Any]) -> str:

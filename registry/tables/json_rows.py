@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError
-from registry.tables.cells import ABSENT, BATCH_ROWS, Batch, batched, cell_in
+from registry.tables.cells import ABSENT, BATCH_ROWS, Cells, batched, cell_in
 from registry.tables.limits import DOCUMENT_LIMIT, LINE_LIMIT
 from registry.tables.text import lines_of, unpacked_name
 from registry.values.documents import MIB
@@ -15,7 +15,7 @@ from registry.values.documents import MIB
 _MOST_VALUES = 5_000_000
 
 
-def read_json_rows(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Batch]:
+def read_json_rows(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[Cells]:
     """Read JSON Lines; an array of objects, alone or in an object; or what pandas' `to_json` writes."""
     first = list(islice(filter(str.strip, lines_of(path, encoding, DOCUMENT_LIMIT)), 2))
     named = unpacked_name(path).endswith(".jsonl") and not first[0].lstrip().startswith("[")
@@ -41,7 +41,7 @@ def _value(text: str, path: Path) -> Any:
         return None
 
 
-def _lines(path: Path, encoding: str) -> Iterator[Batch]:
+def _lines(path: Path, encoding: str) -> Iterator[Cells]:
     lines: list[int] = []
     rows: list[Any] = []
     size = 0
@@ -54,12 +54,12 @@ def _lines(path: Path, encoding: str) -> Iterator[Batch]:
         rows.append(cells)
         size += len(line)
         if len(rows) == BATCH_ROWS or size > LINE_LIMIT // 2:
-            yield Batch(lines, rows)
+            yield Cells(lines, rows)
             lines = []
             rows = []
             size = 0
     if rows:
-        yield Batch(lines, rows)
+        yield Cells(lines, rows)
 
 
 def _document(path: Path, encoding: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from registry.errors import InputError
 from registry.files import StrPath
-from registry.tables.cells import BATCH_ROWS, Batch, batched
+from registry.tables.cells import BATCH_ROWS, Cells, batched
 from registry.tables.read import read_batches
 
 Table: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Any
@@ -21,7 +21,7 @@ def is_path(table: Table) -> bool:
     return isinstance(table, str | os.PathLike)
 
 
-def batches_of(table: Table, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> Iterator[Batch]:
+def batches_of(table: Table, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> Iterator[Cells]:
     """The rows of a file or of a table in memory, numbered from 1."""
     if is_path(table):
         return read_batches(Path(os.fspath(table)).expanduser(), wanted, encoding)  # type: ignore[arg-type]

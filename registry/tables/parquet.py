@@ -11,11 +11,11 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from registry.errors import InputError, gist
-from registry.tables.cells import BATCH_ROWS, Batch
+from registry.tables.cells import BATCH_ROWS, Cells
 from registry.tables.limits import LINE_LIMIT, Allowance
 
 
-def read_parquet(path: Path) -> Iterator[Batch]:
+def read_parquet(path: Path) -> Iterator[Cells]:
     """Read a Parquet file's rows. Repeated values stay packed until their size is known."""
     try:
         described = pyarrow.parquet.read_metadata(path)
@@ -33,7 +33,7 @@ def read_parquet(path: Path) -> Iterator[Batch]:
             step = max(1, len(whole) * LINE_LIMIT // max(size, 1))
             for part in (whole.slice(first, step) for first in range(0, len(whole), step)):
                 rows = arrow_rows(part, file.schema_arrow)
-                yield Batch(range(start, start + len(rows)), rows)
+                yield Cells(range(start, start + len(rows)), rows)
                 start += len(rows)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {gist(error)}") from None

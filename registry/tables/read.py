@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from registry.errors import InputError, NoRowsError
-from registry.tables.cells import Batch, Record
+from registry.tables.cells import Cells, Record
 from registry.tables.delimited import read_delimited
 from registry.tables.json_rows import read_json_rows
 from registry.tables.limits import DOCUMENT_LIMIT, Allowance
@@ -22,7 +22,7 @@ def looks_like_a_table(path: Path) -> bool:
 
 def read_batches(
     path: Path, wanted: Sequence[str], encoding: str = "utf-8-sig", verbatim: bool = False
-) -> Iterator[Batch]:
+) -> Iterator[Cells]:
     """The rows that are not empty. The header is the first row that has the `wanted` columns."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")

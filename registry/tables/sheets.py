@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import InputError, gist, some
-from registry.tables.cells import Batch
+from registry.tables.cells import Cells
 from registry.tables.header import HEADER_ROWS, has_columns, header_among, under_header
 from registry.tables.limits import Allowance
 
@@ -19,7 +19,7 @@ SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 _INTERPRETER = 400 << 20
 
 
-def read_sheet(path: Path, wanted: Sequence[str], keep_empty: bool) -> Iterator[Batch]:
+def read_sheet(path: Path, wanted: Sequence[str], keep_empty: bool) -> Iterator[Cells]:
     """The rows of the one sheet that has the wanted columns."""
     import_module("python_calamine")  # If it is not installed, the message names the extra.
     done = subprocess.run([sys.executable, "-Pm", __name__, path.resolve()], capture_output=True, check=False)

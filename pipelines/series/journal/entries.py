@@ -52,7 +52,7 @@ class Batch(_Entry):
     held: bool = False
 
 
-class Labels(_Entry):
+class Relabelled(_Entry):
     """A change of labels. It is numbered among the batches, and undone as they are."""
 
     kind: Literal["labels"] = "labels"
@@ -179,7 +179,7 @@ class Rested(_Entry):
 Entry: TypeAlias = Annotated[
     Settings
     | Batch
-    | Labels
+    | Relabelled
     | Decided
     | Forgot
     | Called

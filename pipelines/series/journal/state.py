@@ -15,8 +15,8 @@ from pipelines.series.journal.entries import (
     Entry,
     Failed,
     Forgot,
-    Labels,
     Paused,
+    Relabelled,
     Rested,
     Resumed,
     Retired,
@@ -33,7 +33,7 @@ class Arrival:
 
     batch: int
     """The number by which people name it."""
-    entry: Batch | Labels
+    entry: Batch | Relabelled
     statuses: list[tuple[int, BatchStatus]]
     """Each status that it has had, with the entry that gave it."""
 
@@ -48,7 +48,7 @@ class Arrival:
 
     def was_read_by(self, version: Trained, periods: Iterable[str]) -> bool:
         """Whether a version learnt from it, in any of these periods."""
-        if isinstance(entry := self.entry, Labels):
+        if isinstance(entry := self.entry, Relabelled):
             return not version.by_project and self.was_accepted(version.as_of)
         if (version.by_project and entry.command != "project") or set(entry.periods).isdisjoint(periods):
             return False
@@ -127,7 +127,7 @@ class State:
         match entry:
             case Settings():
                 self.settings = entry
-            case Batch() | Labels():
+            case Batch() | Relabelled():
                 self.arrivals.append(arrival := Arrival(len(self.arrivals) + 1, entry, []))
                 for period in entry.periods if isinstance(entry, Batch) else ():
                     self.periods[period].arrivals.append(arrival)

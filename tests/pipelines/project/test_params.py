@@ -80,7 +80,7 @@ def test_init_lists_the_periods_that_it_finds_and_never_overwrites(tvec, tmp_pat
         "classify": ["2014-02", "2014-08", "2015-02", "2015-08"]
     }
     data = Project(tmp_path / "new").task("classify").data
-    assert data.path == "../my data.jsonl"
+    assert data.path == str(tmp_path / "my data.jsonl")
     assert data.columns.text == 'the "text": #1'
     assert "analytics = false" in (tmp_path / "new/.dvc/config").read_text()
     assert "has a params.yaml" in tvec("init", "new", *options).error

@@ -30,11 +30,11 @@ def matrix(rows, baseline=10, answers=5, size=200):
 
 
 def standing(table):
-    return advice.standing(advice.Served.latest_of(table), table)
+    return advice.standing(advice.ServedModel.latest_of(table), table)
 
 
 def recommendation(table):
-    return advice.recommendation("topic", advice.Served.latest_of(table), table)
+    return advice.recommendation("topic", advice.ServedModel.latest_of(table), table)
 
 
 def test_a_stale_model():

@@ -17,8 +17,8 @@ from pipelines.series.journal.entries import (
     Called,
     Decided,
     Forgot,
-    Labels,
     Paused,
+    Relabelled,
     Resumed,
     Retired,
     Served,
@@ -116,7 +116,7 @@ class Series:
         starts = [version for name, version in sorted(steps.chain(self.state).items()) if name < step.period]
         parent = starts[-1].vector if starts else None
         reads = tuple(period for period in PERIODS if period <= step.period)
-        labels = [a for a in self.state.arrivals if isinstance(a.entry, Labels) and a.status == "accepted"]
+        labels = [a for a in self.state.arrivals if isinstance(a.entry, Relabelled) and a.status == "accepted"]
         vector = next(self.vectors)
         self.own_rows[vector] = self.rows(step.period, reach)
         self.learnt[vector] = self.learnt[parent].union(
@@ -189,7 +189,7 @@ class Owner:
 
     def relabel(self, period):
         self.batches.append({})
-        self.series.append(Labels(id="", change=""))
+        self.series.append(Relabelled(id="", change=""))
 
     def decide(self, period):
         batch = self.rng.randint(max(len(self.batches) - 3, 1), len(self.batches))

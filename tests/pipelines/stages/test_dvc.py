@@ -11,6 +11,8 @@ import pandas
 import pytest
 
 from pipelines.cli.stages import stage
+from pipelines.project import dvcfile
+from pipelines.project.layout import Project
 from pipelines.project.yaml_files import to_yaml
 from registry import Registry
 from tests import projects, tiny
@@ -119,6 +121,8 @@ client.download_artifacts(sys.argv[1], "report.html", ".")
 def test_an_experiments_vectors_are_staged(project, monkeypatch):
     before = current()
     Path("params.yaml").write_text(Path("params.yaml").read_text().replace("epochs: 2", "epochs: 1"))
+    Path("dvc.yaml").write_text(dvcfile.text(Project()))
+    stage("configure")
     stage("train", "side", "2012")
     monkeypatch.setenv("DVC_EXP_BASELINE_REV", "0" * 40)
     with pytest.warns(match="is staged.*dvc exp run"):

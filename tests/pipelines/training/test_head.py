@@ -143,6 +143,7 @@ def test_a_head_does_not_learn_from_a_period_that_was_rolled_back(chain, refits)
 def test_a_head_is_not_refitted_without_the_rows_of_one_of_its_labels(reg, encoder, refits):
     pipelines.train(with_ids(topics(2019)), task="desk", base=encoder, training=tiny.FAST)
     shutil.rmtree("mlruns-rows")
+    pipelines.adopt("desk")
     pipelines.train(topics(2020, ("tax", "farm"), 60), task="desk", promote="always")
     assert len(refits) == 1
     assert reg.resolve("desk").score(topics(2021)).classes["army"]["recall"] > 50

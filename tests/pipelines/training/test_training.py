@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from benchmarks.harness import resident
 from benchmarks.servers import wait_for
 from pipelines.cluster import worker
-from pipelines.cluster.transfer import finished, pack, store_at, unpack
+from pipelines.cluster.transfer import finished, store_at, unpack
 from pipelines.project.params import Training
 from pipelines.training import finetune as finetuning
 from pipelines.training.finetune import finetune
@@ -176,7 +176,7 @@ def test_a_retried_ray_task_goes_on_from_the_checkpoint_in_the_store(bases, tmp_
         str(store),
         trainer.base.manifest.id,
         job,
-        pack(store, trainer.splits.folder, trainer.splits.folder.rglob("*")),
+        {"2012": trainer.splits.path("2012", "train").read_bytes()},
         None,
     )
     wanted = read_run(trained(project)).losses
