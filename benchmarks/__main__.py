@@ -26,6 +26,7 @@ from benchmarks import (
     ray_tasks,
     serving,
     vetting,
+    year,
 )
 from benchmarks.harness import HOME
 from registry.weights.architecture import quietly
@@ -40,7 +41,7 @@ JOBS = {
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation, figure.figure),
         *(clients.clients, gpu.gpu, precision.precision),
-        *(learning.encoder, months.months, months.nights, journal.journal),
+        *(learning.encoder, months.months, months.nights, journal.journal, year.year),
     )
 }
 

@@ -18,6 +18,7 @@ from benchmarks.servers import KEYS, seaweedfs
 from benchmarks.synthetic import texts
 from pipelines.data.table import frame_of
 from pipelines.series.journal.entries import Batch, Called, Rested
+from pipelines.series.kept import UNSCORED
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import changing, existing
 from registry.api import backend_of
@@ -68,6 +69,8 @@ def _append_nights(registry: Path, table: pandas.DataFrame) -> None:
         kept = series.kept
         for day, rows in table.groupby("date"):
             own = {"period": day[:4], "day": date.fromisoformat(day).toordinal()}
-            kept.write(name := uuid.uuid4().hex, frame_of(rows.assign(**own).to_dict("list")).assign(deleted=False))
+            kept.write(
+                name := uuid.uuid4().hex, frame_of(rows.assign(**own).to_dict("list")).assign(deleted=False, **UNSCORED)
+            )
             series.journal.append(Batch(id=name, command="update", periods=(day[:4],), new=len(rows)))
             series.journal.append(Called(command="update"), Rested())

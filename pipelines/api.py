@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, overload
 
 from pipelines.compacting import Compaction, compact_series
 from pipelines.data.periods import length_of
@@ -29,6 +29,8 @@ from pipelines.series.changed import changes_between
 from pipelines.series.log import Log
 from pipelines.series.opened import OpenSeries, scratch_of
 from pipelines.series.opening import changing, existing, looking_at, start, turn_at
+from pipelines.series.publishing import publish
+from pipelines.series.status import Status, Statuses
 from pipelines.series.summary import Batches, UpdateReport
 from pipelines.tracking import record_evidence
 from registry.api import Registry, backend_of
@@ -118,6 +120,27 @@ def update(
         return updating.update(found, rows, *options, key)
 
 
+@overload
+def status(task: str, **series: Unpack[Place]) -> Status: ...
+@overload
+def status(task: None = None, **series: Unpack[Place]) -> Statuses: ...
+def status(task: str | None = None, **series: Unpack[Place]) -> Status | Statuses:
+    """Say what is live, its score on arrival, and what needs a person: for one task, or as a list for all."""
+    if task:
+        with _looking_at(task, series) as found:
+            return Status.of(found)
+    listed = (key for key in backend_of(series.get("registry")).index().series if not key.variant)
+    keys = [key for key in listed if series.get("domain") in (None, key.domain)]
+    return Statuses(status(key.task, registry=series.get("registry"), domain=key.domain, base=key.base) for key in keys)
+
+
+def republish(task: str, **series: Unpack[Place]) -> None:
+    """Bring a series' report and page up to date, if its journal is here."""
+    with _looking_at(task, series) as found:
+        if found.state.last_rest:
+            publish(found)
+
+
 def batches(task: str, **series: Unpack[Place]) -> Batches:
     """List what arrived when, what became of it, and the versions that it made."""
     with _looking_at(task, series) as found:
@@ -141,7 +164,9 @@ def pause(task: str, *, why: str | None = None, **series: Unpack[Place]) -> Upda
     backend, query = _located(task, **series)
     with TemporaryDirectory() as folder:
         start(found := OpenSeries(backend, existing(backend, query), Path(folder), writable=True), adopting=False)
-        return decisions.pause(found, why)
+        report = decisions.pause(found, why)
+        publish(found)
+        return report
 
 
 def resume(

@@ -1,13 +1,15 @@
 """What a series' versions were trained on, and what they said of held-out rows."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 
+from registry.errors import RegistryError
 from registry.migration.lineages import fingerprinted_rows, public_lineage
-from registry.rows.kept import RowRecord, record_key, rows_store, write_parquet
+from registry.rows.kept import CALIBRATION, Calibration, RowRecord, record_key, rows_store, write_parquet
 from registry.rows.sampling import AnyRow, text_hash
 from registry.store.objects import Store
 from registry.values.index import Index
@@ -110,6 +112,15 @@ class History:
             if origin.profile and origin.profile.accuracy is not None:
                 found.append(origin.profile)
         return found
+
+    def calibration(self, plan: Plan, rows: int) -> list[tuple[float, int, int]]:
+        """How often a classifier was right at each confidence: on the rows that came after it, or on held-out ones."""
+        for version in self.versions(plan)[:1] if self.records else ():
+            with suppress(RegistryError, OSError):  # Whoever serves may have no right to the rows.
+                data = self.records and self.records.store_of(version.series).read(CALIBRATION, Calibration.limit)
+                if data and (found := Calibration.parse(data, CALIBRATION)).vector in (t.vector for t in plan.terms):
+                    return found.bins
+        return [each for profile in self.profiles(plan, rows) for each in profile.calibration]
 
 
 def unseen(rows: Sequence[AnyRow], seen: Array) -> list[AnyRow]:

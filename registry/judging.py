@@ -17,7 +17,7 @@ from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.tensor import Array
 
-_ROWS_TO_CALIBRATE = 100
+ROWS_TO_CALIBRATE = 100
 
 
 def rows_to_score(
@@ -64,12 +64,11 @@ def check_accuracy(min_accuracy: object) -> float:
 
 
 def least_confidence(history: History, plan: Plan, spec: TaskSpec, min_accuracy: float) -> float:
-    """The least confidence at which a plan's held-out answers had that accuracy, with a standard error to spare."""
+    """The least confidence at which a plan's answers had that accuracy, with a standard error to spare."""
     check_accuracy(min_accuracy)
     if not (isinstance(kind(spec.kind), Labelled) and spec.labels):
         raise InputError(f"Only a classifier can abstain, and this task's kind is {spec.kind}.")
-    bins = [each for profile in history.profiles(plan, _ROWS_TO_CALIBRATE) for each in profile.calibration]
-    if not bins:
+    if not (bins := history.calibration(plan, ROWS_TO_CALIBRATE)):
         raise InputError(
             f"The model for {plan.period} has no held-out rows on record to fit a threshold on. Run `tvec update` with "
             "some labelled rows."

@@ -1,6 +1,7 @@
 """Runs in a registry's MLflow."""
 
 import re
+import textwrap
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 NOTE = "mlflow.note.content"
 _REPORT_LINK = re.compile(r"\[The report\]\(#/experiments/[^)\s]*\)")
+_STATUS = re.compile(r"~~~status\n.*?\n~~~", re.DOTALL)
 _REPORT_PAGE = "report.html"
 
 
@@ -149,10 +151,34 @@ class Tracker:
         with self.catalog.explained():
             self.end(run.info.run_id)  # A page that was logged before is the latest again.
             for model in models:
-                text = self.client.get_registered_model(model).description or ""
-                linked, replaced = _REPORT_LINK.subn(link, text)
-                if linked != text or not replaced:
-                    self.client.update_registered_model(model, linked if replaced else f"{text}\n\n{link}")
+                self._describe(model, {_REPORT_LINK: link})
+
+    def log_status(
+        self, version: Version, lines: Sequence[str], page: bytes, metrics: Mapping[str, float], step: int
+    ) -> None:
+        """Say on the page of a version's model how its series is. One run has the report, and the scores over time."""
+        from mlflow.entities import Metric
+
+        tags = {"domain": version.domain, "task": version.task, NOTE: "The score on arrival after each batch."}
+        run = self.run(f"{version.domain}.{version.task}", digest(["status", version.name]), "on arrival", tags)
+        self.attach(run.info.run_id, _REPORT_PAGE, page)
+        # A line may quote labels, which are not to be read as Markdown.
+        block = "\n".join(textwrap.fill(line, 110).replace("~~~", "~ ~ ~") for line in lines)[:2500]
+        with self.catalog.explained():
+            when = int(time.time() * 1000)
+            self.client.log_batch(run.info.run_id, [Metric(name, value, when, step) for name, value in metrics.items()])
+            self.end(run.info.run_id)
+            link = f"[The report]({_page_of(run)})"
+            self._describe(version.name, {_STATUS: f"~~~status\n{block}\n~~~", _REPORT_LINK: link})
+
+    def _describe(self, model: str, parts: Mapping[re.Pattern[str], str]) -> None:
+        """Put some parts in a model's description, each in the place of what its pattern finds, or else at the end."""
+        text = before = self.client.get_registered_model(model).description or ""
+        for pattern, part in parts.items():
+            found = pattern.search(text)
+            text = f"{text[: found.start()]}{part}{text[found.end() :]}" if found else f"{text}\n\n{part}"
+        if text != before:
+            self.client.update_registered_model(model, text)
 
     def report_pages(self) -> dict[str, str]:
         """The page of each domain's latest report."""

@@ -16,15 +16,15 @@ _EXTRAS = {
 }
 _COMMANDS: list[Callable[..., object]] = [
     *(upkeep.train, upkeep.update, upkeep.batches, upkeep.undo, upkeep.accept, upkeep.forget, upkeep.labels),
-    *(upkeep.log, upkeep.pause, upkeep.resume, upkeep.adopt),
+    *(upkeep.status, upkeep.log, upkeep.pause, upkeep.resume, upkeep.adopt),
     *(models.resolve, models.build, models.export, models.merge, adding.add),
     *(
         versions.list_versions,
         versions.show,
         versions.history,
         versions.diff,
-        versions.promote,
-        versions.retire,
+        upkeep.then_published(versions.promote),
+        upkeep.then_published(versions.retire),
     ),
     *(sharing.push, sharing.pull, sharing.verify, sharing.gc, sharing.recover, sharing.ui),
     *(serving.serve, serving.predict),

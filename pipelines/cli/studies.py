@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from registry.cli.options import Opened
+from registry.cli.options import InSeries, Opened
 from registry.cli.shell import Printed
 from registry.errors import InputError, say
 from registry.values.display import table
@@ -31,27 +31,33 @@ def analyze(
 
 
 def report(
-    registry: Opened,
-    scores: Annotated[Path | None, Argument(help=f"{SCORES} Default: this project's results.")] = None,
-    out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
+    series: InSeries,
+    source: Annotated[
+        str | None, Argument(metavar="[TASK or SCORES]", help=f"A task. Or: {SCORES} Default: this project's results.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Default: report.html, or a project's outputs/report.html.")] = None,
     metric: Metric = None,
     higher: Direction = None,
 ) -> Printed:
-    """Write one HTML page that says what has gone stale and what to do, and log it to MLflow."""
+    """Write one HTML page that says how the models are and what to do. A project's is also logged to MLflow."""
     from pipelines.experiments.score_tables import read_matrix
+    from pipelines.project.layout import Project
     from pipelines.report import page, sections
+    from pipelines.stages.register import log_report
+    from pipelines.stages.report import status_section, write_report
+    from registry.api import backend_of
+    from registry.planning.query import Query
 
-    if scores:
+    backend = backend_of(series["registry"])
+    out = out or (Path("report.html") if source else Project().report)
+    if not source:
+        write_report(project := Project(), out, backend)
+        log_report(backend, project, out)
+    elif (scores := Path(source)).suffix or scores.is_file():
         page.write_page(out, scores.name, [sections.of_table(scores.stem, read_matrix(scores, metric, higher))])
     else:
-        from pipelines.project.layout import Project
-        from pipelines.stages.register import log_report
-        from registry.api import backend_of
-
-        project = Project()
-        backend = backend_of(registry)
-        page.write_report(project, out, backend)
-        log_report(backend, project, out)
+        query = Query.of(task=source, domain=series["domain"], base=series["base"])
+        page.write_page(out, source, [status_section(backend, query)])
     return Printed({"out": str(out)}, f"Wrote {out}, and its figures to {page.figures_of(out)}")
 
 

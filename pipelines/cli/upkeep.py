@@ -1,5 +1,7 @@
 """Commands that keep a series alive: train it, update it on a schedule, decide on batches, and change labels."""
 
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -74,6 +76,11 @@ def update(
     return pipelines.update(task, data, whole=whole, dry_run=dry_run, max_drop=max_drop, data=reading, **series)
 
 
+def status(series: InSeries, task: Annotated[str | None, Argument(help="Default: all.")] = None) -> object:
+    """Say what is live, how good it is on arrival, and whether anything needs you. It exits as `update` does."""
+    return pipelines.status(task, **series)
+
+
 def batches(task: Task, series: InSeries) -> object:
     """List what arrived when, what became of it, and the versions that it made."""
     return pipelines.batches(task, **series)
@@ -125,6 +132,21 @@ def adopt(task: Task, series: InSeries) -> object:
 def log(task: Task, series: InSeries) -> object:
     """List what happened to a series, when, by whom and why."""
     return pipelines.log(task, **series)
+
+
+def then_published(command: Callable[..., Printed]) -> Callable[..., Printed]:
+    """A command that chooses a version, after which its series' report and page say so."""
+
+    @wraps(command)
+    def run(**options: Any) -> Printed:
+        printed = command(**options)
+        if printed.json["lineage"].get("data_hash") and not printed.json["variant"]:
+            from pipelines.api import republish
+
+            republish(registry=options["registry"], **{name: printed.json[name] for name in ("task", "domain", "base")})
+        return printed
+
+    return run
 
 
 def labels(

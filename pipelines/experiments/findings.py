@@ -36,6 +36,8 @@ class Curves(Value):
     lines: dict[str, list[float | None]]
     ticks: list[str] = []
     """A name for each x."""
+    marks: dict[str, list[float]] = {}
+    """For each kind of event, the places along the axis where it happened."""
 
 
 class Points(Value):

@@ -9,24 +9,17 @@ from pipelines.data.periods import length_of, period_of
 from pipelines.evidence.results import Backtest
 from pipelines.evidence.staleness import labels_bought
 from pipelines.experiments.findings import Curves, Finding, Heatmap, TextTable, with_gaps
+from pipelines.report.page import Advice
 from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.tasks.comparison import CLEAR, normal_draws, outcome
-from registry.values.display import LEAST_TO_COMPARE, TOO_FEW
+from registry.values.display import LEAST_TO_COMPARE, METRICS, TOO_FEW
 from registry.values.evidence import Evidence
 from registry.values.period import Period
 
-METRICS = {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}
 _BASELINE = "commonest label"
 _MOST_COLUMNS = 12
-
-
-class Advice(NamedTuple):
-    """What to do, and the commands that do it."""
-
-    sentence: str
-    commands: list[str]
 
 
 class ServedModel(NamedTuple):

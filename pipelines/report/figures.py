@@ -34,13 +34,14 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "svg.hashsalt": "",
 }
+_MARKS = ("|C0", "vC3", "xk")
 _UNDATED = {"png": {"Software": None}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 """The metadata with which the same figure is the same file."""
 _TIME = ListedColormap(colormaps["viridis"](np.linspace(0, 0.85, 256)))
 
 
-def files_of(spec: Chart) -> dict[str, bytes]:
-    """A figure as PNG, SVG and PDF, small enough to be read on a phone, and its numbers as CSV."""
+def files_of(spec: Chart, for_print: bool = True) -> dict[str, bytes]:
+    """A figure as PNG, small enough to be read on a phone; for print also as SVG and PDF, with its numbers as CSV."""
     with rc_context(_STYLE):
         figure = Figure(_size(spec), dpi=150, layout="constrained")
         axes = figure.subplots()
@@ -61,6 +62,8 @@ def files_of(spec: Chart) -> dict[str, bytes]:
             figure.savefig(image := BytesIO(), format=form, metadata=undated)
             figure.set_layout_engine("none")  # The first has placed everything.
             files[form] = image.getvalue()
+            if not for_print:
+                return files
     return files | {"csv": _numbers(spec).to_csv().encode()}
 
 
@@ -130,6 +133,9 @@ def _curves(figure: Figure, axes: Axes, spec: Curves) -> None:
             axes.plot(spec.x, values, ".-", color=_TIME(number / max(len(periods) - 1, 1)), label=label)
         else:
             axes.plot(spec.x, values, next(strokes), color="black", linewidth=1, markersize=4, label=_wrapped(name))
+    for number, (name, places) in enumerate(spec.marks.items()):
+        above: Any = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": bool(places)}
+        axes.plot(places, [1.02 + 0.05 * number] * len(places), _MARKS[number], label=name, markersize=5, **above)
     if spec.ticks:
         step = -(-len(spec.ticks) // 8)
         axes.set_xticks(spec.x[::step], spec.ticks[::step], rotation=45 if len(spec.ticks[0]) > 4 else 0)

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pipelines.data.samples import Splits
 from pipelines.evidence.results import BacktestOutput
@@ -14,6 +13,7 @@ from pipelines.project.params import RESEEDED
 from pipelines.report import advice
 from pipelines.report.changed import what_changed
 from pipelines.report.methods import methods
+from pipelines.report.page import TaskSection
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.study import Study
@@ -32,17 +32,6 @@ from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.ingest.draft import Drafts
-
-
-class TaskSection(NamedTuple):
-    """One task's part of the page."""
-
-    name: str
-    standing: str
-    advice: advice.Advice | None
-    findings: Sequence[Finding]
-    experiments: Sequence[Finding]
-    methods: Finding | None = None
 
 
 def of_table(name: str, matrix: Matrix) -> TaskSection:

@@ -14,7 +14,7 @@ from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import Terms, alone
 from pipelines.scoring.study import Study
 from pipelines.series import gate
-from pipelines.series.gate import AbsentLabel, HeldOut, Verdict
+from pipelines.series.gate import Verdict
 from pipelines.training.head_rows import RECENT_PERIODS
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend
@@ -23,7 +23,6 @@ from registry.planning.query import Query
 from registry.tasks.labelled import Labelled
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.index import Index
-from registry.values.labels import same_label
 from registry.values.lineage import Lineage
 from registry.values.period import Period
 from registry.values.plan import Plan
@@ -40,6 +39,8 @@ class Candidate:
     trainer: Trainer
     scorer: Scorer
     history: History
+    later: Sequence[Sample] = ()
+    """The rows that have come since it was trained."""
 
     @cached_property
     def study(self) -> Study:
@@ -123,22 +124,15 @@ class Candidate:
         new = self._terms_with_it(period)
         return Verdict() if new == served.terms else gate.compare(self.study, new, served, self._held_out(rows_of))
 
-    def _held_out(self, version: Version) -> HeldOut:
+    def _held_out(self, version: Version) -> list[Sample]:
+        """A period's held-out rows, and where those are few, some from the periods before."""
         splits = self.study.splits
         past = [v.period for v in self._current if v.span.end <= version.span.start][-RECENT_PERIODS:]
-        own = splits.held_out(version.period)
-        count = sum(len(sample.rows) for sample in own)
+        own = [*splits.held_out(version.period), *self.later]
+        if (count := sum(len(sample.rows) for sample in own)) >= LEAST_TO_COMPARE:
+            return own
         earlier = [row for period in reversed(past) for sample in splits.held_out(period) for row in sample.rows]
-        if count < LEAST_TO_COMPARE and earlier:
-            own.append(Sample(earlier[: 3 * LEAST_TO_COMPARE - count]))
-        train = splits.rows(version.period, "train")
-        absent = []
-        spellings = {same_label(label): label for label in self.trainer.spec.labels}
-        for key, shortfall in self.trainer.absent_labels(train, past, self.trainer.spec.labels).items():
-            wanted = max(shortfall * count // len(train), LEAST_TO_COMPARE)
-            if rows := self.study.kind.rows_with(earlier, key)[:wanted]:
-                absent.append(AbsentLabel(spellings[key], Sample(rows), shortfall / len(train)))
-        return HeldOut(own, absent)
+        return [*own, Sample(earlier[: 3 * LEAST_TO_COMPARE - count])] if earlier else own
 
 
 def scores_in(matrix: Matrix, version: Version) -> Lineage:

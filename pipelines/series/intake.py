@@ -5,19 +5,23 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import date
 
+import numpy as np
 import pandas
 from pandas import DataFrame
 
 from pipelines.data.table import hashed, keys_of
 from pipelines.project.first_look import joined_labels
+from pipelines.series.arrivals import inherited, with_scores
+from pipelines.series.doubting import doubt_of_answers
 from pipelines.series.journal.alerts import batch_alert
 from pipelines.series.journal.entries import Batch, Decided, Entry
 from pipelines.series.journal.state import Arrival
 from pipelines.series.kept import are_forgotten
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import enter
-from pipelines.series.vetting import known_labels, reason_to_hold
+from pipelines.series.vetting import known_labels, reason_to_refuse
 from registry.errors import HeldError, some, warn
+from registry.weights.tensor import Array
 
 _YEARS_BEFORE = 10
 """A row that is this much older than all kept ones has most likely a mistyped date."""
@@ -79,8 +83,9 @@ def take_in(
             ~(lacking["text_hash"].isin(unread["text_hash"]) | lacking["id"].isin({*unread["id"]} - {""}))
         ]
     given = pandas.concat([rows.assign(deleted=False), lacking[rows.columns].assign(deleted=True)], ignore_index=True)
-    given = _with_content(series, given)
-    changes = _changes(given, before, whole, renamed)
+    places = _places(given, before, renamed)
+    given = inherited(_with_content(series, given), before, places)
+    changes = _changes(given, before, places, whole, given["key"].isin(renamed.index))
     entries: list[Entry] = []
     restated = given[:0]
     for arrival in (arrival for arrival in state.arrivals if arrival.status in ("held", "undone")):
@@ -106,7 +111,12 @@ def take_in(
     changes = changes.drop(synonyms.index)
     apart = [] if trusted else _set_apart(series, changes, before)
     changes = changes.drop([place for own, _ in apart for place in own.index])
-    reason = None if trusted or changes.empty else reason_to_hold(series, changes, before, command)
+    reason = None if trusted or changes.empty else reason_to_refuse(series, changes, before, command)
+    if not reason:
+        changes = with_scores(series, changes, whole)
+    if not (trusted or reason or changes.empty) and (doubt := doubt_of_answers(series, changes, before)):
+        reason = doubt.cause
+        entries += [Decided(batch=earlier.batch, status="held", note=reason) for earlier in doubt.earlier]
     silent = [restated[~restated.index.isin(changes.index)], before[before["key"].isin(renamed)].assign(deleted=True)]
     parts = [(changes, pandas.concat([*silent, changes]), reason), *((own, own, cause) for own, cause in apart)]
     count = len(state.arrivals)
@@ -141,11 +151,18 @@ def _matched_by_text(rows: DataFrame, before: DataFrame) -> tuple[DataFrame, "pa
     return rows.reset_index(drop=True), plain[rows.index][gains_an_id].set_axis(rows["key"][gains_an_id])
 
 
-def _changes(given: DataFrame, before: DataFrame, whole: Collection[str], renamed: "pandas.Series") -> DataFrame:
-    """The rows that differ from the kept ones, each with whether it is `known`."""
+def _places(given: DataFrame, before: DataFrame, renamed: "pandas.Series") -> Array:
+    """Where each given row is among the kept ones, or -1."""
     places = pandas.Index(before["key"]).get_indexer(given["key"])
     gains_an_id = given["key"].isin(renamed.index)
     places[gains_an_id] = pandas.Index(before["key"]).get_indexer(renamed[given["key"][gains_an_id]])
+    return np.asarray(places)
+
+
+def _changes(
+    given: DataFrame, before: DataFrame, places: Array, whole: Collection[str], gains_an_id: "pandas.Series"
+) -> DataFrame:
+    """The rows that differ from the kept ones, each with whether it is `known`."""
     given = given.assign(known=places >= 0)
     known = given[given["known"]]
     old = (

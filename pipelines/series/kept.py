@@ -1,5 +1,6 @@
 """A series' kept rows: a Parquet file for each batch, and a copy of all the earlier ones in one."""
 
+import math
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +18,13 @@ from registry.rows.sampling import text_hash
 from registry.store.objects import Store
 from registry.values.documents import Document
 
-_STORED = [*COLUMNS, "deleted"]
+UNSCORED = {"scored_at": 0, "served": "", "confidence": math.nan, "loss": math.nan, "weight": math.nan}
+"""The columns of a score on arrival, as a row without one has them.
+
+`scored_at` is the length of the journal at the time. A classifier has its answer and that answer's probability, and
+another kind its two counts.
+"""
+_STORED = [*COLUMNS, "deleted", *UNSCORED]
 _COPY = f"{BATCHES}copy.parquet"
 
 
@@ -31,7 +38,7 @@ class KeptRows:
     def __init__(self, store: Store, writable: bool) -> None:
         self.store = store
         self.writable = writable
-        self.log = frame_of({"text": []}).assign(deleted=False, batch="", key=0).astype({"key": "uint64"})
+        self.log = frame_of({"text": []}).assign(deleted=False, batch="", key=0, **UNSCORED).astype({"key": "uint64"})
         """The rows of every batch, in order of arrival, each with its `batch` and its `key`."""
         self._read: list[str] = []
         self._written: dict[str, pyarrow.Table] = {}
@@ -51,7 +58,9 @@ class KeptRows:
             tables += pool.map(self._table_of, batches[len(self._read) :])
         if tables:
             rows = pyarrow.concat_tables(tables, promote_options="permissive").to_pandas()
-            self.log = pandas.concat([self.log, rows.assign(key=keys_of(rows))], ignore_index=True)
+            rows = rows.assign(**{name: blank for name, blank in UNSCORED.items() if name not in rows}).fillna(UNSCORED)
+            rows = rows.assign(key=keys_of(rows)).astype({"scored_at": int})
+            self.log = pandas.concat([self.log, rows], ignore_index=True)
         self._read = list(batches)
 
     def write(self, batch: str, rows: DataFrame) -> None:

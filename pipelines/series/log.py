@@ -7,7 +7,7 @@ from typing import Any
 from pipelines.series.journal import entries as journal
 from pipelines.series.opened import OpenSeries
 from pipelines.series.summary import listed
-from registry.values.display import Result
+from registry.values.display import Result, minute
 
 _OUTCOMES = {"live": "went live", "repair": "is live", "known": "came from elsewhere"}
 
@@ -39,7 +39,7 @@ class Log(Result):
 
     def shown(self) -> list[dict[str, Any]]:
         return [
-            {"time": entry["time"][:16].replace("T", " "), **{name: entry[name] for name in ("by", "what", "why")}}
+            {"time": minute(entry["time"]), **{name: entry[name] for name in ("by", "what", "why")}}
             for entry in self.entries
         ]
 
@@ -58,12 +58,17 @@ def _told(series: OpenSeries, entry: journal.Entry) -> str | None:
             return f"Rows were forgotten, by {len(entry.ids)} ids and {len(entry.texts)} texts."
         case journal.Trained():
             return f"{version(entry.period, entry.vector)} {_OUTCOMES.get(entry.outcome, 'was staged')}."
+        case journal.Looked(verdict="behind" | "ahead"):
+            return f"{version(entry.period, entry.vector)} is live, by the rows that came later."
+        case journal.Looked(verdict="dismissed"):
+            return f"{version(entry.period, entry.vector)} stays out."
         case journal.Served():
             return f"{version(entry.period, entry.vector)} {'was chosen' if entry.choice else 'is live'}."
         case journal.Retired():
             return f"{version(entry.period, entry.vector)} was retired."
         case journal.Checked():
-            return f"Rows without labels showed that the model is {'stale' if entry.stale else 'fresh'}."
+            rows = "The scores on arrival" if entry.on_arrival else "Rows without labels"
+            return f"{rows} showed that the model is {'stale' if entry.stale else 'fresh'}."
         case journal.Resumed():
             return f"{entry.period or 'The series'} was resumed."
     told = {"paused": "The series was paused.", "adopted": "This journal was adopted.", "failed": "A call failed."}

@@ -10,12 +10,12 @@ from pipelines.data.table import frame_of, keys_of
 from pipelines.series.intake import take_in
 from pipelines.series.journal.alerts import batch_alert
 from pipelines.series.journal.entries import Batch, Called
-from pipelines.series.journal.steps import is_blocked
+from pipelines.series.journal.steps import Step, is_blocked, step_for
 from pipelines.series.journal.storage import OvertakenError
 from pipelines.series.opened import OpenSeries
-from pipelines.series.opening import changing, enter
+from pipelines.series.opening import changing, enter, follow
 from pipelines.series.recognising import recognise
-from pipelines.series.running import entry_for, offer, parents_of, rest
+from pipelines.series.running import entry_for, offer, parents_of, rest, second_look
 from pipelines.series.trying import try_sums
 from pipelines.training.jobs import Job
 from pipelines.training.trainer import Finetune, Trainer
@@ -44,6 +44,10 @@ def offer_outputs(series: OpenSeries, trainer: Trainer, outputs: Sequence[tuple[
         undone = [batch_alert(arrival, series.named) for arrival in intake.batches if arrival.status == "undone"]
         recognise(series)
         enter(series, Called(command="project", promote=task.promote))
+        for period in series.state.in_order():
+            while step_for(series.state, series, period) == Step("look", period):
+                second_look(series, period)
+                follow(series)
         opening = series.history.index
         changes = series.changes
         judge = replace(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pipelines.project.record import keys_in, recorded_task
 from pipelines.project.splitting import labels_found
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.series import SeriesScorer
-from pipelines.series.journal.alerts import Alert, alerts_of
+from pipelines.series.journal.alerts import Alert, alerts_of, silence
 from pipelines.series.journal.entries import Batch, Settings, Trained
 from pipelines.series.journal.state import Arrival, State
 from pipelines.series.journal.steps import Difference
@@ -217,7 +218,10 @@ class OpenSeries:
 
     def alerts(self) -> Sequence[Alert]:
         """All that needs a person."""
-        return list(alerts_of(self.state, self, self.named, self.name))
+        return [
+            *alerts_of(self.state, self, self.named, self.name),
+            *silence(self.state, self.named, datetime.now(UTC)),
+        ]
 
     def has(self, version: Trained) -> bool:
         """See `Facts`, as for the methods below."""

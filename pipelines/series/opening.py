@@ -15,6 +15,7 @@ from pipelines.series.journal.following import followed, foreign_entries, unente
 from pipelines.series.journal.storage import Journal, OvertakenError
 from pipelines.series.migration import earlier_entries
 from pipelines.series.opened import OpenSeries, scratch_of
+from pipelines.series.publishing import publish
 from registry.backend import Backend, recorded
 from registry.errors import ConflictError, HeldError, ResolveError, explaining_a_full_disk, gist, some
 from registry.operations.register import Newcomer
@@ -89,21 +90,25 @@ def changing(series: OpenSeries, adopting: bool = False) -> Iterator[OpenSeries]
     journal = series.journal
     with journal.store.lock():
         journal.read_on()
+        published = series.state.last_rest
         start(series, adopting)
         try:
             erase_forgotten(series)
             follow(series)
             yield series
         except Exception as error:
-            if series.state.has_trained and not isinstance(error, HeldError):
-                with suppress(Exception):
+            with suppress(Exception):
+                if series.state.has_trained and not isinstance(error, HeldError):
                     journal.append(Failed(note=gist(error)))
+                publish(series)
             raise
         finally:
             with suppress(Exception):  # These only save time, or add a safeguard.
                 journal.copy_if_due()
                 if series.own.versions:
                     series.backend.mark_journal(series.key, series.state.entries[-1].hash)
+        if any(entry.kind not in ("called", "rested") for entry in series.state.entries[published:]):
+            publish(series)
 
 
 def enter(series: OpenSeries, *entries: Entry) -> None:

@@ -12,18 +12,30 @@ from pipelines.series.gate import Verdict
 from pipelines.series.journal.alerts import why_pinned
 from pipelines.series.journal.entries import Called, Rested, Retired, Served, Trained
 from pipelines.series.journal.following import exact_id
-from pipelines.series.journal.steps import Step, chain, is_blocked, last_tried, next_step, own_start, step_for
+from pipelines.series.journal.steps import (
+    Difference,
+    Step,
+    chain,
+    is_blocked,
+    last_tried,
+    next_step,
+    own_start,
+    step_for,
+)
 from pipelines.series.journal.storage import OvertakenError
+from pipelines.series.looking import look
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import catch_up, enter, follow
 from pipelines.series.recognising import recognise
 from pipelines.series.summary import UpdatedPeriod, UpdateReport
+from pipelines.series.trend import keep_calibration, staleness
 from pipelines.series.trying import try_sums
 from pipelines.tracking import replay
 from pipelines.training.jobs import Job, Run
 from pipelines.training.trainer import Trainer
 from registry.errors import StoreError, say, warn
 from registry.operations.register import Newcomer
+from registry.values.display import ranges
 from registry.values.index import Index
 from registry.values.lineage import Lineage, loss_curve
 from registry.values.period import Period
@@ -45,16 +57,29 @@ def settle(series: OpenSeries, call: Called) -> list[UpdatedPeriod]:
             break
         with suppress(OvertakenError):  # A finished finetune is kept, so deciding again costs little.
             done.append(_run(series, step, opening))
-    if any(step.action in ("train", "retrain") for step in done):
+    if any(step and step.action in ("train", "retrain") for step in done):
         series.scorer.prune()
         shutil.rmtree(series.scratch / "training", ignore_errors=True)
     try_sums(series)
-    return done
+    return list(filter(None, done))
+
+
+def second_look(series: OpenSeries, period: str) -> UpdatedPeriod | None:
+    """Look again at a period's versions, and say what changed, if another is live now."""
+    series.journal.append(entry := look(series, period))
+    if entry.verdict not in ("ahead", "behind"):
+        return None
+    live = series.state.periods[period].live
+    version = series.version_of(live) if live else None
+    status = "promoted" if live else "staged"
+    return UpdatedPeriod.of(period, "restore", Difference(), status, version, reason=entry.note)
 
 
 def rest(series: OpenSeries, table: str | None = None, repeats: Sequence[int] = ()) -> None:
     """Enter that a call has ended well."""
     series.kept.copy_if_due()
+    keep_calibration(series)
+    enter(series, *staleness(series))
     enter(series, Rested(table=table, repeats=tuple(repeats)))
 
 
@@ -63,10 +88,12 @@ def report_of(series: OpenSeries, steps: Sequence[UpdatedPeriod], **more: Any) -
     return UpdateReport(series.key.task, steps, alerts=series.alerts(), **more)
 
 
-def _run(series: OpenSeries, step: Step, opening: Index) -> UpdatedPeriod:
+def _run(series: OpenSeries, step: Step, opening: Index) -> UpdatedPeriod | None:
     period = step.period
     live = series.state.periods[period].live
     difference = series.difference(period, live)
+    if step.action == "look":
+        return second_look(series, period)
     if step.action in ("restore", "retire"):
         assert step.version
         vector = step.version.vector
@@ -154,13 +181,16 @@ def offer(
     """Put a version to the gate, enter the verdict, and register it. `opening` is the index as the call found it."""
     state = series.state
     period = version.period
-    version = version.noting(Lineage(replaces=_places_taken(series.current, version)))
+    own = state.periods[period]
+    rival = next((tenure.version.vector for tenure in own.line[:1] if tenure.version), None)
+    batches = ranges(arrival.batch for arrival in own.arrivals if arrival.was_read_by(entry, [period]))
+    version = version.noting(Lineage(replaces=_places_taken(series.current, version), rival=rival, batches=batches))
     candidate = Candidate(version, series.backend, trainer, series.scorer, series.history)
     if run:
         later = [name for name in state.in_order() if Period.parse(name) > version.span]
         is_last = not entry.by_project and not any(step_for(state, series, name) for name in later)
         version = version.noting(candidate.measured([p for p in state.in_order() if p not in later] if is_last else ()))
-    live = state.periods[period].live
+    live = own.live
     is_live_already = live and live.vector == version.exact and series.has(live)
     outcome = "repair" if is_live_already or (entry.outcome == "repair" and run) else "live"
     verdict = Verdict()
@@ -171,6 +201,8 @@ def offer(
         verdict = candidate.verdict(version.flags)
         if state.call.promote == "better" and not verdict.objection:
             verdict = verdict._replace(objection=candidate.beats(opening))
+        if own.has_given_way and verdict.lead and verdict.lead.value < 0 and not verdict.objection:
+            verdict = verdict._replace(objection="The version before it gave way, and this one is behind too.")
         outcome = "staged" if verdict.objection else outcome
     if catch_up(series):
         raise OvertakenError(f"Another command changed {series.key.task} while {period} was judged. Try again.")

@@ -12,7 +12,7 @@ from pipelines.series.journal.state import Arrival
 from pipelines.series.journal.steps import Difference
 from pipelines.series.opened import OpenSeries
 from registry.tasks.bootstrap import Estimate, decimals
-from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines
+from registry.values.display import LEAST_TO_COMPARE, TOO_FEW, Result, beside_baselines, minute
 from registry.values.version import Version
 
 
@@ -46,8 +46,9 @@ def listed(series: OpenSeries, arrival: Arrival, versions: Sequence[int] = ()) -
     """A batch as it is shown."""
     entry = arrival.entry
     fields: dict[str, Any] = {"command": "labels"} | entry.model_dump(
-        include={"command", "new", "corrected", "deleted", "id", "note"}
+        include={"command", "new", "corrected", "deleted", "id"}
     )
+    fields["note"] = arrival.cause
     return ListedBatch(arrival.batch, arrived=entry.time, status=arrival.status, versions=tuple(versions), **fields)
 
 
@@ -77,7 +78,7 @@ class Batches(Result):
     def shown(self) -> list[dict[str, Any]]:
         return [
             {name: value for name, value in asdict(batch).items() if name not in ("id", "note")}
-            | {"arrived": batch.arrived[:16].replace("T", " "), "versions": ", ".join(map(str, batch.versions)) or None}
+            | {"arrived": minute(batch.arrived), "versions": ", ".join(map(str, batch.versions)) or None}
             for batch in self.batches
         ]
 
@@ -110,7 +111,7 @@ class UpdatedPeriod:
     gain: Estimate | None = None
     """The version's gain over the model that was served for the period, on held-out rows."""
     reason: str | None = None
-    """Why the version was staged."""
+    """Why the version was staged, or what later rows showed."""
     missing: int | None = None
     """How many more rows a waiting period needs."""
 
@@ -218,6 +219,8 @@ class UpdateReport(Result):
         for p in self.periods:
             if p.baselines and p.baseline_lead and p.action in ("train", "retrain"):
                 notes.append(f"{p.period}: {beside_baselines(p.score or 0, p.baselines, p.baseline_lead)}")
+            if p.action == "restore" and p.reason and not p.gain:
+                notes.append(f"{p.period}: {p.reason}")
             if p.missing:
                 notes.append(f"Waiting for more rows of {p.period}: at least {p.missing}. Those so far are kept.")
         if not (notes or self.periods):

@@ -13,7 +13,7 @@ from pipelines.evidence.staleness import Checker, check_max_drop
 from pipelines.project.first_look import MISSING_LABELS
 from pipelines.series.identities import unread_rows
 from pipelines.series.intake import Intake, take_in
-from pipelines.series.journal.entries import Batch, Called, Checked, Rested
+from pipelines.series.journal.entries import Batch, Called, Checked, Looked, Rested
 from pipelines.series.journal.following import followed
 from pipelines.series.journal.steps import last_tried, own_start, step_for
 from pipelines.series.labels import remarks_on_labels
@@ -87,7 +87,7 @@ def update(
     remarks = [] if whole else _lacking_rows(kept, rows)
     intake = take_in(series, rows, "update", covered, unread_rows(reader, rows, kept) if whole else None)
     complete = tuple(sorted(rows["period"].unique())) if whole and intake.is_complete else ()
-    call = Called(command="update", whole=complete, promote=task.promote)
+    call = Called(command="update", whole=complete, promote=task.promote, max_drop=max_drop)
     dry_run = not series.journal.writable
     steps = _planned(series, call) if dry_run else settle(series, call)
     steps += _waiting(series, intake, {step.period for step in steps})
@@ -102,6 +102,7 @@ def update(
                 f"The earlier rows of {some(partial)} are not kept here, so it goes on gently from its own vector. "
                 "To do better, give the whole table once, with --whole."
             )
+    max_drop = series.state.max_drop
     check = None if dry_run or raw.empty or not series.current else _checked(series, raw, rows, max_drop)
     if check:
         note = f"On rows without labels, the model has probably lost over {max_drop} points."
@@ -128,8 +129,8 @@ def _read(series: OpenSeries, reader: Reader, whole: bool) -> DataFrame:
 
 
 def _planned(series: OpenSeries, call: Called) -> list[UpdatedPeriod]:
-    enter(series, call)
     state = series.state
+    enter(series, call, *(Looked(period=period, verdict="close") for period in state.in_order()))
     planned = []
     for step in filter(None, (step_for(state, series, period) for period in state.in_order())):
         live = state.periods[step.period].live

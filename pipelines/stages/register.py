@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pipelines.evidence.results import BacktestOutput
 from pipelines.project.layout import Project
-from pipelines.report.page import write_report
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.series.candidate import scores_in
@@ -15,6 +14,7 @@ from pipelines.series.offering import offer_outputs
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import turn_at
 from pipelines.series.running import register as register_version
+from pipelines.stages.report import write_report
 from pipelines.stages.train import train_all
 from pipelines.tracking import record_evidence, replay
 from pipelines.training.trainer import Finetune, Trainer

@@ -16,7 +16,9 @@ def after_gc(index: Index, superseded_too: bool) -> Index:
     freed = [version for version in index.versions if not version.keeps_weights]
     for versions in index.slots.values() if superseded_too else ():
         anchors = {vector for v in versions if v.current for vector in (v.parent, *v.ids, *v.origin.replaces)}
-        anchors |= {later.vector for v, later in pairwise(versions) if v.current}  # The gate may look at it again.
+        # The gate may look at these again.
+        anchors |= {v.origin.rival for v in versions if v.current}
+        anchors |= {later.vector for v, later in pairwise(versions) if v.current}
         spare = [v for v in versions if v.origin.registered and not (v.retired or v.is_protected)]
         freed += [version for version in spare[:-KEPT_VERSIONS] if not version.ids & anchors]
     return index.with_versions(version.but(absent="freed") for version in freed if not version.absent)

@@ -27,7 +27,7 @@ FORMAT = "4"
 DETAILS_TAG = "vector_details"
 """MLflow lists tags by name, so this one comes after those that people read."""
 _DETAILS = {"base", "base_name", "variant", "retired", "created", "lineage", "run", "absent"}
-OPTIONAL_TAGS = ("score", "status", *EARLIER_TAGS)
+OPTIONAL_TAGS = ("score", "status", "staged", "batches", *EARLIER_TAGS)
 """The tags of ours that a version lacks unless `tags_of` gives them."""
 _LONGEST_TAG = 5000
 _SHORT_LINEAGE = 200
@@ -67,6 +67,7 @@ def is_stored_apart(version: Version) -> bool:
 def tags_of(version: Version) -> dict[str, str]:
     """A version as the tags of a model version."""
     shown = {"period": version.period, "score": _score(version), "status": _status(version)}
+    shown |= {"staged": (version.origin.staged or "")[:1000], "batches": version.origin.batches[-1000:]}
     if is_stored_apart(version):
         short = {key: version.lineage[key] for key in _FOR_PLANNING if key in version.lineage}
         version = version.but(lineage=short | {STORED: digest(version.lineage)})
@@ -156,7 +157,8 @@ def _status(version: Version) -> str:
     """A version's status tag. Being current is left to the alias, which a person can move in MLflow."""
     if version.retired:
         return "retired"
-    return version.absent or ("flagged" if version.flags else "")
+    is_staged = version.origin.staged and not version.current
+    return version.absent or ("staged" if is_staged else "flagged" if version.flags else "")
 
 
 def _snippet(version: Version, period: str, server: str | None) -> str:

@@ -18,6 +18,7 @@ from registry.values.version import Series
 
 BATCHES = "batches/"
 RECORDS = "trained/"
+CALIBRATION = "calibration.json"
 _HEADER = b"time_vectors"
 
 
@@ -85,6 +86,14 @@ def read_parquet_with_header(store: Store, key: str) -> tuple[Any, bytes]:
         return table, table.schema.metadata[_HEADER]
     except (pyarrow.ArrowException, OSError, KeyError, TypeError) as error:
         raise DamagedError(f"{store}/{key} cannot be read: {gist(error)} Restore it from a backup.") from None
+
+
+class Calibration(Document):
+    """How often a series' newest vector was right on arrival, at each confidence."""
+
+    vector: str
+    bins: list[Any]
+    """As a profile's `calibration`."""
 
 
 class RecordHeader(Document):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from itertools import groupby
 from typing import Any
 
 from registry.errors import printable
@@ -10,6 +11,7 @@ from registry.errors import printable
 LEAST_TO_COMPARE = 20
 """The fewest rows on which a 95% interval holds, as `make bench ONLY=coverage` shows."""
 TOO_FEW = "too few rows to tell"
+METRICS = {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], form: str = "plain") -> str:
@@ -54,6 +56,17 @@ class Result(ABC):
     def _tables(self, form: str) -> list[str]:
         rows = self.shown()
         return [table(list(rows[0]), (list(row.values()) for row in rows), form)] if rows else []
+
+
+def minute(time: str) -> str:
+    """An ISO time, as it is printed."""
+    return time[:16].replace("T", " ")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Rising numbers, as in "1, 4-9"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def beside_baselines(score: float, baselines: Mapping[str, float], lead: tuple[float, float] | None) -> str:

@@ -34,6 +34,12 @@ class Profile(Value):
     calibration: tuple[tuple[float, int, int], ...] = ()
     """For each bin of confidence: its lower end, the number of rows, and how many of those were answered rightly."""
 
+    @property
+    def beyond_chance(self) -> float:
+        """How far its accuracy lies from that of chance to that of no mistake, from 0 to 1."""
+        chance = min(sum((share / 100) ** 2 for share in self.shares.values()), 0.99)
+        return ((self.accuracy or 0) / 100 - chance) / (1 - chance)
+
 
 def calibration_of(confidences: Iterable[float], right: Iterable[bool]) -> list[list[float]]:
     """A profile's `calibration`, from each row's confidence and whether its answer was right."""
@@ -72,6 +78,10 @@ class Lineage(Value):
     amended: bool = False
     replaces: tuple[str, ...] = ()
     """The vector that this one replaced, and the one that the next period started from."""
+    rival: str | None = None
+    """An earlier vector of its period that later rows may bring back."""
+    batches: str = ""
+    """The batches of its period that it has learnt from, as in "1, 4-9"."""
     checkpoint: str | None = None
     """For an imported vector, the folder or hub name that it was read from."""
     base_model: str | None = None
@@ -110,7 +120,7 @@ class Lineage(Value):
     registered: str | None = None
     """When a pipeline last registered it. Nothing is decided by the time."""
     staged: str | None = None
-    """Why the version did not go live then."""
+    """Why the gate keeps the version out."""
     withdrawn: str | None = None
     """Why the version was retired, if no person did that."""
 

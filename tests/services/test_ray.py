@@ -114,7 +114,7 @@ def inside(project, logs):
             assert driver.wait() == 0, (logs / "local.log").read_text()
         local = {f"results/{path.name}" for path in project.glob(".tvec/ray/results/*")}
         assert len(delivered().keys() - local) == 5
-        assert len(local - delivered().keys()) == 2  # On the cluster, the gate had scored the chain's own periods.
+        assert local < delivered().keys()
 
 
 if __name__ == "__main__":

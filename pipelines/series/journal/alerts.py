@@ -1,9 +1,11 @@
 """What needs a person. An alert follows from the state, so it lasts for as long as its cause does."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import date, datetime
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from pipelines.series.journal.entries import Trained
+from pipelines.series.journal.entries import Batch, Trained
 from pipelines.series.journal.state import Arrival, State
 from pipelines.series.journal.steps import Facts, last_tried
 from registry.errors import HeldError
@@ -36,16 +38,29 @@ def alerts_of(state: State, facts: Facts, task: str, name: Callable[[Trained], s
             if any(arrival.status == "accepted" and arrival.entry.number > since for arrival in own.arrivals):
                 yield Alert("pinned", why_pinned(state, period, name), f"tvec resume {task} --period {period}")
         elif tried and tried is not own.live and tried.vector not in own.retired and not state.paused:
-            message = f"{period} is staged as version {name(tried)}. {tried.note or ''}".strip()
+            message = (
+                f"{period} is staged as version {name(tried)}. {own.dismissed.get(tried.vector, tried).note or ''}"
+            )
             word, _, options = task.partition(" ")
-            yield Alert("staged", message, f'tvec promote "{word}, {period}@{name(tried)}" {options}'.strip())
+            yield Alert("staged", message.strip(), f'tvec promote "{word}, {period}@{name(tried)}" {options}'.strip())
     if state.paused:
         message = f"{state.paused.by} paused it, so new rows are kept and not trained on. {state.paused.note or ''}"
         yield Alert("paused", message.strip(), f"tvec resume {task}")
     if state.failed:
         yield Alert("failed", f"The last call failed: {state.failed.note}", f"tvec update {task}")
-    if state.stale:
-        yield Alert("stale", state.stale.note or "The model is stale.", f"tvec update {task} --data LABELLED")
+    for finding in state.stale.values():
+        yield Alert("stale", finding.note or "The model is stale.", f"tvec update {task} --data LABELLED")
+
+
+def silence(state: State, task: str, now: datetime) -> Iterator[Alert]:
+    """An alert, if no row has come for three times the usual wait."""
+    entries = (arrival.entry for arrival in state.arrivals[-30:] if isinstance(arrival.entry, Batch))
+    days = sorted({date.fromisoformat(entry.time[:10]) for entry in entries})
+    if len(waits := sorted((later - earlier).days for earlier, later in pairwise(days))) < 3:
+        return
+    if (waited := (now.date() - days[-1]).days) > 3 * (usual := waits[len(waits) * 3 // 4]):
+        message = f"No new row has come for {waited} days, where the usual wait is up to {usual}. Check the source."
+        yield Alert("silent", message, f"tvec update {task} --data FILE")
 
 
 def batch_alert(arrival: Arrival, task: str) -> Alert:
@@ -53,7 +68,7 @@ def batch_alert(arrival: Arrival, task: str) -> Alert:
     accept = f"tvec accept {task} {arrival.batch}"
     if arrival.status == "held":
         undo = f"`tvec undo {task} {arrival.batch}` leaves it out for good, and accepting it takes it in."
-        return Alert("held", f"Batch {arrival.batch} is held. {arrival.entry.note or ''} {undo}", accept)
+        return Alert("held", f"Batch {arrival.batch} is held. {arrival.cause or ''} {undo}", accept)
     return Alert("held", f"Batch {arrival.batch} was undone, so its rows stay out unless you accept it.", accept)
 
 

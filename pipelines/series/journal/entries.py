@@ -62,7 +62,7 @@ class Relabelled(_Entry):
 
 
 class Decided(_Entry):
-    """A person accepted or undid a batch, or later rows took the place of all of a held one's."""
+    """A person accepted or undid a batch; or later rows replaced a held one, or showed that one is to be held."""
 
     kind: Literal["decided"] = "decided"
     batch: int
@@ -90,6 +90,8 @@ class Called(_Entry):
     whole: tuple[str, ...] = ()
     """The periods of which it brought every row."""
     promote: str = "baseline"
+    max_drop: float | None = None
+    """How far the score may fall, from here on."""
 
 
 class Trained(_Entry):
@@ -111,6 +113,17 @@ class Trained(_Entry):
     outcome: Literal["live", "repair", "staged", "blocked", "known"]
     """A `repair` goes live unjudged, as it has no new row. A `blocked` version has not met the gate. A `known` one came
     from elsewhere."""
+
+
+class Looked(_Entry):
+    """What the rows that came later showed of a period's live version and its rivals."""
+
+    kind: Literal["looked"] = "looked"
+    period: str
+    verdict: Literal["close", "confirmed", "behind", "ahead", "dismissed"]
+    vector: str | None = None
+    """`confirmed`: the live version's next rival. `behind`: the rival, which is live again. `ahead`: the staged
+    version, which goes live. `dismissed`: the staged version, which is looked at no more."""
 
 
 class Served(_Entry):
@@ -154,10 +167,11 @@ class Adopted(_Entry):
 
 
 class Checked(_Entry):
-    """What rows without labels showed."""
+    """What rows without labels showed, or the scores on arrival."""
 
     kind: Literal["checked"] = "checked"
     stale: bool
+    on_arrival: bool = False
 
 
 class Failed(_Entry):
@@ -184,6 +198,7 @@ Entry: TypeAlias = Annotated[
     | Forgot
     | Called
     | Trained
+    | Looked
     | Served
     | Retired
     | Paused

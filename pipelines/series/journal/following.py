@@ -58,18 +58,24 @@ def followed(state: State, index: Index) -> list[Version]:
         for version in versions:
             known = own.find(version.exact)
             if version is served:
-                wanted = version.but(current=True, retired=False)
+                wanted = _staged_for(version, None).but(current=True, retired=False)
             elif version.current and own.live and not served:
                 continue  # It goes on serving until the live version is made again.
             elif state.is_erased(known) if known else version.exact in erased:
                 wanted = _withdrawn(version, "It has learnt from rows that were forgotten.").but(aliases=())
             elif (retired := own.retired.get(version.exact)) and not retired.choice:
                 wanted = _withdrawn(version, retired.note)
+            elif dismissed := own.dismissed.get(version.exact):
+                wanted = _staged_for(version, dismissed.note).but(current=False)
             else:
                 wanted = version.but(current=False)
             if wanted != version:
                 changed.append(wanted)
     return changed
+
+
+def _staged_for(version: Version, reason: str | None) -> Version:
+    return version if version.origin.staged == reason else version.noting(Lineage(staged=reason))
 
 
 def _withdrawn(version: Version, reason: str | None) -> Version:

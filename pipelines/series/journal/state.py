@@ -15,6 +15,7 @@ from pipelines.series.journal.entries import (
     Entry,
     Failed,
     Forgot,
+    Looked,
     Paused,
     Relabelled,
     Rested,
@@ -36,6 +37,8 @@ class Arrival:
     entry: Batch | Relabelled
     statuses: list[tuple[int, BatchStatus]]
     """Each status that it has had, with the entry that gave it."""
+    cause: str | None = None
+    """Why it was held."""
 
     @property
     def status(self) -> BatchStatus:
@@ -65,6 +68,13 @@ class Pin(NamedTuple):
     """What the rejected version had learnt from, and the chosen one had not."""
 
 
+class Tenure(NamedTuple):
+    """A version that was live, or none, and the entry from which it was."""
+
+    version: Trained | None
+    since: int
+
+
 @dataclass
 class PeriodState:
     """What a journal says of one period."""
@@ -72,10 +82,16 @@ class PeriodState:
     arrivals: list[Arrival] = field(default_factory=list)
     versions: list[Trained] = field(default_factory=list)
     live: Trained | None = None
-    since: Served | Trained | None = None
+    since: Served | Trained | Looked | None = None
     """The entry that made it live."""
     passed: list[Trained] = field(default_factory=list)
     """The versions that the gate or a person let through, and that no person has turned down since."""
+    line: list[Tenure] = field(default_factory=list)
+    """A rival, and then what has been live after it. It is empty if the live version has nothing to prove."""
+    dismissed: dict[str, Looked] = field(default_factory=dict)
+    """The versions that later rows have turned down."""
+    looked: int = 0
+    """The last entry at which the rows showed nothing new."""
     retired: dict[str, Retired] = field(default_factory=dict)
     pin: Pin | None = None
     touched: int = 0
@@ -88,6 +104,11 @@ class PeriodState:
     def is_pinned(self) -> bool:
         """Whether a person's choice holds. One that kept some batches out has done its work once they are undone."""
         return bool(self.pin) and not (self.pin and {batch.status for batch in self.pin.batches} == {"undone"})
+
+    @property
+    def has_given_way(self) -> bool:
+        """Whether what is live came back because its successors were behind."""
+        return isinstance(self.since, Looked) and self.since.verdict == "behind"
 
     def find(self, vector: str | None) -> Trained | None:
         """The latest entry for a vector."""
@@ -105,7 +126,9 @@ class State:
         self.periods = defaultdict[str, PeriodState](PeriodState)
         self.forgotten: list[Forgot] = []
         self.paused: Paused | None = None
-        self.stale: Checked | None = None
+        self.max_drop: float | None = None
+        self.stale: dict[bool, Checked] = {}
+        """The findings that stand, by whether they are from scores on arrival."""
         self.known: set[str] = set()
         """The hashes of the entries, and the ids of the registry's choices, that the journal accounts for."""
         self.failed: Failed | None = None
@@ -113,6 +136,7 @@ class State:
         self.last_rest = 0
         self.derived: dict[str, Any] = {}
         """What has been worked out from the state as it is now."""
+        self._in_order: list[str] = []
         self._decided: dict[int, Arrival] = {}
         self._by_vector: dict[str, Trained] = {}
         self._parents: dict[int, Trained | None] = {}
@@ -128,7 +152,7 @@ class State:
             case Settings():
                 self.settings = entry
             case Batch() | Relabelled():
-                self.arrivals.append(arrival := Arrival(len(self.arrivals) + 1, entry, []))
+                self.arrivals.append(arrival := Arrival(len(self.arrivals) + 1, entry, [], entry.note))
                 for period in entry.periods if isinstance(entry, Batch) else ():
                     self.periods[period].arrivals.append(arrival)
                 self._decide(arrival, "held" if isinstance(entry, Batch) and entry.held else "accepted")
@@ -136,14 +160,19 @@ class State:
                 self.last_decision = entry.number
                 self._decided[entry.batch] = self.arrivals[entry.batch - 1]
                 self._decide(self._decided[entry.batch], entry.status)
+                if entry.status == "held":
+                    self._decided[entry.batch].cause = entry.note
             case Forgot():
                 self.forgotten.append(entry)
             case Called():
                 self.call = entry
+                self.max_drop = self.max_drop if entry.max_drop is None else entry.max_drop
                 for period in entry.whole:
                     self.periods[period].whole = entry.number
             case Trained():
                 self._add(entry)
+            case Looked():
+                self._look(entry)
             case Served():
                 self._serve(entry)
             case Retired():
@@ -155,8 +184,10 @@ class State:
                 self._resume(entry)
             case Adopted():
                 self.known.update(entry.entries)
+            case Checked(stale=True):
+                self.stale[entry.on_arrival] = entry
             case Checked():
-                self.stale = entry if entry.stale else None
+                self.stale.pop(entry.on_arrival, None)
             case Failed():
                 self.failed = entry
             case Rested():
@@ -170,7 +201,9 @@ class State:
 
     def in_order(self) -> list[str]:
         """The periods that have rows or a version, in order of time."""
-        return sorted(self.periods, key=Period.parse)
+        if len(self._in_order) < len(self.periods):
+            self._in_order = sorted(self.periods, key=Period.parse)
+        return self._in_order
 
     def parent_of(self, version: Trained) -> Trained | None:
         """The version that one started from, if the journal has it."""
@@ -189,8 +222,8 @@ class State:
         )
 
     def is_sound(self, version: Trained) -> bool:
-        """Whether a version, its head and its ancestors have learnt from nothing that was undone or forgotten."""
-        undone = [arrival for arrival in self._decided.values() if arrival.status == "undone"]
+        """Whether a version, its head and its ancestors have learnt from nothing that was undone, held or forgotten."""
+        undone = [arrival for arrival in self._decided.values() if arrival.status != "accepted"]
         has_read = (arrival.was_read_by(own, own.reads) for arrival in undone for own in self._ancestry(version))
         return not (self.is_erased(version) or any(has_read))
 
@@ -209,8 +242,9 @@ class State:
             version = self._parents[version.number]
 
     def _decide(self, arrival: Arrival, status: BatchStatus) -> None:
+        was_accepted = arrival.was_accepted(len(self.entries))
         arrival.statuses.append((len(self.entries), status))
-        if isinstance(arrival.entry, Batch) and status in ("accepted", "undone"):
+        if isinstance(arrival.entry, Batch) and (was_accepted or status in ("accepted", "undone")):
             for period in arrival.entry.periods:
                 self.periods[period].touched = len(self.entries)
 
@@ -218,16 +252,45 @@ class State:
         own = self.periods[version.period]
         own.versions.append(version)
         own.retired.pop(version.vector, None)
+        own.dismissed.pop(version.vector, None)
         self._parents[version.number] = self._by_vector.get(version.parent or "")
         self._by_vector[version.vector] = version
         if version.outcome in ("live", "repair"):
-            own.live = version
-            own.since = version
-            own.passed.append(version)
-            own.whole = version.number if version.reach and not version.partial else own.whole
+            self._let_through(version, version, is_tried=version.outcome == "live")
         if version.outcome == "live":
             own.pin = None
-            self.stale = None
+            self.stale.pop(False, None)
+
+    def _let_through(self, version: Trained, entry: Trained | Looked, is_tried: bool) -> None:
+        own = self.periods[version.period]
+        if is_tried or own.line:
+            own.line = [*(own.line or [Tenure(own.live, 0)]), Tenure(version, entry.number)]
+        own.live = version
+        own.since = entry
+        own.passed.append(version)
+        if version.reach and not version.partial:
+            own.whole = max(own.whole, version.number)
+
+    def _look(self, entry: Looked) -> None:
+        own = self.periods[entry.period]
+        version = own.find(entry.vector)
+        match entry.verdict:
+            case "close":
+                own.looked = entry.number
+            case "confirmed":
+                places = [n for n, tenure in enumerate(own.line) if version and tenure.version is version]
+                own.line = own.line[places[-1] :] if places and places[-1] else []
+            case "behind":
+                rival, *others = (tenure.version for tenure in own.line)
+                own.dismissed |= {other.vector: entry for other in others if other and other.vector != entry.vector}
+                own.passed = [passed for passed in own.passed if passed not in others or passed is rival]
+                own.line = []
+                own.live = rival
+                own.since = entry
+            case "ahead" if version:
+                self._let_through(version, entry, is_tried=True)
+            case "dismissed" if version:
+                own.dismissed[version.vector] = entry
 
     def _serve(self, entry: Served) -> None:
         """A person who chooses any but the newest version has turned that one down."""
@@ -241,6 +304,7 @@ class State:
             own.pin = None if chosen and newest in (chosen, None) else self._pin(entry, chosen)
             own.passed = [] if own.pin else own.passed
             own.passed += [chosen] if chosen else []
+        own.line = []
         own.live = chosen
         own.since = entry
         own.retired.pop(entry.vector or "", None)

@@ -1,6 +1,7 @@
 """The next step: what a series' state calls for. Periods go oldest first, so a parent is sound before its child is."""
 
 from bisect import bisect_right
+from itertools import takewhile
 from operator import itemgetter
 from typing import Literal, NamedTuple, Protocol
 
@@ -42,7 +43,7 @@ class Facts(Protocol):
 class Step(NamedTuple):
     """One thing to do for one period."""
 
-    action: Literal["train", "repair", "judge", "restore", "retire"]
+    action: Literal["train", "repair", "judge", "look", "restore", "retire"]
     """`repair` trains the live version again on the rows that it had, less those that are gone."""
     period: str
     version: Trained | None = None
@@ -55,7 +56,7 @@ def next_step(state: State, facts: Facts) -> Step | None:
 
 
 def step_for(state: State, facts: Facts, period: str) -> Step | None:
-    """First see to it that the right one of the versions that passed is live. Then take in new rows."""
+    """First see to it that the right one of the versions that passed is live. Then judge by new rows. Then learn."""
     live = state.periods[period].live
     if (best := _best_passed(state, facts, period)) is not live and best:
         return Step("restore", period, best)
@@ -65,6 +66,8 @@ def step_for(state: State, facts: Facts, period: str) -> Step | None:
     is_exact = period in state.call.exact
     if state.paused and not is_exact:
         return None
+    if _is_due_a_look(state, facts, period):
+        return Step("look", period)
     tried = last_tried(state, facts, period)
     if tried and not _is_out_of_date(state, facts, tried):
         return Step("judge", period, tried) if _awaits_the_gate(state, tried) else None
@@ -89,6 +92,21 @@ def last_tried(state: State, facts: Facts, period: str) -> Trained | None:
     return own.live
 
 
+def challenger(state: State, facts: Facts, period: str) -> Trained | None:
+    """The first version that the gate has kept out since the live one was trained, and that may yet go live."""
+    own = state.periods[period]
+    later = takewhile(lambda version: version is not own.live, reversed(own.versions))
+    staged = (v for v in reversed(list(later)) if v.outcome == "staged" and v.reach and v not in own.passed)
+    open_ones = (v for v in staged if v.vector not in own.retired and v.vector not in own.dismissed)
+    return next((v for v in open_ones if own.find(v.vector) is v and facts.has(v) and state.is_sound(v)), None)
+
+
+def answered_by(state: State, period: str) -> list[str]:
+    """The periods whose rows a period's version answers for: its own, and the later ones if none has a version."""
+    later = state.in_order()[state.in_order().index(period) + 1 :]
+    return [period] if any(state.periods[name].live for name in later) else [period, *later]
+
+
 def chain(state: State) -> dict[str, Trained]:
     """The version of each period that a later one may start from. Where nothing goes live, that is the call's own."""
     found = {period: own.live for period, own in state.periods.items() if own.live}
@@ -110,6 +128,16 @@ def is_blocked(state: State, period: str) -> bool:
     """Whether a person keeps a period's new versions from going live."""
     is_stopped = bool(state.paused) or state.periods[period].is_pinned
     return state.call.promote == "never" or (is_stopped and state.call.promote != "always")
+
+
+def _is_due_a_look(state: State, facts: Facts, period: str) -> bool:
+    own = state.periods[period]
+    if is_blocked(state, period) or state.call.promote == "always":
+        return False
+    staged = challenger(state, facts, period)
+    starts = [tenure.since for tenure in own.line[1:2]] + ([staged.number] if staged else [])
+    since = max(own.looked, min(starts, default=len(state.entries)))
+    return any(state.periods[name].touched > since for name in answered_by(state, period))
 
 
 def _best_passed(state: State, facts: Facts, period: str) -> Trained | None:
@@ -183,7 +211,7 @@ def _parent_was_displaced(state: State, version: Trained) -> bool:
 def _awaits_the_gate(state: State, version: Trained) -> bool:
     """Whether a version that is not live is judged again: `train` has asked for it, or what kept it out is lifted."""
     own = state.periods[version.period]
-    if version is own.live or version.vector in own.retired or is_blocked(state, version.period):
+    if version is own.live or version.vector in own.retired | own.dismissed or is_blocked(state, version.period):
         return False
     if version.outcome in ("staged", "blocked") and version.period in state.call.exact:
         return version.number < state.call.number

@@ -42,6 +42,7 @@ class Journal:
             if data := store.read(_COPY, RECORD_LIMIT):
                 self.state = State(_Object.model_validate_json(gzip.decompress(data)).entries)
         self.read_on()
+        self._stored = len(self.state.entries)
 
     def read_on(self) -> bool:
         """Read the entries that have been appended since, and say whether there were any."""
@@ -55,6 +56,10 @@ class Journal:
                 self.state.apply(entry)
             self._uncopied += len(entries)
         return len(self.state.entries) > before
+
+    def has_grown(self) -> bool:
+        """Whether the store has entries beyond those that it had at first."""
+        return self.store.size(_key(self._stored + 1)) is not None
 
     def append(self, *entries: Entry) -> None:
         """Write some entries, all or none, under the next number."""
