@@ -24,6 +24,7 @@ from benchmarks import (
     natural,
     precision,
     ray_tasks,
+    second_look,
     serving,
     vetting,
     year,
@@ -41,7 +42,7 @@ JOBS = {
         *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
         *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation, figure.figure),
         *(clients.clients, gpu.gpu, precision.precision),
-        *(learning.encoder, months.months, months.nights, journal.journal, year.year),
+        *(learning.encoder, months.months, months.nights, journal.journal, year.year, second_look.second_look),
     )
 }
 

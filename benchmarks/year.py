@@ -71,12 +71,13 @@ def rows_by_year(corpus: str) -> dict[int, Rows]:
     return found
 
 
-def started(rows: Rows, seed: int, folder: Path, by: str) -> None:
+def started(rows: Rows, seed: int, folder: Path, by: str, most_rows: int | None = None) -> None:
     """Train a new series in a folder."""
     for each in (folder, Path(f"{folder}-rows")):
         shutil.rmtree(each, ignore_errors=True)
     training = {"seed": seed, "batch_size": 32, "learning_rate": 0.003}
-    pipelines.train(rows, task="task", base=TINY, by=by, registry=folder, input_tokens=48, training=training)
+    keys: dict[str, Any] = {"input_tokens": 48, "training": training, "data": {"max_rows": {"train": most_rows}}}
+    pipelines.train(rows, task="task", base=TINY, by=by, registry=folder, **keys)
 
 
 def _nights(corpus: str, seed: int, with_bad: bool) -> list[tuple[Rows, bool]]:

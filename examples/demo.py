@@ -1,10 +1,8 @@
 """After `dvc repro`: three ways to get a date's model, a score for every year without a vector, and one `update`."""
 
-import shutil
 import sys
 import warnings
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -18,6 +16,7 @@ import registry
 ADVISORY = "SQL injection vulnerability in login.php allows remote attackers to run SQL commands via the id parameter."
 SPLITS = Path("outputs/splits/weakness")
 TRAINED = (2012, 2014, 2016, 2018)
+NEW = sum(len(path.read_text().splitlines()) for path in SPLITS.glob("2020/*.jsonl"))
 HIDDEN = (2013, 2015, 2017, 2019, 2020)
 
 
@@ -57,16 +56,23 @@ def show_scores() -> None:
     print(table.to_string(float_format="{:.1f}".format, na_rep=""), flush=True)
 
 
+def updates(status: str) -> list[int]:
+    """The batches that an earlier run of this demo left."""
+    batches = pipelines.batches("weakness").batches
+    return [batch.batch for batch in batches if (batch.command, batch.new, batch.status) == ("update", NEW, status)]
+
+
 def show_update() -> None:
-    """On a copy of the registry and its rows, so that the demo can be run again."""
+    """The served model answers the new rows, and then learns from them."""
     print("\nThe labels of 2020 arrive, and `update` takes them in:", flush=True)
-    with TemporaryDirectory() as folder:
-        for name in ("mlruns", "mlruns-rows"):
-            shutil.copytree(name, f"{folder}/{name}")
-        print(pipelines.update("weakness", SPLITS / "2020", registry=f"{folder}/mlruns"))
+    undone = updates("undone")
+    print(pipelines.accept("weakness", undone[0]) if undone else pipelines.update("weakness", SPLITS / "2020"))
+    print(f"\n{pipelines.status('weakness')}")
 
 
 warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+for batch in updates("accepted")[:1]:
+    pipelines.undo("weakness", batch, why="The demo starts again.")
 show_plans()
 with warnings.catch_warnings(action="ignore", category=registry.RegistryWarning):  # They were shown with the plans.
     show_scores()

@@ -61,6 +61,7 @@ def serve(
     served: ForTask,
     host: Host = "127.0.0.1",
     port: Port = 5001,
+    behind_proxy: Annotated[bool, Option("--behind-proxy", help="Listen beyond loopback with no key.")] = False,
     min_accuracy: MinAccuracy = None,
     max_waiting: Annotated[int, Option(help="Refuse requests while this many rows are waiting.", min=1)] = MAX_WAITING,
     engine: Annotated[str | None, Option(help="The URL of llama-server or vLLM. Only plan, and forward to it.")] = None,
@@ -69,8 +70,11 @@ def serve(
     """Answer /invocations, as MLflow's scoring server does, and OpenAI's routes under /v1.
 
     Each row has the series' text columns, and a `date` unless it is today's.
-    OpenAI's `model` is TASK or TASK@DATE.
+    OpenAI's `model` is TASK or TASK@DATE. With TVEC_API_KEY, clients have to send that as a bearer token.
     """
+    from pipelines.serving.access import check_host
+
+    check_host(host, behind_proxy)
     if adapters and not engine:
         raise InputError("--adapters is for --engine.")
     if not engine:

@@ -56,7 +56,7 @@ def report(
     elif (scores := Path(source)).suffix or scores.is_file():
         page.write_page(out, scores.name, [sections.of_table(scores.stem, read_matrix(scores, metric, higher))])
     else:
-        query = Query.of(task=source, domain=series["domain"], base=series["base"])
+        query = Query.of(task=source, domain=series.get("domain"), base=series.get("base"))
         page.write_page(out, source, [status_section(backend, query)])
     return Printed({"out": str(out)}, f"Wrote {out}, and its figures to {page.figures_of(out)}")
 

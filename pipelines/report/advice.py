@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import mean
 from typing import NamedTuple
 
 from pipelines.data.periods import length_of, period_of
 from pipelines.evidence.results import Backtest
 from pipelines.evidence.staleness import labels_bought
 from pipelines.experiments.findings import Curves, Finding, Heatmap, TextTable, with_gaps
+from pipelines.experiments.misalignment import rate_of_decay
 from pipelines.report.page import Advice
 from pipelines.scoring.matrix import Cell, Matrix
 from registry.errors import some
@@ -17,6 +17,7 @@ from registry.tasks.comparison import CLEAR, normal_draws, outcome
 from registry.values.display import LEAST_TO_COMPARE, METRICS, TOO_FEW
 from registry.values.evidence import Evidence
 from registry.values.period import Period
+from registry.values.version import Version
 
 _BASELINE = "commonest label"
 _MOST_COLUMNS = 12
@@ -82,8 +83,10 @@ def recommendation(task: str, served: ServedModel, matrix: Matrix, why_not_serve
             ["dvc repro"],
         )
     if untrained := some(period for period in matrix.tested if period > served.period):
-        sentence = f"Train now: no model has learnt from the rows of {untrained}. Add that to `periods` in params.yaml."
-        return Advice(sentence, ["dvc repro"])
+        is_stale = served.own and served.later and _is_worse(matrix, served.own, served.later)
+        verdict = "Train now: the model is stale, and" if is_stale else "There is no hurry, though the model"
+        sentence = f"{verdict} has not learnt from the rows of {untrained}. `tvec update` takes them in."
+        return Advice(sentence, [f"tvec update {task} --data FILE"])
     following = period_of(length_of(served.period), served.period.end, served.period.start.year)
     return Advice(
         f"Do not train yet: {served.period} is the newest period with rows here, and the model has learnt from it. "
@@ -92,11 +95,14 @@ def recommendation(task: str, served: ServedModel, matrix: Matrix, why_not_serve
     )
 
 
-def decay(matrix: Matrix) -> Finding:
-    """How each model scores after its own period."""
-    sound = matrix.unflagged()
+def decay(matrix: Matrix, others: Sequence[Version] = ()) -> Finding:
+    """How each model scores after its own period. The `others` are live, and have only their own period's score."""
+    words = [rate_of_decay(matrix)]
+    own: dict[tuple[Period, ...], Cell] = {(v.span, v.span): Cell(v.score) for v in others if v.score is not None}
+    if added := some(period for period, _ in own):
+        words.append(f"The models of {added} come from `tvec update`, and were scored on their own rows.")
+    matrix = Matrix.of(matrix.metric, matrix.higher_is_better, {**matrix.cells, **own})
     periods = matrix.tested
-    words = [_typical_loss(sound)]
     if flagged := [period for period in matrix.trained if matrix.flags(period)]:
         words.append(f"The models of {some(flagged)} do not beat the baseline, so they say nothing of decay.")
     lines = {
@@ -171,23 +177,6 @@ def label_shares(shares: Mapping[Period, Mapping[str, float]], balanced: bool) -
     )
     caveat = " These rows were sampled to balance the labels, so the source's shares differ." if balanced else ""
     return Finding(title="Labels by period", sentence=sentence + caveat, figures=[figure])
-
-
-def _typical_loss(matrix: Matrix) -> str:
-    aged = {t: [p for p in matrix.tested if p >= t and (t, p) in matrix.cells] for t in matrix.trained}
-    if not (aged := {t: periods for t, periods in aged.items() if len(periods) > 1 and periods[0] == t}):
-        return "No usable model was tested on a later period, so no rate of decay can be given."
-    if any(matrix.cells[trained, period].is_too_small for trained, periods in aged.items() for period in periods[:2]):
-        return f"The test splits have {TOO_FEW} how fast a model decays."
-    oldest = min(aged)
-    last = aged[oldest][-1]
-    loss = mean(_loss(matrix, matrix.cells[t, t], matrix.cells[t, periods[1]]) for t, periods in aged.items())
-    return (
-        f"On the next period in this table, a model scores {decimals(abs(loss))} "
-        f"{'worse' if loss > 0 else 'better'} than on its "
-        f"own, on average. The oldest, of {oldest}, goes from {decimals(matrix.cells[oldest, oldest].score)} to "
-        f"{decimals(matrix.cells[oldest, last].score)} on {last}."
-    )
 
 
 def _loss(matrix: Matrix, before: Cell, after: Cell) -> float:

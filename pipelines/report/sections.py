@@ -56,7 +56,8 @@ def of_task(project: Project, entry: str, backend: Backend) -> TaskSection:
     recorded = backend.planner(index).records(series)
     planner = Planner(index, lambda _: [*recorded, *(each for each in backtests if each.has_enough_rows)])
     standing = [evidence for evidence in planner.evidence(series) if evidence.is_backtest]
-    findings = [advice.decay(matrix), *advice.backtest_table(standing or backtests)]
+    others = [version for version in index.current(series) if version.span not in matrix.trained]
+    findings = [advice.decay(matrix, others), *advice.backtest_table(standing or backtests)]
     if isinstance(kind(task.kind), Labelled) and (shares := _shares(project, entry)):
         findings.append(advice.label_shares(shares, task.data.balance))
     findings += what_changed(study)

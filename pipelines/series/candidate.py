@@ -40,7 +40,9 @@ class Candidate:
     scorer: Scorer
     history: History
     later: Sequence[Sample] = ()
-    """The rows that have come since it was trained."""
+    """Rows that were scored on arrival, and that it has not learnt from."""
+    has_own_rows: bool = True
+    """Whether the period's held-out rows count too. They may share the fault for which a version gave way."""
 
     @cached_property
     def study(self) -> Study:
@@ -128,6 +130,8 @@ class Candidate:
         """A period's held-out rows, and where those are few, some from the periods before."""
         splits = self.study.splits
         past = [v.period for v in self._current if v.span.end <= version.span.start][-RECENT_PERIODS:]
+        if not self.has_own_rows and version is self.version:
+            return list(self.later)
         own = [*splits.held_out(version.period), *self.later]
         if (count := sum(len(sample.rows) for sample in own)) >= LEAST_TO_COMPARE:
             return own

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from pandas import DataFrame
 
 from pipelines.data.samples import Sample
@@ -15,6 +16,7 @@ from pipelines.series.opened import OpenSeries
 from registry.tasks.comparison import CLEAR, LIKELY, mean_draws, outcome
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.period import Period
+from registry.weights.tensor import Array
 
 _ROWS_TO_SETTLE = 200
 """On fewer rows than this, no rival is let go."""
@@ -32,51 +34,65 @@ def look(series: OpenSeries, period: str) -> Looked:
 
 
 def _against_the_replaced(series: OpenSeries, period: str, rows: DataFrame) -> Looked | None:
-    """All that was served since the rival counts as one side, so that small losses add up."""
-    state = series.state
-    line = state.periods[period].line
+    """All that was served since a rival counts as one side, so that small losses add up."""
+    line = series.state.periods[period].line
     if len(line) < 2:
         return None
-    rival = line[0].version
-    later = (own.version for own in line[len(line) // 2 : -1])
-    successor = next((v for v in later if v and series.has(v) and state.is_sound(v)), None)
-    confirmed = Looked(period=period, verdict="confirmed", vector=successor.vector if successor else None)
-    is_newest_of_several = len(series.current) > 1 and series.current.newest.period == period
-    if not (series.has(rival) and state.is_sound(rival) if rival else is_newest_of_several):
+    usable = [place for place, tenure in enumerate(line[:-1]) if _can_come_back(series, period, tenure.version)]
+    middle = next((line[place].version for place in usable if place >= len(line) // 2), None)
+    confirmed = Looked(period=period, verdict="confirmed", vector=middle.vector if middle else None)
+    if 0 not in usable:
         return confirmed
-    if len(rows := rows[rows["scored_at"] >= line[1].since]) < LEAST_TO_COMPARE:
-        return None
-    rows = rows.groupby("scored_at").head(_MOST_ROWS)
-    study = series.served_scorer()
-    other = series.version_of(rival) if rival else None
-    swapped = [other.but(current=True)] if other else [series.current.newest.but(current=False)]
-    planner = series.backend.planner(series.history.index.with_versions(swapped))
-    terms = planner.plan(replace(series.query, period=Period.parse(period))).terms
-    counts = counts_of(series, rows)
-    theirs = study.pooled(terms, _samples(series, rows))
-    gain = gains(series.kind, counts, theirs)
-    is_own = (rows["period"] == period).to_numpy()
-    # Later rows say less of this period, whose version will soon answer for it alone.
-    is_behind = is_own.sum() >= LEAST_TO_COMPARE and outcome(mean_draws(gain[is_own]), LIKELY) == "worse"
-    if is_behind or outcome(mean_draws(gain), CLEAR) == "worse":
-        live = series.name(line[-1].version) if line[-1].version else None
-        whom = f"version {series.name(rival)}" if rival else "the model from before it"
-        margin = shown_gain(series.kind, theirs, counts)
-        note = f"Version {live} gave way to {whom}, which was better on {len(rows)} later rows: {margin}."
-        return Looked(period=period, verdict="behind", vector=rival.vector if rival else None, note=note)
+    gain, giving_way = _duel(series, period, rows, 0)
+    # The newest version that is better comes back. Alone, a few rows are not enough to try the one before the live one.
+    if giving_way or (rows["scored_at"] >= line[-1].since).sum() >= _ROWS_TO_SETTLE / 2:
+        others = (_duel(series, period, rows, place)[1] for place in (usable[-1], usable[len(usable) // 2]) if place)
+        if giving_way := next(filter(None, others), giving_way):
+            return giving_way
     # The lead of several versions is not saved up, or it would hide a bad one after them.
-    is_ahead = outcome(mean_draws(gain), CLEAR if len(line) == 2 else 0) == "better"
-    return confirmed if len(rows) >= (_ROWS_TO_SETTLE if is_ahead else _MOST_ROWS) else None
+    is_ahead = len(gain) and outcome(mean_draws(gain), CLEAR if len(line) == 2 else 0) == "better"
+    return confirmed if len(gain) >= (_ROWS_TO_SETTLE if is_ahead else _MOST_ROWS) else None
+
+
+def _can_come_back(series: OpenSeries, period: str, version: Trained | None) -> bool:
+    """Without a version, the newest period is answered from those before it, as it once was."""
+    if version:
+        return series.has(version) and series.state.is_sound(version)
+    return len(series.current) > 1 and series.current.newest.period == period
+
+
+def _duel(series: OpenSeries, period: str, rows: DataFrame, place: int) -> tuple[Array, Looked | None]:
+    """Each row's gain over a version of the period's line, and the entry for giving way to that, if it is ahead."""
+    line = series.state.periods[period].line
+    rival = line[place].version
+    if len(rows := _since(rows, line[place + 1].since)) < LEAST_TO_COMPARE:
+        return np.zeros(0), None
+    other = series.version_of(rival) if rival else None
+    swapped = other.but(current=True) if other else series.current.newest.but(current=False)
+    planner = series.backend.planner(series.history.index.with_versions([swapped]))
+    terms = planner.plan(replace(series.query, period=Period.parse(period))).terms
+    served = counts_of(series, rows)
+    theirs = series.served_scorer().pooled(terms, _samples(series, rows))
+    gain = gains(series.kind, served, theirs)
+    own = gain[(rows["period"] == period).to_numpy()]
+    # Later periods' rows say less of this one, for which alone its version will soon answer.
+    is_behind = len(own) >= LEAST_TO_COMPARE and outcome(mean_draws(own), LIKELY) == "worse"
+    if not (is_behind or outcome(mean_draws(gain), CLEAR) == "worse"):
+        return gain, None
+    live, whom = (f"version {series.name(v)}" if v else "the earlier periods' model" for v in (line[-1].version, rival))
+    margin = shown_gain(series.kind, theirs, served)
+    note = f"{live.capitalize()} gave way to {whom}, which was better on {len(rows)} later rows: {margin}."
+    return gain, Looked(period=period, verdict="behind", vector=rival.vector if rival else None, note=note)
 
 
 def _against_the_staged(series: OpenSeries, staged: Trained, rows: DataFrame) -> Looked | None:
     """The gate again, with the rows that have come since beside its own."""
     version = series.version_of(staged)
-    if not (version and series.current) or len(rows := rows[rows["scored_at"] >= staged.number]) < LEAST_TO_COMPARE:
+    if not (version and series.current) or len(rows := _since(rows, staged.number)) < LEAST_TO_COMPARE:
         return None
-    rows = rows.groupby("scored_at").head(_MOST_ROWS)
     trainer = series.trainer(series.rows(staged.reach))
     candidate = Candidate(version, series.backend, trainer, series.scorer, series.history, _samples(series, rows))
+    candidate.has_own_rows = not series.state.periods[staged.period].doubted_since
     verdict = candidate.verdict(version.flags)
     must_win = series.state.call.promote == "better"
     is_ahead = verdict.gain and (verdict.gain.low > 0 if must_win else verdict.lead and verdict.lead.value > 0)
@@ -88,6 +104,16 @@ def _against_the_staged(series: OpenSeries, staged: Trained, rows: DataFrame) ->
         return None
     note = f"{staged.note or ''} {len(rows)} later rows did not put it ahead.".strip()
     return Looked(period=staged.period, verdict="dismissed", vector=staged.vector, note=note)
+
+
+def rows_after_giving_way(series: OpenSeries, period: str) -> list[Sample]:
+    """The held-out ones among the rows that have brought a version down, and among later ones."""
+    rows = _since(scored(series, series.rows().of(period)), series.state.periods[period].doubted_since)
+    return [sample_of(series, rows)] if len(rows := rows[rows["split"] != "train"]) else []
+
+
+def _since(rows: DataFrame, entry: int) -> DataFrame:
+    return rows[rows["scored_at"] >= entry].groupby("scored_at").head(_MOST_ROWS)
 
 
 def _samples(series: OpenSeries, rows: DataFrame) -> Sequence[Sample]:

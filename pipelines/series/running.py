@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from pipelines.series.journal.steps import (
     step_for,
 )
 from pipelines.series.journal.storage import OvertakenError
-from pipelines.series.looking import look
+from pipelines.series.looking import look, rows_after_giving_way
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import catch_up, enter, follow
 from pipelines.series.recognising import recognise
@@ -198,10 +199,12 @@ def offer(
         verdict = Verdict(objection or _why_blocked(series, period))
         outcome = "blocked"
     elif outcome == "live" and state.call.promote != "always":
+        if own.doubted_since:
+            candidate = replace(candidate, later=rows_after_giving_way(series, period), has_own_rows=False)
         verdict = candidate.verdict(version.flags)
         if state.call.promote == "better" and not verdict.objection:
             verdict = verdict._replace(objection=candidate.beats(opening))
-        if own.has_given_way and verdict.lead and verdict.lead.value < 0 and not verdict.objection:
+        if own.doubted_since and verdict.lead and verdict.lead.value < 0 and not verdict.objection:
             verdict = verdict._replace(objection="The version before it gave way, and this one is behind too.")
         outcome = "staged" if verdict.objection else outcome
     if catch_up(series):

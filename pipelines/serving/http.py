@@ -107,6 +107,13 @@ async def while_connected(request: Request, work: Awaitable[Answer]) -> Answer:
         leaving.cancel()
 
 
+def unhealthy(error: Exception) -> JSONResponse:
+    """The answer of a `/ping` that fails. That route needs no key, so the cause, which may name paths, is logged."""
+    logging.getLogger("uvicorn.error").error("Today's model cannot answer: %s", gist(error))
+    message = "Today's model cannot answer. The server's log has the cause."
+    return JSONResponse({"error_code": "TEMPORARILY_UNAVAILABLE", "message": message}, 503)
+
+
 def status_and_message(error: Exception) -> tuple[int, str]:
     """What to tell the client of an error. An unforeseen one is also logged."""
     if isinstance(error, TimeoutError):

@@ -31,7 +31,7 @@ class PlanModels:
         self.live = LiveModel(self._device)
         self._merges = LRUCache[object, Merge](_MERGES_KEPT)
         self._has_room: dict[str, bool] = {}
-        self._bare_plans: dict[str, Plan] = {}
+        self._bare: tuple[str, Merge] | None = None
 
     def merge(self, plan: Plan) -> Merge:
         """A plan's layout. One is kept for as long as its vectors lie in the store as they did."""
@@ -51,7 +51,10 @@ class PlanModels:
     def features(self, texts: Sequence[str], mixtures: Sequence[Mixture]) -> Array:
         """For each text, the input of the head's last layer under its own mixture. They are of one family."""
         family = mixtures[0].vector_set
-        bare = self.merge(self._bare_plans.setdefault(family.family, family.bare_plan))
+        # Any head of the family will do, so the loaded one stays. It is never read again: `gc` may have freed it.
+        if not (self._bare and self._bare[0] == family.family and self.live.holds(self._bare[1])):
+            self._bare = (family.family, self.merge(family.bare_plan))
+        bare = self._bare[1]
         rows = [list(map(Part, mixture.vector_set.vectors, mixture.weights)) for mixture in mixtures]
         return mixed_features(self.live.mixing(bare, set(family.lora_weights), rows), texts, mixtures)
 

@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+from cachetools.func import ttl_cache
 
 from pipelines.serving.vector_sets import Mixture, VectorSet, VectorSets
 from registry.backend import Backend
-from registry.errors import RegistryError
+from registry.errors import InputError, ResolveError
 from registry.judging import least_confidence
 from registry.planning.query import Query
 from registry.resolved import float_type, merge_of, task_in
@@ -40,6 +41,8 @@ _ROWS_WORTH_A_SWITCH = 128
 _BATCHES_WORTH_A_SWITCH = 3
 """Writing a plan into float32 weights pays when this many batches in turn have only that plan."""
 _BATCHES_AFTER_UNMERGING = 100
+_THRESHOLD_SECONDS = 1
+"""How long a threshold is trusted. Each `update` may move it."""
 KEPT_BYTES = 2 << 30
 """The most bytes of vectors and their base that stay in memory."""
 
@@ -64,8 +67,7 @@ class Predictor:
         self.backend = backend
         self.query = query
         self.objects = ObjectReader(backend.location.store, KEPT_BYTES)
-        self.broken: Exception | None = None
-        """Why the model last failed on a plain text, until it answers again."""
+        self._proven: ModelKey | None = None
         self._device = device
         self._dtype = float_type(dtype)
         self._lock = threading.Lock()
@@ -74,27 +76,29 @@ class Predictor:
         """The plan that the weights hold whole, if any."""
         self._last_lone_model: ModelKey | None = None
         self._lone_batches = 0
-        self._thresholds = lru_cache(256)(self._threshold)
+        self._thresholds = ttl_cache(256, _THRESHOLD_SECONDS)(self._threshold)
         self._vocabularies: dict[str, Vocabulary] = {}
 
     def warm_up(self) -> Plan:
-        """Load the model, and fail now if the task cannot predict."""
-        (plan,) = self.backend.plans([replace(self.query, latest=True)])
-        self.answer(["a"], [plan])
+        """Have today's model answer, unless it has since the last failure. That fails if the task cannot predict."""
+        (plan,) = self.backend.plans([self.query])
+        if self._proven != (key := ModelKey.of(plan)):
+            self.answer(["a"], [plan])
+            self._proven = key
         return plan
 
-    def probe(self) -> None:
-        """Find out whether the model still works. After an error on a GPU, it may never again."""
+    def fault(self) -> Exception | None:
+        """Why today's model cannot answer, if it cannot."""
         try:
             self.warm_up()
-            self.broken = None
         except Exception as error:  # Whatever the cause, it cannot serve.
-            self.broken = error
+            return error
+        return None
 
     def note_failure(self, error: Exception) -> None:
-        """Probe the model after an error that is not known to be a request's own."""
-        if not isinstance(error, RegistryError):
-            self.probe()
+        """Doubt the model after an error that is not a request's own. After one on a GPU, it may never work again."""
+        if not isinstance(error, InputError | ResolveError):
+            self._proven = None
 
     @cached_property
     def _models(self) -> "PlanModels":

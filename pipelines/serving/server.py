@@ -6,22 +6,23 @@ from functools import partial
 from importlib.metadata import version
 
 from cachetools.func import ttl_cache
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from pipelines.serving import MAX_WAITING
+from pipelines.serving.access import guarded
 from pipelines.serving.batching import Batcher
 from pipelines.serving.completions.local import LocalCompleter
 from pipelines.serving.completions.routes import Completions
-from pipelines.serving.http import MAX_SECONDS, body_of, run, status_and_message, while_connected
-from pipelines.serving.metrics import Metrics
+from pipelines.serving.http import MAX_SECONDS, body_of, run, status_and_message, unhealthy, while_connected
+from pipelines.serving.metrics import Metrics, RowMetrics
 from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.requests import CONTENT_TYPES, read_request
-from registry.errors import gist, some
+from registry.errors import some
 
 _QUICKLY_READ = 10_000
 _COLUMNS_TRUSTED_SECONDS = 1
@@ -36,7 +37,8 @@ def serve(predictor: Predictor, host: str, port: int, min_accuracy: float | None
 def application(predictor: Predictor, min_accuracy: float | None = None, most_waiting: int = MAX_WAITING) -> Starlette:
     """The ASGI application."""
     batcher = Batcher(predictor, most_waiting)
-    metrics = Metrics(batcher)
+    metrics = Metrics(predictor.backend, predictor.query)
+    rows = RowMetrics(metrics, batcher)
     reading = ttl_cache(1, _COLUMNS_TRUSTED_SECONDS)(predictor.reading)
 
     async def answered(request: Request) -> Response:
@@ -49,34 +51,27 @@ def application(predictor: Predictor, min_accuracy: float | None = None, most_wa
         read = partial(read_request, body, content_type, reading(), predictor.kind.converses, min_accuracy)
         asked = read() if len(body) < _QUICKLY_READ else await asyncio.to_thread(read)
         reply = await while_connected(request, batcher.ask(asked))
-        metrics.count(reply)
+        rows.count(reply)
         share = sum(answer["prediction"] is not None for answer in reply.answers) / len(reply.answers)
         fields = {"predictions": reply.answers} | ({"answered": share} if asked.min_accuracy else {})
         return Response(json.dumps(fields), media_type="application/json")
 
     async def invocations(request: Request) -> Response:
-        with metrics.latency.time():
-            try:
-                async with asyncio.timeout(MAX_SECONDS):
-                    response = await answered(request)
-            except Exception as error:  # The server outlives whatever one request does.
-                response = _refusal(request, error)
-        metrics.requests.labels(response.status_code).inc()
-        return response
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                return await answered(request)
+        except Exception as error:  # The server outlives whatever one request does.
+            return _refusal(request, error)
 
     def ping(request: Request) -> Response:
-        if predictor.broken:
-            predictor.probe()
-        if predictor.broken:
-            return _refusal(request, HTTPException(503, f"The model no longer answers: {gist(predictor.broken)}"))
-        return PlainTextResponse("\n")
+        return unhealthy(error) if (error := predictor.fault()) else PlainTextResponse("\n")
 
     routes = [Route(path, ping) for path in ("/ping", "/health")]
     routes += [Route("/version", lambda _: PlainTextResponse(version("mlflow")))]
-    routes += [Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))]
-    routes += [Route("/invocations", invocations, methods=["POST"])]
+    routes += [metrics.route(), Route("/invocations", invocations, methods=["POST"])]
     routes += Completions(predictor.backend, predictor.query, LocalCompleter(predictor, most_waiting)).routes()
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+    middleware = [metrics.middleware(), Middleware(guarded)]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _refusal})
 
 
 def _refusal(request: Request, error: Exception) -> Response:

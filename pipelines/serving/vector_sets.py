@@ -121,7 +121,9 @@ class VectorSets:
         whole_terms = all(term.weight and term.task == plan.task and not term.only for term in plan.terms)
         if not (whole_terms and math.isclose(sum(weights), 1)):
             return None
-        found = self._set_for(_Key(tuple(term.vector for term in plan.terms), plan.labels.model_dump_json(), plan))
+        self._objects.prefetch({plan.base, *(term.vector for term in plan.terms)})
+        vectors = tuple(self._objects.open(term.vector) for term in plan.terms)
+        found = self._set_for(_Key(vectors, plan.labels.model_dump_json(), plan))
         return Mixture(found, weights) if found else None
 
     def _new_set(self, key: "_Key") -> VectorSet | None:
@@ -131,7 +133,8 @@ class VectorSets:
 
 @dataclass(frozen=True)
 class _Key:
-    vectors: tuple[str, ...]
+    vectors: tuple[StoredModel, ...]
+    """One that is freed and stored again is another object."""
     labels: str
     plan: Plan = field(compare=False)
 

@@ -55,6 +55,10 @@ class LiveModel:
         """A hash that is equal for sums whose rows can share a pass, since they differ only in unmerged terms."""
         return self._split(merge).family
 
+    def holds(self, merge: Merge) -> bool:
+        """Whether a sum can be switched to without reading any of what it has in place."""
+        return bool(self._held and self._held[:2] == (self.family(merge), None))
+
     def unmerged_in(self, merge: Merge) -> set[str]:
         """The tensors whose LoRA updates stay unmerged."""
         return self._split(merge).unmerged

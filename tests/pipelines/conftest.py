@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+import pipelines
 from pipelines.project.layout import Project
 from tests import projects, tiny
 
@@ -34,3 +35,17 @@ def project(_trained, tmp_path):
     """A copy of a project that has run every stage, as the working directory."""
     shutil.copytree(_trained.root, tmp_path, dirs_exist_ok=True)
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _desk(encoder, new_registry, tmp_path_factory):
+    registry = new_registry(tmp_path_factory.mktemp("desk") / "mlruns")
+    rows = tiny.with_ids(tiny.topics(2019) + tiny.topics(2020))
+    pipelines.train(rows, task="desk", base=encoder, training=tiny.FAST, columns={"id": "ticket"}, registry=registry)
+    return registry._location.address
+
+
+@pytest.fixture
+def desk(_desk):
+    """Two years of three labels, whose rows have ids."""
+    return tiny.copy_registry(_desk, "mlruns")

@@ -90,6 +90,8 @@ class PeriodState:
     """A rival, and then what has been live after it. It is empty if the live version has nothing to prove."""
     dismissed: dict[str, Looked] = field(default_factory=dict)
     """The versions that later rows have turned down."""
+    doubted_since: int = 0
+    """If what is live came back because its successors were behind, the entry from which those were served."""
     looked: int = 0
     """The last entry at which the rows showed nothing new."""
     retired: dict[str, Retired] = field(default_factory=dict)
@@ -104,11 +106,6 @@ class PeriodState:
     def is_pinned(self) -> bool:
         """Whether a person's choice holds. One that kept some batches out has done its work once they are undone."""
         return bool(self.pin) and not (self.pin and {batch.status for batch in self.pin.batches} == {"undone"})
-
-    @property
-    def has_given_way(self) -> bool:
-        """Whether what is live came back because its successors were behind."""
-        return isinstance(self.since, Looked) and self.since.verdict == "behind"
 
     def find(self, vector: str | None) -> Trained | None:
         """The latest entry for a vector."""
@@ -267,6 +264,7 @@ class State:
             own.line = [*(own.line or [Tenure(own.live, 0)]), Tenure(version, entry.number)]
         own.live = version
         own.since = entry
+        own.doubted_since = 0 if is_tried else own.doubted_since
         own.passed.append(version)
         if version.reach and not version.partial:
             own.whole = max(own.whole, version.number)
@@ -274,16 +272,17 @@ class State:
     def _look(self, entry: Looked) -> None:
         own = self.periods[entry.period]
         version = own.find(entry.vector)
+        place = max((n for n, tenure in enumerate(own.line) if version and tenure.version is version), default=0)
         match entry.verdict:
             case "close":
                 own.looked = entry.number
             case "confirmed":
-                places = [n for n, tenure in enumerate(own.line) if version and tenure.version is version]
-                own.line = own.line[places[-1] :] if places and places[-1] else []
+                own.line = own.line[place:] if place else []
             case "behind":
-                rival, *others = (tenure.version for tenure in own.line)
+                rival, *others = (tenure.version for tenure in own.line[place:])
                 own.dismissed |= {other.vector: entry for other in others if other and other.vector != entry.vector}
                 own.passed = [passed for passed in own.passed if passed not in others or passed is rival]
+                own.doubted_since = own.line[min(place + 1, len(own.line) - 1)].since
                 own.line = []
                 own.live = rival
                 own.since = entry
@@ -305,6 +304,7 @@ class State:
             own.passed = [] if own.pin else own.passed
             own.passed += [chosen] if chosen else []
         own.line = []
+        own.doubted_since = 0
         own.live = chosen
         own.since = entry
         own.retired.pop(entry.vector or "", None)

@@ -7,22 +7,25 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from pipelines.serving import http
+from pipelines.serving.access import guarded
 from pipelines.serving.completions.requests import ChatRequest, CompletionRequest, Sampling, TextRequest
 from pipelines.serving.completions.routes import Completions, Replies
+from pipelines.serving.metrics import Metrics
 from registry.backend import Backend
-from registry.errors import InputError, gist
+from registry.errors import InputError, RegistryError, gist
 from registry.planning.query import Query
 from registry.resolved import Resolved
 from registry.tables.conversations import defused, pattern_of, prompted
@@ -53,7 +56,7 @@ class Engine:
         self._backend = backend
         self._folder = adapters.resolve()
         self._prompting = lru_cache(256)(lambda vector: _prompting_of(backend.objects.open(vector)))
-        self._is_vllm: bool | None = None
+        self._found_vllm = False
         self._exported: dict[str, None] = {}
         """The names of the adapters that were written for vLLM, the last used at the end."""
         self._loading = asyncio.Lock()
@@ -65,9 +68,15 @@ class Engine:
         async with aiohttp.ClientSession(timeout=unlimited, connector=aiohttp.TCPConnector(limit=0)) as self._session:
             yield
 
-    async def ping(self, _: Request) -> Response:
-        """Succeeds while the engine does."""
-        await self._get("/v1/models")
+    async def ping(self, query: Query, _: Request) -> Response:
+        """Succeeds while today has a plan, and the engine what that needs."""
+        try:
+            (plan,) = await asyncio.to_thread(self._backend.plans, [query])
+            await asyncio.to_thread(self.check, plan)
+            if not await self._is_vllm():
+                await self._scales(plan)
+        except (RegistryError, HTTPException) as error:
+            return http.unhealthy(error)
         return PlainTextResponse("\n")
 
     def check(self, plan: Plan) -> None:
@@ -80,10 +89,9 @@ class Engine:
     async def replies(self, request: CompletionRequest, plan: Plan) -> Replies:
         """The chunks of a stream, or the one whole reply."""
         body = await asyncio.to_thread(self._body, request, plan)
-        if self._is_vllm is None:
-            self._is_vllm = any(model.get("owned_by") == "vllm" for model in (await self._get("/v1/models"))["data"])
+        ask = self._ask_vllm if self._found_vllm or await self._is_vllm() else self._ask_llama_cpp
         path = "/v1/chat/completions" if isinstance(request, ChatRequest) else "/v1/completions"
-        async with await (self._ask_vllm if self._is_vllm else self._ask_llama_cpp)(path, body, plan) as response:
+        async with await ask(path, body, plan) as response:
             await _check_status(response)
             if not request.stream:
                 yield await response.json()
@@ -110,8 +118,17 @@ class Engine:
             body["top_logprobs"] = max(request.top_logprobs, 1)
         return body | {"messages": prompted(turns, prompting.prompt)}
 
+    async def _is_vllm(self) -> bool:
+        self._found_vllm = any(model.get("owned_by") == "vllm" for model in (await self._get("/v1/models"))["data"])
+        return self._found_vllm
+
     async def _ask_llama_cpp(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
-        """A request for llama.cpp. Its adapters are listed anew each time, since it may have been restarted."""
+        # With its cache, it would reuse a prompt that was read under other scales.
+        own = {"lora": await self._scales(plan), "cache_prompt": False, "repeat_penalty": 1}
+        return await self._post(path, body | own)
+
+    async def _scales(self, plan: Plan) -> list[dict[str, float]]:
+        """A plan as scales of llama.cpp's adapters. They are listed anew each time: it may have been restarted."""
         loaded = await self._get("/lora-adapters")
         scales = {adapter["id"]: 0.0 for adapter in loaded}
         for term in plan.terms:
@@ -123,9 +140,7 @@ class Engine:
                     f"export {term.task} --adapter`, convert it under that name, and start llama-server with it.",
                 )
             scales[found[0]] += term.weight
-        lora = [{"id": number, "scale": scale} for number, scale in scales.items()]
-        # With its cache, it would reuse a prompt that was read under other scales.
-        return await self._post(path, body | {"lora": lora, "cache_prompt": False, "repeat_penalty": 1})
+        return [{"id": number, "scale": scale} for number, scale in scales.items()]
 
     async def _ask_vllm(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
         """A request for vLLM, which takes one adapter and never reads a name twice. So each sum has its own name."""
@@ -182,8 +197,11 @@ def application(backend: Backend, query: Query, url: str, adapters: Path) -> Sta
     """The ASGI application. It loads no model."""
     engine = Engine(url, backend, adapters)
     engine.check(*backend.plans([replace(query, latest=True)]))
-    routes = [Route(path, engine.ping) for path in ("/ping", "/health")]
-    return Starlette(routes=[*routes, *Completions(backend, query, engine).routes()], lifespan=engine.connected)
+    metrics = Metrics(backend, query)
+    routes = [Route(path, partial(engine.ping, query)) for path in ("/ping", "/health")]
+    routes += [metrics.route(), *Completions(backend, query, engine).routes()]
+    middleware = [metrics.middleware(), Middleware(guarded)]
+    return Starlette(routes=routes, middleware=middleware, lifespan=engine.connected)
 
 
 def _alone(plan: Plan, term: Term) -> Plan:

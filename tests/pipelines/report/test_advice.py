@@ -3,18 +3,19 @@
 import math
 import re
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
+import pipelines
 from pipelines.experiments import misalignment
 from pipelines.report import advice
 from pipelines.scoring.matrix import Cell, Matrix
 from registry import Registry
 from registry.api import backend_of
 from registry.values.period import Period
+from tests import tiny
 
 
 def matrix(rows, baseline=10, answers=5, size=200):
@@ -40,16 +41,17 @@ def recommendation(table):
 def test_a_stale_model():
     found = matrix({2012: [85, 84, 82, 60], 2014: [80, 85, 83, 61], 2016: [75, 80, 85, 59]})
     assert "On 2018, the newest text, it scores 59.0 (56.0 to 62.0): it is stale." in standing(found)
-    assert "a model scores 9.7 worse than on its own" in advice.decay(found).sentence
+    assert recommendation(found).sentence.startswith("Train now")
 
 
 def test_a_drop_within_noise_is_not_called_stale():
     assert standing(matrix({2012: [85, 84, 82], 2014: [80, 85, 83]})).endswith("it is not stale.")
 
 
-def test_training_is_due_exactly_when_a_later_period_has_rows():
+def test_the_advice_agrees_with_the_verdict_and_names_update():
     due = recommendation(matrix({2012: [85, 84, 82], 2014: [80, 85, 83]}))
-    assert due.sentence.startswith("Train now: no model has learnt from the rows of 2016.")
+    assert due.sentence.startswith("There is no hurry, though the model has not learnt from the rows of 2016.")
+    assert due.commands == ["tvec update topic --data FILE"]
     waiting = recommendation(matrix({2012: [85, 84], 2014: [80, 85]}))
     assert waiting.sentence.startswith("Do not train yet: 2014 is the newest period")
     assert "Train when 2015 has rows" in waiting.sentence
@@ -62,22 +64,21 @@ def test_few_rows_give_no_verdict_and_no_advice():
     assert recommendation(found).commands == []
 
 
-@given(st.lists(st.lists(st.integers(11, 100), min_size=4, max_size=4), min_size=1, max_size=3))
-def test_the_sentence_on_decay_is_true_of_its_table(scores):
-    finding = advice.decay(matrix({2012 + 2 * n: row for n, row in enumerate(scores)}))
-    rows = [[float(cell) for cell in row[1:] if cell] for row in finding.tables[0].rows[:-1]]
-    loss, direction, first, last = re.search(
-        r"scores (\S+) (worse|better) .* from (\S+) to (\S+) on 2018\.$", finding.sentence
-    ).groups()
-    signed = float(loss) if direction == "worse" else -float(loss)
-    assert signed == pytest.approx(statistics.mean(row[0] - row[1] for row in rows), abs=0.051)
-    assert [float(first), float(last)] == [rows[0][0], rows[0][-1]]
+def test_there_is_one_rate_with_its_interval_though_later_text_is_easier():
+    years = range(4)
+    scores = {2012 + 2 * a: [(100 - 10 * b) * (1 + abs(a - b) / 10) for b in years] for a in years}
+    found = replace(matrix(scores, baseline=math.nan), metric="perplexity", higher_is_better=False)
+    sentence = advice.decay(found).sentence
+    assert sentence == misalignment.of_matrix(found).sentence
+    rate, low, high = map(float, re.search(r"(\S+)% \((\S+) to (\S+)\) worse .*lower is better", sentence).groups())
+    assert low < rate < high
+    assert rate == pytest.approx(statistics.mean(5 / (1 + far / 10) for far in (1.5, 1, 1, 1.5)), abs=0.05)
 
 
 def test_models_that_give_one_answer_get_no_rate():
     found = matrix({2012: [40, 35, 30], 2014: [40, 35, 30]}, baseline=40, answers=1)
     assert "same answer for every text" in standing(found)
-    assert "no rate of decay can be given" in advice.decay(found).sentence
+    assert "to give a rate of decay" in advice.decay(found).sentence
     assert "too few models" in misalignment.of_matrix(found).sentence
     assert recommendation(found).sentence.startswith("Do not use")
 
@@ -103,10 +104,11 @@ def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
 @pytest.mark.filterwarnings("ignore:The (newest )?vector used", "ignore:No lm vector", "ignore:The analogy")
 def test_the_report_judges_the_model_that_is_served(project, tvec):
     assert tvec("retire", "side, 2014").code == tvec("report").code == 0
-    page = Path("report.html").read_text()
+    page = project.report.read_text()
     plan = Registry().resolve("side").plan
     assert f"The served model, {plan.formula if len(plan.terms) > 1 else 'of ' + plan.terms[0].period}, scores" in page
     assert "The model of 2014 is not served: it was retired." in page
+    assert not Path("report.html").exists()
     assert "TF-IDF with a linear SVM scores" in page
 
 
@@ -124,7 +126,16 @@ def test_the_links_lead_to_the_last_report_and_a_users_notes_stay(project, tvec)
     second = tracker.report_pages()["tiny"]
     assert second != first
     assert second.endswith("/artifacts/report.html")
-    assert description() == noted.replace(first, second).replace("`2014`, ", "")
-    assert tvec("promote", "side, 2014@3").code == tvec("report").code == 0
-    assert tracker.report_pages()["tiny"] == first
-    assert description() == noted
+    assert re.findall(r"\[The report\]\((.*)\)", description()) == [second]
+    assert description().startswith("Owner: the data team.")
+    assert description().endswith("Do not retire before March.")
+
+
+def test_a_period_that_update_added_is_in_the_table_of_decay(project, tvec):
+    pipelines.train(tiny.corpus([2016]), task="side", promote="always")
+    assert tvec("report").code == 0
+    page = project.report.read_text()
+    assert "<tr><td>2016</td>" in page.partition("How each model decays")[2].partition("<h3>")[0]
+    assert "`" not in page
+    assert "<dt>Frozen base" in page
+    assert "<dt>ROUGE-L" not in page

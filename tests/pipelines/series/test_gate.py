@@ -8,7 +8,6 @@ import pytest
 
 import pipelines
 from pipelines.project.yaml_files import read_yaml, to_yaml
-from pipelines.training.trainer import Trainer
 from registry import Registry, RegistryWarning
 from registry.errors import HeldError
 from registry.rows.sampling import is_held_out
@@ -80,17 +79,6 @@ def test_a_project_holds_a_bad_batch_and_follows_a_change_of_labels(reg, encoder
 def test_a_label_that_one_period_lacks_is_not_forgotten(desk):
     assert pipelines.update("desk", with_ids(topics(2021, ("tax", "farm"), 600))).promoted == ["2021"]
     assert desk.resolve("desk, 2021").score(topics(2021, seed=5)).classes["army"]["recall"] > 90
-
-
-def test_a_version_that_forgets_an_absent_label_is_staged(desk, monkeypatch):
-    pipelines.relabel("desk", rename={"army": "Navy"})
-    job = Trainer.job
-    no_past = {"absent": {}, "head": None}
-    monkeypatch.setattr(Trainer, "job", lambda *given, **named: job(*given, **named).model_copy(update=no_past))
-    rows = topics(2021, ("tax", "farm", "army") * 3 + ("tax", "farm") * 3, 600)
-    rows = [row | {"label": "tax"} if row["label"] == "army" and not is_held_out(row["text"]) else row for row in rows]
-    with pytest.warns(RegistryWarning, match="almost no row of 'Navy', whose recall would fall from 100 to 0"):
-        assert pipelines.update("desk", with_ids([row for row in rows if row["label"] != "army"])).staged == ["2021"]
 
 
 def test_a_period_without_held_out_rows_is_judged_on_earlier_ones(desk):

@@ -17,6 +17,7 @@ from pipelines.series.journal.entries import (
     Called,
     Decided,
     Forgot,
+    Looked,
     Paused,
     Relabelled,
     Resumed,
@@ -82,7 +83,7 @@ class Series:
 
     def settle(self):
         self.append(Called(command="update"))
-        for _ in range(40):
+        for _ in range(60):
             if not (step := steps.next_step(self.state, self)):
                 return
             self.run(step)
@@ -92,6 +93,8 @@ class Series:
         period = step.period
         if step.action == "restore":
             self.append(Served(period=period, vector=step.version.vector))
+        elif step.action == "look":
+            self.append(self.look(period))
         elif step.action == "retire":
             self.append(Served(period=period, vector=None), Retired(period=period, vector=step.version.vector))
         else:
@@ -104,6 +107,19 @@ class Series:
             new = FIRST.but(period=period, vector=entry.vector, lineage={"registered": "now"})
             return self.follow(*([] if self.index.find(new) else [new]))
         return self.follow()
+
+    def look(self, period):
+        line = [tenure.version for tenure in self.state.periods[period].line]
+        verdicts = [("close", None)] * 4
+        if staged := steps.challenger(self.state, self, period):
+            verdicts += [("ahead", staged), ("dismissed", staged)]
+        if line:
+            verdicts += [("confirmed", self.rng.choice([None, *line[1:-1]]))]
+        verdicts += [("behind", v) for v in line[:-1] if not v or (self.has(v) and self.state.is_sound(v))][-2:]
+        verdict, version = self.rng.choice(verdicts)
+        if verdict == "ahead":
+            self.passed |= self.own_rows[version.vector] | self.ever_before(period, version.reach)
+        return Looked(period=period, verdict=verdict, vector=version and version.vector)
 
     def ever_before(self, period, reach):
         """The gate passes a period's table as it stood, with the earlier revisions that an undo would bring back."""
@@ -290,11 +306,16 @@ def repair_on_all_rows(self, step):
     return TRAIN(self, step._replace(version=None))
 
 
+def due_whatever_a_person_chose(state, facts, period):
+    own = state.periods[period]
+    return own.touched > own.looked and bool(steps.challenger(state, facts, period))
+
+
 TRAIN = Series.train
 FAULTS = {
     "ancestors are not looked at": (state.State, "_ancestry", lambda self, version: [version], "undone or forgotten"),
     "an erasure is not seen": (state.State, "is_erased", lambda self, version: False, "forgotten"),
-    "a repair takes the newest rows": (Series, "train", repair_on_all_rows, "neither the gate nor a person"),
+    "a repair takes the newest rows": (Series, "train", repair_on_all_rows, "neither the gate|choice was lifted"),
     "a rollback pins nothing": (state.PeriodState, "is_pinned", False, "choice was lifted"),
     "moved aliases are not entered": (following, "unentered", lambda *_: [], "choice was lifted"),
     "a staged version is not remembered": (
@@ -303,6 +324,7 @@ FAULTS = {
         lambda s, _, p: s.periods[p].live,
         "never comes to rest",
     ),
+    "a second look overturns a pin": (steps, "_is_due_a_look", due_whatever_a_person_chose, "choice was lifted"),
     "a pause blocks nothing": (Paused, "__bool__", lambda self: False, "during a pause"),
 }
 
