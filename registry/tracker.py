@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -86,9 +88,13 @@ class Tracker:
         return str(run.info.run_id)
 
     def attach(self, run_id: str, name: str, data: bytes) -> None:
-        """Log a text file as a run's artifact."""
-        with self.catalog.explained():
-            self.client.log_text(run_id, data.decode(), name)
+        """Log a file as a run's artifact. MLflow's client would write a copied registry's into the original."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        with self.catalog.explained(), TemporaryDirectory() as folder:
+            Path(folder, name).write_bytes(data)
+            place = self.client.get_run(run_id).info.artifact_uri
+            get_artifact_repository(place, self.client.tracking_uri).log_artifact(str(Path(folder, name)))
 
     def log(self, run: Any, parameters: Mapping[str, object], metrics: Mapping[str, float]) -> None:
         """Log the parameters and metrics that the run does not have yet."""

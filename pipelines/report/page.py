@@ -77,6 +77,6 @@ def render(title: str, sections: Sequence[TaskSection], folder: Path | None = No
 @cache
 def _template() -> Template:
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    templates.filters["prose"] = lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+    templates.filters["prose"] = lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
     templates.filters["terms"] = lambda html: terms_in(re.sub("<[^>]*>", " ", html))
     return templates.get_template("page.jinja")

@@ -42,7 +42,7 @@ class Status(Result):
         baselines = None
         if version := max(measured, key=lambda version: version.span, default=None):
             beside = beside_baselines(version.score or 0, version.origin.baselines, version.origin.baseline_lead)
-            baselines = f"Version {version.number}, on held-out rows of {version.period}: {beside}"
+            baselines = f"{version.period}, version {version.number}: {beside}"
         alerts = [*series.alerts(), *unfinished_call(series)]
         return Status(series.named, now(), _periods(series), baselines, alerts, Trend(series))
 

@@ -193,7 +193,7 @@ def test_the_status_the_report_and_mlflow_all_say_what_is_live_and_held(desk, tv
     def linked():
         (model,) = mlflow_client().search_registered_models()
         run = re.search(r"\[The report\]\(.*/runs/(\w+)/artifacts/report.html\)", model.description)[1]
-        return model.description, run, Path(mlflow_client().download_artifacts(run, "report.html")).read_text()
+        return model.description, run, next(Path("mlruns").glob(f"**/{run}/*/report.html")).read_text()
 
     pipelines.update("desk", night(0, 30))
     pipelines.update("desk", night(8, 5))
@@ -212,6 +212,7 @@ def test_the_status_the_report_and_mlflow_all_say_what_is_live_and_held(desk, tv
         assert "Batch 4 is held" in text
         assert "On arrival, macro F1 is 100.0" in text
     assert "<b>" not in page
+    assert "<code>tvec labels</code>" in page
     assert "The score on arrival, by week" in page
     assert [point.step for point in mlflow_client().get_metric_history(run, "accuracy_on_arrival")] == [2, 3, 4]
     assert tvec("retire", "desk, 2020").code == 0
