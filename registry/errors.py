@@ -91,6 +91,13 @@ def gist(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
+def not_finite(dtype: object) -> WeightsError:
+    """The error for a model whose output is NaN or infinite."""
+    name = str(dtype).removeprefix("torch.")
+    remedy = "Ask for the dtype float32 or bfloat16." if name == "float16" else "Its weights are unusable."
+    return WeightsError(f"The model overflows in {name}: its output is not finite, so it has no answer. {remedy}")
+
+
 @contextmanager
 def explaining_a_full_disk() -> Iterator[None]:
     """Turn any library's error for a full disk into ours. Rust's and MLflow's keep only the system's words for it."""

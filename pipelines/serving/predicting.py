@@ -14,7 +14,7 @@ from cachetools.func import ttl_cache
 
 from pipelines.serving.vector_sets import Mixture, VectorSet, VectorSets
 from registry.backend import Backend
-from registry.errors import InputError, ResolveError
+from registry.errors import InputError, ResolveError, not_finite
 from registry.judging import least_confidence
 from registry.planning.query import Query
 from registry.resolved import float_type, merge_of, task_in
@@ -259,6 +259,8 @@ def predictions(spec: TaskSpec, logits: Array) -> list[Prediction]:
     """What a classifier's logits say."""
     task = kind(spec.kind)
     assert isinstance(task, Labelled)
+    if not np.isfinite(logits).all():
+        raise not_finite(logits.dtype)
     shares = (dict(zip(spec.labels, row, strict=True)) for row in task.probabilities(logits).tolist())
     chosen = task.chosen(logits)
     given = (list(compress(spec.labels, marks)) for marks in chosen)

@@ -32,13 +32,11 @@ from registry.values.version import Version, now
 from registry.weights.codecs import codec
 from registry.weights.ingest.adapter import named_base
 from registry.weights.ingest.checkpoint import chat_template_in, is_adapter, load_files, locate
+from registry.weights.ingest.doubts import doubt_about
 from registry.weights.ingest.draft import Draft, draft_base, draft_vector
 from registry.weights.merge.agreement import disagreement, same_task
 from registry.weights.merge.export import write_base
 from registry.weights.reader import ObjectReader
-
-LEAST_COSINE = 0.25
-"""The cosine with its base below which a checkpoint is taken to be unrelated. A finetune's is usually over 0.99."""
 
 
 @dataclass(frozen=True)
@@ -90,19 +88,16 @@ def _drafted(location: Location, addition: Addition) -> Generator[Newcomer, None
             )
             parent = _parent(addition, version, index.with_versions(added)) if addition.parent else None
             spec = _task_spec(location, version, addition.spec, folder, base)
-            vector = draft_vector(folder, base, spec, addition.ignore_unknown_options)
+            # Only the user can say that a head which does not say so itself gives several labels.
+            problem_type = kind(spec.kind).problem_type if spec and kind(spec.kind).answers_with_lists else None
+            vector = draft_vector(folder, base, spec, addition.ignore_unknown_options, problem_type)
             _name_base(vector, addition.base)
             version = version.but(vector=vector.manifest.id)
             notes: dict[str, Any] = {"parent": parent.vector} if parent else {}
             notes |= {"from_base": True} if addition.parent and not parent else {}
-            if vector.cosine < LEAST_COSINE:
-                notes["staged"] = (
-                    f"Its delta is implausibly large: its weights' cosine to the base's is {vector.cosine:.2f}."
-                )
-                warn(
-                    f"{checkpoint} is staged, not promoted. {notes['staged']} If it was finetuned from this base all "
-                    f"the same, run `{version.promotion()}`."
-                )
+            if doubt := doubt_about(vector, folder):
+                notes["staged"] = doubt
+                warn(f"{checkpoint} is staged, not promoted. {doubt} To use it anyway, run `{version.promotion()}`.")
             _compare_with_neighbour(location, index.with_versions(added), version, vector)
             added.append(version.but(current=True))
             yield Newcomer(version, vector, addition.promote and "staged" not in notes, Lineage.model_validate(notes))

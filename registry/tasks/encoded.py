@@ -66,7 +66,9 @@ class Encoded:
         """The logits of a classification head, with a row for each example."""
         # A decoder's head finds the last token by the padding, so without a padding token it takes one text at a time.
         padded = getattr(runner.model.config.get_text_config(), "pad_token_id", None) is not None
-        return self.outputs(runner, runner.head, share=padded).reshape(-1, runner.model.config.num_labels)
+        logits = self.outputs(runner, runner.head, share=padded).reshape(-1, runner.model.config.num_labels)
+        runner.check_finite(np.isfinite(logits).all())
+        return logits
 
 
 def _compact(example: Example) -> dict[str, Any]:

@@ -51,6 +51,7 @@ def likelihoods(
     # A CPU is saturated sooner, and smaller groups hold less padding.
     share = 0.5 if runner.model.device.type == "cpu" else 1
     runner.in_passes([len(source) for source in sources], work if runner.has_plain_cache else in_full, share)
+    runner.check_finite(found.amax(1).isfinite().all())
     return found
 
 

@@ -37,6 +37,8 @@ class ScoredByPerplexity(Kind):
 
     def measure(self, model: PromptedModel, rows: Sequence[Row], encoded: "Encoded") -> dict[str, Array]:
         losses = encoded.outputs(model.runner, model.runner.losses)
+        # In a wider type only a ruined sum overflows, and a sweep may try one.
+        model.runner.check_finite(np.isfinite(losses).all() or str(model.runner.model.dtype) != "torch.float16")
         tokens = [example.scored_count for example in encoded.examples]
         counts = np.zeros((len(rows), 2))
         np.add.at(counts, np.array(encoded.rows, int), np.column_stack([losses, tokens]))

@@ -15,7 +15,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from registry.errors import InputError
+from registry.errors import InputError, not_finite
 from registry.tables.conversations import pattern_of
 from registry.tables.fields import COLUMN_BREAK
 from registry.tasks.attention import without_reading_masks
@@ -239,7 +239,14 @@ class Runner:
 
         def work(room: int, batch: list[int]) -> None:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
+            peaks: list[torch.Tensor] = []
+
+            def noting_peaks(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+                peaks.append(scores.amax())
+                return scores
+
             output = self.model.generate(
+                logits_processor=[noting_peaks],
                 input_ids=ids,
                 attention_mask=mask,
                 max_new_tokens=room,
@@ -247,6 +254,7 @@ class Runner:
                 eos_token_id=sorted(ends) or None,
                 **GREEDY,
             )
+            self.check_finite(torch.stack(peaks).isfinite().all())
             for number, made in zip(batch, output[:, 1 if self.seq2seq else ids.shape[1] :].tolist(), strict=True):
                 answer = list(takewhile(lambda token: token not in ends, made))
                 if len(answer) == room < most:
@@ -338,6 +346,11 @@ class Runner:
         layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
         positions = "position_ids" in inspect.signature(self.model.forward).parameters
         return self.seq2seq or (positions and set(layers) <= {"full_attention", "sliding_attention"})
+
+    def check_finite(self, is_finite: object) -> None:
+        """Refuse to answer from numbers that are not finite."""
+        if not is_finite:
+            raise not_finite(self.model.dtype)
 
     def check_generative(self) -> None:
         """Refuse a model that produces no text."""

@@ -10,10 +10,11 @@ import torch
 from pipelines.serving.completions.generation import Generation
 from pipelines.serving.completions.rows import DecodedRows, can_join
 from pipelines.serving.predicting import Predictor
-from registry.errors import InputError
+from registry.errors import InputError, not_finite
 from registry.tasks.cutting import batches
 from registry.tasks.model import TaskModel, inferring
 from registry.weights.merge.layout import Merge
+from registry.weights.tensor import NUMPY
 
 MOST_ROWS = 32
 
@@ -103,9 +104,14 @@ class Decoder:
     def _advance(self, group: _Group) -> bool:
         """Draw each row's token, and drop the rows that have ended. Returns whether any is left."""
         rows = list(zip(group.generations, group.rows.logits, strict=True))
-        tokens = torch.stack([generation.drawn(logits) for generation, logits in rows]).tolist()
-        for (generation, logits), token in zip(rows, tokens, strict=True):
-            generation.write(token, logits)
+        are_finite = group.rows.logits.amax(1).isfinite()
+        drawn = torch.stack([generation.drawn(logits) for generation, logits in rows])
+        for (generation, logits), token in zip(rows, drawn.where(are_finite, -1).tolist(), strict=True):
+            if token >= 0:
+                generation.write(token, logits)
+            else:
+                generation.has_ended = True
+                self._fail([generation], not_finite(NUMPY[self._active[generation].dtype].name))
         kept = list(range(len(rows)))
         for number in reversed(range(len(rows))):
             if rows[number][0].has_ended:

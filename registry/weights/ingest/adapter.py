@@ -13,11 +13,16 @@ from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
 from registry.weights.architecture import Architecture, architecture_of, model_class
 from registry.weights.ingest.checkpoint import load_files, load_tensors
 from registry.weights.ingest.peft_merge import merge_with_peft
-from registry.weights.ingest.source import Checkpoint, config_in, counterparts, read_full
+from registry.weights.ingest.source import Checkpoint, check_not_empty, config_in, counterparts, read_full
 from registry.weights.layouts import MODEL_CONFIG, is_saved_whole
 from registry.weights.tensor import Tensor
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight)")
+_AROUND_A_NAME = re.compile(
+    r"^(module\.|_orig_mod\.)*base_model\.model\.|_(orig_mod|(fsdp|checkpoint)_wrapped_module)\."
+    r"|\.(base_layer|modules_to_save(\.default)?)(?=\.)|(?:(?<=\.lora_[AB])|(?<=\.lora_embedding_[AB]))\.default\b"
+)
+"""What PEFT, compiling and distributed training add to a tensor's name."""
 # Any other option that is switched on may change what the factors mean, so PEFT has to merge them.
 _PLAIN_OPTIONS = re.compile(
     r"(peft|task)_type|auto_mapping|peft_version|base_model_name_or_path|revision|inference_mode|r|bias"
@@ -48,12 +53,11 @@ def read_adapter(
     _refuse_unmergeable(options, folder)
     _check_options(options, folder, ignore_unknown_options)
     saved = {
-        re.sub(
-            r"^(module\.)?base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)", "", name.replace("_orig_mod.", "")
-        ): tensor
+        _AROUND_A_NAME.sub("", name): tensor
         for name, tensor in load_tensors(folder).items()
         if ".original_module." not in name  # PEFT saves a resized embedding twice: as it was, and as it was trained.
     }
+    check_not_empty(saved, folder)
     files = load_files(folder, base.files, modules=True)
     if (folder / MODEL_CONFIG).is_file():
         files["config.json"] = (folder / MODEL_CONFIG).read_bytes()
@@ -119,6 +123,10 @@ def _refuse_unmergeable(options: dict[str, Any], folder: Path) -> None:
             f"{folder} was initialised by {start}, which changes the base, as PiSSA does. Save it with "
             "`path_initial_model_for_weight_conversion`, or add the merged model."
         )
+    if options.get("layer_replication"):
+        raise WeightsError(f"{folder} sets `layer_replication`, so it has more layers than its base, and no vector.")
+    if "lora_parameters" in options or "fine_tune_type" in options:
+        raise WeightsError(f"{folder} is an adapter of MLX. Fuse it with `mlx_lm.fuse`, and add the fused model.")
     if options.get("num_virtual_tokens") or options.get("adapter_len"):
         raise WeightsError(
             f"{folder} is prompt tuning ({options.get('peft_type')}): it changes no weight, so it has no vector."
@@ -188,7 +196,7 @@ def _fill(source: Checkpoint, base: Checkpoint, options: dict[str, Any], saved: 
         if match := _FACTOR.fullmatch(key):
             factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
             continue
-        name = _placed(source, key)
+        source.saved_whole.add(name := _placed(source, key))
         first = architecture.ties.get(name, name)
         # PEFT copies a module that it saves whole. Any other tensor loads into all that is tied to it.
         group = [first, *(alias for alias, other in architecture.ties.items() if other == first)]
@@ -229,6 +237,8 @@ def _fill(source: Checkpoint, base: Checkpoint, options: dict[str, Any], saved: 
 
 
 def _placed(source: Checkpoint, key: str) -> str:
+    if ".lora_" in key:
+        raise WeightsError(f"{source.folder} has {key!r}, which is no name that PEFT loads. Save it again.")
     if not source.architecture.knows(key):
         raise _misfit(key, source.folder)
     return source.architecture.place(key)[0]

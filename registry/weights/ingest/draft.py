@@ -91,8 +91,17 @@ def draft_base(folder: Path) -> Draft:
     return Draft(manifest, source, source.tensors)
 
 
-def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknown_options: bool = False) -> Draft:
-    """Read and hash a finetune of `base`. What was merged or converted lies on disk while the draft lives."""
+def draft_vector(
+    folder: Path,
+    base: Draft,
+    task: TaskSpec | None,
+    ignore_unknown_options: bool = False,
+    problem_type: str | None = None,
+) -> Draft:
+    """Read and hash a finetune of `base`. What was merged or converted lies on disk while the draft lives.
+
+    `problem_type` is what its head is said to be.
+    """
     scratch = Path(mkdtemp())
     modules = module_tensors(folder)
     try:
@@ -101,6 +110,10 @@ def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknow
         else:
             source = in_layout_of(base.source, read_full(folder, base.source), scratch)
         source.tensors |= modules
+        if problem_type and source.config.get("problem_type") != problem_type:
+            if source.config.get("problem_type") and not is_adapter(folder):
+                raise WeightsError(f"{folder} has the problem_type {source.config['problem_type']}. Leave out --kind.")
+            source.set_config(source.config | {"problem_type": problem_type})
         draft = _draft(source, base, task)
     except BaseException:
         shutil.rmtree(scratch)
@@ -109,7 +122,7 @@ def draft_vector(folder: Path, base: Draft, task: TaskSpec | None, ignore_unknow
         weakref.finalize(draft, shutil.rmtree, scratch, ignore_errors=True)
     else:
         scratch.rmdir()
-    if unread := left_behind(folder):
+    if unread := [name for name in left_behind(folder) if name.endswith((".py", ".tiktoken"))]:
         warn(f"{folder} also holds {some(unread)}, which the vector leaves out. If the model needs that, it differs.")
     return draft
 
@@ -145,7 +158,7 @@ def _draft(source: Checkpoint, base: Draft, task: TaskSpec | None) -> Draft:
                 lora=source.lora[name][0] if name in source.lora else None,
             )
     kept = {name: tensor for name, tensor in own.items() if name not in ties and not scans[name].unchanged}
-    if not kept:
+    if not (kept or is_adapter(source.folder)):
         warn(f"{source.folder} does not differ from its base, so its vector is zero.")
     files = {name: describe_file(name, data) for name, data in source.files.items()}
     as_usual = not source.architecture.can_convert or source.architecture.converts(weights)

@@ -11,7 +11,7 @@ from registry.files import write_all
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import load_tensors
 from registry.weights.ingest.source import Checkpoint
-from registry.weights.tensor import Tensor
+from registry.weights.tensor import NUMPY, Tensor
 
 
 def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
@@ -26,13 +26,12 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
             rows = copy.deepcopy(config)
             rows.get_text_config().vocab_size = _vocabulary_size(base, config)
             model, loading = cls.from_pretrained(
-                base.folder, config=rows, ignore_mismatched_sizes=True, output_loading_info=True
+                base.folder, config=rows, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
             )
             # Loading at the new size would leave the base's own rows to chance.
             if (wanted := getattr(config.get_text_config(), "vocab_size", None)) != _vocabulary_size(base, config):
                 model.resize_token_embeddings(wanted, mean_resizing=False)
-            dtype = model.dtype
-            adapted = peft.PeftModel.from_pretrained(model.float(), source.folder).eval()
+            adapted = peft.PeftModel.from_pretrained(model, source.folder).eval()
             kept = load_tensors(source.folder)
             unused = _unused(kept, adapted)
             # An adapter acts on its own module, but a merged update would reach everything tied to it.
@@ -42,7 +41,12 @@ def merge_with_peft(source: Checkpoint, base: Checkpoint, target: Path) -> None:
             before = _probe(adapted.get_base_model())
             merged = adapted.merge_and_unload(safe_merge=True)
             after = _probe(merged)
-            merged.to(dtype).save_pretrained(
+            # What the adapter left alone goes back to the base's type, and so takes no space. The rest stays exact.
+            dtype = getattr(torch, NUMPY[max(base.tensors.values(), key=lambda tensor: tensor.count).dtype].name)
+            for parameter in merged.parameters():
+                if torch.equal(narrow := parameter.data.to(dtype), parameter.data):
+                    parameter.data = narrow
+            merged.save_pretrained(
                 target,
                 save_original_format=source.architecture.converts(base.tensors) or not source.architecture.can_convert,
             )

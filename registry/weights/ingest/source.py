@@ -1,11 +1,12 @@
 """A checkpoint or adapter, read into the one form that is stored: tensors under the model's own names."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from registry.errors import WeightsError, some, warn
+from registry.errors import WeightsError, some
 from registry.files import write_all
 from registry.values.documents import parse_json
 from registry.values.manifest import AdapterOrigin, LowRank
@@ -26,6 +27,10 @@ class Checkpoint:
     """A tied tensor is here under its first name, and also under any other that was saved."""
     lora: dict[str, tuple[LowRank, Tensor, Tensor]] = field(default_factory=dict)
     adapter: AdapterOrigin | None = None
+    saved_whole: set[str] = field(default_factory=set)
+    """The tensors that an adapter's file has in full."""
+    unplaced: list[str] = field(default_factory=list)
+    """The tensors of the file that the model has no place for."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -52,6 +57,11 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     config = config_in(files, folder)
     if config.get("quantization_config"):
         raise quantised(f"The config of {folder} has a quantization_config")
+    if base and (wrapped := [name for name in saved if re.search(r"\.(lora_(embedding_)?[AB]|base_layer)\b", name)]):
+        raise WeightsError(
+            f"{folder} is the state of a PEFT model, with {some(wrapped, 1)}, and transformers would load it without "
+            "its adapter. Save it with PEFT's `save_pretrained`, or after `merge_and_unload`."
+        )
     architecture = architecture_of(config)
     names = architecture.unwrapped(saved, base.tensors if base else ())
     if not any(map(architecture.knows, names.values())) and not (base and base.architecture.model):
@@ -70,6 +80,7 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
             if expected.is_floating_point() and saved[old].dtype not in FLOATS:
                 raise quantised(f"The tensor {old!r} of {folder} has the type {saved[old].dtype}")
             if kept == target and saved[old].shape != tuple(expected.shape):
+                check_not_empty({old: saved[old]}, folder)
                 raise WeightsError(
                     f"The tensor {old!r} of {folder} has the shape {saved[old].shape}, but its config gives "
                     f"{tuple(expected.shape)}. Save the model with its own config."
@@ -91,6 +102,15 @@ def read_full(folder: Path, base: Checkpoint | None = None) -> Checkpoint:
     if base:
         _check_complete(source, base, unused)
     return source
+
+
+def check_not_empty(saved: dict[str, Tensor], folder: Path) -> None:
+    """Refuse tensors without values."""
+    if empty := [name for name, tensor in saved.items() if not tensor.count]:
+        raise WeightsError(
+            f"The tensor {some(map(repr, empty), 1)} of {folder} is empty, as ZeRO-3 and FSDP leave those that they "
+            "have sharded. Gather the weights before you save them."
+        )
 
 
 def _split(architecture: Architecture, name: str, fused: Tensor) -> dict[str, Tensor]:
@@ -126,8 +146,8 @@ def _check_complete(source: Checkpoint, base: Checkpoint, unused: list[str]) -> 
         missing = sorted(inherited.keys() - source.tensors.keys())
     if missing:
         raise WeightsError(f"{source.folder} lacks the tensor {some(missing, 3)}. Save the whole model.")
-    if foreign := [name for name in unused if name not in inherited]:
-        warn(f"The model in {source.folder} has no place for {some(foreign, 3)}, so the vector leaves it out.")
+    # The value head of reinforcement learning has no part in a model's answers.
+    source.unplaced = [name for name in unused if name not in inherited and not name.startswith("v_head.")]
 
 
 def in_layout_of(base: Checkpoint, source: Checkpoint, scratch: Path) -> Checkpoint:

@@ -22,13 +22,29 @@ def write_model(merge: Merge, folder: Path, shard_bytes: int = SHARD_BYTES) -> N
     """Write a merge's weights, config and tokenizer, under the names that `save_pretrained` gives."""
     write_files(merge.lead.model, folder)
     if "config.json" in merge.lead.manifest.files:
-        (folder / "config.json").write_text(json.dumps(config_of(merge), indent=2) + "\n")
+        (folder / "config.json").write_text(json.dumps(_able_to_pad(config_of(merge), folder), indent=2) + "\n")
     names = merge.lead.manifest.saved_as
     with one_blas_thread(merge):
         write_shards(
             {names.get(n, n): t for n, t in merge.tensors.items() if not module_folder(n)}, folder, shard_bytes
         )
         write_modules(merge, folder)
+
+
+def _able_to_pad(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A decoder's head finds each text's last token by the padding. One that has no such token gets one."""
+    has_head = "SequenceClassification" in str(config.get("architectures"))
+    if not has_head or config.get("pad_token_id") is not None or not any(folder.glob("tokenizer*")):
+        return config
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    spare = (token for token in tokenizer.all_special_ids if token != tokenizer("a").input_ids[-1])
+    if tokenizer.pad_token is None and (token := next(spare, None)) is not None:
+        tokenizer.pad_token_id = token
+        tokenizer.padding_side = "right"
+        tokenizer.save_pretrained(folder)
+    return config | {"pad_token_id": tokenizer.pad_token_id}
 
 
 def write_modules(merge: Merge, folder: Path) -> None:
