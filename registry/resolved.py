@@ -1,11 +1,15 @@
 """The answer to a query: a plan, and everything that can be made from it."""
 
+import gc
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, overload
+
+import numpy as np
 
 from registry.card import model_card
 from registry.errors import InputError, RegistryError, WeightsError, say, some, warn
@@ -17,10 +21,13 @@ from registry.rows.settings import Data
 from registry.rows.sources import Source
 from registry.tables.memory import Table
 from registry.tasks import kind, task_of
+from registry.tasks.base import Row
+from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel, Texts, conversations_in, texts_in
 from registry.tasks.readability import UNREADABLE, Vocabulary
 from registry.tasks.score import Score, score_of
 from registry.values.manifest import DType, TaskSpec
+from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.values.version import Version
 from registry.weights.merge import export
@@ -90,7 +97,7 @@ class Resolved:
         answers to be right. The result's `answered` is the share of texts that got one.
         """
         if min_accuracy is None:
-            return self._loaded().predict(self._texts(texts))
+            return self._loaded().predict(self._texts(texts), repeat(Period.parse(self.plan.period).start))
         least = least_confidence(self._history(), self.plan, task_in(self._merge), min_accuracy)
         model = self._loaded()
         answers = Answers.of(model.spec, model.logits(self._texts(texts)), least)
@@ -119,27 +126,37 @@ class Resolved:
         `rouge`, a chat model also writes each answer, for its ROUGE-L.
         """
         compared = [self, *filter(None, [against])]
-        own, *others = models = [found._loaded() for found in compared]
-        if len({model.kind for model in models}) > 1:
+        specs = [task_in(found._merge) for found in compared]
+        own = kind(specs[0].kind)
+        if len({spec.kind for spec in specs}) > 1:
             raise InputError("The two models are for different kinds of task, so their scores cannot be compared.")
-        if rouge and not own.kind.converses:
-            raise InputError(f"ROUGE-L is added to the score of a chat model, and this task's kind is {own.kind.name}.")
+        if rouge and not own.converses:
+            raise InputError(f"ROUGE-L is added to the score of a chat model, and this task's kind is {own.name}.")
         versions = [version for found in compared for version in found.versions]
         reading = {"columns": dict(columns or {})} | ({} if encoding == Data().encoding else {"encoding": encoding})
         source = Source.inheriting(rows, reading, versions[0].origin.settings.get("data", {}) if versions else {})
         source = source._replace(or_plain={"text", "label", "summary"} - {*(columns or ())})  # As splits have them.
-        known = [label for model in models for label in model.spec.labels]
-        sample = rows_to_score(own.kind, source, self.plan.labels, known, versions, labels or {})
+        known = [label for spec in specs for label in spec.labels]
+        sample = rows_to_score(own, source, self.plan.labels, known, versions, labels or {})
         sample = fair_rows(sample, [(found._history(), found.versions) for found in compared])
+        nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
+        base = (
+            None if isinstance(own, Labelled) else self._counts(sample, self.plan.model_copy(update={"terms": nothing}))
+        )
+        rival = against._counts(sample, against.plan) if against else None
+        model = self._loaded()
+        result = score_of(
+            own, model.measure(sample)["counts"], sample, model.spec.labels, lambda: np.asarray(base), rival
+        )
+        return result.with_rouge(sample, model.predict([row["text"] for row in sample])) if rouge else result
 
-        def base() -> Array:
-            nothing = tuple(term.model_copy(update={"weight": 0.0}) for term in self.plan.terms)
-            plan = self.plan.model_copy(update={"terms": nothing})
-            return Resolved(plan, self._objects, History, self._device, self._dtype)._loaded().measure(sample)["counts"]
-
-        rival = others[0].measure(sample)["counts"] if others else None
-        result = score_of(own.kind, own.measure(sample)["counts"], sample, own.spec.labels, base, rival)
-        return result.with_rouge(sample, own.predict([row["text"] for row in sample])) if rouge else result
+    def _counts(self, rows: Sequence[Row], plan: Plan) -> Array:
+        """A plan's counts, from a model that is let go of at once: two large ones would not fit side by side."""
+        if plan is self.plan and "model" in vars(self):
+            return self._loaded().measure(rows)["counts"]
+        counts = Resolved(plan, self._objects, History, self._device, self._dtype)._loaded().measure(rows)["counts"]
+        gc.collect()
+        return counts
 
     def save(self, folder: StrPath, *, shard_bytes: int = export.SHARD_BYTES, dtype: object = None) -> Path:
         """Write an ordinary Hugging Face folder, with a model card. It is float32 if 16 bits would blur the delta."""

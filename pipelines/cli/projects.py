@@ -67,12 +67,15 @@ def split(
     from registry.files import new_folder
     from registry.rows.reader import Reader
     from registry.rows.sources import Source
+    from registry.tasks import own_form_of
 
     source = Source.of(file, reading | {"max_rows": caps, "balance": balance, "repeats": repeats})
     named = [role for role in ("label", "summary") if role in reading["columns"]]
     reader = Reader(source, needs=named, may_have=[role for role in ("label", "summary") if role not in named])
+    if conversing := own_form_of(source):
+        reader = conversing.reader(source)
     with new_folder(out, ".tvec-splits") as temporary:
-        done = splitting.write_splits(splitting.read_splits(reader, by or "year"), reader, temporary)
+        done = splitting.split_into(temporary, reader, by or "year")
     splitting.warn_of_oddities(done, by or "year", reader.data)
     return done
 

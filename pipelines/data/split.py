@@ -9,12 +9,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
+import pandas
 from pandas import DataFrame
 
 from pipelines.data.overlap import WORDS, Overlap
 from pipelines.data.periods import periods_by
+from pipelines.data.shelf import Shelf, in_parts
 from pipelines.data.table import latest_rows, read_rows, without_repeats
 from registry.errors import some, warn
 from registry.files import write_json
@@ -75,54 +79,76 @@ def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
 
     A tenth go to each held-out split, until that is full. The others are for training.
     """
-    rows = rows.sort_values(["text_hash", "day"], kind="stable", ignore_index=True)
-    first = rows["text_hash"].searchsorted(rows["text_hash"])
-    first_copy = rows[["origin", "split"]].iloc[first].set_axis(rows.index)
-    splits = first_copy["split"]
-    for name, tenth in HELD_OUT_TENTHS.items():
-        is_given = (first_copy["split"] == name).groupby(rows["period"]).transform("any")
-        is_free = (splits == "") | ((splits == "train") & ~is_given)
-        is_drawn = is_free & (first_copy["origin"] % 10 == tenth)
-        # Rows beyond the cap are spared only if training has no cap of its own, and so has a use for them.
-        if (cap := getattr(data.max_rows, name)) and not data.max_rows.train:
-            place = first_copy["origin"][is_drawn].groupby(rows["period"]).rank(method="dense").reindex(rows.index)
-            is_drawn &= ~(place.to_numpy()[first] > cap)
-        splits = splits.mask(is_drawn, name)
-    rows = without_repeats(rows.assign(split=splits.replace("", "train")), data.repeats)
+    order = np.lexsort((rows["origin"] * (rows["group"] != 0), rows["day"], rows["text_hash"]))
+    rows = rows.reset_index(drop=True)
+    for name in rows:  # One at a time, so that the table is not in memory twice.
+        rows[name] = rows[name].array.take(order)
+    del order
+    rows["split"] = _splits_of(rows, data).astype(rows["split"].dtype.name)
+    rows = without_repeats(rows, data.repeats)
     if data.balance:
         rank = rows.groupby(["period", "split", rows["label"].map(same_label)]).cumcount()
         rows = rows.loc[rank.sort_values(kind="stable").index]
-    caps = rows["split"].map({name: cap or len(rows) for name, cap in data.max_rows}).astype(int)
-    return rows[rows.groupby(["period", "split"]).cumcount() < caps]
+    for name, cap in data.max_rows:
+        if cap:
+            own = rows.loc[rows["split"] == name, ["period"]]
+            rows = rows[~rows.index.isin(own.index[own.groupby("period").cumcount() >= cap])]
+    return rows
 
 
-def read_splits(reader: Reader, periods: Sequence[Period] | str) -> DataFrame:
+def _splits_of(rows: DataFrame, data: Data) -> "pandas.Series":
+    """The copies of a text, which lie together, have the split of the first."""
+    hashes = rows["text_hash"].to_numpy()
+    first = hashes.searchsorted(hashes).astype(np.uint32)
+    lots = np.where(rows["group"], rows["group"], rows["origin"])[first]
+    splits = given = pandas.Series(pandas.Categorical(rows["split"], ["", *SPLITS]).take(first))
+    for name, tenth in HELD_OUT_TENTHS.items():
+        is_given = rows["period"].isin(rows["period"][given == name].unique())
+        is_drawn = ((splits == "") | ((splits == "train") & ~is_given)) & (lots % 10 == tenth)
+        # Rows beyond the cap are spared only if training has no cap of its own, and so has a use for them.
+        if (cap := getattr(data.max_rows, name)) and not data.max_rows.train:
+            drawn = rows.loc[is_drawn, ["period"]].assign(lot=lots[is_drawn])
+            places = drawn.groupby("period")["lot"].rank(method="dense")
+            is_drawn &= ~np.isin(first, places.index[places > cap])
+        splits = splits.mask(is_drawn, name)
+    return splits.mask(splits == "", "train")
+
+
+def read_splits(reader: Reader, periods: Sequence[Period] | str, shelf: Shelf | None = None) -> DataFrame:
     """A reader's rows with their splits. `periods` is a list, or a length such as `year`."""
-    return assign_splits(latest_rows(reader, read_rows(reader, periods)), reader.data)
+    return assign_splits(latest_rows(reader, read_rows(reader, periods, shelf=shelf)), reader.data)
 
 
-def write_splits(rows: DataFrame, reader: Reader, out: Path) -> Summary:
+def split_into(out: Path, reader: Reader, periods: Sequence[Period] | str) -> Summary:
+    """Write a reader's rows as splits. Their texts wait on the disk."""
+    with TemporaryFile(dir=out) as file:
+        return write_splits(read_splits(reader, periods, shelf := Shelf(file)), reader, out, shelf)
+
+
+def write_splits(rows: DataFrame, reader: Reader, out: Path, shelf: Shelf | None = None) -> Summary:
     """Write each period's splits into `out`, with their overlap."""
     summary = Summary.of(rows, type(reader.cleaner))
-    if not reader.cleaner.labels:
-        rows = rows.assign(label=reader.cleaner.renamed_column(rows["label"], same_label))
-    for period, own in rows.groupby("period"):
-        write_period(own, out / period)
-        overlap = Overlap(own.loc[own["split"] == "test", "text"])
-        overlap.see(own.loc[own["split"] == "train", "text"])
+    for period in summary.counts:
+        own = rows[rows["period"] == period]
+        if not reader.cleaner.labels:
+            own = own.assign(label=reader.cleaner.renamed_column(own["label"], same_label))
+        write_period(own, out / period, shelf)
+        test, train = (in_parts(own[own["split"] == name], shelf) for name in ("test", "train"))
+        overlap = Overlap(text for part in test for text in part["text"].tolist())
+        overlap.see(text for part in train for text in part["text"].tolist())
         write_json(out / period / OVERLAP, overlap.to_dict())
         summary.overlap[period] = overlap.share
     return summary
 
 
-def write_period(rows: DataFrame, folder: Path) -> None:
+def write_period(rows: DataFrame, folder: Path, shelf: Shelf | None = None) -> None:
     """Write one period's three splits as JSON Lines."""
     folder.mkdir(parents=True)
     for name in SPLITS:
-        own = rows[rows["split"] == name]
         with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-            for values in zip(*(own[column].tolist() for column in _FIELDS), strict=True):
-                file.write(_to_json({key: value for key, value in zip(_FIELDS, values, strict=True) if value}) + "\n")
+            for part in in_parts(rows[rows["split"] == name], shelf):
+                for values in zip(*(part[column].tolist() for column in _FIELDS), strict=True):
+                    file.write(_to_json({key: cell for key, cell in zip(_FIELDS, values, strict=True) if cell}) + "\n")
 
 
 def warn_of_oddities(summary: Summary, wanted: Sequence[Period] | str, data: Data) -> None:

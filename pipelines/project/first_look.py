@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from pandas import DataFrame
 from pipelines.data.split import Summary
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Task
-from registry.errors import say, some, warn
-from registry.tables.conversations import turns_in
+from registry.errors import InputError, say, some, warn
+from registry.tables.messages import text_of, turns_in
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.weights.architecture import quietly
@@ -73,14 +74,19 @@ def _text_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
     from registry.tasks.template import ChatTemplate
 
     template = ChatTemplate(tokenizer, task.prompt)
-    return np.array([len(template.source(turns_in(text))) for text in texts])
+    lengths = []
+    for text in texts:
+        with suppress(InputError):  # Training counts the conversations that the template refuses.
+            lengths.append(len(template.source(turns_in(text))))
+    return np.array(lengths or [0])
 
 
 def _answer_lengths(task: Task, tokenizer: Any, rows: DataFrame) -> Array:
     """The answers' lengths, each with its end token. A conversation may have earlier answers too."""
     answers = rows["summary"].tolist()
     if kind(task.kind).converses:
-        answers += [turn["content"] for text in rows["text"] for turn in turns_in(text) if turn["role"] == "assistant"]
+        turns = (turn for text in rows["text"] for turn in turns_in(text) if turn["role"] == "assistant")
+        answers += [text_of([turn], "assistant") for turn in turns]
     return np.array([len(ids) + 1 for ids in tokenizer(answers, add_special_tokens=False).input_ids])
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipelines.data.split import Summary, read_splits, warn_of_oddities, write_splits
+from pipelines.data.split import Summary, split_into, warn_of_oddities
 from pipelines.project.params import Task
 from registry.errors import InputError, some, warn
 from registry.files import write_json
@@ -22,7 +22,7 @@ def split_task(task: Task, source: Source, out: Path, where: str) -> Summary:
     """Write the splits of a task's periods, and `labels.json`, into a new folder. `where` names it in messages."""
     out.mkdir(parents=True)
     reader = kind(task.kind).reader(source, task.label_map)
-    summary = write_splits(read_splits(reader, task.all_periods), reader, out)
+    summary = split_into(out, reader, task.all_periods)
     warn_of_oddities(summary, task.all_periods, source.data)
     check_listed(task, summary, where)
     write_json(out / "labels.json", {"labels": labels_found(task, summary.labels, LabelMap(), (), where)})

@@ -66,13 +66,15 @@ def usable(series: OpenSeries, rows: DataFrame) -> DataFrame:
 
 def sample_of(series: OpenSeries, rows: DataFrame) -> Sample:
     """Rows as a model is scored on them."""
-    return Sample(rows[list(filter(None, ["text", series.kind.answer]))].to_dict("records"))
+    return Sample(
+        rows[list(filter(None, ["text", series.kind.answer, series.kind.converses and "date"]))].to_dict("records")
+    )
 
 
 def scored(series: OpenSeries, rows: DataFrame | None = None) -> DataFrame:
     """The kept rows that have a score, or those among others, in order of arrival and with today's labels."""
     rows = series.rows().table if rows is None else rows
-    rows = rows[rows["scored_at"] > 0].sort_values(["scored_at", "day", "text_hash"])
+    rows = rows[(rows["scored_at"] > 0) & (rows["weight"] != 0)].sort_values(["scored_at", "day", "text_hash"])
     if series.kind.answer != "label":
         return rows
     renamed = {

@@ -17,7 +17,6 @@ from pipelines.series.journal.state import Arrival
 from pipelines.series.opened import OpenSeries
 from pipelines.series.vetting import known_labels
 from registry.errors import some
-from registry.rows.sampling import is_held_out
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.labels import same_label
 from registry.values.period import Period
@@ -45,7 +44,7 @@ def doubt_of_answers(series: OpenSeries, changes: DataFrame, before: DataFrame) 
         return None
     rows = usable(series, changes[~changes["deleted"]])
     if series.kind.answer != "label":
-        cause = _unrelated_answers(series, rows, before)
+        cause = _refused(rows) or _unrelated_answers(series, rows[rows["weight"] != 0])
         return Doubt(cause) if cause else None
     # A few corrections are of the model's own mistakes, and often all to one label, so only many are judged.
     if rows["known"].sum() < max(before["period"].isin(rows["period"]).sum() / 10, LEAST_TO_COMPARE):
@@ -160,22 +159,31 @@ def _served_for(series: OpenSeries, rows: DataFrame) -> Plan:
     return series.backend.planner(series.history.index).plan(replace(series.query, period=period))
 
 
-def _unrelated_answers(series: OpenSeries, rows: DataFrame, before: DataFrame) -> str | None:
+def _refused(rows: DataFrame) -> str | None:
+    """A conversation that the template refuses has no token that could be scored."""
+    if (count := int((rows["weight"] == 0).sum())) <= len(rows) / 2:
+        return None
+    return f"The model's chat template refuses {count} of its {len(rows)} conversations."
+
+
+def _unrelated_answers(series: OpenSeries, rows: DataFrame) -> str | None:
     """Written answers fit their own texts better than other rows'. Those of a bad join fit both alike."""
-    kept = before[np.array(list(map(is_held_out, before["text"])), bool)].nlargest(_ANSWERS_SCORED, "day")
-    if len(rows) < 2 or len(kept) < LEAST_TO_COMPARE:
+    used = series.rows().used
+    kept = used[used["split"] != "train"].nlargest(_ANSWERS_SCORED, "day")
+    if rows["text_hash"].nunique() < 2 or len(kept) < LEAST_TO_COMPARE:
         return None
     study = series.served_scorer()
     served = series.backend.planner(series.history.index).plan(replace(series.query, latest=True))
 
     def advantages(some_rows: DataFrame) -> Array:
-        own = some_rows.nsmallest(_ANSWERS_SCORED, "text_hash")
+        own = some_rows.drop_duplicates("text_hash").nsmallest(_ANSWERS_SCORED, "text_hash")
         moved = own.assign(text=np.roll(own["text"].to_numpy(), len(own) // 2))
         right, wrong = study.counts((served.terms, sample_of(series, each)) for each in (own, moved))
-        return np.asarray(study.metric.sign * (right - wrong)[:, 0] / right[:, 1])
+        gains = right[:, 0] / right[:, 1].clip(1) - wrong[:, 0] / wrong[:, 1].clip(1)
+        return np.asarray(study.metric.sign * gains[(right[:, 1] > 0) & (wrong[:, 1] > 0)])
 
     new = advantages(rows)
-    if new.mean() > 3 * new.std() / np.sqrt(len(new)):
+    if not len(new) or new.mean() > 3 * new.std() / np.sqrt(len(new)):
         return None
     usual = advantages(kept)
     spread = new.var() if len(new) >= LEAST_TO_COMPARE else max(new.var(), usual.var())

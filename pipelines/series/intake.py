@@ -76,7 +76,7 @@ def take_in(
     is_forgotten = are_forgotten(rows, state.forgotten)
     intake = Intake(forgotten=int(is_forgotten.sum()))
     before = _with_content(series, series.rows(by_project=command == "project").table)
-    rows, renamed = _matched_by_text(rows[~is_forgotten], before)
+    rows, renamed = _matched_by_text(_as_first_kept(series, rows[~is_forgotten]), before)
     lacking = before[before["period"].isin(whole) & ~before["key"].isin(rows["key"]) & ~before["key"].isin(renamed)]
     if unread is not None:
         lacking = lacking[
@@ -135,6 +135,15 @@ def _with_content(series: OpenSeries, rows: DataFrame) -> DataFrame:
     return answered.assign(content=hashed(answered[["period", "text_hash", "answer"]]).where(~rows["deleted"], 0))
 
 
+def _as_first_kept(series: OpenSeries, rows: DataFrame) -> DataFrame:
+    """A row that was kept without a group is known by its text alone. It stays so when it comes again as it is."""
+    log = series.kept.log
+    if (old := log[(log["group"] == 0) & (log["summary"] != "")].drop_duplicates("key", keep="last")).empty:
+        return rows
+    columns = ["period", "text_hash", "summary"]
+    return rows.assign(group=rows["group"].mask(hashed(rows[columns]).isin(hashed(old[columns])), 0))
+
+
 def _matched_by_text(rows: DataFrame, before: DataFrame) -> tuple[DataFrame, "pandas.Series"]:
     """Where only one of a given and a kept row has an id, their period and text say that they are one row.
 
@@ -166,14 +175,15 @@ def _changes(
     given = given.assign(known=places >= 0)
     known = given[given["known"]]
     old = (
-        before[["content", "day", "origin", "period", "label", "text_hash"]]
+        before[["content", "day", "origin", "group", "period", "label", "text_hash"]]
         .iloc[places[places >= 0]]
         .set_axis(known.index)
     )
     # Of two copies of a text in one period the later is kept, whichever of them arrives first.
     is_copy = (known["id"] == "") & ~known["period"].isin(whole)
     same_date = (known["day"] == old["day"]) | (is_copy & (known["day"] < old["day"]))
-    given.loc[known.index, "origin"] = old["origin"]
+    for column in ("origin", "group"):
+        given.loc[known.index, column] = old[column]
     for column in ("period", "label"):
         given[f"{column}_before"] = old[column].reindex(given.index, fill_value="")
     is_same_row = same_date & (known["text_hash"] == old["text_hash"]) & ~known["deleted"] & ~gains_an_id[known.index]
@@ -186,7 +196,9 @@ def _is_repeated(batch: DataFrame, given: DataFrame) -> bool:
     pairs = batch.merge(given, on="key", suffixes=("", "_now"))
     shares = (pairs[column].value_counts(normalize=True) for column in ("answer", "answer_now"))
     chance = next(shares).mul(next(shares), fill_value=0).sum()
-    agreement = (pairs["content"] == pairs["content_now"]).mean()
+    has_other_answer = (batch["group"] != 0) & batch["text_hash"].isin(given["text_hash"])
+    comes_again = batch["key"].isin(given["key"]) | has_other_answer
+    agreement = (pairs["content"] == pairs["content_now"]).sum() / max(comes_again.sum(), 1)
     return bool(len(pairs) and agreement >= _REPEATED and agreement - chance >= _REPEATED * (1 - chance))
 
 

@@ -57,10 +57,8 @@ class KeptRows:
         with ThreadPoolExecutor(8) as pool:
             tables += pool.map(self._table_of, batches[len(self._read) :])
         if tables:
-            rows = pyarrow.concat_tables(tables, promote_options="permissive").to_pandas()
-            rows = rows.assign(**{name: blank for name, blank in UNSCORED.items() if name not in rows}).fillna(UNSCORED)
-            rows = rows.assign(key=keys_of(rows)).astype({"scored_at": int})
-            self.log = pandas.concat([self.log, rows], ignore_index=True)
+            rows = pyarrow.concat_tables(map(_with_later_columns, tables), promote_options="permissive").to_pandas()
+            self.log = pandas.concat([self.log, rows.assign(key=keys_of(rows))], ignore_index=True)
         self._read = list(batches)
 
     def write(self, batch: str, rows: DataFrame) -> None:
@@ -102,6 +100,14 @@ def are_forgotten(rows: DataFrame, forgotten: Sequence[Forgot]) -> "pandas.Serie
     if ids := {row_id for forgot in forgotten for row_id in forgot.ids}:
         found |= rows["id"].isin([row_id for row_id in rows["id"].unique() if row_id and text_hash(row_id) in ids])
     return found
+
+
+def _with_later_columns(table: pyarrow.Table) -> pyarrow.Table:
+    """A batch of an earlier release has neither scores nor groups."""
+    for name, blank in (UNSCORED | {"group": pyarrow.scalar(0, "uint64")}).items():
+        if name not in table.column_names:
+            table = table.append_column(name, pyarrow.repeat(blank, len(table)))
+    return table
 
 
 def _key(batch: str) -> str:

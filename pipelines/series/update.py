@@ -106,7 +106,8 @@ def update(
     check = None if dry_run or raw.empty or not series.current else _checked(series, raw, rows, max_drop)
     if check:
         note = f"On rows without labels, the model has probably lost over {max_drop} points."
-        enter(series, Checked(stale=True, note=note) if check.exit_status else Checked(stale=False))
+        if bool(check.exit_status) != any(not finding.on_arrival for finding in series.state.stale.values()):
+            enter(series, Checked(stale=True, note=note) if check.exit_status else Checked(stale=False))
     if not dry_run:
         rest(series, key, [arrival.batch for arrival in intake.batches if arrival.status != "accepted"])
     batches = [listed(series, arrival) for arrival in intake.batches]

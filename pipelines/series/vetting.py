@@ -2,8 +2,8 @@
 
 from pandas import DataFrame
 
+from pipelines.data.revisions import is_revision
 from pipelines.data.split import Summary
-from pipelines.data.table import is_revision
 from pipelines.project.readability import why_unreadable
 from pipelines.series.opened import OpenSeries
 from registry.values.display import LEAST_TO_COMPARE

@@ -18,7 +18,7 @@ def check_host(host: str, behind_proxy: bool) -> None:
         addresses = {found[4][0] for found in socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)}
     except (OSError, UnicodeError):
         raise InputError(f"There is no address {host!r:.80} to listen on.") from None
-    if not (_key() or behind_proxy or all(ip_address(address).is_loopback for address in addresses)):
+    if not (api_key() or behind_proxy or all(ip_address(address).is_loopback for address in addresses)):
         raise InputError(
             f"Anyone who reaches {host} could use this server. Set TVEC_API_KEY, and have clients send it as a bearer "
             "token. If a proxy already checks who they are, give --behind-proxy."
@@ -27,7 +27,7 @@ def check_host(host: str, behind_proxy: bool) -> None:
 
 def guarded(app: ASGIApp) -> ASGIApp:
     """An application that wants the key on all routes but `/ping`, if there is one."""
-    key = _key()
+    key = api_key()
 
     async def checking(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/ping":
@@ -43,5 +43,6 @@ def guarded(app: ASGIApp) -> ASGIApp:
     return checking if key else app
 
 
-def _key() -> str:
+def api_key() -> str:
+    """The key that clients need, if there is one."""
     return os.environ.get("TVEC_API_KEY", "").strip()

@@ -89,7 +89,7 @@ class Batcher:
         reply = Reply([], [])
         for question, (prediction, plan) in zip(asked.questions, found, strict=True):
             is_sure = self.predictor.is_sure(prediction, plan, asked.min_accuracy)
-            answer: dict[str, Any] = {"prediction": prediction.answer if is_sure else None}
+            answer: dict[str, Any] = {"prediction": prediction.answer if is_sure else None, **prediction.extras()}
             if self.predictor.kind.answers_with_lists:
                 answer["labels"] = sorted(prediction.labels) if is_sure else None
             if asked.probabilities and prediction.probabilities:

@@ -73,6 +73,7 @@ def predict_file(
     if probabilities and not labels:
         raise InputError("Only a classifier has probabilities. Leave out --probabilities.")
     added = dict.fromkeys(_ADDED, "") | {f"probability_{label}": 0.0 for label in labels}
+    added |= {"reasoning_content": "", "tool_calls": ""} if predictor.has_extras(plan_for[dates[0]]) else {}
     added_keys = set(map(column_key, added))
     if taken := [name for name in writer.columns if column_key(name) in added_keys]:
         raise InputError(f"{file} already has a column {taken[0]!r}, which would be lost. Rename it.")
@@ -94,7 +95,7 @@ def predict_file(
                 is_sure = predictor.is_sure(answer, plan, min_accuracy)
                 cells = {"prediction": answer.answer if is_sure else None, "method": plan.method}
                 shares = {f"probability_{label}": (answer.probabilities or {}).get(label, 0.0) for label in labels}
-                written.append(record.cells | cells | shares)
+                written.append(record.cells | cells | shares | answer.extras())
                 answered += is_sure
                 methods[plan.method] += 1
                 about_rows.add([*question.warnings, *predictor.warnings_about(question.text, plan)], record.line)

@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from pipelines.serving.access import api_key
 from registry.errors import InputError, RegistryError, ResolveError, gist
 from registry.values.documents import MIB
 
@@ -108,9 +109,9 @@ async def while_connected(request: Request, work: Awaitable[Answer]) -> Answer:
 
 
 def unhealthy(error: Exception) -> JSONResponse:
-    """The answer of a `/ping` that fails. That route needs no key, so the cause, which may name paths, is logged."""
+    """The answer of a `/ping` that fails. That route needs no key, so with one the cause is only logged."""
     logging.getLogger("uvicorn.error").error("Today's model cannot answer: %s", gist(error))
-    message = "Today's model cannot answer. The server's log has the cause."
+    message = f"Today's model cannot answer: {'see the log.' if api_key() else gist(error)}"
     return JSONResponse({"error_code": "TEMPORARILY_UNAVAILABLE", "message": message}, 503)
 
 

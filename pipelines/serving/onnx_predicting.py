@@ -53,12 +53,13 @@ class OnnxPredictor(Predictor):
         first = mixtures[0].vector_set
         return _features(self._session(first.family, partial(self._write_shared, first)), texts, mixtures)
 
-    def _by_merged(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
+    def _by_merged(self, plans: Sequence[Plan], texts: list[str], probabilities: bool) -> list[Prediction]:
+        plan = plans[0]
         if not isinstance(kind(self._spec(plan).kind), Labelled):
             raise InputError("Only a classifier runs on ONNX. Leave out --runtime onnx.")
         if len(plan.terms) > 1:
             warn("A sum of vectors that are not plain LoRA runs on torch, since each date would need its own export.")
-            return super()._by_merged(plan, texts, probabilities)
+            return super()._by_merged(plans, texts, probabilities)
         session = self._session(plan.model_id, lambda folder: write_onnx(self._loaded(plan), folder, self._int8))
         return predictions(session.spec, session.logits(texts))
 

@@ -25,6 +25,7 @@ from registry.tasks.base import Kind
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.tasks.readability import UNREADABLE, Vocabulary
+from registry.tasks.replies import Answer
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
@@ -55,6 +56,10 @@ class Prediction(NamedTuple):
     confidence: float = 1
     labels: Sequence[str] = ()
     """The labels in a classifier's answer."""
+
+    def extras(self) -> dict[str, Any]:
+        """A chat model's reasoning and its calls of tools, as far as it has any."""
+        return self.answer.extras() if isinstance(self.answer, Answer) else {}
 
 
 class Predictor:
@@ -142,6 +147,13 @@ class Predictor:
         distinct = {tuple(term.vector for term in plan.terms): plan for plan in plans}.values()
         return list(dict.fromkeys(label for plan in distinct for label in self._spec(plan).labels))
 
+    def has_extras(self, plan: Plan) -> bool:
+        """Whether a plan's model may reason, or call tools."""
+        if not self.kind.converses:
+            return False
+        with self.holding([self.laid_out(plan)[0]]) as model:
+            return bool(model.template and model.template.schema)
+
     def is_sure(self, found: Prediction, plan: Plan, min_accuracy: float | None) -> bool:
         """Whether a prediction, made with its probabilities, may be given if answers are to have that accuracy."""
         return min_accuracy is None or found.confidence >= self._thresholds(ModelKey.of(plan), min_accuracy)
@@ -179,7 +191,7 @@ class Predictor:
             if way == "heads":
                 answers = self._mixed(own_texts, [mixtures[number] for number in numbers])
             elif way == "merged":
-                answers = self._by_merged(plans[numbers[0]], own_texts, probabilities)
+                answers = self._by_merged([plans[number] for number in numbers], own_texts, probabilities)
             else:
                 answers = self._by_unmerged([plans[number] for number in numbers], own_texts, probabilities)
             found.update(zip(numbers, answers, strict=True))
@@ -216,15 +228,16 @@ class Predictor:
             self._merged = None
             return self._models.features(texts, mixtures)
 
-    def _by_merged(self, plan: Plan, texts: list[str], probabilities: bool) -> list[Prediction]:
+    def _by_merged(self, plans: Sequence[Plan], texts: list[str], probabilities: bool) -> list[Prediction]:
+        plan = plans[0]
         with self._lock:
             self._merged = ModelKey.of(plan)
-            return _answers(self._models.live.merged(self._models.merge(plan)), texts, probabilities)
+            return _answers(self._models.live.merged(self._models.merge(plan)), texts, plans, probabilities)
 
     def _by_unmerged(self, plans: Sequence[Plan], texts: list[str], probabilities: bool) -> list[Prediction]:
         merges = {key: self.laid_out(key.plan)[0] for key in set(map(ModelKey.of, plans))}
         with self.holding([merges[ModelKey.of(plan)] for plan in plans]) as model:
-            return _answers(model, texts, probabilities)
+            return _answers(model, texts, plans, probabilities)
 
     def _spec(self, plan: Plan) -> TaskSpec:
         return task_in(merge_of(plan, self.objects, fetch=False))
@@ -247,9 +260,10 @@ class ModelKey:
         return ModelKey(plan.terms, plan.labels.model_dump_json() if plan.labels else "", plan)
 
 
-def _answers(model: TaskModel, texts: list[str], probabilities: bool) -> list[Prediction]:
+def _answers(model: TaskModel, texts: list[str], plans: Sequence[Plan], probabilities: bool) -> list[Prediction]:
     if not (model.spec.labels and (probabilities or model.runner.has_classifier)):
-        return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in model.predict(texts)]
+        answers = model.predict(texts, (Period.parse(plan.period).start for plan in plans))
+        return [Prediction(answer, labels=[answer] if model.spec.labels else []) for answer in answers]
     if isinstance(model.kind, Labelled):
         return predictions(model.spec, model.logits(texts))
     return list(map(Prediction, model.predict(texts), model.predict_proba(texts)))

@@ -73,6 +73,9 @@ answers = [{answer} for scores in found]
 """
 _ONNX = """\
 import json
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy
 import onnxruntime

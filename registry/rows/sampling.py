@@ -29,8 +29,8 @@ def is_held_out(text: str) -> bool:
 
 
 def sampled(rows: Iterable[AnyRow], most: int | None = None) -> list[AnyRow]:
-    """Up to `most` rows, at random. Of the copies of a text, the last counts."""
-    distinct = {text_hash(row["text"]): row for row in rows}
+    """Up to `most` rows, at random. Of the copies of a text, the last counts, unless their summaries differ."""
+    distinct = {(text_hash(row["text"]), row.get("summary", "")): row for row in rows}
     return [distinct[code] for code in sorted(distinct)[:most]]
 
 

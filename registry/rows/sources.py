@@ -4,14 +4,15 @@ import gzip
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.errors import InputError, gist
-from registry.rows.file_names import matching
+from registry.rows.file_names import check_plain_files, matching, partition_of
 from registry.rows.settings import READING, Data, valid
-from registry.tables.cells import Cells, batched
+from registry.tables.cells import ABSENT, Cells, batched, cell_in
 from registry.tables.memory import Table, batches_of, is_path
 from registry.tables.read import read_batches
 from registry.values.documents import overlaid
@@ -79,9 +80,13 @@ def parts(source: Source, wanted: Sequence[str], dated: bool = True) -> Iterator
         yield from _hub(data, root)
     elif (path := root / Path(str(data.path)).expanduser()).is_dir():
         names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-        for name, period, split in matching(data.pattern, names, path):
+        found = matching(data.pattern, names, path)
+        check_plain_files(path, [named.name for named in found])
+        for name, period, split in found:
+            partition = partition_of(name)
             columns = [data.columns.date, *wanted] if dated and not period else wanted
-            yield Portion(str(path / name), read_batches(path / name, columns, data.encoding), period, split)
+            batches = read_batches(path / name, [c for c in columns if cell_in(partition, c) is ABSENT], data.encoding)
+            yield Portion(str(path / name), map(partial(Cells.with_columns, more=partition), batches), period, split)
     else:
         yield Portion(str(path), read_batches(path, [data.columns.date, *wanted] if dated else wanted, data.encoding))
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, islice
@@ -12,6 +13,7 @@ from registry.errors import InputError, some
 
 BATCH_ROWS = 2048
 ABSENT = object()
+_REPEAT = "{} (repeat {})"
 
 
 class AnyOf(str):
@@ -57,6 +59,15 @@ class Cells(NamedTuple):
         cells = [row[name] if name in row else cell_in(row, name) for row in self.rows]
         return None if all(cell is ABSENT for cell in cells) else [None if c is ABSENT else c for c in cells]
 
+    def with_columns(self, more: Mapping[str, Any]) -> "Cells":
+        """The batch with some columns that have one value, unless it has them already."""
+        own = set(map(column_key, self.names()))
+        if not (more := {name: value for name, value in more.items() if column_key(name) not in own}):
+            return self
+        if self.header:
+            return self._replace(rows=[[*row, *more.values()] for row in self.rows], header=[*self.header, *more])
+        return self._replace(rows=[row | more for row in self.rows])
+
     def records(self) -> Iterator[Record]:
         """The batch's rows, one by one."""
         for line, row in zip(self.lines, self.rows, strict=True):
@@ -88,6 +99,29 @@ def cell_in(cells: Any, name: str) -> Any:
 @lru_cache(maxsize=256)
 def _by_key(names: tuple[str, ...]) -> dict[str, str]:
     return {column_key(name): name for name in names}
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """The names of some columns, each of which is marked if it repeats an earlier one."""
+    counts = Counter[str]()
+    found = []
+    for name in names:
+        counts[key := column_key(name)] += 1
+        found.append(name if counts[key] == 1 else _REPEAT.format(name, counts[key]))
+    return found
+
+
+def repeated(wanted: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The wanted columns that a table has more than once."""
+    keys = set(map(column_key, names))
+    every = (own for name in wanted for own in (name.names if isinstance(name, AnyOf) else [name]))
+    return [name for name in every if column_key(_REPEAT.format(name, 2)) in keys]
+
+
+def check_single(origin: object, wanted: Iterable[str], names: Iterable[str]) -> None:
+    """Refuse to choose between columns of one name. Those that are not read may repeat."""
+    if twice := repeated(wanted, names):
+        raise InputError(f"{origin} has more than one column named {some(map(repr, twice))}. Rename one.")
 
 
 def column_key(name: object) -> str:

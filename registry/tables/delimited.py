@@ -24,7 +24,7 @@ def read_delimited(path: Path, wanted: Sequence[str], encoding: str, verbatim: b
     dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": not verbatim or f"{mark} " in head[skip]}
     if mark == "\t" and not _is_quoted(islice(lines_of(path, encoding), skip, None), dialect):
         dialect["quoting"] = csv.QUOTE_NONE
-    return under_header(path, _rows(path, islice(lines_of(path, encoding), skip, None), skip, dialect), verbatim)
+    return under_header(_rows(path, islice(lines_of(path, encoding), skip, None), skip, dialect), verbatim)
 
 
 def _is_quoted(lines: Iterator[str], dialect: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from registry.errors import InputError, NoRowsError, some, warn
-from registry.tables.cells import Cells, cell_text, no_columns, tidy
+from registry.tables.cells import Cells, cell_text, check_single, no_columns, repeated, tidy
 from registry.values.labels import LabelMap, same_label
 
 COLUMN_BREAK = "\x1f\n"
@@ -55,6 +55,10 @@ class Dropped:
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
+    turns: int = 0
+    """How many answers of the rows that stay are not to be learnt."""
+    notes: set[str] = field(default_factory=set)
+
     def add(self, reason: str, example: str | None = None, count: int = 1) -> None:
         """Count some rows."""
         self.counts[reason] += count
@@ -71,6 +75,10 @@ class Dropped:
         """Warn of each reason."""
         for reason in +self.counts:
             warn(f"Dropped {self.describe(reason)}.")
+        if self.turns:
+            warn(f"{self.turns} answers are empty, or marked as not to be learnt. They are only read.")
+        for note in sorted(self.notes):
+            warn(note)
 
 
 @dataclass
@@ -90,6 +98,8 @@ class Cleaner:
     """The fields that are read under their own names where a table lacks their columns."""
     dropped: Dropped = field(default_factory=Dropped)
     seen: int = 0
+    guessed: Collection[str] = ()
+    """The fields that nobody has asked for. They are passed over if their column repeats."""
 
     def batches(self, batches: Iterable[Cells], origin: str, also: Sequence[str] = ()) -> Iterator[Clean]:
         """The usable rows of one table. `also` are fields whose columns it must have, though they are not cleaned."""
@@ -100,6 +110,9 @@ class Cleaner:
             cells = {role: column for role, names in self.columns.items() if (column := _cells(batch, names))}
             cells |= {role: column for role in self.or_plain if role not in cells and (column := batch.column(role))}
             present = present | dict.fromkeys(batch.names())
+            read = {"date", "id", *self.needs, *self.may_have} - {*self.guessed}
+            check_single(origin, self.names(role for role in self.columns if role in read), present)
+            cells = {role: c for role, c in cells.items() if role not in self.guessed or not repeated([role], present)}
             found = found | cells.keys()
             faults: Faults = {
                 n: (batch.faults[line], None) for n, line in enumerate(batch.lines) if line in batch.faults

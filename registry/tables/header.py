@@ -1,12 +1,10 @@
 """Rows under a header, as delimited text and spreadsheets have them. The header is the row with the wanted columns."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from registry.errors import InputError, some
-from registry.tables.cells import BATCH_ROWS, AnyOf, Cells, cell_text, column_key, no_columns
+from registry.tables.cells import BATCH_ROWS, AnyOf, Cells, cell_text, column_key, distinct_names, no_columns
 from registry.tables.limits import LINE_LIMIT
 
 HEADER_ROWS = 50
@@ -33,9 +31,9 @@ def header_among(rows: Sequence[Sequence[Any]], wanted: Sequence[str], path: Pat
     raise no_columns(path, wanted, likeliest)
 
 
-def under_header(path: Path, rows: Iterator[NumberedRow], keep_empty: bool) -> Iterator[Cells]:
+def under_header(rows: Iterator[NumberedRow], keep_empty: bool) -> Iterator[Cells]:
     """The rows in batches. The first of `rows` is the header."""
-    header = _names(path, next(rows)[1])
+    header = _names(next(rows)[1])
     width = len(header)
     batch: list[NumberedRow] = []
     faults: dict[int, str] = {}
@@ -84,11 +82,8 @@ def _without_padding(rows: Iterator[NumberedRow], width: int) -> Iterator[Number
             empty_lines.append(line)
 
 
-def _names(path: Path, cells: Sequence[Any]) -> list[str]:
+def _names(cells: Sequence[Any]) -> list[str]:
     header = list(map(cell_text, cells))
     while not header[-1]:
         header.pop()
-    counts = Counter(column_key(name) for name in header if name)
-    if twice := [key for key, count in counts.items() if count > 1]:
-        raise InputError(f"{path} has more than one column named {some(map(repr, sorted(twice)))}. Rename one.")
-    return [name or f"column {number}" for number, name in enumerate(header, 1)]
+    return distinct_names(name or f"column {number}" for number, name in enumerate(header, 1))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from registry.errors import InputError
 from registry.files import StrPath
-from registry.tables.cells import BATCH_ROWS, Cells, batched
+from registry.tables.cells import BATCH_ROWS, Cells, batched, distinct_names
 from registry.tables.read import read_batches
 
 Table: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Any
@@ -37,12 +37,9 @@ def _cells(number: int, row: object) -> dict[str, Any]:
 def _rows(table: Any) -> Iterable[Any]:
     if hasattr(table, "itertuples"):
         frame = table.reset_index() if any(n is not None and n not in table for n in table.index.names) else table
-        if not frame.columns.is_unique:
-            raise InputError(
-                f"The table has more than one column named {frame.columns[frame.columns.duplicated()][0]!r}."
-            )
         plain = frame.astype(object).where(frame.notna(), None)
-        return (dict(zip(frame.columns, row, strict=True)) for row in plain.itertuples(index=False, name=None))
+        names = distinct_names(map(str, frame.columns))
+        return (dict(zip(names, row, strict=True)) for row in plain.itertuples(index=False, name=None))
     if features := getattr(table, "features", None):
         classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
         return (

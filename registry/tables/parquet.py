@@ -11,7 +11,7 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from registry.errors import InputError, gist
-from registry.tables.cells import BATCH_ROWS, Cells
+from registry.tables.cells import BATCH_ROWS, Cells, distinct_names
 from registry.tables.limits import LINE_LIMIT, Allowance
 
 
@@ -41,7 +41,7 @@ def read_parquet(path: Path) -> Iterator[Cells]:
 
 def arrow_rows(batch: Any, schema: Any) -> list[dict[str, Any]]:
     """A batch's rows. Labels that Hugging Face stores as numbers get the names that it notes beside them."""
-    columns = {field.name: _cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)}
+    columns = dict(zip(distinct_names(batch.schema.names), map(_cells, batch.schema, batch.columns), strict=True))
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
             if isinstance(feature, dict) and (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from registry.errors import InputError, NoRowsError
-from registry.tables.cells import Cells, Record
+from registry.tables.cells import Cells, Record, check_single
 from registry.tables.delimited import read_delimited
 from registry.tables.json_rows import read_json_rows
 from registry.tables.limits import DOCUMENT_LIMIT, Allowance
@@ -13,11 +13,19 @@ from registry.tables.sheets import SHEETS, read_sheet
 from registry.tables.text import lines_of, unpacked_name
 
 _PARQUET = (".parquet", ".pq")
+_SIGNATURES = {
+    b"PAR1\x15": "Parquet",
+    rb"ORC[^ -~]": "ORC",
+    b"Obj\x01": "Avro",
+    b"ARROW1": "Arrow",
+    b"SQLite format": "SQLite",
+}
 
 
 def looks_like_a_table(path: Path) -> bool:
-    """Whether a file's name is that of a table."""
-    return unpacked_name(path).endswith((".csv", ".tsv", ".json", ".jsonl", ".ndjson", *_PARQUET, *SHEETS))
+    """Whether a file has the name of a table, or the first bytes of one."""
+    endings = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", *_PARQUET, *SHEETS)
+    return unpacked_name(path).endswith(endings) or bool(path.is_file() and _binary_format(path))
 
 
 def read_batches(
@@ -27,7 +35,9 @@ def read_batches(
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        if path.suffix.lower() in _PARQUET:
+        if (form := _binary_format(path)) not in ("Parquet", None):
+            raise InputError(f"{path} is in the format {form}, which is not read. Export it as Parquet, CSV or JSON.")
+        if form or path.suffix.lower() in _PARQUET:
             from registry.tables.parquet import read_parquet
 
             yield from read_parquet(path)
@@ -43,7 +53,15 @@ def read_batches(
 
 def read_table(path: Path, wanted: Sequence[str], encoding: str = "utf-8-sig") -> Iterator[Record]:
     """The rows one by one, the empty ones too, with every cell as it was written."""
-    return (record for batch in read_batches(path, wanted, encoding, verbatim=True) for record in batch.records())
+    for batch in read_batches(path, wanted, encoding, verbatim=True):
+        check_single(path, wanted, batch.names())
+        yield from batch.records()
+
+
+def _binary_format(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(16)
+    return next((name for signature, name in _SIGNATURES.items() if re.match(signature, start)), None)
 
 
 def _is_json(path: Path, encoding: str) -> bool:

@@ -33,7 +33,7 @@ def read_sheet(path: Path, wanted: Sequence[str], keep_empty: bool) -> Iterator[
         raise InputError(f"The sheets {some(fitting)} of {path} all hold such a table. Save one as a file of its own.")
     rows: list[Any] = sheets[fitting[0]] if fitting else next(iter(sheets.values()), [])
     start = header_among(rows[:HEADER_ROWS], wanted, path)
-    return under_header(path, enumerate(rows[start:], start + 1), keep_empty)
+    return under_header(enumerate(rows[start:], start + 1), keep_empty)
 
 
 def _sheets(path: Path) -> dict[str, Any] | str:

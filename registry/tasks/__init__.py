@@ -41,21 +41,27 @@ def kind_for(source: "Source") -> "Kind":
     """The kind of task that the first rows of some data suggest."""
     from registry.rows.reader import Reader
 
-    columns = source.data.columns.model_dump()
-    names = _column_names(source, wanted_columns(columns["text"]))
-    if found := next((found for found in map(kind, KINDS) if found.cleaner.recognises(names, columns)), None):
+    if found := own_form_of(source):
         return found
     batches = list(islice(Reader(source).batches(), 2))
     cells = {role: [c for batch in batches for c in batch.rows.cells.get(role, ())] for role in ("label", "summary")}
     found = next(found for found in map(kind, KINDS) if found.suits(cells))
     if not found.answer:
-        _check_is_plain_text(source, names)
+        _check_is_plain_text(source, _column_names(source))
     return found
 
 
-def _column_names(source: "Source", wanted: Sequence[str]) -> list[str]:
+def own_form_of(source: "Source") -> "Kind | None":
+    """The kind of task that alone reads a table of this form, if there is one."""
+    names = _column_names(source)
+    columns = source.data.columns.model_dump()
+    return next((found for found in map(kind, KINDS) if found.cleaner.recognises(names, columns)), None)
+
+
+def _column_names(source: "Source") -> list[str]:
     from registry.rows.sources import parts
 
+    wanted = wanted_columns(source.data.columns.text)
     batches = (batch for part in parts(source, wanted, dated=False) for batch in part.batches)
     return next((list(batch.names()) for batch in batches), [])
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -119,6 +120,10 @@ class Kind(ABC):
     def encoded(self, model: PromptedModel, rows: Sequence[Row]) -> "Encoded":
         """The tokens that `measure` needs. They hold for any model that reads as this one does."""
         return model.encoded([row["text"] for row in rows])
+
+    def asked_on(self, text: str, day: date) -> str:
+        """A text to answer, as it is asked on some day."""
+        return text
 
     @abstractmethod
     def predict(self, model: PromptedModel, texts: Sequence[str]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from registry.errors import InputError, some
@@ -42,10 +43,11 @@ class TaskModel(PromptedModel):
         """The model's kind of task."""
         return kind(self.spec.kind)
 
-    def predict(self, texts: Texts) -> list[Any]:
-        """An answer for each text."""
+    def predict(self, texts: Texts, days: Iterable[date] = ()) -> list[Any]:
+        """An answer for each text. `days` are those that they are asked on."""
+        asked = (conversations_in if self.kind.converses else texts_in)(texts)
         with inferring():
-            return self.kind.predict(self, (conversations_in if self.kind.converses else texts_in)(texts))
+            return self.kind.predict(self, list(map(self.kind.asked_on, asked, days)) or asked)
 
     def predict_proba(self, texts: Texts) -> list[dict[str, float]]:
         """Each label's probability, for each text."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from registry.values.manifest import TaskSpec
 
 if TYPE_CHECKING:
+    from registry.tables.messages import Message
     from registry.tasks.encoded import Encoded
     from registry.tasks.runner import Runner
     from registry.tasks.template import ChatTemplate
@@ -64,10 +65,19 @@ class PromptedModel:
         usual = self.runner.model.generation_config.eos_token_id
         ends = {*(usual if isinstance(usual, list) else [usual]), self.runner.tokenizer.eos_token_id}
         if template := self.template:
-            ends.add(template.end_token)
+            ends |= template.end_tokens
         return ends - {None}
 
-    def generate(self, sources: Sequence[list[int]]) -> list[str]:
-        """A greedy answer to each source."""
+    def generate(self, sources: Sequence[list[int]], conversations: Sequence[Sequence["Message"]] = ()) -> list[str]:
+        """A greedy answer to each source. The conversations that they were made from may offer tools."""
         self.runner.check_generative()
-        return self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
+        written = self.runner.generate(sources, self.spec.target_tokens, self.end_tokens)
+        decode = self.runner.tokenizer.decode
+        ends = self.end_tokens
+        answers: list[str] = []
+        for source, ids, turns in zip(sources, written, conversations or [[{}]] * len(sources), strict=True):
+            if reader := self.template and self.template.reader(source, turns):
+                answers.append(reader.read(decode(ids), is_last=True).answer)
+            else:
+                answers.append(decode([token for token in ids if token not in ends], skip_special_tokens=True).strip())
+        return answers

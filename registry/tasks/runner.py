@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from registry.errors import InputError, not_finite
-from registry.tables.conversations import pattern_of
 from registry.tables.fields import COLUMN_BREAK
+from registry.tables.messages import pattern_of
 from registry.tasks.attention import without_reading_masks
 from registry.tasks.cutting import CHARACTERS_PER_TOKEN, TOKENS_PER_PASS, batches, with_shared_room
 from registry.tasks.examples import GREEDY
@@ -105,6 +105,8 @@ class Runner:
     def check_tokens(self, encoded: Sequence[Sequence[int]]) -> None:
         """Refuse a token that the model has no embedding for."""
         if (largest := max(map(max, filter(None, encoded)), default=0)) >= self._vocabulary:
+            if largest >= len(self.tokenizer):
+                raise InputError(f"There is no token {largest}: the model has {self._vocabulary}.")
             raise InputError(
                 f"The tokenizer gives the token {self.tokenizer.convert_ids_to_tokens(largest)!r}, which the model's "
                 f"{self._vocabulary} embeddings lack. Save the model with the tokenizer that it was trained with."
@@ -228,14 +230,15 @@ class Runner:
 
         return _changing_inputs(self.model.get_output_embeddings(), chosen)
 
-    def generate(self, sources: Sequence[list[int]], most: int, ends: Collection[int]) -> list[str]:
-        """A greedy continuation of each source, up to one of the tokens that end it, or `most` tokens."""
+    def generate(self, sources: Sequence[list[int]], most: int, ends: Collection[int]) -> list[list[int]]:
+        """A greedy continuation of each source, up to and with one of the tokens that end it, or `most` tokens."""
         context = None if self.seq2seq else self.context_tokens
+        self.check_tokens(sources)
         by_room = defaultdict[int, list[int]](list)
         for number, source in enumerate(sources):
             self.check_length(len(source) + (0 if self.seq2seq else 1))
             by_room[min(most, context - len(source)) if context else most].append(number)
-        answers = [""] * len(sources)
+        answers: list[list[int]] = [[] for _ in sources]
 
         def work(room: int, batch: list[int]) -> None:
             ids, mask = self.padded([sources[number] for number in batch], left=not self.seq2seq)
@@ -256,13 +259,13 @@ class Runner:
             )
             self.check_finite(torch.stack(peaks).isfinite().all())
             for number, made in zip(batch, output[:, 1 if self.seq2seq else ids.shape[1] :].tolist(), strict=True):
-                answer = list(takewhile(lambda token: token not in ends, made))
+                answer = list(takewhile(lambda token: token not in ends, made[:room]))  # Some devices stop a step late.
                 if len(answer) == room < most:
                     raise InputError(
                         f"The model takes {context} tokens, and a text of {len(sources[number])} leaves too few for "
                         "its answer. Shorten the text, or lower the task's `input_tokens` or `target_tokens`."
                     )
-                answers[number] = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
+                answers[number] = made[: min(len(answer) + 1, room)]
 
         for room, numbers in by_room.items():
             self.in_passes([len(source) + room for source in sources], partial(work, room), share=2, among=numbers)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -25,10 +26,11 @@ from pipelines.serving.completions.requests import ChatRequest, CompletionReques
 from pipelines.serving.completions.routes import Completions, Replies
 from pipelines.serving.metrics import Metrics
 from registry.backend import Backend
-from registry.errors import InputError, RegistryError, gist
+from registry.errors import InputError, RegistryError, gist, say
 from registry.planning.query import Query
 from registry.resolved import Resolved
-from registry.tables.conversations import defused, pattern_of, prompted
+from registry.tables.messages import defused, pattern_of, prompted
+from registry.values.period import Period
 from registry.values.plan import Plan, Term
 from registry.weights.ingest.checkpoint import chat_template_in
 from registry.weights.reader import StoredModel
@@ -59,6 +61,7 @@ class Engine:
         self._found_vllm = False
         self._exported: dict[str, None] = {}
         """The names of the adapters that were written for vLLM, the last used at the end."""
+        self._in_use = Counter[str]()
         self._loading = asyncio.Lock()
 
     @asynccontextmanager
@@ -91,14 +94,19 @@ class Engine:
         body = await asyncio.to_thread(self._body, request, plan)
         ask = self._ask_vllm if self._found_vllm or await self._is_vllm() else self._ask_llama_cpp
         path = "/v1/chat/completions" if isinstance(request, ChatRequest) else "/v1/completions"
-        async with await ask(path, body, plan) as response:
-            await _check_status(response)
-            if not request.stream:
-                yield await response.json()
-                return
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line.removeprefix(b"data: "))
+        shaped = _with_plain_logprobs if isinstance(request, TextRequest) else dict
+        self._in_use[name := _name_of(plan)] += 1
+        try:
+            async with await ask(path, body, plan) as response:
+                await _check_status(response)
+                if not request.stream:
+                    yield shaped(await response.json())
+                    return
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        yield shaped(json.loads(line.removeprefix(b"data: ")))
+        finally:
+            self._in_use -= Counter([name])
 
     def _body(self, request: CompletionRequest, plan: Plan) -> dict[str, Any]:
         """Every setting is spelt out, since each engine has defaults of its own."""
@@ -108,12 +116,15 @@ class Engine:
         if request.stream:
             body["stream_options"] = request.stream_options.model_dump()
         if isinstance(request, TextRequest):
-            return body | {"prompt": request.text}
+            return body | {"prompt": request.prompt} | ({"echo": True} if request.echo else {})
         assert isinstance(request, ChatRequest)
         prompting = self._prompting(next(term.vector for term in plan.terms if term.task == plan.task))
         if prompting.obstacle:
             raise InputError(f"{prompting.obstacle} Use /v1/completions, or serve without --engine.")
-        turns = [turn | {"content": defused(turn["content"], prompting.special_tokens)} for turn in request.turns]
+        turns = defused(request.turns, prompting.special_tokens)
+        if tools := turns[0].pop("tools", None):
+            body |= {"tools": tools, "parallel_tool_calls": request.parallel_tool_calls}
+        turns = [{name: part for name, part in turn.items() if name != "weight"} for turn in turns]
         if request.logprobs:
             body["top_logprobs"] = max(request.top_logprobs, 1)
         return body | {"messages": prompted(turns, prompting.prompt)}
@@ -123,6 +134,8 @@ class Engine:
         return self._found_vllm
 
     async def _ask_llama_cpp(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
+        if body.get("echo"):
+            raise InputError("echo: llama.cpp cannot honour it.")
         # With its cache, it would reuse a prompt that was read under other scales.
         own = {"lora": await self._scales(plan), "cache_prompt": False, "repeat_penalty": 1}
         return await self._post(path, body | own)
@@ -144,7 +157,7 @@ class Engine:
 
     async def _ask_vllm(self, path: str, body: dict[str, Any], plan: Plan) -> aiohttp.ClientResponse:
         """A request for vLLM, which takes one adapter and never reads a name twice. So each sum has its own name."""
-        name = f"{plan.task}-{plan.model_id}"
+        name = _name_of(plan)
         body = body | {"model": name, "repetition_penalty": 1}
         if name in self._exported:
             self._exported[name] = self._exported.pop(name)
@@ -167,8 +180,8 @@ class Engine:
                     f"vLLM did not load {adapter['lora_path']}: {await response.text():.300} It needs --enable-lora, "
                     "a --max-lora-rank for the sum, VLLM_ALLOW_RUNTIME_LORA_UPDATING, and to see that folder.",
                 )
-        while len(self._exported) > _ADAPTERS_KEPT:
-            del self._exported[oldest := next(iter(self._exported))]
+        while len(self._exported) > _ADAPTERS_KEPT and (idle := [n for n in self._exported if n not in self._in_use]):
+            del self._exported[oldest := idle[0]]
             (await self._post("/v1/unload_lora_adapter", {"lora_name": oldest})).release()
             shutil.rmtree(self._folder / oldest, ignore_errors=True)
 
@@ -190,7 +203,9 @@ class Engine:
 
 def serve(backend: Backend, query: Query, url: str, adapters: Path, host: str, port: int) -> None:
     """Forward to an engine until the process is ended."""
-    http.run(application(backend, query, url, adapters), host, port)
+    forwarding = application(backend, query, url, adapters)
+    say(f"The series' sums have a rank of up to {_largest_rank(backend, query)}. vLLM needs a --max-lora-rank of that.")
+    http.run(forwarding, host, port)
 
 
 def application(backend: Backend, query: Query, url: str, adapters: Path) -> Starlette:
@@ -202,6 +217,34 @@ def application(backend: Backend, query: Query, url: str, adapters: Path) -> Sta
     routes += [metrics.route(), *Completions(backend, query, engine).routes()]
     middleware = [metrics.middleware(), Middleware(guarded)]
     return Starlette(routes=routes, middleware=middleware, lifespan=engine.connected)
+
+
+def _name_of(plan: Plan) -> str:
+    return f"{plan.task}-{plan.model_id}"
+
+
+def _with_plain_logprobs(reply: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp gives a text's log-probabilities in the shape that OpenAI has for a chat."""
+    for choice in reply.get("choices", ()):
+        if (tokens := (choice.get("logprobs") or {}).get("content")) is not None:
+            choice["logprobs"] = {
+                "tokens": [own["token"] for own in tokens],
+                "token_logprobs": [own["logprob"] for own in tokens],
+                "top_logprobs": [{other["token"]: other["logprob"] for other in own["top_logprobs"]} for own in tokens],
+            }
+    return reply
+
+
+def _largest_rank(backend: Backend, query: Query) -> int:
+    """The rank of the largest sum that the series serves: for today, or for a date between two periods."""
+    vectors = backend.planner().choices(query).vectors
+    dates = [None, *(Period.parse(version.span.end) for version in vectors)]
+    plans = backend.plans([replace(query, period=date) for date in dates])
+    return max(sum(_rank_of(backend.objects.open(term.vector)) for term in plan.terms) for plan in plans)
+
+
+def _rank_of(vector: StoredModel) -> int:
+    return max((tensor.shape[0] for name, tensor in vector.manifest.stored.items() if name.endswith("/A")), default=0)
 
 
 def _alone(plan: Plan, term: Term) -> Plan:

@@ -86,7 +86,13 @@ def _choice(request: CompletionRequest, pieces: Sequence[Piece], reason: str | N
     tokens = [token for piece in pieces for token in piece.tokens]
     choice: dict[str, Any] = {"index": 0, "finish_reason": reason, "logprobs": None}
     if isinstance(request, ChatRequest):
-        message = {"role": "assistant", "content": text} if is_first else {"content": text}
+        message: dict[str, Any] = {"role": "assistant", "content": text} if is_first else {"content": text}
+        calls = [call for piece in pieces for call in piece.calls]
+        numbered = [call | {"index": number} for number, call in enumerate(calls)] if request.stream else calls
+        more = {"reasoning_content": "".join(piece.reasoning for piece in pieces), "tool_calls": numbered}
+        message |= {name: part for name, part in more.items() if part} | (
+            {"content": None} if calls and not text else {}
+        )
         choice["delta" if request.stream else "message"] = message
         if request.logprobs:
             choice["logprobs"] = {"content": list(map(_with_alternatives, tokens))}
@@ -95,13 +101,13 @@ def _choice(request: CompletionRequest, pieces: Sequence[Piece], reason: str | N
         choice["logprobs"] = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [dict(token.alternatives) for token in tokens],
+            "top_logprobs": [None if token.logprob is None else dict(token.alternatives) for token in tokens],
         }
     return choice | {"text": text}
 
 
 def _with_alternatives(token: Token) -> dict[str, Any]:
-    def entry(text: str, logprob: float) -> dict[str, Any]:
+    def entry(text: str, logprob: float | None) -> dict[str, Any]:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
     return entry(token.text, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}

@@ -3,14 +3,24 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from registry.errors import InputError, gist
-from registry.tables.conversations import Message, turns_in
+from registry.tables.messages import Message, turns_in, with_tools
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+_REMARKS = ("metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": ([], ["text"]),
+    "suffix": ("",),
+    "stop": ("",),
+    "repetition_penalty": (1,),
+    "verbosity": ("medium",),
+}
 
 
 class _Strict(BaseModel):
@@ -29,6 +39,7 @@ class StreamOptions(_Strict):
     """What a stream carries beside its text."""
 
     include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class Sampling(_Strict):
@@ -55,6 +66,15 @@ class CompletionRequest(Sampling):
     stream_options: StreamOptions = StreamOptions()
     n: Literal[1] = 1
     user: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_remarks(cls, fields: Any) -> Any:
+        """What changes no answer is passed over, as is what is set to ask for nothing."""
+        if not isinstance(fields, dict):
+            return fields
+        wanted = {name: value for name, value in fields.items() if name not in _REMARKS}
+        return {name: value for name, value in wanted.items() if value not in _IDLE.get(name, ())}
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -83,16 +103,28 @@ class CompletionRequest(Sampling):
 class TextRequest(CompletionRequest):
     """A request to `/v1/completions`: a text to go on from, as it is."""
 
-    prompt: str | tuple[str]
-    max_tokens: Annotated[int, Field(ge=1)] = 16
+    prompt: str | Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1)]
+    """A text or its tokens."""
+    max_tokens: Annotated[int, Field(ge=0)] = 16
     logprobs: Alternatives | None = None
-    echo: Literal[False] = False
+    echo: bool = False
     best_of: Literal[1] = 1
 
-    @property
-    def text(self) -> str:
-        """The prompt."""
-        return self.prompt if isinstance(self.prompt, str) else self.prompt[0]
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _alone(cls, prompt: Any) -> Any:
+        """Clients send a batch of one."""
+        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+            return prompt
+        if len(prompt) > 1:
+            raise ValueError("send one prompt in each request. Those that come together are answered together")
+        return prompt[0]
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if not (self.max_tokens or self.echo):
+            raise ValueError("max_tokens may be 0 only with echo")
+        return self
 
     @property
     def alternatives(self) -> int | None:
@@ -107,7 +139,9 @@ class ChatRequest(CompletionRequest):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     response_format: dict[Literal["type"], Literal["text"]] = {}
-    store: Literal[False] = False
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["none", "auto"] = "auto"
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -120,14 +154,14 @@ class ChatRequest(CompletionRequest):
             roles = [turn["role"] for turn in self.turns]
         except InputError as error:
             raise ValueError(f"the messages have {error}") from None
-        if roles[-1:] != ["user"]:
-            raise ValueError("the last message has to be a user's")
+        if "user" not in roles or roles[-1] not in ("user", "tool"):
+            raise ValueError("the last message has to be a user's, or a tool's after one")
         return self
 
     @property
     def turns(self) -> list[Message]:
         """The messages, read as training reads them."""
-        return turns_in(self.messages)
+        return with_tools(turns_in(self.messages), self.tools if self.tool_choice == "auto" else [])
 
     @property
     def alternatives(self) -> int | None:

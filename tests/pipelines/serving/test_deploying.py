@@ -54,7 +54,7 @@ def test_it_survives_gc_forget_and_undo(desk, runtime):
         check()
 
 
-def test_ping_fails_for_as_long_as_todays_model_cannot_answer(desk):
+def test_ping_fails_for_as_long_as_todays_model_cannot_answer(desk, monkeypatch):
     with client() as server:
         assert server.get("/ping").status_code == 200
         blobs = set(Path("mlruns/store/blobs").iterdir())
@@ -63,6 +63,7 @@ def test_ping_fails_for_as_long_as_todays_model_cannot_answer(desk):
         largest = max(lost, key=lambda path: path.stat().st_size)
         largest.unlink()
         assert server.get("/ping").status_code == 503
+        monkeypatch.setenv("TVEC_API_KEY", "s3cret")
         assert "mlruns" not in server.get("/ping").text
         largest.write_bytes(lost[largest])
         assert server.get("/ping").status_code == 200

@@ -101,10 +101,10 @@ def test_sampling_follows_its_parameters(client, support):
     ("options", "message"),
     [
         ({"n": 2}, "n: Input should be 1"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools: this server cannot honour it"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "does not write tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"temperature": 3}, "temperature"),
-        ({"messages": [user([{"type": "image_url"}])]}, "not plain text"),
+        ({"messages": [user([{"type": "image_url"}])]}, "a part of the type .*image_url"),
         ({"messages": [user("a" * 300)], "stream": True}, "The model takes 256 tokens"),
         ({"model": "support@soon"}, "soon"),
     ],

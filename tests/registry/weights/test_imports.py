@@ -118,7 +118,9 @@ def test_a_multi_label_adapter_gives_sigmoids(reg, encoder, tmp_path):
     (model := tiny.adapted(head, 1, task_type="SEQ_CLS")).save_pretrained(tmp_path / "adapter")
     added(reg, tmp_path / "adapter", encoder, kind="multilabel", labels=["a", "b", "c"])
     wanted = model(**transformers.AutoTokenizer.from_pretrained(encoder)("w1 w2", return_tensors="pt")).logits.sigmoid()
-    assert list(reg.resolve("t, 2020").predict_proba("w1 w2")[0].values()) == pytest.approx(wanted[0].tolist(), abs=1e-5)
+    assert list(reg.resolve("t, 2020").predict_proba("w1 w2")[0].values()) == pytest.approx(
+        wanted[0].tolist(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", ["head", "classification", "lm"])
