@@ -12,6 +12,7 @@ import numpy as np
 import pandas
 import pyarrow
 from pandas import DataFrame
+from pyarrow.types import is_dictionary
 
 from pipelines.data.periods import anchor_of, period_of
 from pipelines.data.revisions import groups_of, is_revision, moments_of
@@ -35,6 +36,8 @@ COLUMNS = dict.fromkeys(("date", "period", "id", "text", "label", "summary", "sp
 
 A row with a summary has a `group` for that instead, which it shares with the rows of its text or conversation.
 """
+_HASHED_AT_ONCE = 200_000
+"""pandas makes a Python object of each text that it hashes."""
 _TEXTS = ("id", "text", "label", "summary", "split", "time")
 
 
@@ -56,7 +59,7 @@ def read_rows(
     """A reader's rows, each in the period that holds it. Those that may be one row are in order of time.
 
     `periods` is a list, or a length such as `year`. Ranges of years count from `first_year`, or else from the data's.
-    With a shelf, that has the long cells, a summary is only its hash, and the other columns are categories.
+    With a shelf, that has the long cells, a summary is only its hash, and columns with few values are categories.
     """
     lengths = [period_of(periods, date(2000, 1, 1))] if isinstance(periods, str) else periods
     rows, dates = _read(reader, min(lengths, key=lambda period: period.length), shelf)
@@ -102,24 +105,25 @@ def latest_rows(reader: Reader, rows: DataFrame) -> DataFrame:
 def keys_of(rows: DataFrame) -> "pandas.Series":
     """A number for what each row is known by: its id, or else its period and text, and with a group its summary."""
     keys = hashed(rows[["period", "text_hash"]])
-    if len(answered := rows[rows["group"] != 0]):
-        keys[answered.index] = hashed(answered[["period", "text_hash", "summary"]])
-    if len(named := rows[rows["id"] != ""]):
+    if (has_group := rows["group"] != 0).any():
+        keys = keys.mask(has_group, hashed(rows[["period", "text_hash", "summary"]]))
+    if (has_id := rows["id"] != "").any():
         # A series can have periods of several lengths, such as years and months, and a row in one of each.
-        lengths = {name: round(float(Period.parse(name).length), 1) for name in named["period"].unique()}
-        keys[named.index] = hashed(named[["id"]].assign(length=named["period"].map(lengths).astype(float)))
+        lengths = {name: round(float(Period.parse(name).length), 1) for name in rows["period"].unique()}
+        keys = keys.mask(has_id, hashed(rows[["id"]].assign(length=rows["period"].map(lengths).astype(float))))
     return keys
 
 
 def hashed(columns: DataFrame) -> "pandas.Series":
     """A number for each row's values. It is never stored, so pandas may change it."""
-    return pandas.util.hash_pandas_object(columns, index=False)
+    parts = (columns[start : start + _HASHED_AT_ONCE] for start in range(0, len(columns) or 1, _HASHED_AT_ONCE))
+    return pandas.concat(pandas.util.hash_pandas_object(part, index=False) for part in parts)
 
 
 def are_repeated(numbers: "pandas.Series") -> "pandas.Series":
     """Which of some numbers come more than once. Sorting takes a third of the memory of pandas' hash table."""
     ordered = np.sort(numbers.to_numpy())
-    return numbers.isin(ordered[1:][ordered[1:] == ordered[:-1]])
+    return numbers.isin(np.unique(ordered[1:][ordered[1:] == ordered[:-1]]))
 
 
 def without_repeats(rows: DataFrame, repeats: str) -> DataFrame:
@@ -165,8 +169,10 @@ def _read(reader: Reader, finest: Period, shelf: Shelf | None) -> tuple[DataFram
         for name in ("text_hash", "origin", "group"):
             parts[name].append(pyarrow.array(columns[name]))
         for name in _TEXTS:
-            parts[name].append(pyarrow.array(columns[name], "large_string"))
-    rows = DataFrame({name: _joined(parts.pop(name), bool(shelf)) for name in list(parts)}, copy=False)
+            texts = pyarrow.array(columns[name], "large_string")
+            is_category = is_dictionary(parts[name][0].type) if parts[name] else len(texts.unique()) <= count / 2 + 1
+            parts[name].append(texts.dictionary_encode() if shelf and is_category else texts)
+    rows = DataFrame({name: _joined(parts.pop(name)) for name in list(parts)}, copy=False)
     if named and (rows["id"] == "").all():
         raise InputError(f"No row of {reader.data.origin} has an id in the column {named!r}. Name another with --id.")
     dates = reader.dates.periods()
@@ -176,10 +182,11 @@ def _read(reader: Reader, finest: Period, shelf: Shelf | None) -> tuple[DataFram
     return rows, dates
 
 
-def _joined(parts: list[Any], is_slim: bool) -> "pandas.Series":
-    column = pyarrow.chunked_array(parts)
-    has_few = is_slim and column.type == pyarrow.large_string() and len(column[:10_000].unique()) < 2000
-    return (column.dictionary_encode() if has_few else column).to_pandas()
+def _joined(parts: list[Any]) -> "pandas.Series":
+    column = pyarrow.chunked_array(parts).to_pandas()
+    parts.clear()
+    pyarrow.default_memory_pool().release_unused()
+    return column
 
 
 def _in_order(rows: DataFrame, reader: Reader, shelf: Shelf | None) -> DataFrame:
@@ -190,8 +197,8 @@ def _in_order(rows: DataFrame, reader: Reader, shelf: Shelf | None) -> DataFrame
     if isinstance(reader.cleaner, Conversations):
         rows["group"] = np.where(rows["group"], groups_of(t for part in in_parts(rows, shelf) for t in part["text"]), 0)
     named = reader.data.columns.id is not None
-    is_revised = rows["id"] != ""
-    is_revised[is_revised] = are_repeated(hashed(rows.loc[is_revised, ["id"]]))
+    if (is_revised := rows["id"] != "").any():
+        is_revised &= are_repeated(hashed(rows[["id"]]))
     order = np.argsort(rows["day"].to_numpy(), kind="stable")
     linked = np.flatnonzero((is_revised | are_repeated(rows["text_hash"])).to_numpy()[order])
     if len(linked):
@@ -205,8 +212,10 @@ def _in_order(rows: DataFrame, reader: Reader, shelf: Shelf | None) -> DataFrame
         else:
             texts = pandas.concat(part["text"] for part in in_parts(own, shelf))
             first = first[np.array(list(map(is_revision, texts, texts.groupby(own["id"]).transform("first"))), bool)]
-        rows.loc[first.index, "origin"] = first["origin"]
-        rows.loc[first.index, "group"] = first["group"].where(first["group"] != 0, rows["group"][first.index])
+        for name, hashes in first.items():
+            column = rows[name].to_numpy(copy=True)
+            column[hashes.index[hashes != 0]] = hashes[hashes != 0]
+            rows[name] = column
     if not named:
         rows["id"] = pandas.Categorical.from_codes(np.zeros(len(rows), np.int8), [""])
     del rows["time"]

@@ -144,7 +144,7 @@ def question_in(cells: Mapping[str, Any], text: str | Sequence[str] = "text") ->
 
 
 def _whole(cell: Any, role: str) -> list[Message]:
-    if looks_like_messages(cell) and isinstance(parsed(cell), str) and not cell.rstrip().endswith(("?", ".")):
+    if looks_like_messages(cell) and isinstance(parsed(cell), str):
         raise InputError("a list of messages that is cut short, or is no valid JSON")
     return turns_in(cell, role)
 

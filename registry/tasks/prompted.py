@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from registry.errors import warn
 from registry.values.manifest import TaskSpec
 
 if TYPE_CHECKING:
@@ -78,6 +79,8 @@ class PromptedModel:
         for source, ids, turns in zip(sources, written, conversations or [[{}]] * len(sources), strict=True):
             if reader := self.template and self.template.reader(source, turns):
                 answers.append(reader.read(decode(ids), is_last=True).answer)
+                if reader.is_broken:
+                    warn("The model wrote a call of a tool that is not valid, or was cut short. It is left out.")
             else:
                 answers.append(decode([token for token in ids if token not in ends], skip_special_tokens=True).strip())
         return answers

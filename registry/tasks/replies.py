@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from registry.errors import InputError, warn
+from registry.errors import InputError
+from registry.tables.messages import Message
 from registry.tasks.rendering import ANSWER, CALL, OPEN_THOUGHT, QUESTION, THOUGHT, Renderer, closing_of, common_start
 
 
@@ -42,12 +43,16 @@ class ReplyReader:
 
         self._special = renderer.special
         self._parser = ResponseParser(schema, prefix=prompt, tools=tools)
+        self.is_broken = False
+        """Whether a call was cut short, or is not valid. It is left out."""
         self._fed = 0
         self._parts = {"content": "", "reasoning": ""}
         self._calls: list[dict[str, Any]] = []
 
     def read(self, text: str, is_last: bool) -> Self:
         """Take in all that has been written so far, with its special tokens."""
+        if self.is_broken:
+            return self
         text = text if is_last else text.rstrip("\ufffd")
         try:
             self._take(self._parser.feed(text[self._fed :]))
@@ -55,7 +60,7 @@ class ReplyReader:
             if is_last:
                 self._take(self._parser.finalize()[1])
         except (ValueError, KeyError, TypeError):
-            warn("The model wrote a call of a tool that cannot be read, or that was cut short. It is left out.")
+            self.is_broken = True
         return self
 
     @property
@@ -97,29 +102,53 @@ def check_calls_are_read(schema: dict[str, Any] | None) -> None:
 def _shown_schema(renderer: Renderer) -> dict[str, Any] | None:
     """A schema from how the template writes a thought, and a call whose arguments are JSON."""
     opening = renderer.text(QUESTION, ask=True)
-    plain = renderer.text(QUESTION, ANSWER)
-    fields: dict[str, Any] = {}
-    text = renderer.text(QUESTION, THOUGHT) if "reasoning_content" in renderer.writes else ""
-    block = re.search(r"([<\[][^<>\[\]]*[>\]]\w*)\s*SomeThought\s*(\S.*?)\s*SomeAnswer", text, re.DOTALL)
-    tag = (opened := OPEN_THOUGHT.search(opening)) and opened[0].strip()
-    if tag := tag or ("<think>" if "<think>" in renderer.tokenizer.get_added_vocab() else None):
-        fields["reasoning_content"] = {"open": tag, "close": closing_of(tag), "content": "text"}
-    elif block:
-        fields["reasoning_content"] = {"open": block[1], "close_pattern": _loosely(block[2]), "content": "text"}
-    text = renderer.text(QUESTION, CALL) if "tool_calls" in renderer.writes else ""
-    start = len(common_start(plain, text))
-    if call := re.match(r'(.+?)some_function(.+?)\{\s*"some_key":\s*"some_value"\s*\}(.*)', text[start:], re.DOTALL):
-        ending = plain.rpartition(ANSWER["content"])[2]
-        closing = call[3].removesuffix(ending) if re.search(r"\w", call[3].removesuffix(ending)) else call[3]
-        fields["tool_calls"] = {
-            "open_pattern": rf"{_loosely(call[1])}(?P<name>[\w.-]+){_loosely(call[2])}",
-            "close_pattern": _loosely(closing),
-            "repeats": True,
-            "content": "json",
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-        }
     anchor = OPEN_THOUGHT.sub("", opening).rpartition(QUESTION[0]["content"])[2]
-    return {"start_anchor": anchor, "fields": fields | {"content": {"content": "text"}}} if fields else None
+    fields = {"content": {"content": "text"}} | _fields_of_a_thought(renderer, opening)
+    if "tool_calls" in renderer.writes and (calls := _field_of_calls(renderer)):
+        schema = {"start_anchor": anchor, "fields": fields | {"tool_calls": calls}}
+        call = renderer.text(QUESTION, CALL)
+        answer = (
+            ReplyReader(renderer, schema, opening, None).read(call[len(common_start(opening, call)) :], True).answer
+        )
+        if [own["function"] for own in answer.tool_calls] == [CALL["tool_calls"][0]["function"]]:
+            return schema
+    return {"start_anchor": anchor, "fields": fields} if len(fields) > 1 else None
+
+
+def _fields_of_a_thought(renderer: Renderer, opening: str) -> dict[str, Any]:
+    def lead(turn: Message) -> str:
+        text = renderer.text(QUESTION, turn)
+        return text[len(common_start(opening, text)) :].rpartition(ANSWER["content"])[0]
+
+    reasoned = lead(THOUGHT) if "reasoning_content" in renderer.writes else ""
+    before, _, between = reasoned.partition(THOUGHT["reasoning_content"])
+    up_to_it = reasoned and renderer.text(QUESTION, THOUGHT).partition(THOUGHT["reasoning_content"])[0]
+    opened = OPEN_THOUGHT.search(opening) or OPEN_THOUGHT.search(up_to_it)
+    if opened or "<think>" in renderer.tokenizer.get_added_vocab():
+        tag = opened[0].strip() if opened else "<think>"
+        return {"reasoning_content": {"open": tag, "close": closing_of(tag), "content": "text"}}
+    plain = lead(ANSWER).strip()
+    closing = between.strip().removesuffix(plain)
+    if not (before.strip() and closing):
+        return {}
+    thought = {"open_pattern": _loosely(before), "close_pattern": _loosely(closing), "content": "text"}
+    return {"reasoning_content": thought} | ({"content": {"open": plain, "content": "text"}} if plain else {})
+
+
+def _field_of_calls(renderer: Renderer) -> dict[str, Any] | None:
+    plain = renderer.text(QUESTION, ANSWER)
+    text = renderer.text(QUESTION, CALL)
+    shape = r'(.+?)some_function(.+?)\{\s*"some_key":\s*"some_value"\s*\}(.*)'
+    if not (call := re.match(shape, text[len(common_start(plain, text)) :], re.DOTALL)):
+        return None
+    closing = call[3].removesuffix(plain.rpartition(ANSWER["content"])[2])
+    return {
+        "open_pattern": rf"{_loosely(call[1])}\s*(?P<name>[\w.-]+)\s*{_loosely(call[2])}",
+        "close_pattern": _loosely(closing if re.search(r"\w", closing) else call[3]),  # A brace alone ends too much.
+        "repeats": True,
+        "content": "json",
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    }
 
 
 def _loosely(text: str) -> str:

@@ -47,12 +47,18 @@ def check_rounding(merge: Merge) -> None:
 
 def rounding_loss(merge: Merge) -> float:
     """By what share a 16-bit type changes the delta, in a sample of some tensors."""
-    summed = (t for t in merge.tensors.values() if t.dtype in ("BF16", "F16") and (t.dense or t.updates) and t.count)
+    own = merge.dtype
+    stored = merge.lead.manifest.stored
+    # A loaded model has one type, so that of the others also rounds a tensor that is stored wider.
+    wider = {name for name, tensor in stored.items() if tensor.dtype == "F32" != own}
+    narrow = (t for t in merge.tensors.values() if t.dtype in ("BF16", "F16") or t.name in wider)
+    summed = (t for t in narrow if (t.dense or t.updates or t.name in wider) and t.count)
     lost = change = 0.0
     for total in islice(summed, 0, 40, 5):
         if (base := merge.lead.model.base_tensor(total.name)) and base.shape == total.shape:
-            exact = Sum(total.name, "F32", total.pivot, total.dense, total.updates).chunk(0).copy()
-            lost += float(np.square(exact.astype(NUMPY[total.dtype]).astype(np.float32) - exact).sum())
+            exact = Sum(total.name, "F32", total.pivot, total.dense, total.updates).chunk(0).astype(np.float32)
+            rounded = exact.astype(NUMPY[own if total.dtype == "F32" else total.dtype]).astype(np.float32)
+            lost += float(np.square(rounded - exact).sum())
             change += float(np.square(exact - base.chunk(0).astype(np.float32)).sum())
     return float(np.sqrt(lost / change)) if change else 0.0
 

@@ -70,7 +70,7 @@ def test_each_form_in_each_file_gives_the_same_conversation(form, file):
     ("messages", "reason"),
     [
         ([user("a"), {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}], "a call of a tool"),
-        ([user([{"type": "image_url"}]), assistant("b")], "a message that is not plain text"),
+        ([user([{"type": "image_url"}]), assistant("b")], "a part of the type .image_url."),
         ([user("a"), {"role": "narrator", "content": "b"}], "the role 'narrator'"),
         ([user("a")], "no answer"),
     ],

@@ -50,8 +50,9 @@ def test_any_adapter_of_a_base_in_any_type_has_pefts_logits(seed, reg, bases, tm
     tiny.adapted(plain, seed, config, size=0.003).save_pretrained(tmp_path / "adapter")
     wanted = tiny.logits(peft.PeftModel.from_pretrained(tiny.load(base, dtype=torch.float32), tmp_path / "adapter"))
     added(reg, tmp_path / "adapter", base)
-    found = tiny.logits(reg.resolve("t, 2020", dtype="float32").model)
-    assert (found - wanted).norm() < 0.01 * (wanted - tiny.logits(plain)).norm()
+    for dtype, share in (("float32", 0.01), (None, 0.1)):
+        found = tiny.logits(reg.resolve("t, 2020", dtype=dtype).model.float())
+        assert (found - wanted).norm() < share * (wanted - tiny.logits(plain)).norm()
 
 
 @pytest.mark.parametrize(
