@@ -6,13 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import (
-    analysis,
     chat,
     clients,
     coverage,
-    dates,
     decision,
-    figure,
     gpu,
     interpolation,
     journal,
@@ -20,13 +17,10 @@ from benchmarks import (
     learning,
     living,
     merging,
-    months,
     natural,
-    precision,
-    ray_tasks,
     second_look,
-    serving,
-    vetting,
+    splitting,
+    throughput,
     year,
 )
 from benchmarks.harness import HOME
@@ -35,14 +29,10 @@ from registry.weights.architecture import quietly
 JOBS = {
     job.__name__: job
     for job in (
-        *(merging.startup, merging.build, merging.apply, merging.load, large.large, large.billion),
-        *(learning.sizes, learning.training, learning.scoring, learning.busy),
-        *(analysis.split, analysis.cosine, analysis.sweep, analysis.stages, ray_tasks.ray),
-        *(serving.serving, serving.planning, serving.predicting, decision.decision),
-        *(coverage.coverage, living.living, vetting.vetting, natural.natural, chat.chat, chat.engine),
-        *(dates.dates, dates.throughput, dates.onnx_start, interpolation.interpolation, figure.figure),
-        *(clients.clients, gpu.gpu, precision.precision),
-        *(learning.encoder, months.months, months.nights, journal.journal, year.year, second_look.second_look),
+        *(merging.startup, merging.build, merging.apply, learning.training, learning.encoder, learning.sizes),
+        *(throughput.throughput, clients.clients, large.billion, splitting.split, journal.journal, gpu.gpu),
+        *(coverage.coverage, decision.decision, natural.natural, interpolation.interpolation, chat.chat),
+        *(living.living, year.year, second_look.second_look),
     )
 }
 

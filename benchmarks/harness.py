@@ -19,7 +19,7 @@ from unittest.mock import patch
 import numpy as np
 from filelock import FileLock, Timeout
 
-from registry.files import read_json, write_json
+from registry.store.files import read_json, write_json
 from registry.weights.ingest.checkpoint import load_files, load_tensors, locate
 from registry.weights.tensor import CHUNK, Array, Tensor
 from registry.weights.tensorfile import write_tensors
@@ -104,9 +104,9 @@ def resident(folder: Path) -> "ResidentBase":
 
 def advisories(count: int) -> list[dict[str, str]]:
     """Real texts, with the spread of lengths that real texts have."""
-    from registry.rows.reader import Reader
-    from registry.rows.settings import Data
-    from registry.rows.sources import Source
+    from registry.data.reader import Reader
+    from registry.data.settings import Data
+    from registry.data.sources import Source
 
     return [row.fields for row in islice(Reader(Source(Data(builtin="cve")), ["label"], labels=LABELS).rows(), count)]
 
@@ -180,8 +180,8 @@ def shared(folder: Path, runs: Mapping[str, Callable[[], dict[str, Any]]]) -> di
 
 def cve_rows() -> list[dict[str, str]]:
     """Every advisory that names one weakness, each text once, at random."""
-    from registry.rows.sampling import sampled
-    from registry.rows.sources import cve_feed
+    from registry.data.sampling import sampled
+    from registry.data.sources import cve_feed
 
     rows = (row for _, row in cve_feed())
     return sampled(row | {"date": row["date"][:10]} for row in rows if row["label"].startswith("CWE-"))
@@ -194,8 +194,8 @@ def corpus_path(name: str) -> str | None:
 
 def corpus_rows(name: str) -> list[dict[str, str]]:
     """The rows of such a corpus, each text once, at random."""
-    from registry.rows.sampling import sampled
-    from registry.tables.read import read_table
+    from registry.data.sampling import sampled
+    from registry.data.tables.read import read_table
 
     if not (path := corpus_path(name)):
         raise SystemExit(f"Set TVEC_BENCH_{name.upper()} to the path of that corpus.")

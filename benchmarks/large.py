@@ -1,8 +1,6 @@
 """Large models, built from a config, so that these run without a network. They use a GPU if there is one."""
 
 import json
-import os
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -11,27 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.harness import dense_finetune, process, resident, seconds
+from benchmarks.harness import process, resident, seconds
 from benchmarks.synthetic import llama, texts
 from registry import Registry
-
-
-def large(work: Path) -> Iterator[str]:
-    """A synthetic Llama of 1 GB, and one of ten times that or as much as the disk holds."""
-    for gigabytes in (1, min(10, int(shutil.disk_usage(work).free / 6.5e9))):
-        folder = work / "large"
-        base = llama(folder / "base", 5 * gigabytes)
-        where = ("--registry", folder / "mlruns")
-        size = (base / "model.safetensors").stat().st_size / 1e9
-        for year in (2015, 2020):
-            run = dense_finetune(base, folder / "run", year)
-            os.sync()
-            added = process("tvec", "add", run, "--base", base, "--task", "news", "--period", year, *where)
-            shutil.rmtree(run)
-        (folder / "plan.json").write_text(json.dumps(Registry(where[1]).resolve("news, 2018").plan.to_dict()))
-        built = process("tvec", "build", folder / "plan.json", "--out", folder / "out", *where)
-        yield f"{size:.1f} GB: add {added}; build {built}"
-        shutil.rmtree(folder)
 
 
 def billion(work: Path) -> Iterator[str]:

@@ -1,9 +1,7 @@
-"""Training and scoring on t5-small, against a stock Seq2SeqTrainer; and the sizes of a real finetune."""
+"""Training beside the stock trainers, and the sizes of a real finetune."""
 
 import contextlib
-import os
 import random
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
@@ -16,7 +14,6 @@ import pipelines
 from benchmarks.harness import (
     LABELS,
     MINILM,
-    USUAL_OPENMP,
     advisories,
     in_turns,
     load_t5,
@@ -25,21 +22,17 @@ from benchmarks.harness import (
     seconds,
     t5_small,
 )
-from benchmarks.servers import running
 from pipelines.project.bases import with_base_defaults
 from pipelines.project.defaults import task_with
-from pipelines.project.params import FloatName, Training
-from pipelines.project.precision import autocast, for_training
+from pipelines.project.params import Training
+from pipelines.project.precision import for_training
 from pipelines.training.learner import Learner
-from pipelines.training.saving import save_result
 from pipelines.training.schedule import batches_for
 from registry import Registry
-from registry.rows.reader import Reader
-from registry.rows.settings import Data
-from registry.rows.sources import Source
+from registry.data.reader import Reader
+from registry.data.settings import Data
+from registry.data.sources import Source
 from registry.tasks.examples import Example
-from registry.tasks.model import TaskModel
-from registry.tasks.runner import Runner
 from registry.values.manifest import TaskSpec
 from registry.weights.architecture import quietly
 from registry.weights.device import best_device
@@ -48,17 +41,6 @@ from registry.weights.ingest.checkpoint import config_of, locate
 SPEC = TaskSpec(kind="classification", prompt="text: ", labels=tuple(LABELS.values()))
 _STEPS = 3
 _BATCH = 16
-_GENERATED = (8, 32)
-_STEP = """
-import sys
-from benchmarks.harness import resident, seconds, t5_small
-from pipelines.project.params import Training
-from pipelines.training.learner import Example, Learner
-learner = Learner(resident(t5_small()), Training(batch_size=2, dropout=False))
-examples = [Example([9] * 48, [5, 1])] * 8
-for _ in sys.stdin:
-    print(seconds(lambda: learner.step(examples, 1e-3)), flush=True)
-"""
 
 
 def training(work: Path) -> Iterator[str]:
@@ -129,32 +111,6 @@ def _stock_encoder(base: Path, attention: str, rank: int) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type="SEQ_CLS"))
 
 
-def scoring(work: Path) -> Iterator[str]:
-    """The model is trained first, so that `generate` stops as soon as it has written a label."""
-    rows = advisories(256)
-    learner = Learner(resident(t5_small()), Training(batch_size=2, dropout=False), SPEC)
-    examples = learner.model.kind.examples(learner.model, rows)
-    _train(learner, examples[96:], 4, 3e-3)
-    save_result(learner, work / "run", str(t5_small()), None)
-    registry = Registry(work / "mlruns")
-    registry.add(work / "run", task="weakness", period=2015)
-    found = registry.resolve("weakness, 2015")
-    runner = Runner(found.model.to(learner.device), found.tokenizer)
-    export = found.save(work / "export")
-    precisions: tuple[FloatName, ...] = ("fp32", "bf16") if _has_bf16() else ("fp32",)
-    for precision in precisions:
-        with torch.no_grad(), autocast(precision, best_device()), peer_process() as in_peer:
-            TaskModel(runner, SPEC).measure(rows[:8])
-            ours, *stock = in_turns(
-                partial(seconds, partial(TaskModel(runner, SPEC).measure, rows[:96])),
-                *(partial(in_peer, _generate_seconds, export, precision, examples[:96], size) for size in _GENERATED),
-                rounds=3,
-            )
-        for size, theirs in zip(_GENERATED, stock, strict=True):
-            rates = f"{96 / ours:.1f} texts/s against {96 / theirs:.1f} for generate, {size} at a time"
-            yield f"{precision}: {rates}; {theirs / ours:.1f} times"
-
-
 def sizes(work: Path) -> Iterator[str]:
     """Full float32 finetunes of t5-small on two years of advisories: as stored, packed losslessly, and compact."""
     registry = Registry(work / "mlruns")
@@ -172,25 +128,6 @@ def sizes(work: Path) -> Iterator[str]:
     yield from str(pipelines.compact("lm", rows[::29], max_rows=150, registry=registry)).splitlines()[:3]
 
 
-def busy(work: Path) -> Iterator[str]:
-    """A LoRA step of t5-small on two threads: alone, and beside a process that keeps one core busy."""
-
-    def step(trainer: Any) -> float:
-        print(file=trainer.stdin, flush=True)
-        return float(trainer.stdout.readline())
-
-    def started(environment: dict[str, str]) -> Any:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen([sys.executable, "-c", _STEP], env=os.environ | environment, **pipes)
-
-    with started({}) as ours, started(USUAL_OPENMP) as usual:
-        alone = in_turns(partial(step, ours), partial(step, usual), rounds=15)
-        with running([sys.executable, "-c", "while True: pass"], work / "log"):
-            beside = [*in_turns(partial(step, ours)), step(usual)]
-    for name, *times in zip(("ours", "OpenMP's default"), alone, beside, strict=True):
-        yield "{}: {:.2f} s alone, {:.2f} s beside it".format(name, *times)
-
-
 def _has_bf16() -> bool:
     return for_training("auto", best_device()) == "bf16"
 
@@ -198,23 +135,6 @@ def _has_bf16() -> bool:
 def _train(learner: Learner, examples: list[Example], batch: int, rate: float) -> None:
     for start in range(0, len(examples), batch):
         learner.step(examples[start : start + batch], rate * (1 - start / len(examples)))
-
-
-def _generate_seconds(export: Path, precision: FloatName, examples: list[Example], batch: int) -> float:
-    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-    model = AutoModelForSeq2SeqLM.from_pretrained(export).to(best_device())
-    runner = Runner(model, AutoTokenizer.from_pretrained(export))
-    with torch.no_grad(), autocast(precision, best_device()):
-        _generate(runner, examples[:8], batch)
-        return seconds(partial(_generate, runner, examples, batch))
-
-
-def _generate(runner: Runner, examples: list[Example], batch: int) -> None:
-    examples = sorted(examples, key=lambda example: example.length)
-    for start in range(0, len(examples), batch):
-        ids, mask = runner.padded([example.source for example in examples[start : start + batch]])
-        runner.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=8)
 
 
 @cache

@@ -20,8 +20,8 @@ from benchmarks.harness import HOME, MINILM, cve_rows, shared
 from pipelines.series.opening import looking_at
 from registry import Registry, RegistryWarning
 from registry.api import backend_of
-from registry.files import read_json, write_json
 from registry.planning.query import Query
+from registry.store.files import read_json, write_json
 from registry.values.display import table
 from registry.values.documents import digest
 
@@ -32,6 +32,8 @@ THIN = {2015: 50, 2018: 200}
 JUDGED = 1000
 LATE = 0.1
 WRONG = 0.03
+LATER = 500
+"""How many rows of the next year come after training once."""
 SEEDS = (42, 1)
 """Training once is repeated with each, to show the noise. The first is the default, and is also played forward."""
 RENAMES = {2016: {"CWE-79": "cross-site scripting"}, 2019: {"CWE-119": "memory", "CWE-787": "memory"}}
@@ -53,6 +55,8 @@ def living(work: Path) -> Iterator[str]:
     yield from table(["step", "did", "doing nothing", "served", "gain"], rows).splitlines()
     for name, end in found.items():
         yield f"{name}: accuracy {end['accuracy']:.1f}, macro F1 {end['macro_f1']:.1f}, {end['labels']} labels"
+        if "later" in end:
+            yield f"  after {LATER} rows of the next year: accuracy {end['later']:.1f}"
     yield f"different tables of kept rows among all runs: {len({end['kept'] for end in found.values()})}"
 
 
@@ -122,7 +126,9 @@ def _once(seed: int) -> dict[str, Any]:
     registry = Registry(FOLDER / f"once-{seed}")
     rows = [row for year in YEARS for row in _years()[year][0]]
     pipelines.train(_named(rows, YEARS.stop), task="weakness", base=MINILM, registry=registry, training={"seed": seed})
-    return _end(registry)
+    end = _end(registry)
+    pipelines.update("weakness", _named(_years()[YEARS.stop][0][:LATER], YEARS.stop), registry=registry)
+    return end | {"later": _end(registry)["accuracy"]}
 
 
 def _accuracy(registry: Registry, rows: Sequence[dict[str, str]], year: int) -> float:

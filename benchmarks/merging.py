@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -14,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import (
-    LABELS,
     Cost,
-    advisories,
     dense_finetune,
     in_turns,
     load_t5,
@@ -33,26 +30,6 @@ from registry.weights.ingest.checkpoint import load_tensors, locate
 _ONE_OFF = """
 tvec add "$0" --task news --base "$1" --registry "$2/mlruns" &&
 tvec resolve "news, 2018" --registry "$2/mlruns" --out "$2/model"
-"""
-_PHASES = """
-import sys, time
-from pathlib import Path
-def done(phase, last=[time.perf_counter()]):
-    megabytes = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    print(f"adding, by phase: {phase}, {time.perf_counter() - last[0]:.1f} s; peak so far {megabytes:.0f} MB")
-    last[0] = time.perf_counter()
-from registry.api import backend_of
-from registry.weights.ingest.draft import draft_base, draft_vector
-from transformers import T5ForConditionalGeneration
-done("importing torch and transformers")
-base, *runs, folder = map(Path, sys.argv[1:])
-drafts = [base := draft_base(base), *(draft_vector(run, base, None) for run in runs)]
-done("checking and hashing three models")
-for draft in drafts:
-    draft.write(backend_of(folder).location.store)
-done("storing, hashing and flushing them")
-backend_of(folder).location.mlflow.warm_up()
-done("importing MLflow and making its tables")
 """
 
 
@@ -97,9 +74,6 @@ def build(work: Path) -> Iterator[str]:
     if worst > 1e-6:
         raise AssertionError(f"The outputs differ by {worst}.")
     yield f"the outputs agree to {worst:.1e}"
-    yield from subprocess.check_output(
-        [sys.executable, "-c", _PHASES, base, *runs, work / "phases"], text=True
-    ).splitlines()
 
 
 def apply(work: Path) -> Iterator[str]:
@@ -144,32 +118,3 @@ def apply(work: Path) -> Iterator[str]:
     torch.testing.assert_close(registry.resolve("news, 2018").apply(model).state_dict(), wanted, atol=1e-4, rtol=1e-4)
     for name, (ours, theirs) in {"cold": cold, "warm, to new weights": warm}.items():
         yield f"{name}: {1000 * ours:.0f} ms against {1000 * theirs:.0f} ms for PEFT"
-
-
-def load(work: Path) -> Iterator[str]:
-    """From a plan of two t5-small vectors to a first prediction, beside `from_pretrained` on its export."""
-    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-    from registry.tasks.model import TaskModel
-
-    def ours(name: str) -> None:
-        Registry(work / name).resolve("news, 2018").predict(texts)
-
-    def theirs(folder: Path, spec: Any) -> None:
-        TaskModel.of(
-            AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder), spec
-        ).predict(texts)
-
-    texts = [advisories(1)[0]["text"]]
-    years = (2015, 2020)
-    runs = {
-        "LoRA": lora_finetunes([work / f"lora-{year}" for year in years]),
-        "dense": [dense_finetune(t5_small(), work / f"dense-{year}", year) for year in years],
-    }
-    for name, folders in runs.items():
-        for year, folder in zip(years, folders, strict=True):
-            Registry(work / name).add(folder, task="news", period=year, base=t5_small(), labels=list(LABELS.values()))
-        found = Registry(work / name).resolve("news, 2018")
-        out = found.save(work / "out")
-        times = in_turns(partial(seconds, partial(ours, name)), partial(seconds, partial(theirs, out, found.task)))
-        yield f"{name}: {times[0]:.2f} s against {times[1]:.2f} s; {times[0] / times[1]:.2f} times as long"

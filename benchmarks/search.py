@@ -11,9 +11,9 @@ from pipelines.experiments.analogy import STALE
 from pipelines.experiments.score_tables import parse_number
 from pipelines.scoring.search import search
 from registry.cli.shell import Printed, command, run
+from registry.data.tables.cells import cell_text, column_key
+from registry.data.tables.read import read_table
 from registry.errors import InputError, some, warn
-from registry.tables.cells import cell_text, column_key
-from registry.tables.read import read_table
 from registry.values.labels import label_key
 
 _POINT = ("a1", "a2", "a3")

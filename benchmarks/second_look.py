@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import pipelines
 from benchmarks.year import Rows, rows_by_year, started
-from pipelines.series.candidate import Candidate
-from pipelines.series.gate import Verdict
+from pipelines.series.gate.candidate import Candidate
+from pipelines.series.gate.comparing import Verdict
 from pipelines.series.opened import OpenSeries
 from registry import Registry, RegistryWarning
 

@@ -44,7 +44,11 @@ FIRST_ROWS = 2000
 """How many rows of the year before the series starts from."""
 YEAR_ROWS = 2500
 BAD_NIGHTS = 10
-_ON_ARRIVAL = {"intake": ["with_scores"], "running": ["look", "keep_calibration", "staleness"], "opening": ["publish"]}
+_ON_ARRIVAL = {
+    "intake.batches": ["with_scores"],
+    "running": ["look", "keep_calibration", "staleness"],
+    "opening": ["publish"],
+}
 """The functions of `pipelines.series` whose time is put down to scoring on arrival."""
 Rows = list[dict[str, str]]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypedDict, Unpack, overload
 
-from pipelines.compacting import Compaction, compact_series
+from pipelines.data.examples import advisories as advisories
 from pipelines.data.periods import length_of
 from pipelines.data.samples import Splits
 from pipelines.evidence import backtest as backtesting
@@ -17,30 +17,30 @@ from pipelines.evidence import staleness
 from pipelines.evidence import tune as tuning
 from pipelines.evidence.changes_result import Changes
 from pipelines.evidence.check_result import Check
+from pipelines.evidence.compacting import Compaction, compact_series
 from pipelines.evidence.inputs import entry_of, registered, splits_of, trainer_of, with_splits
 from pipelines.evidence.results import Backtest, Tuning
-from pipelines.example_data import advisories as advisories
 from pipelines.project import params
 from pipelines.project.layout import Project
-from pipelines.series import decisions, forgetting, labels
-from pipelines.series import train as training
-from pipelines.series import update as updating
-from pipelines.series.changed import changes_between
-from pipelines.series.log import Log
+from pipelines.series.commands import decisions, forgetting, labels
+from pipelines.series.commands import train as training
+from pipelines.series.commands import update as updating
+from pipelines.series.commands.changed import changes_between
 from pipelines.series.opened import OpenSeries, scratch_of
 from pipelines.series.opening import changing, existing, looking_at, start, turn_at
-from pipelines.series.publishing import publish
-from pipelines.series.status import Status, Statuses
-from pipelines.series.summary import Batches, UpdateReport
-from pipelines.tracking import record_evidence
+from pipelines.series.reporting.log import Log
+from pipelines.series.reporting.publishing import publish
+from pipelines.series.reporting.status import Status, Statuses
+from pipelines.series.reporting.summary import Batches, UpdateReport
+from pipelines.training.tracking import record_evidence
 from registry.api import Registry, backend_of
 from registry.backend import Backend
+from registry.data.settings import Columns as ColumnNames
+from registry.data.settings import valid
+from registry.data.tables.memory import Table
 from registry.errors import InputError
-from registry.files import StrPath
 from registry.planning.query import Query
-from registry.rows.settings import Columns as ColumnNames
-from registry.rows.settings import valid
-from registry.tables.memory import Table
+from registry.store.files import StrPath
 from registry.values.documents import overlaid
 from registry.values.names import suggestion
 from registry.values.period import PeriodLike

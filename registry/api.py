@@ -11,8 +11,8 @@ from typing import Any, Literal, TypedDict, Unpack
 from registry.backend import Backend, evidence_in
 from registry.catalog.choices import Side, recorded
 from registry.catalog.location import Location
+from registry.data.tables.memory import Table
 from registry.errors import ConflictError, DamagedError, GateError, InputError, ResolveError, say, warn
-from registry.files import StrPath, read_at_most
 from registry.operations import sync
 from registry.operations.gc import Collected, collect
 from registry.operations.recover import recover
@@ -20,8 +20,8 @@ from registry.operations.verify import Problem, verify
 from registry.planning import selection
 from registry.planning.query import Query
 from registry.resolved import Resolved
+from registry.store.files import StrPath, read_at_most
 from registry.store.s3 import Bucket
-from registry.tables.memory import Table
 from registry.values.documents import canonical
 from registry.values.evidence import Evidence
 from registry.values.index import Index

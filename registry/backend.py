@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from registry.catalog.choices import recorded as recorded
 from registry.catalog.folder import FolderCatalog
 from registry.catalog.location import Location
+from registry.data.history import History, Records
 from registry.errors import RegistryError, ResolveError, WeightsError
-from registry.history import History, Records
+from registry.operations.tracker import Tracker
 from registry.planning.planner import Planner
 from registry.planning.query import Query
 from registry.resolved import Resolved, merge_of
 from registry.store.objects import Store
-from registry.tracker import Tracker
 from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
 from registry.values.labels import LabelMap

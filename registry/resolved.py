@@ -11,17 +11,17 @@ from typing import Any, overload
 
 import numpy as np
 
-from registry.card import model_card
+from registry.data.history import History
+from registry.data.settings import Data
+from registry.data.sources import Source
+from registry.data.tables.memory import Table
 from registry.errors import InputError, RegistryError, WeightsError, say, some, warn
-from registry.files import StrPath, new_folder
-from registry.history import History
-from registry.judging import Answers, fair_rows, least_confidence, rows_to_score
-from registry.onnx_export import check_installed, write_onnx
-from registry.rows.settings import Data
-from registry.rows.sources import Source
-from registry.tables.memory import Table
+from registry.export.card import model_card
+from registry.export.onnx_model import check_installed, write_onnx
+from registry.store.files import StrPath, new_folder
 from registry.tasks import kind, task_of
 from registry.tasks.base import Row
+from registry.tasks.judging import Answers, fair_rows, least_confidence, rows_to_score
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel, Texts, conversations_in, texts_in
 from registry.tasks.readability import UNREADABLE, Vocabulary

@@ -20,7 +20,7 @@ from huggingface_hub import constants
 import pipelines
 from benchmarks.servers import free_port, running, seaweedfs
 from registry import RegistryWarning
-from registry.tables.write import write_table
+from registry.data.tables.write import write_table
 from registry.tasks import kind
 from tests import chats, projects, tiny
 from tests.releases import surface
@@ -35,7 +35,7 @@ BLOCKS = {
 ELSEWHERE = re.compile(r"^(make|pip|python3) |--ray|--preset")
 """These install software, or need a GPU, a cluster or the hub. The flags of ours are still checked."""
 METHODS_SERVED = {
-    "loop.md": ["nearest", "exact", "nearest"],
+    "loop.md": ["exact", "nearest"],
     "serving.md": ["interpolate"],
     "tutorial-classifier.md": ["interpolate"],
 }
@@ -142,7 +142,7 @@ def test_a_page_runs(page, demo, tvec, tmp_path, monkeypatch, warm_stages):
 def test_the_first_example_prints_what_the_readme_shows(tmp_path):
     """On the real advisories and the real base, which it downloads."""
     example, shown = re.search(
-        r"```python\n(.*?)```\n\n```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+        r"```python\n([^`]*)```\n\n```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
     ).groups()
     online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "hub")}
     assert subprocess.check_output([sys.executable, "-c", example], env=online, text=True) == shown

@@ -29,7 +29,7 @@ def check(
     rows: PeriodRows = 1000,
 ) -> object:
     """Estimate from recent text, which needs no labels, whether the model has gone stale, and say what to do."""
-    from registry.tables.write import write_table
+    from registry.data.tables.write import write_table
 
     if bool(to_label) != bool(out):
         raise InputError("--to-label and --out go together: how many rows, and where to write them.")
@@ -61,7 +61,7 @@ def changes(
     out: Annotated[Path | None, Option(help="Write all the texts to a new .csv, .tsv, .jsonl or .parquet.")] = None,
 ) -> object:
     """Say what changed between two dates: the texts that their models judge differently, the labels, and the words."""
-    from registry.tables.write import write_table
+    from registry.data.tables.write import write_table
 
     check_new(out)
     found = pipelines.changes(task, before, after, data, reading=reading, **series)

@@ -25,7 +25,7 @@ def init(
     """Write a DVC project that trains, scores and registers time vectors."""
     from pipelines.project import paper, scaffold, starter
     from pipelines.project.layout import Project
-    from registry.rows.sources import Source
+    from registry.data.sources import Source
 
     own = data or task or keys or caps or reading["columns"]
     params = None
@@ -64,9 +64,9 @@ def split(
 ) -> object:
     """Split dated text by period, and into train, validation and test."""
     from pipelines.data import split as splitting
-    from registry.files import new_folder
-    from registry.rows.reader import Reader
-    from registry.rows.sources import Source
+    from registry.data.reader import Reader
+    from registry.data.sources import Source
+    from registry.store.files import new_folder
     from registry.tasks import own_form_of
 
     source = Source.of(file, reading | {"max_rows": caps, "balance": balance, "repeats": repeats})

@@ -83,7 +83,7 @@ def serve(
         server.serve(served.predictor(), host, port, min_accuracy, max_waiting)
         return
     from pipelines.serving.completions import engines
-    from registry.files import cache_folder
+    from registry.store.files import cache_folder
 
     if served.runtime != "torch" or served.device or served.dtype or min_accuracy:
         raise InputError("With --engine no model runs here. Leave out --runtime, --device, --dtype and --min-accuracy.")

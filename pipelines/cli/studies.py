@@ -69,7 +69,7 @@ def soup(
 ) -> object:
     """Print the plan of a task's soup; with --out, build it."""
     from pipelines.project.layout import Project
-    from registry.files import read_json
+    from registry.store.files import read_json
 
     project = Project()
     if "soups" not in project.task(task).experiments or not (path := project.results(task) / "soups.json").is_file():

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
-from registry.files import file_digest, scratch_file
 from registry.store.cached import CachedBucket
+from registry.store.files import file_digest, scratch_file
 from registry.store.folder import FolderStore
 from registry.store.objects import Store, blob_key
 from registry.values.documents import Document

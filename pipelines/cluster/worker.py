@@ -17,7 +17,7 @@ from pipelines.data.samples import Sample
 from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
 from pipelines.training.jobs import STATE, Job
 from registry.errors import StoreError
-from registry.files import cache_folder, new_folder, scratch_file, write_all
+from registry.store.files import cache_folder, new_folder, scratch_file, write_all
 from registry.store.objects import Store
 from registry.values.manifest import TaskSpec
 from registry.values.plan import Plan

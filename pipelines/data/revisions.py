@@ -8,8 +8,8 @@ import numpy as np
 import pandas
 from pandas import DataFrame
 
-from registry.rows.sampling import text_hash
-from registry.tables.messages import openings_of
+from registry.data.sampling import text_hash
+from registry.data.tables.messages import openings_of
 
 _TIME = r"(?i)(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*(?:([ap])\.?m)?"
 _WORDS_OF_AN_OPENING = 3

@@ -7,8 +7,8 @@ from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
+from registry.data.history import unseen
 from registry.errors import InputError
-from registry.history import unseen
 from registry.tasks.base import Row
 from registry.values.documents import digest
 from registry.weights.tensor import Array

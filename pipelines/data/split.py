@@ -20,13 +20,13 @@ from pipelines.data.overlap import WORDS, Overlap
 from pipelines.data.periods import periods_by
 from pipelines.data.shelf import Shelf, in_parts
 from pipelines.data.table import latest_rows, read_rows, without_repeats
+from registry.data.file_names import OVERLAP, SPLITS
+from registry.data.reader import Reader
+from registry.data.sampling import HELD_OUT_TENTHS
+from registry.data.settings import Data
+from registry.data.tables.fields import Cleaner
 from registry.errors import some, warn
-from registry.files import write_json
-from registry.rows.file_names import OVERLAP, SPLITS
-from registry.rows.reader import Reader
-from registry.rows.sampling import HELD_OUT_TENTHS
-from registry.rows.settings import Data
-from registry.tables.fields import Cleaner
+from registry.store.files import write_json
 from registry.values.display import Result
 from registry.values.labels import same_label
 from registry.values.names import fold

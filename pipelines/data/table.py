@@ -17,12 +17,12 @@ from pyarrow.types import is_dictionary
 from pipelines.data.periods import anchor_of, period_of
 from pipelines.data.revisions import groups_of, is_revision, moments_of
 from pipelines.data.shelf import Shelf, in_parts
+from registry.data.reader import Reader
+from registry.data.sampling import text_hash
+from registry.data.tables.cells import cell_text
+from registry.data.tables.conversations import Conversations
+from registry.data.tables.fields import id_in
 from registry.errors import InputError, some, warn
-from registry.rows.reader import Reader
-from registry.rows.sampling import text_hash
-from registry.tables.cells import cell_text
-from registry.tables.conversations import Conversations
-from registry.tables.fields import id_in
 from registry.values.labels import same_label
 from registry.values.period import Period
 

@@ -15,12 +15,12 @@ from pipelines.scoring.series import SeriesScorer
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend
+from registry.data.file_names import SPLITS
+from registry.data.settings import Data, MaxRows
+from registry.data.sources import Source
 from registry.errors import InputError, some, warn
-from registry.files import cache_folder
 from registry.planning.query import Query
-from registry.rows.file_names import SPLITS
-from registry.rows.settings import Data, MaxRows
-from registry.rows.sources import Source
+from registry.store.files import cache_folder
 from registry.tasks.model import spec_of
 from registry.values.version import Series
 from registry.weights.ingest.draft import Drafts

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ConfigDict
 
 from pipelines.project.layout import Project
-from registry.files import read_at_most
+from registry.store.files import read_at_most
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.values.display import Result
 from registry.values.documents import Document, Value

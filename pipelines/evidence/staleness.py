@@ -16,12 +16,12 @@ from pipelines.evidence.results import CHOSEN, OWN, BacktestDetails
 from pipelines.evidence.to_label import rows_with, worth_labelling
 from pipelines.scoring.profile import clear_changes, profile_of, text_distance, words_in
 from pipelines.scoring.series import SeriesScorer
+from registry.data.history import unseen
+from registry.data.sampling import all_rows, is_held_out, rows_by_date, sampled
+from registry.data.sources import Source
 from registry.errors import InputError, some, warn
-from registry.history import unseen
 from registry.planning.planner import Planner
 from registry.planning.query import Query
-from registry.rows.sampling import all_rows, is_held_out, rows_by_date, sampled
-from registry.rows.sources import Source
 from registry.tasks.base import Kind, Row
 from registry.tasks.bootstrap import Estimate, decimals
 from registry.tasks.labelled import Labelled, correct, tally

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.rows.sampling import is_held_out, text_hash
-from registry.rows.sources import Source, parts
-from registry.tables.cells import ABSENT, cell_in
-from registry.tables.fields import Several, names_of, text_in
+from registry.data.sampling import is_held_out, text_hash
+from registry.data.sources import Source, parts
+from registry.data.tables.cells import ABSENT, cell_in
+from registry.data.tables.fields import Several, names_of, text_in
 from registry.weights.tensor import Array
 
 

@@ -11,15 +11,15 @@ from pipelines.evidence.backtest import measured
 from pipelines.evidence.results import Tuning, TuningDetails
 from pipelines.scoring.search import SCALES, SHIFTS, best, search
 from pipelines.scoring.series import SeriesScorer, Terms, alone
-from pipelines.tracking import record_evidence
+from pipelines.training.tracking import record_evidence
 from registry.backend import Backend
+from registry.data.history import unseen
+from registry.data.sampling import rows_by_date, sampled
+from registry.data.sources import Source
 from registry.errors import InputError, warn
-from registry.history import unseen
 from registry.planning import rules
 from registry.planning.choices import Choices
 from registry.planning.query import Query
-from registry.rows.sampling import rows_by_date, sampled
-from registry.rows.sources import Source
 from registry.tasks.base import Row
 from registry.tasks.bootstrap import Estimate
 from registry.tasks.comparison import outcome

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from pipelines.scoring.matrix import COLUMNS, KEYS, Cell, Matrix
+from registry.data.tables.cells import Record, cell_text, column_key
+from registry.data.tables.read import read_table
 from registry.errors import InputError, some
-from registry.tables.cells import Record, cell_text, column_key
-from registry.tables.read import read_table
 from registry.values.period import Period
 
 MAX_PERIODS = 2000

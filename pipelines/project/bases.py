@@ -6,9 +6,9 @@ from typing import Any
 
 from pipelines.project.params import Base, Task, Training
 from registry import tasks
+from registry.data.settings import MaxRows
 from registry.errors import InputError
-from registry.files import read_json, write_json
-from registry.rows.settings import MaxRows
+from registry.store.files import read_json, write_json
 from registry.tasks.base import Kind
 from registry.values.documents import overlaid
 from registry.weights.ingest.checkpoint import config_of, fetch, locate

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipelines.project.params import Task
-from registry.rows.settings import valid
-from registry.rows.sources import Source
+from registry.data.settings import valid
+from registry.data.sources import Source
 from registry.tasks import kind, kind_for, kind_name
 from registry.tasks.base import Kind
 from registry.values.names import LM, key

@@ -12,8 +12,8 @@ from pandas import DataFrame
 from pipelines.data.split import Summary
 from pipelines.project.bases import is_encoder
 from pipelines.project.params import Task
+from registry.data.tables.messages import text_of, turns_in
 from registry.errors import InputError, say, some, warn
-from registry.tables.messages import text_of, turns_in
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.weights.architecture import quietly

@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipelines.project import migration
 from pipelines.project.bases import ORIGIN, described, encoder_width, is_encoder, with_base_defaults
 from pipelines.project.params import Base, Params, Task, parse_params
 from pipelines.project.yaml_files import read_yaml
+from registry.data.settings import valid
 from registry.errors import InputError
-from registry.files import StrPath, read_json
-from registry.migration import projects as migration
-from registry.rows.settings import valid
+from registry.store.files import StrPath, read_json
 from registry.values.manifest import TaskSpec
 from registry.values.names import LM, suggestion
 

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipelines.project.yaml_files import to_yaml
+from registry.data.file_names import SPLITS
 from registry.errors import InputError, some
 from registry.operations.add import Addition
-from registry.rows.file_names import SPLITS
 from registry.values.names import key, suggestion
 from registry.values.period import Period
 

@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from registry.data.settings import READING, Data, Section, explained
 from registry.errors import InputError, some
-from registry.rows.settings import READING, Data, Section, explained
 from registry.tasks import kind, kind_name
 from registry.tasks.labelled import Labelled
 from registry.values.documents import is_none, overlaid

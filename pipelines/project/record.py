@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from pipelines.project.bases import is_encoder, with_base_defaults
+from pipelines.project.migration import recorded_settings
 from pipelines.project.params import Task
-from registry.migration.projects import recorded_settings
 from registry.tasks.model import spec_of
 from registry.values.documents import parse_json
 from registry.values.manifest import Manifest, TaskSpec

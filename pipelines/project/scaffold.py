@@ -11,7 +11,7 @@ from pipelines.project.layout import Project
 from pipelines.project.params import parse_params
 from pipelines.project.yaml_files import read_yaml
 from registry.errors import InputError
-from registry.files import new_file, write_file
+from registry.store.files import new_file, write_file
 
 _IGNORED = ("/outputs/", "/mlruns/", "/mlruns-rows/", "/.tvec/")
 _DVC_CONFIG = """[core]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pipelines.data.split import Summary, split_into, warn_of_oddities
 from pipelines.project.params import Task
+from registry.data.sources import Source
 from registry.errors import InputError, some, warn
-from registry.files import write_json
-from registry.rows.sources import Source
+from registry.store.files import write_json
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.values.labels import LabelMap, label_key

@@ -16,9 +16,9 @@ from pipelines.project.first_look import fitted_to_rows
 from pipelines.project.params import Task
 from pipelines.project.readability import better_base
 from pipelines.project.splitting import check_listed, labels_found
+from registry.data.settings import Data
+from registry.data.sources import Source
 from registry.errors import InputError, WeightsError, say, some, warn
-from registry.rows.settings import Data
-from registry.rows.sources import Source
 from registry.tasks import KINDS, classification
 from registry.tasks.labelled import Labelled
 from registry.values.display import Result

@@ -5,7 +5,7 @@ from pipelines.experiments.findings import Bars, Finding, TextTable
 from pipelines.project.params import RESEEDED
 from pipelines.scoring.series import alone
 from pipelines.scoring.study import Study
-from registry.rows.file_names import SPLITS
+from registry.data.file_names import SPLITS
 
 
 def what_changed(study: Study) -> list[Finding]:

@@ -6,7 +6,7 @@ from pipelines.experiments.findings import Finding, TextTable
 from pipelines.project.layout import Project
 from pipelines.scoring.study import Study
 from pipelines.training.jobs import read_run
-from registry.rows.file_names import SPLITS
+from registry.data.file_names import SPLITS
 
 _CITATION = (
     "Kai Nylund, Suchin Gururangan and Noah A. Smith. Time is Encoded in the Weights of Finetuned Language Models. "

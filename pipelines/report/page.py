@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from pipelines.experiments.findings import Chart, Finding
 from pipelines.report.terms import terms_in
 from registry.errors import InputError
-from registry.files import check_ours, read_at_most, write_file
+from registry.store.files import check_ours, read_at_most, write_file
 
 # MLflow shows the page in a sandboxed frame, where following a link to "#id" would leave it.
 _SCRIPT = (

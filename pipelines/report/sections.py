@@ -18,11 +18,11 @@ from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.scorer import Scorer
 from pipelines.scoring.study import Study
 from registry.backend import Backend
+from registry.data.file_names import SPLITS
 from registry.errors import InputError
-from registry.files import read_at_most
 from registry.planning.planner import Planner
 from registry.planning.query import Query
-from registry.rows.file_names import SPLITS
+from registry.store.files import read_at_most
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.values.display import beside_baselines

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from pipelines.data.samples import Sample
 from pipelines.scoring.series import SeriesScorer, Terms, alone
 from pipelines.training.head_rows import MOST_PERIODS
-from registry.files import new_file
+from registry.store.files import new_file
 from registry.tasks.base import Row
 from registry.tasks.labelled import Labelled, tally
 from registry.tasks.model import inferring

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipelines.project.layout import Project
 from registry.errors import InputError
-from registry.files import new_file
+from registry.store.files import new_file
 from registry.tasks import kind
 from registry.tasks.score import flags_of
 from registry.values.display import LEAST_TO_COMPARE

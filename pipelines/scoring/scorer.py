@@ -15,8 +15,8 @@ from tqdm import tqdm
 from pipelines.data.samples import Sample
 from pipelines.project.params import FloatName, Precision
 from pipelines.project.recipes import RECIPES
-from registry.files import new_file, read_json, write_json
 from registry.resolved import merge_of
+from registry.store.files import new_file, read_json, write_json
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.values.documents import digest

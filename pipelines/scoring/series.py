@@ -11,13 +11,13 @@ import numpy as np
 from pipelines.data.samples import Sample
 from pipelines.project.params import Evaluation, Task
 from pipelines.scoring.scorer import FloatTypes, Scorer, Trial
+from registry.data.history import History
+from registry.data.reader import Reader
+from registry.data.sources import Source
+from registry.data.tables.memory import Table
 from registry.errors import WeightsError
-from registry.history import History
 from registry.planning.rules import term
 from registry.resolved import merge_of, task_in
-from registry.rows.reader import Reader
-from registry.rows.sources import Source
-from registry.tables.memory import Table
 from registry.tasks import kind
 from registry.tasks.base import Kind, Metric
 from registry.tasks.bootstrap import Draws, resampled, score

@@ -4,7 +4,7 @@ import shutil
 
 from pipelines.series.kept import are_forgotten
 from pipelines.series.opened import OpenSeries, scratch_of
-from registry.rows.kept import RECORDS, RowRecord, write_parquet
+from registry.data.kept import RECORDS, RowRecord, write_parquet
 
 _QUOTED = 30
 """A reason that has this much of a row's text quotes it."""

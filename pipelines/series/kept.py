@@ -12,9 +12,9 @@ from pandas import DataFrame
 from pipelines.data.table import COLUMNS, frame_of, keys_of
 from pipelines.series.journal.entries import Forgot
 from pipelines.series.journal.storage import MOST_UNCOPIED
+from registry.data.kept import BATCHES, read_parquet_with_header, write_parquet
+from registry.data.sampling import text_hash
 from registry.errors import DamagedError
-from registry.rows.kept import BATCHES, read_parquet_with_header, write_parquet
-from registry.rows.sampling import text_hash
 from registry.store.objects import Store
 from registry.values.documents import Document
 

@@ -8,7 +8,7 @@ from typing import Any
 from pipelines.series.journal.entries import Batch, Decided, Entry, Forgot, Relabelled, Retired, Trained
 from pipelines.series.journal.following import exact_id, introduced
 from pipelines.series.opened import OpenSeries
-from registry.rows.kept import BATCHES, read_parquet_with_header
+from registry.data.kept import BATCHES, read_parquet_with_header
 from registry.values.documents import parse_json
 from registry.values.period import Period
 from registry.values.relabelling import Relabelling

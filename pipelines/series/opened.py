@@ -23,16 +23,16 @@ from pipelines.series.journal.steps import Difference
 from pipelines.series.journal.storage import Journal
 from pipelines.series.kept import KeptRows, are_forgotten
 from pipelines.series.rows import Rows
-from pipelines.tracking import live
 from pipelines.training.head_rows import RECENT_PERIODS
+from pipelines.training.tracking import live
 from pipelines.training.trainer import Trainer
 from registry.backend import Backend, recorded
+from registry.data.history import History, Records
+from registry.data.reader import Reader
+from registry.data.sources import Source
 from registry.errors import InputError
-from registry.files import cache_folder
-from registry.history import History, Records
 from registry.planning.query import Query
-from registry.rows.reader import Reader
-from registry.rows.sources import Source
+from registry.store.files import cache_folder
 from registry.tasks import kind
 from registry.tasks.base import Kind
 from registry.tasks.model import spec_of

@@ -15,12 +15,12 @@ from pipelines.series.journal.following import followed, foreign_entries, unente
 from pipelines.series.journal.storage import Journal, OvertakenError
 from pipelines.series.migration import earlier_entries
 from pipelines.series.opened import OpenSeries, scratch_of
-from pipelines.series.publishing import publish
+from pipelines.series.reporting.publishing import publish
 from registry.backend import Backend, recorded
+from registry.data.kept import stores_of_task
 from registry.errors import ConflictError, HeldError, ResolveError, explaining_a_full_disk, gist, some
 from registry.operations.register import Newcomer
 from registry.planning.query import Query
-from registry.rows.kept import stores_of_task
 from registry.store.waiting import attempts
 from registry.values.index import Index
 from registry.values.names import suggestion

@@ -4,7 +4,7 @@ from pipelines.series.journal.entries import Trained
 from pipelines.series.journal.steps import last_tried
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import enter
-from registry.files import file_digest
+from registry.store.files import file_digest
 
 NEARLY_ALL = 0.9
 
@@ -32,7 +32,7 @@ def recognise(series: OpenSeries) -> None:
 
 
 def _is_kept(series: OpenSeries, entry: Trained) -> bool:
-    """A version says what its training split hashed to. One of release 80364e2 has a record of its rows instead."""
+    """A version says what its training split hashed to. One of release 0.3 has a record of its rows instead."""
     if not (version := series.version_of(entry)):
         return False
     rows = series.rows()

@@ -13,8 +13,8 @@ from pipelines.data.table import hashed
 from pipelines.project.params import Task
 from pipelines.series.journal.steps import Difference
 from pipelines.training.jobs import Job
-from registry.rows.kept import RecordHeader, RowRecord
-from registry.rows.sampling import text_hash
+from registry.data.kept import RecordHeader, RowRecord
+from registry.data.sampling import text_hash
 from registry.tasks import kind
 from registry.values.labels import LabelMap, same_label
 from registry.weights.tensor import Array

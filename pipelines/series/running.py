@@ -7,9 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pipelines.series.candidate import Candidate
 from pipelines.series.erasing import erase_forgotten
-from pipelines.series.gate import Verdict
+from pipelines.series.gate.candidate import Candidate
+from pipelines.series.gate.comparing import Verdict
+from pipelines.series.gate.looking import look, rows_after_giving_way
+from pipelines.series.gate.trying import try_sums
 from pipelines.series.journal.alerts import why_pinned
 from pipelines.series.journal.entries import Called, Rested, Retired, Served, Trained
 from pipelines.series.journal.following import exact_id
@@ -24,15 +26,13 @@ from pipelines.series.journal.steps import (
     step_for,
 )
 from pipelines.series.journal.storage import OvertakenError
-from pipelines.series.looking import look, rows_after_giving_way
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import catch_up, enter, follow
 from pipelines.series.recognising import recognise
-from pipelines.series.summary import UpdatedPeriod, UpdateReport
-from pipelines.series.trend import keep_calibration, staleness
-from pipelines.series.trying import try_sums
-from pipelines.tracking import replay
+from pipelines.series.reporting.summary import UpdatedPeriod, UpdateReport
+from pipelines.series.reporting.trend import keep_calibration, staleness
 from pipelines.training.jobs import Job, Run
+from pipelines.training.tracking import replay
 from pipelines.training.trainer import Trainer
 from registry.errors import StoreError, say, warn
 from registry.operations.register import Newcomer

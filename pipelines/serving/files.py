@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from pipelines.serving.predicting import Prediction, Predictor
 from pipelines.serving.questions import Questions
+from registry.data.settings import Data
+from registry.data.tables.cells import Record, column_key
+from registry.data.tables.read import read_table
+from registry.data.tables.write import TableWriter
 from registry.errors import InputError, some, warn
-from registry.files import check_ours
-from registry.rows.settings import Data
-from registry.tables.cells import Record, column_key
-from registry.tables.read import read_table
-from registry.tables.write import TableWriter
+from registry.store.files import check_ours
 from registry.values.documents import MIB
 
 _ADDED = ("prediction", "method")

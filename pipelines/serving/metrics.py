@@ -48,7 +48,7 @@ class Metrics:
         """The series' alerts. A server that cannot read its journal reports none, and not zeros."""
         from pipelines.series.journal.alerts import Kind
         from pipelines.series.opening import looking_at
-        from pipelines.series.status import unfinished_call
+        from pipelines.series.reporting.status import unfinished_call
 
         family = GaugeMetricFamily("tvec_alerts", "What needs a person, as `tvec status` lists it.", labels=["kind"])
         with suppress(RegistryError, OSError), looking_at(self._backend, self._query) as series:

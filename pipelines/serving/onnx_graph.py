@@ -9,7 +9,7 @@ import torch
 
 from pipelines.serving.heads import through_mixed_layer
 from pipelines.serving.vector_sets import VectorSet
-from registry.onnx_export import write_graph
+from registry.export.onnx_model import write_graph
 from registry.tasks.model import TaskModel
 from registry.weights.tensor import Array
 

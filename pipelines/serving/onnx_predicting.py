@@ -15,10 +15,10 @@ from pipelines.serving.predicting import ModelKey, Prediction, Predictor, predic
 from pipelines.serving.vector_sets import Mixture, VectorSet
 from registry.backend import Backend
 from registry.errors import InputError, warn
-from registry.files import cache_folder, new_folder
-from registry.onnx_export import PROBES, OnnxModel, check_installed, check_same_answers, write_onnx
+from registry.export.onnx_model import PROBES, OnnxModel, check_installed, check_same_answers, write_onnx
 from registry.planning.query import Query
 from registry.resolved import Resolved
+from registry.store.files import cache_folder, new_folder
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel

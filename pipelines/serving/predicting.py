@@ -14,14 +14,14 @@ from cachetools.func import ttl_cache
 
 from pipelines.serving.vector_sets import Mixture, VectorSet, VectorSets
 from registry.backend import Backend
+from registry.data.settings import Data
+from registry.data.sources import Source
 from registry.errors import InputError, ResolveError, not_finite
-from registry.judging import least_confidence
 from registry.planning.query import Query
 from registry.resolved import float_type, merge_of, task_in
-from registry.rows.settings import Data
-from registry.rows.sources import Source
 from registry.tasks import kind
 from registry.tasks.base import Kind
+from registry.tasks.judging import least_confidence
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.tasks.readability import UNREADABLE, Vocabulary

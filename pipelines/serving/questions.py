@@ -6,13 +6,13 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, NamedTuple
 
+from registry.data.dates import DateColumn
+from registry.data.settings import Data
+from registry.data.tables.cells import ABSENT, AnyOf, Record, cell_in, cell_text, column_key
+from registry.data.tables.conversations import question_in, wanted_columns
+from registry.data.tables.fields import Several, names_of, text_in
 from registry.errors import InputError, some
 from registry.planning.query import TODAY
-from registry.rows.dates import DateColumn
-from registry.rows.settings import Data
-from registry.tables.cells import ABSENT, AnyOf, Record, cell_in, cell_text, column_key
-from registry.tables.conversations import question_in, wanted_columns
-from registry.tables.fields import Several, names_of, text_in
 from registry.values.period import Period
 
 _DATE_NAME = re.compile(r"(.*_)?(date|time|timestamp|datetime|period|day|month|year|created|published)(_?at)?")

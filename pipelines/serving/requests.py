@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from pipelines.serving.questions import Question, Questions
+from registry.data.settings import Data
+from registry.data.tables.cells import Record
+from registry.data.tables.read import read_table
 from registry.errors import InputError, gist, some
-from registry.judging import check_accuracy
-from registry.rows.settings import Data
-from registry.tables.cells import Record
-from registry.tables.read import read_table
+from registry.tasks.judging import check_accuracy
 from registry.values.period import Period
 
 MAX_ROWS = 1000

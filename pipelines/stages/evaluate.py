@@ -10,7 +10,7 @@ from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.study import Study
 from pipelines.training.trainer import Trainer
 from registry.errors import warn
-from registry.files import write_file, write_json
+from registry.store.files import write_file, write_json
 from registry.tasks import kind
 from registry.tasks.labelled import Labelled
 from registry.values.display import table

@@ -5,11 +5,11 @@ from pathlib import Path
 from pipelines.project import dvcfile
 from pipelines.project.bases import fetch_base
 from pipelines.project.layout import Project
+from pipelines.project.migration import set_aside_finetunes
 from pipelines.project.recipes import RECIPES
+from registry.data.sources import Source
 from registry.errors import InputError, some
-from registry.files import write_json
-from registry.migration.projects import set_aside_finetunes
-from registry.rows.sources import Source
+from registry.store.files import write_json
 
 
 def configure(project: Project) -> None:

@@ -9,19 +9,19 @@ from pipelines.evidence.results import BacktestOutput
 from pipelines.project.layout import Project
 from pipelines.scoring.matrix import Matrix
 from pipelines.scoring.scorer import Scorer
-from pipelines.series.candidate import scores_in
-from pipelines.series.offering import offer_outputs
+from pipelines.series.commands.offering import offer_outputs
+from pipelines.series.gate.candidate import scores_in
 from pipelines.series.opened import OpenSeries
 from pipelines.series.opening import turn_at
 from pipelines.series.running import register as register_version
 from pipelines.stages.report import write_report
 from pipelines.stages.train import train_all
-from pipelines.tracking import record_evidence, replay
+from pipelines.training.tracking import record_evidence, replay
 from pipelines.training.trainer import Finetune, Trainer
 from registry.api import backend_of
 from registry.backend import Backend
 from registry.errors import say
-from registry.files import read_json, write_json
+from registry.store.files import read_json, write_json
 from registry.values.lineage import Lineage
 from registry.values.version import Series, Version, Versions, now
 from registry.weights.ingest.draft import Drafts

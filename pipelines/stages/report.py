@@ -6,8 +6,8 @@ from pipelines.project.layout import Project
 from pipelines.report.page import TaskSection, write_page
 from pipelines.report.sections import of_task
 from pipelines.series.opening import find_series, looking_at
-from pipelines.series.publishing import section_of
-from pipelines.series.status import Status
+from pipelines.series.reporting.publishing import section_of
+from pipelines.series.reporting.status import Status
 from pipelines.training.trainer import Trainer
 from registry.api import backend_of
 from registry.backend import Backend

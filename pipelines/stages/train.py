@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from pipelines.project.layout import Project
-from pipelines.tracking import live
 from pipelines.training.jobs import Job, Run, read_run
+from pipelines.training.tracking import live
 from pipelines.training.trainer import Finetune, Trainer
 from registry.api import backend_of
 from registry.errors import InputError, RegistryError, say

@@ -25,7 +25,7 @@ from pipelines.training.saving import load_state, run_in, save_result, save_stat
 from pipelines.training.schedule import schedule
 from registry import tasks
 from registry.errors import WeightsError, say
-from registry.files import write_file
+from registry.store.files import write_file
 from registry.tasks.attention import without_cudnn_attention
 from registry.tasks.labelled import Labelled
 from registry.values.labels import same_label

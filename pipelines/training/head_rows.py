@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pipelines.data.samples import Splits
-from registry.rows.sampling import text_hash
+from registry.data.sampling import text_hash
 from registry.tasks.base import Kind, Row
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.documents import Value

@@ -9,11 +9,10 @@ from pipelines.project.params import FloatName, Training
 from pipelines.project.recipes import RECIPES
 from pipelines.training.head_rows import HeadRows
 from registry.errors import InputError
-from registry.files import read_json
-from registry.migration.catalogs import present_keys
+from registry.store.files import read_json
 from registry.values.documents import Document, Value, canonical, digest
 from registry.values.labels import LabelMap
-from registry.values.lineage import Lineage
+from registry.values.lineage import Lineage, present_keys
 from registry.values.manifest import TaskSpec
 
 RECORD = "run.json"

@@ -14,7 +14,7 @@ from pipelines.training.finetune import finetune
 from pipelines.training.jobs import Job, Run
 from pipelines.training.models import ResidentBase
 from registry.errors import InputError, RegistryError, WeightsError
-from registry.files import read_json, write_json
+from registry.store.files import read_json, write_json
 from registry.values.labels import same_label
 from registry.weights.device import free_unused_memory
 from registry.weights.ingest.draft import draft_base

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from pipelines.training.devices import gathered, placed_like, random_state, set_random_state
 from pipelines.training.jobs import Run
 from pipelines.training.learner import Learner
-from registry.files import new_file
+from registry.store.files import new_file
 from registry.weights.architecture import quietly
 from registry.weights.layouts import HEAD_START, MODEL_CONFIG
 

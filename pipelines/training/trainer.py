@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from pipelines.data.samples import Splits
 from pipelines.project.bases import ORIGIN
 from pipelines.project.layout import Project
+from pipelines.project.migration import digest_of_files, is_earlier_result
 from pipelines.project.params import RESEEDED, Task
 from pipelines.project.splitting import ROWS_FOR_A_CLASS
 from pipelines.training.head_rows import MOST_PERIODS, RECENT_PERIODS, ROWS_FOR_EACH_LABEL, HeadRows, head_rows
 from pipelines.training.jobs import RECORD, Job, Run, read_run
-from registry.files import file_digest, read_json
-from registry.migration.projects import digest_of_files, is_earlier_result
+from registry.data.file_names import SPLITS
 from registry.operations.add import base_name_of
-from registry.rows.file_names import SPLITS
+from registry.store.files import file_digest, read_json
 from registry.tasks import kind
 from registry.tasks.base import Row
 from registry.values.display import LEAST_TO_COMPARE

@@ -13,13 +13,13 @@ from urllib.parse import quote
 
 from registry.catalog import mlflow_tags
 from registry.catalog.client import create_tables
+from registry.catalog.earlier_catalogs import unfinished_write
 from registry.catalog.ledger import FOLDER, Page
 from registry.catalog.mlflow_catalog import MlflowCatalog, States, index_of
 from registry.catalog.model_state import ModelState
 from registry.catalog.records import ModelRecord, Snapshot, Trouble, VersionRecord
 from registry.errors import StoreError, explaining_a_full_disk
-from registry.files import new_file, read_at_most, write_file
-from registry.migration.catalogs import unfinished_write
+from registry.store.files import new_file, read_at_most, write_file
 from registry.store.folder import FolderStore
 from registry.values.documents import Document
 from registry.values.index import Index

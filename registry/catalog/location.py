@@ -13,8 +13,8 @@ from registry.catalog.pushed import PushedCatalog
 from registry.catalog.records import Snapshot
 from registry.catalog.server import ServerCatalog
 from registry.errors import InputError, ResolveError
-from registry.files import StrPath
 from registry.store.cached import CachedBucket
+from registry.store.files import StrPath
 from registry.store.folder import FolderStore
 from registry.store.objects import Store
 from registry.store.s3 import Bucket

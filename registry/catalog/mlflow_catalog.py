@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 from registry.catalog import mlflow_tags
 from registry.catalog.choices import recorded
 from registry.catalog.client import client_for, explained
+from registry.catalog.earlier_catalogs import EarlierCatalog
 from registry.catalog.ledger import Ledger, Page
 from registry.catalog.model_state import RECOVER, ModelState
 from registry.catalog.projection import Projection, records_of
 from registry.catalog.records import ModelRecord, Snapshot, VersionRecord
 from registry.errors import DamagedError, RefusedError, RegistryError, explaining_a_full_disk, warn
-from registry.migration.catalogs import EarlierCatalog
 from registry.store.objects import Store
 from registry.values.documents import parse_json
 from registry.values.index import Index

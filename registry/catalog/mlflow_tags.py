@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from registry.catalog.earlier_catalogs import EARLIER_TAGS, details_in_tags
 from registry.catalog.records import ModelRecord, VersionRecord
 from registry.errors import InputError, StoreError, some
-from registry.migration.catalogs import EARLIER_TAGS, details_in_tags
 from registry.values.documents import digest
 from registry.values.evidence import Evidence
 from registry.values.index import Index

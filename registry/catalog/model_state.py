@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from registry.catalog import mlflow_tags
+from registry.catalog.earlier_catalogs import with_present_names
 from registry.catalog.ledger import Page
 from registry.catalog.records import ModelRecord, Trouble, VersionRecord
-from registry.migration.catalogs import with_present_names
 from registry.values.documents import digest
 from registry.values.index import EvidenceRef, Index
 

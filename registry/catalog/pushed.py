@@ -4,10 +4,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
+from registry.catalog.earlier_catalogs import with_present_names, with_pushed_choices
 from registry.catalog.records import Snapshot
 from registry.errors import DamagedError, StoreError, warn
-from registry.files import cache_folder, read_at_most, write_file
-from registry.migration.catalogs import with_present_names, with_pushed_choices
+from registry.store.files import cache_folder, read_at_most, write_file
 from registry.store.s3 import Bucket, UnreachableError
 from registry.values.documents import digest
 from registry.values.index import Index

@@ -23,7 +23,7 @@ def score(
     rouge: Annotated[bool, Option("--rouge", help="Also have a chat model write each answer, for ROUGE-L.")] = False,
 ) -> Printed:
     """Measure a model on your rows, beside its baseline or another model."""
-    from registry.tables.write import write_table
+    from registry.data.tables.write import write_table
 
     check_new(errors)
     found = registry.resolve(query, method=method, **series)

@@ -105,9 +105,9 @@ def merge(
     weights: Annotated[str | None, Option(help="As in 0.4,0.6. They sum to 1. Default: equal ones.")] = None,
 ) -> Printed:
     """Write a weighted mean of some checkpoints, without a registry."""
-    from registry.files import new_folder
     from registry.planning.query import numbers_in
     from registry.resolved import EXPORT_MARKER
+    from registry.store.files import new_folder
     from registry.weights.ingest.checkpoint import locate
     from registry.weights.one_off import write_mean
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 if TYPE_CHECKING:
     from registry.api import Registry
@@ -30,7 +30,18 @@ Port = Annotated[int, Option(help="The port to listen on.", min=1, max=65535)]
 _shared: dict[str, str | None] = {}
 
 
-def before_any_command(registry: Where = None) -> None:
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"time-vectors {version('time-vectors')}")
+        raise Exit
+
+
+def before_any_command(
+    registry: Where = None,
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the release.")] = False,
+) -> None:
     """Time vectors: the right model for any date."""
     _shared["registry"] = registry
 

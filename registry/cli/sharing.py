@@ -75,7 +75,7 @@ def ui(
 ) -> None:
     """Browse runs and vectors in the MLflow UI."""
     from registry.catalog.folder import FolderCatalog
-    from registry.tracker import Tracker
+    from registry.operations.tracker import Tracker
 
     location = registry._location
     if not isinstance(location.catalog, FolderCatalog):

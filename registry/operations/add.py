@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from registry.catalog.location import Location
 from registry.errors import DamagedError, InputError, WeightsError, some, warn
-from registry.files import read_json
 from registry.operations.register import Newcomer, register
 from registry.planning.query import Query, names_base
 from registry.planning.selection import one_version, split_version
+from registry.store.files import read_json
 from registry.tasks import KINDS, kind, kind_name
 from registry.tasks.prompted import AS_THE_TOKENIZER_SAYS
 from registry.values.documents import first_problem

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
+from registry.catalog.earlier_catalogs import earlier_ledgers
+from registry.catalog.earlier_lineages import private_blobs
 from registry.catalog.holdings import after_gc, unwanted_vectors
 from registry.catalog.ledger import all_pages
 from registry.catalog.location import Location
 from registry.catalog.mlflow_tags import STORED
 from registry.catalog.pushed import PushedCatalog, read_index, replace_index
+from registry.data.history import Records
 from registry.errors import DamagedError
-from registry.history import Records
-from registry.migration.catalogs import earlier_ledgers
-from registry.migration.lineages import private_blobs
 from registry.store.cache import drop_copies
 from registry.store.objects import Entry, Store, blob_key, manifest_ids, manifest_key
 from registry.store.s3 import Bucket

@@ -9,16 +9,16 @@ from functools import partial
 from typing import NamedTuple
 
 from registry.catalog.choices import Side, merged, settled_by_push
+from registry.catalog.earlier_lineages import public_lineage
 from registry.catalog.holdings import after_pull, after_push
 from registry.catalog.location import Location
 from registry.catalog.pushed import Pushed, not_pushed, read_index, replace_index
 from registry.errors import ConflictError, DamagedError, StoreError
-from registry.migration.lineages import public_lineage
+from registry.operations.tracker import Tracker
 from registry.operations.verify import damaged_records
 from registry.store import lease
 from registry.store.objects import Store, blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket
-from registry.tracker import Tracker
 from registry.values.index import EvidenceRef, Index
 from registry.values.manifest import Blob
 from registry.values.relabelling import Relabelling, label_changes, parse_record
@@ -142,7 +142,7 @@ def _settle_labels(
 
 
 def _public(index: Index, stores: list[Store]) -> Index:
-    """An index that names none of the hashes of rows which release 80364e2 stored. Those do not travel."""
+    """An index that names none of the hashes of rows which release 0.3 stored. Those do not travel."""
     return index.but(versions=[version.but(lineage=public_lineage(version, stores)) for version in index.versions])
 
 

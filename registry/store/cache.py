@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from registry.errors import InputError
-from registry.files import cache_folder
+from registry.store.files import cache_folder
 from registry.store.objects import manifest_ids
 
 DEFAULT_GIGABYTES = 50

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from registry.errors import DamagedError, StoreError
-from registry.files import cache_folder
 from registry.store.cache import make_room
+from registry.store.files import cache_folder
 from registry.store.folder import FolderStore
 from registry.store.objects import blob_key, copy_blobs, manifest_key
 from registry.store.s3 import Bucket

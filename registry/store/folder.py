@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from registry.files import alone_in, publish, read_at_most, scratch_file
+from registry.store.files import alone_in, publish, read_at_most, scratch_file
 from registry.store.objects import Entry, Progress, Store, blob_key, manifest_key
 from registry.store.waiting import attempts
 from registry.values.manifest import Blob

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from tqdm import tqdm
 
 from registry.errors import DamagedError
-from registry.files import file_digest, scratch_file
+from registry.store.files import file_digest, scratch_file
 from registry.values.documents import RECORD_LIMIT
 from registry.values.manifest import Blob, Manifest
 

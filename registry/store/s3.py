@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import DamagedError, InputError, StoreError
-from registry.files import cache_folder
+from registry.store.files import cache_folder
 from registry.store.lease import lease
 from registry.store.objects import Entry, Progress, Store
 from registry.values.manifest import Blob

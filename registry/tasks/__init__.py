@@ -6,16 +6,16 @@ from importlib import import_module
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from registry.data.tables.cells import column_key
+from registry.data.tables.conversations import wanted_columns
+from registry.data.tables.fields import names_of
 from registry.errors import InputError, some
-from registry.tables.cells import column_key
-from registry.tables.conversations import wanted_columns
-from registry.tables.fields import names_of
 from registry.tasks.prompted import AS_THE_TOKENIZER_SAYS
 from registry.values.manifest import TaskSpec
 from registry.values.names import fold, suggestion
 
 if TYPE_CHECKING:
-    from registry.rows.sources import Source
+    from registry.data.sources import Source
     from registry.tasks.base import Kind
 
 KINDS = ("multilabel", "classification", "summarization", "chat", "lm")
@@ -39,7 +39,7 @@ def kind(name: str) -> "Kind":
 
 def kind_for(source: "Source") -> "Kind":
     """The kind of task that the first rows of some data suggest."""
-    from registry.rows.reader import Reader
+    from registry.data.reader import Reader
 
     if found := own_form_of(source):
         return found
@@ -59,7 +59,7 @@ def own_form_of(source: "Source") -> "Kind | None":
 
 
 def _column_names(source: "Source") -> list[str]:
-    from registry.rows.sources import parts
+    from registry.data.sources import parts
 
     wanted = wanted_columns(source.data.columns.text)
     batches = (batch for part in parts(source, wanted, dated=False) for batch in part.batches)

@@ -7,11 +7,11 @@ from datetime import date
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from registry.data.reader import Reader
+from registry.data.sources import Source
+from registry.data.tables.cells import cell_text
+from registry.data.tables.fields import Cleaner
 from registry.errors import InputError
-from registry.rows.reader import Reader
-from registry.rows.sources import Source
-from registry.tables.cells import cell_text
-from registry.tables.fields import Cleaner
 from registry.tasks.examples import Example
 from registry.tasks.prompted import PromptedModel
 from registry.values.labels import same_label

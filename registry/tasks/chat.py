@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from datetime import date
 
+from registry.data.tables.conversations import Conversations
+from registry.data.tables.messages import dated, turns_in
 from registry.errors import InputError, warn
-from registry.tables.conversations import Conversations
-from registry.tables.messages import dated, turns_in
 from registry.tasks.base import Row
 from registry.tasks.examples import Example
 from registry.tasks.perplexity import ScoredByPerplexity

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from registry.tables.fields import COLUMN_BREAK
+from registry.data.tables.fields import COLUMN_BREAK
 
 TOKENS_PER_PASS = 2048
 CHARACTERS_PER_TOKEN = 32

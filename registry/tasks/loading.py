@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from registry.errors import WeightsError
-from registry.files import read_json
+from registry.store.files import read_json
 from registry.weights.architecture import LOADING, model_class, quietly
 from registry.weights.ingest.checkpoint import has_vocabulary
 from registry.weights.merge.export import write_files

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from datetime import date
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from registry.data.tables.cells import ABSENT, cell_in
+from registry.data.tables.conversations import question_in
+from registry.data.tables.fields import Several, names_of, text_in
+from registry.data.tables.memory import batches_of
 from registry.errors import InputError, some
-from registry.tables.cells import ABSENT, cell_in
-from registry.tables.conversations import question_in
-from registry.tables.fields import Several, names_of, text_in
-from registry.tables.memory import batches_of
 from registry.tasks import kind, task_of
 from registry.tasks.base import Kind, Row
 from registry.tasks.labelled import Labelled

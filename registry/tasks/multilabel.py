@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.tables.fields import Cleaner, is_null, items_in, text_in
+from registry.data.tables.fields import Cleaner, is_null, items_in, text_in
 from registry.tasks.base import Row
 from registry.tasks.examples import Example
 from registry.tasks.labelled import Labelled

@@ -9,7 +9,7 @@ from registry.errors import warn
 from registry.values.manifest import TaskSpec
 
 if TYPE_CHECKING:
-    from registry.tables.messages import Message
+    from registry.data.tables.messages import Message
     from registry.tasks.encoded import Encoded
     from registry.tasks.runner import Runner
     from registry.tasks.template import ChatTemplate

@@ -11,9 +11,9 @@ from typing import Any
 
 from xxhash import xxh32_hexdigest
 
+from registry.data.tables.fields import COLUMN_BREAK
+from registry.data.tables.messages import Message, defused, pattern_of, prompted
 from registry.errors import InputError, gist
-from registry.tables.fields import COLUMN_BREAK
-from registry.tables.messages import Message, defused, pattern_of, prompted
 
 OPEN_THOUGHT = re.compile(r"[<\[](think|thinking|thought|reasoning|seed:think)[>\]]\s*$", re.IGNORECASE)
 """The end of a prompt that has the model reason first."""

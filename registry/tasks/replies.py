@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from registry.data.tables.messages import Message
 from registry.errors import InputError
-from registry.tables.messages import Message
 from registry.tasks.rendering import ANSWER, CALL, OPEN_THOUGHT, QUESTION, THOUGHT, Renderer, closing_of, common_start
 
 

@@ -15,9 +15,9 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from registry.data.tables.fields import COLUMN_BREAK
+from registry.data.tables.messages import pattern_of
 from registry.errors import InputError, not_finite
-from registry.tables.fields import COLUMN_BREAK
-from registry.tables.messages import pattern_of
 from registry.tasks.attention import without_reading_masks
 from registry.tasks.cutting import CHARACTERS_PER_TOKEN, TOKENS_PER_PASS, batches, with_shared_room
 from registry.tasks.examples import GREEDY

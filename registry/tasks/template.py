@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from registry.data.tables.fields import COLUMN_BREAK
+from registry.data.tables.messages import Message, defused
 from registry.errors import InputError
-from registry.tables.fields import COLUMN_BREAK
-from registry.tables.messages import Message, defused
 from registry.tasks.cutting import with_shared_room
 from registry.tasks.examples import Example
 from registry.tasks.rendering import ANSWER, CALL, OPEN_THOUGHT, QUESTION, THOUGHT, Renderer, closing_of, common_start

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 
 from registry.values.documents import Value
 
+EARLIER_KEYS = {"pace": "lr_scale", "stands_for": "replaces", "standing": "lineage"}
 _CURVE_POINTS = 100
 _BINS = 25
 """How many bins of confidence there are while the doubt, `1 - confidence`, falls by a factor of e."""
@@ -48,6 +49,11 @@ def calibration_of(confidences: Iterable[float], right: Iterable[bool]) -> list[
         number = math.floor(-_BINS * math.log(max(1 - confidence, 1e-4)))
         bins[round(1 - math.exp(-number / _BINS), 6)].append(is_right)
     return [[start, len(answers), sum(answers)] for start, answers in sorted(bins.items())]
+
+
+def present_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A lineage, or the record of a finetune, with the keys that this release reads."""
+    return {EARLIER_KEYS.get(key, key): value for key, value in fields.items()}
 
 
 def loss_at(step: int, losses: Sequence[float]) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from registry.errors import InputError, WeightsError, some
-from registry.files import write_all
+from registry.store.files import write_all
 from registry.values.manifest import Stored
 from registry.weights.architecture import settings_of
 from registry.weights.ingest.checkpoint import has_vocabulary, is_adapter, left_behind, load_files, load_tensors

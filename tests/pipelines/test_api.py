@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import pipelines
 from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import Registry, RegistryError, RegistryWarning
-from registry.rows.reader import Reader
+from registry.data.reader import Reader
 from registry.tasks.encoded import Encoded
 from tests import projects, tiny
 

@@ -20,7 +20,7 @@ from pipelines.scoring.baselines import TFIDF
 from pipelines.training.learner import Learner
 from registry import Plan, RegistryError
 from registry.catalog.ledger import Ledger
-from registry.tables.read import read_table
+from registry.data.tables.read import read_table
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vector used", "ignore:Thin")

@@ -72,7 +72,7 @@ def test_a_silent_or_cut_off_service_gives_the_offline_answer_in_time(answer, pu
 
 
 def test_a_read_only_cache_answers_with_what_it_has(pushed, monkeypatch):
-    from registry import files
+    from registry.store import files
 
     def unused(folder, original=files._unused):  # Modes do not stop root, as whom tests may run.
         if "cache" in folder.parts:

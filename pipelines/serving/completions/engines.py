@@ -26,10 +26,10 @@ from pipelines.serving.completions.requests import ChatRequest, CompletionReques
 from pipelines.serving.completions.routes import Completions, Replies
 from pipelines.serving.metrics import Metrics
 from registry.backend import Backend
+from registry.data.tables.messages import defused, pattern_of, prompted
 from registry.errors import InputError, RegistryError, gist, say
 from registry.planning.query import Query
 from registry.resolved import Resolved
-from registry.tables.messages import defused, pattern_of, prompted
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
 from registry.weights.ingest.checkpoint import chat_template_in

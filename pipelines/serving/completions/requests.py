@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
+from registry.data.tables.messages import Message, turns_in, with_tools
 from registry.errors import InputError, gist
-from registry.tables.messages import Message, turns_in, with_tools
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1)]

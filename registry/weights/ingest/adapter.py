@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from registry.errors import WeightsError, gist, some
-from registry.files import read_json
+from registry.store.files import read_json
 from registry.values.manifest import AdapterOrigin, LowRank, factors_fit
 from registry.weights.architecture import Architecture, architecture_of, model_class
 from registry.weights.ingest.checkpoint import load_files, load_tensors

@@ -3,11 +3,12 @@
 import re
 import zipfile
 from collections.abc import Mapping
+from functools import partialmethod
 from pathlib import Path
 from typing import Any, TypeVar
 
 from registry.errors import WeightsError, gist, some
-from registry.files import read_at_most, read_json
+from registry.store.files import read_at_most, read_json
 from registry.values.documents import parse_json
 from registry.weights.reader import FILE_LIMIT
 from registry.weights.tensor import DTYPES, NUMPY, InMemory, Tensor
@@ -35,6 +36,7 @@ _KNOWN = re.compile(
 )
 
 
+_SECONDS_WITHOUT_A_BAR = 2
 _OTHER_FOLDERS = ["[!0-9a]*/*", "a[!d]*/*"]
 
 
@@ -49,11 +51,13 @@ def locate(source: str, revision: str | None = None, weights: bool = True) -> Pa
         raise WeightsError(f"There is no folder {source}. Name a checkpoint folder or a hub model.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils.tqdm import tqdm
 
     def download(*patterns: str) -> Path:
-        return Path(
-            snapshot_download(source, revision=revision, allow_patterns=[*patterns], ignore_patterns=_OTHER_FOLDERS)
-        )
+        files: Any = {"allow_patterns": [*patterns], "ignore_patterns": _OTHER_FOLDERS}
+        # A model that is cached is there before any bar would show.
+        bar = type("Bar", (tqdm,), {"__init__": partialmethod(tqdm.__init__, delay=_SECONDS_WITHOUT_A_BAR)})
+        return Path(snapshot_download(source, revision=revision, tqdm_class=bar, **files))
 
     try:
         if not weights:

@@ -8,7 +8,7 @@ from statistics import median
 from tempfile import mkdtemp
 
 from registry.errors import WeightsError, some, warn
-from registry.files import file_digest, scratch_file
+from registry.store.files import file_digest, scratch_file
 from registry.store.objects import Store, blob_key, manifest_key
 from registry.values.manifest import Blob, Manifest, TaskSpec, Weight
 from registry.weights.architecture import architecture_of

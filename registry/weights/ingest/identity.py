@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from registry.errors import WeightsError
-from registry.files import write_all
+from registry.store.files import write_all
 from registry.values.documents import digest
 from registry.values.manifest import File, Stored
 from registry.weights.architecture import quietly

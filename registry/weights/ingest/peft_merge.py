@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import WeightsError, gist, some
-from registry.files import write_all
+from registry.store.files import write_all
 from registry.weights.architecture import quietly
 from registry.weights.ingest.checkpoint import load_tensors
 from registry.weights.ingest.source import Checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.errors import WeightsError, some
-from registry.files import write_all
+from registry.store.files import write_all
 from registry.values.documents import parse_json
 from registry.values.manifest import AdapterOrigin, LowRank
 from registry.weights.architecture import Architecture, architecture_of, quietly

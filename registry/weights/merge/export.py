@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from registry.files import check_ours, new_file, write_all
+from registry.store.files import check_ours, new_file, write_all
 from registry.values.documents import parse_json
 from registry.weights.layouts import module_folder
 from registry.weights.merge.heads import output_tensors

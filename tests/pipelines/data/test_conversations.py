@@ -14,9 +14,9 @@ from pipelines.serving.predicting import Predictor
 from pipelines.serving.server import application
 from registry import RegistryWarning
 from registry.api import backend_of
+from registry.data.sources import Source
+from registry.data.tables.messages import turns_in
 from registry.planning.query import Query
-from registry.rows.sources import Source
-from registry.tables.messages import turns_in
 from registry.tasks import kind
 from registry.tasks.template import ChatTemplate
 from tests import chats, tiny

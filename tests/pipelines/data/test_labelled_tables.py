@@ -12,8 +12,8 @@ import pytest
 
 import pipelines
 from registry import RegistryError, RegistryWarning
-from registry.rows.sampling import rows_by_date
-from registry.rows.sources import Source
+from registry.data.sampling import rows_by_date
+from registry.data.sources import Source
 from registry.tasks import kind
 from tests import tiny
 

@@ -10,8 +10,8 @@ import pyarrow.feather
 import pytest
 
 from pipelines.data.split import read_splits, split_into, write_splits
-from registry.rows.reader import Reader
-from registry.rows.sources import Source
+from registry.data.reader import Reader
+from registry.data.sources import Source
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Thin", "ignore:Dropped", "ignore:No rows", "ignore:Conflicting")

@@ -8,7 +8,7 @@ import torch
 
 import pipelines
 from registry import Registry, RegistryError
-from registry.rows.sampling import is_held_out
+from registry.data.sampling import is_held_out
 from tests import tiny
 
 SWAP = {"tax": "farm", "farm": "tax"}

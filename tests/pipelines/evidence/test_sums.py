@@ -11,7 +11,7 @@ from pipelines.cli.stages import stage
 from pipelines.scoring.series import SeriesScorer
 from registry import Registry
 from registry.api import backend_of
-from registry.rows.sampling import is_held_out
+from registry.data.sampling import is_held_out
 from tests import projects, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vector used", "ignore:Thin", "ignore:No lm vector")
@@ -116,7 +116,7 @@ def test_a_trial_follows_its_vectors_through_a_correction_and_an_undo(gap):
 
 def test_update_tries_what_a_killed_call_left_untried(reg, encoder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pipelines.series.trying.tried", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("pipelines.series.gate.trying.tried", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         pipelines.train(ENDS, task="gap", base=encoder, training=APART)
     assert "untried" in reg.resolve("gap", 2021).plan.reason
     pipelines.update("gap", ENDS)

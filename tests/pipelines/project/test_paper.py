@@ -11,7 +11,7 @@ from huggingface_hub import constants
 import registry
 from pipelines.project.layout import Project
 from pipelines.stages import prepare
-from registry.files import write_json
+from registry.store.files import write_json
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pipelines
 from registry import RegistryError
-from registry.tables.fields import COLUMN_BREAK
+from registry.data.tables.fields import COLUMN_BREAK
 from registry.tasks.cutting import with_shared_room
 from registry.tasks.labelled import Labelled
 from registry.tasks.readability import Vocabulary

@@ -24,10 +24,11 @@ from pipelines.serving.onnx_predicting import OnnxPredictor
 from pipelines.serving.predicting import Predictor
 from pipelines.serving.requests import read_request
 from pipelines.serving.server import application
-from registry import RegistryError, onnx_export
+from registry import RegistryError
 from registry.api import backend_of
+from registry.data.settings import Data
+from registry.export import onnx_model as onnx_export
 from registry.planning.query import Query
-from registry.rows.settings import Data
 from registry.tasks.runner import Runner
 from registry.values.period import Period
 from registry.weights.merge import apply

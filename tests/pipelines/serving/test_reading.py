@@ -21,8 +21,8 @@ from pipelines.serving.requests import read_request
 from pipelines.serving.server import application
 from registry import RegistryError
 from registry.api import backend_of
+from registry.data.settings import Data
 from registry.planning.query import Query
-from registry.rows.settings import Data
 from tests import clients, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vector used")

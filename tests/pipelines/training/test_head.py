@@ -17,7 +17,7 @@ from pipelines.training.head import Embedded, refitted
 from pipelines.training.head_rows import head_rows
 from pipelines.training.learner import Learner
 from registry import RegistryWarning
-from registry.rows.sampling import text_hash
+from registry.data.sampling import text_hash
 from registry.tasks import kind
 from registry.tasks.examples import Example
 from tests import tiny

@@ -14,9 +14,9 @@ import pipelines
 from pipelines.project.layout import Project
 from pipelines.project.yaml_files import read_yaml, to_yaml
 from registry import RegistryError, RegistryWarning
-from registry.rows.sampling import all_rows, is_held_out
-from registry.rows.sources import Source
-from registry.tables.messages import turns_in
+from registry.data.sampling import all_rows, is_held_out
+from registry.data.sources import Source
+from registry.data.tables.messages import turns_in
 from registry.tasks import kind, kind_for
 from tests import chats, projects, tiny
 from tests.chats import assistant, user

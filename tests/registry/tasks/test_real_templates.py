@@ -7,8 +7,8 @@ from importlib.resources import files
 
 import pytest
 
+from registry.data.tables.messages import turns_in, with_tools
 from registry.errors import InputError
-from registry.tables.messages import turns_in, with_tools
 from registry.tasks.template import ChatTemplate
 from tests import chats
 from tests.chats import assistant, user

@@ -1,0 +1,1 @@
+"""What may be served: a new version against the live one, at first and as rows arrive, and the default sums."""

@@ -1,0 +1,1 @@
+"""From a table to batches: what is new, its scores on arrival, and whether it can be trusted."""

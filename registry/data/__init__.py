@@ -1,0 +1,1 @@
+"""Users' rows: read from tables, cleaned and dated, kept in private, and known for each version."""
