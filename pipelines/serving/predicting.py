@@ -25,7 +25,7 @@ from registry.tasks.judging import least_confidence
 from registry.tasks.labelled import Labelled
 from registry.tasks.model import TaskModel
 from registry.tasks.readability import UNREADABLE, Vocabulary
-from registry.tasks.replies import Answer
+from registry.tasks.replies import ChatAnswer
 from registry.values.manifest import TaskSpec
 from registry.values.period import Period
 from registry.values.plan import Plan, Term
@@ -59,7 +59,7 @@ class Prediction(NamedTuple):
 
     def extras(self) -> dict[str, Any]:
         """A chat model's reasoning and its calls of tools, as far as it has any."""
-        return self.answer.extras() if isinstance(self.answer, Answer) else {}
+        return self.answer.extras() if isinstance(self.answer, ChatAnswer) else {}
 
 
 class Predictor:

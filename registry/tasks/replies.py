@@ -13,7 +13,7 @@ from registry.errors import InputError
 from registry.tasks.rendering import ANSWER, CALL, OPEN_THOUGHT, QUESTION, THOUGHT, Renderer, closing_of, common_start
 
 
-class Answer(str):
+class ChatAnswer(str):
     """A model's answer as text. What else it wrote is in attributes, and under keys, with OpenAI's names."""
 
     reasoning_content: str | None = None
@@ -64,10 +64,10 @@ class ReplyReader:
         return self
 
     @property
-    def answer(self) -> Answer:
+    def answer(self) -> ChatAnswer:
         """What is known of the reply so far."""
         content, reasoning = (self._special.sub("", part) if self._special else part for part in self._parts.values())
-        found = Answer(content.strip())
+        found = ChatAnswer(content.strip())
         found.reasoning_content = reasoning.strip() or None
         found.tool_calls = list(self._calls)
         return found

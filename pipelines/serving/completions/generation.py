@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from pipelines.serving.completions.requests import ChatRequest, CompletionRequest, TextRequest
 from registry.errors import InputError
 from registry.tasks.model import TaskModel
-from registry.tasks.replies import Answer, ReplyReader
+from registry.tasks.replies import ChatAnswer, ReplyReader
 from registry.values.period import Period
 from registry.values.plan import Plan
 
@@ -206,7 +206,7 @@ class Generation:
             self._has_called = bool(calls)
             self._unsent_tokens = []
 
-    def _answer(self, is_last: bool) -> Answer:
+    def _answer(self, is_last: bool) -> ChatAnswer:
         """The answer so far. It is decoded after a prompt's last tokens, so that it keeps its first space."""
         if self._reader:
             text = self._tokenizer.decode(self.written, clean_up_tokenization_spaces=False)
@@ -215,4 +215,4 @@ class Generation:
         before, whole = self._tokenizer.batch_decode(
             [self._context, self._context + ids], skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        return Answer(whole[len(before) :])
+        return ChatAnswer(whole[len(before) :])
