@@ -62,7 +62,7 @@ def test_a_backtest_measures_what_the_oracle_does_and_resolve_cites_it(project, 
     assert run.data.metrics["gain"] == found["gap"]["gain"]
     assert re.search(r"hidden vector.*  \d+ rows, \d+ s$", tvec("backtest", "lm", "--budget", "8").out, re.MULTILINE)
     assert tvec("report").code == 0
-    assert "Backtest of gaps" in Path("report.html").read_text()
+    assert "Backtest of gaps" in project.report.read_text()
     assert Registry().gc().files == []
     for year in projects.YEARS:
         Registry().add(project.vectors("lm") / "all-periods", task="lm", domain="tiny", period=year)

@@ -18,6 +18,7 @@ from pipelines.serving.completions.rows import DecodedRows
 from pipelines.serving.predicting import Predictor
 from registry.api import backend_of
 from registry.planning.query import Query
+from registry.tasks.replies import ChatAnswer
 from registry.values.period import Period
 from registry.weights.merge import apply, mixing
 from tests import tiny
@@ -194,7 +195,7 @@ def endless(support):
 
 
 def test_a_client_that_stops_reading_holds_nobody_up(url, support, monkeypatch):
-    monkeypatch.setattr(Generation, "_text", lambda own: "x" * 100_000 * len(own.written))
+    monkeypatch.setattr(Generation, "_answer", lambda own, _: ChatAnswer("x" * 100_000 * len(own.written)))
     body = json.dumps(endless(support)).encode()
     with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as stalled:
         stalled.sendall(

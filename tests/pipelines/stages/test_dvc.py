@@ -73,7 +73,7 @@ def test_a_run_has_its_parameters_loss_curve_and_scores_live_or_replayed(project
     for _ in ("live", "replayed"):
         stage("register")
         run = runs("tiny.side")["2013"]
-        assert sorted(runs("tiny.side")) == ["2012", "2013", "2014", "trial of the analogy of 2013"]
+        assert sorted(runs("tiny.side")) == ["2012", "2013", "2014", "on arrival", "trial of the analogy of 2013"]
         assert run.info.status == "FINISHED"
         assert run.data.params["learning_rate"] == "0.004"
         assert run.data.params["data_hash"] == record["data_hash"]
