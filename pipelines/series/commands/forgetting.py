@@ -12,10 +12,9 @@ from pipelines.series.reporting.summary import UpdateReport
 from pipelines.series.running import report_of, rest, settle
 from registry.data.sampling import text_hash
 from registry.data.sources import Source
-from registry.data.tables.cells import no_columns
 from registry.data.tables.fields import names_of
 from registry.data.tables.memory import Table
-from registry.errors import some
+from registry.errors import InputError, some
 
 
 def forget(series: OpenSeries, table: Table, data: Mapping[str, Any] | None, why: str | None) -> UpdateReport:
@@ -25,7 +24,8 @@ def forget(series: OpenSeries, table: Table, data: Mapping[str, Any] | None, why
     texts = {*named["text_hash"].tolist()} - {0}
     ids = {*named["id"]} - {""}
     if not (texts or ids):
-        raise no_columns(source.data.origin, [*names_of(source.data.columns.text), source.data.columns.id or ""], ())
+        columns = some(map(repr, filter(None, [*names_of(source.data.columns.text), source.data.columns.id])))
+        raise InputError(f"{source.data.origin} names no row to forget: it has no value in {columns}.")
     recognise(series)
     log = series.kept.log
     is_matched = named["text_hash"].isin(log["text_hash"]) | named["id"].isin({*log["id"]} - {""})

@@ -71,6 +71,13 @@ def test_forget_names_the_lines_that_match_nothing_and_keeps_the_rows_out(desk):
     assert files_with(TABLE[0]["text"]) == []
 
 
+@pytest.mark.parametrize("content", ["date,text\n", "date,text\n2020-01-01,\n"])
+def test_forget_says_that_a_table_names_no_row(desk, content):
+    Path("erase.csv").write_text(content)
+    with pytest.raises(RegistryError, match=r"erase.csv names no row to forget: it has no value in 'text', 'ticket'"):
+        pipelines.forget("desk", "erase.csv")
+
+
 def test_forget_erases_a_reason_that_quotes_a_row(desk):
     shifted = [row | {"label": row["text"]} for row in more(2021, 30)]
     pipelines.update("desk", shifted)
