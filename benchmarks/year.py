@@ -27,9 +27,10 @@ from urllib.request import Request, urlopen
 import pipelines
 from benchmarks.harness import HOME, corpus_rows, cve_rows, shared
 from benchmarks.servers import free_port, running
-from pipelines.series.journal.entries import Looked
-from pipelines.series.opened import OpenSeries
-from pipelines.series.opening import changing, enter, existing, looking_at
+from pipelines.series.commands import update
+from pipelines.series.intake.batches import take_in
+from pipelines.series.journal.entries import Called, Looked
+from pipelines.series.opening import looking_at
 from registry import RegistryWarning
 from registry.api import backend_of
 from registry.planning.query import Query
@@ -107,12 +108,12 @@ def _played(corpus: str, seed: int, arm: str) -> dict[str, Any]:
     before = rows_by_year(corpus)[YEARS[corpus] - 1]
     december = f"{YEARS[corpus] - 1}-12"
     started([row | {"date": december} for row in before[:FIRST_ROWS]], seed, folder, "month")
-    if arm == "always":
-        _never_judge(folder)
     spent = Counter[str]()
     batches: dict[bool, list[str]] = {False: [], True: []}
     asked: dict[str, list[bool]] = {}
     with ExitStack() as stack:
+        if arm == "always":
+            _never_judge(stack)
         for module, names in _ON_ARRIVAL.items():
             for name in names:
                 own = import_module(f"pipelines.series.{module}")
@@ -128,6 +129,8 @@ def _played(corpus: str, seed: int, arm: str) -> dict[str, Any]:
         held = {arrival.entry.id for arrival in series.state.arrivals if arrival.status == "held"}
         looks = Counter(entry.verdict for entry in series.state.entries if isinstance(entry, Looked))
         outcomes = Counter(version.outcome for own in series.state.periods.values() for version in own.versions)
+    if arm == "always" and (held or looks or outcomes["staged"]):
+        raise AssertionError("The year without a gate had one.")
     weeks = pipelines.status("task", registry=folder).arrivals
     by_script = [is_right for batch, right in asked.items() if batch not in held for is_right in right]
     for each in (folder, Path(f"{folder}-rows")):
@@ -148,11 +151,10 @@ def _played(corpus: str, seed: int, arm: str) -> dict[str, Any]:
     }
 
 
-def _never_judge(folder: Path) -> None:
-    """`promote: always` for every later call, as only a project can set it."""
-    backend = backend_of(folder)
-    with changing(OpenSeries(backend, existing(backend, Query("task")), folder.with_suffix(".work"), True)) as series:
-        enter(series, *series.set_to(series.task.model_copy(update={"promote": "always"}), series.usual_period.name))
+def _never_judge(stack: ExitStack) -> None:
+    """`promote: always` for `update`, which has no such option."""
+    stack.enter_context(patch.object(update, "Called", lambda **_: Called(command="update", promote="always")))
+    stack.enter_context(patch.object(update, "take_in", partial(take_in, trusted=True)))
 
 
 def _timed(function: Callable[..., Any], name: str, spent: Counter[str]) -> Callable[..., Any]:

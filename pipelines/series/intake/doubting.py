@@ -19,6 +19,7 @@ from pipelines.series.opened import OpenSeries
 from registry.errors import some
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.labels import same_label
+from registry.values.lineage import Profile
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.weights.tensor import Array
@@ -26,6 +27,7 @@ from registry.weights.tensor import Array
 _ANSWERS_SCORED = 32
 _LARGE = 100
 """A period with this many rows in a batch is checked on its own. Fewer are checked with the batches before them."""
+_ROWS_ON_ARRIVAL = 1000
 _CLEAR = math.log(100)
 """The evidence at which a small batch is held. A run of several needs half as much again."""
 
@@ -105,9 +107,7 @@ def _few_wrong_labels(series: OpenSeries, rows: DataFrame) -> Doubt | None:
     """A small batch is judged alone, and then as one with more and more of the batches before it."""
     if rows.empty:
         return None
-    past = series.history.profiles(_served_for(series, rows), ROWS_FOR_USUAL_AGREEMENT)
-    usual = np.average([p.beyond_chance for p in past], weights=[p.rows for p in past]) if past else 0.4
-    usual = float(np.clip(usual, 0, 0.9))
+    usual = float(np.clip(_usual_agreement(series, rows), 0, 0.9))
 
     def evidence(*parts: DataFrame) -> float:
         pooled = pandas.concat(parts, ignore_index=True)
@@ -125,6 +125,19 @@ def _few_wrong_labels(series: OpenSeries, rows: DataFrame) -> Doubt | None:
         return None
     batches = [arrival for arrival, _ in earlier[: count - 1]]
     return Doubt(_shuffled(pandas.concat(run), f", from batch {batches[-1].batch} on,"), batches)
+
+
+def _usual_agreement(series: OpenSeries, rows: DataFrame) -> float:
+    """How far beyond chance the served answers are right, before the batches that may be in doubt.
+
+    Held-out rows are of the weeks that the model has learnt, and flatter it. They serve until enough have arrived.
+    """
+    arrived = scored(series)[:-_LARGE].tail(_ROWS_ON_ARRIVAL)
+    if len(arrived) >= ROWS_FOR_USUAL_AGREEMENT:
+        shares = arrived["served"].value_counts(normalize=True)
+        return Profile(rows=len(arrived), accuracy=100 * _accuracy(arrived), shares=dict(100 * shares)).beyond_chance
+    past = series.history.profiles(_served_for(series, rows), ROWS_FOR_USUAL_AGREEMENT)
+    return float(np.average([p.beyond_chance for p in past], weights=[p.rows for p in past])) if past else 0.4
 
 
 def _shuffled(rows: DataFrame, which: str) -> str:

@@ -147,6 +147,13 @@ def test_nights_of_one_row_are_judged_together_and_held_together(desk):
     assert "from batch 2 on" in report.alerts[0].message
 
 
+def test_a_small_batch_need_only_agree_as_well_as_rows_do_on_arrival(desk, no_training):
+    no_training()
+    assert pipelines.update("desk", noisy(night(0, 420), 0.5)).held == []
+    assert pipelines.update("desk", noisy(night(1, 90), 0.65)).held == []
+    assert pipelines.update("desk", misjoined(night(2, 90))).held == [4]
+
+
 def test_a_fall_on_arrival_is_an_alert_until_the_score_is_back(desk, no_training):
     no_training()
     assert pipelines.update("desk", night(0, 120), max_drop=5).exit_status == 0
