@@ -19,7 +19,6 @@ from pipelines.series.opened import OpenSeries
 from registry.errors import some
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.labels import same_label
-from registry.values.lineage import Profile
 from registry.values.period import Period
 from registry.values.plan import Plan
 from registry.weights.tensor import Array
@@ -64,14 +63,18 @@ def evidence_of_a_bad_join(labels: "pandas.Series", answers: "pandas.Series", us
     Only the rows that could have agreed beyond chance count. So a night on one subject, of which the model gets every
     row wrong in the same way, shows nothing.
     """
-    true, said = labels.value_counts().align(answers.value_counts(), fill_value=0)
-    most = np.minimum(true, said).sum()
-    right = (labels == answers).sum()
-    if (chance := (true * said).sum() / len(labels) / max(most, 1)) >= 1:
+    right, by_chance, most = _agreeing(labels, answers)
+    if (chance := by_chance / max(most, 1)) >= 1:
         return 0
     chance = max(chance, 1 / (len(labels) + 1))
     good = chance + usual * (1 - chance)
     return float(right * math.log(chance / good) + (most - right) * math.log((1 - chance) / (1 - good)))
+
+
+def _agreeing(labels: "pandas.Series", answers: "pandas.Series") -> tuple[int, float, int]:
+    """How many rows agree, how many would by chance, and how many could, given each side's counts."""
+    true, said = labels.value_counts().align(answers.value_counts(), fill_value=0)
+    return (labels == answers).sum(), (true * said).sum() / len(labels), np.minimum(true, said).sum()
 
 
 def _odd_labels(series: OpenSeries, rows: DataFrame, before: DataFrame) -> str | None:
@@ -107,15 +110,16 @@ def _few_wrong_labels(series: OpenSeries, rows: DataFrame) -> Doubt | None:
     """A small batch is judged alone, and then as one with more and more of the batches before it."""
     if rows.empty:
         return None
-    usual = float(np.clip(_usual_agreement(series, rows), 0, 0.9))
+    of_possible, usual = np.clip(_usual_agreement(series, rows), 0, 0.9)
 
     def evidence(*parts: DataFrame) -> float:
         pooled = pandas.concat(parts, ignore_index=True)
         return evidence_of_a_bad_join(pooled["label"], pooled["served"], usual)
 
-    if (alone := evidence(rows)) > _CLEAR:
+    if evidence_of_a_bad_join(rows["label"], rows["served"], of_possible) > _CLEAR:
         return Doubt(_shuffled(rows, ""))
-    if alone < -1 or _accuracy(rows) > (1 + usual) / 2 or not (earlier := _latest_small_batches(series)):
+    # A mistake about a run holds many batches, so a run is measured against the lower figure.
+    if evidence(rows) < -1 or _accuracy(rows) > (1 + usual) / 2 or not (earlier := _latest_small_batches(series)):
         return None
     parts = [rows, *(own for _, own in earlier)]
     most, count = max((evidence(*parts[:count]), count) for count in range(2, len(parts) + 1))
@@ -127,17 +131,18 @@ def _few_wrong_labels(series: OpenSeries, rows: DataFrame) -> Doubt | None:
     return Doubt(_shuffled(pandas.concat(run), f", from batch {batches[-1].batch} on,"), batches)
 
 
-def _usual_agreement(series: OpenSeries, rows: DataFrame) -> float:
-    """How far beyond chance the served answers are right, before the batches that may be in doubt.
+def _usual_agreement(series: OpenSeries, rows: DataFrame) -> tuple[float, float]:
+    """The agreement beyond chance before the batches in doubt: as a share of the rows that could agree, and of all.
 
     Held-out rows are of the weeks that the model has learnt, and flatter it. They serve until enough have arrived.
     """
     arrived = scored(series)[:-_LARGE].tail(_ROWS_ON_ARRIVAL)
     if len(arrived) >= ROWS_FOR_USUAL_AGREEMENT:
-        shares = arrived["served"].value_counts(normalize=True)
-        return Profile(rows=len(arrived), accuracy=100 * _accuracy(arrived), shares=dict(100 * shares)).beyond_chance
+        right, by_chance, most = _agreeing(arrived["label"], arrived["served"])
+        return (right - by_chance) / max(most - by_chance, 1), (right - by_chance) / max(len(arrived) - by_chance, 1)
     past = series.history.profiles(_served_for(series, rows), ROWS_FOR_USUAL_AGREEMENT)
-    return float(np.average([p.beyond_chance for p in past], weights=[p.rows for p in past])) if past else 0.4
+    usual = float(np.average([p.beyond_chance for p in past], weights=[p.rows for p in past])) if past else 0.4
+    return usual, usual
 
 
 def _shuffled(rows: DataFrame, which: str) -> str:

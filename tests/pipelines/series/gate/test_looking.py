@@ -154,6 +154,12 @@ def test_a_small_batch_need_only_agree_as_well_as_rows_do_on_arrival(desk, no_tr
     assert pipelines.update("desk", misjoined(night(2, 90))).held == [4]
 
 
+def test_labels_that_the_model_lacks_do_not_blunt_the_check_of_a_small_batch(desk, no_training):
+    no_training()
+    assert pipelines.update("desk", night(0, 420, labels=("tax", "farm", "army", "school", "sea"))).held == []
+    assert pipelines.update("desk", misjoined(with_ids(topics(2020, rows=6, seed=1)))).held == [3]
+
+
 def test_a_fall_on_arrival_is_an_alert_until_the_score_is_back(desk, no_training):
     no_training()
     assert pipelines.update("desk", night(0, 120), max_drop=5).exit_status == 0
