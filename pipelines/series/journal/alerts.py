@@ -67,8 +67,9 @@ def batch_alert(arrival: Arrival, task: str) -> Alert:
     """What to do about a batch that is not accepted."""
     accept = f"tvec accept {task} {arrival.batch}"
     if arrival.status == "held":
-        undo = f"`tvec undo {task} {arrival.batch}` leaves it out for good, and accepting it takes it in."
-        return Alert("held", f"Batch {arrival.batch} is held. {arrival.cause or ''} {undo}", accept)
+        ways = f"If its rows are right, `{accept}` takes them in. Otherwise leave them out for good."
+        undo = f"tvec undo {task} {arrival.batch}"
+        return Alert("held", f"Batch {arrival.batch} is held. {arrival.cause or ''} {ways}", undo)
     return Alert("held", f"Batch {arrival.batch} was undone, so its rows stay out unless you accept it.", accept)
 
 
