@@ -79,15 +79,6 @@ stages:
     outs:
     - outputs/results/lm/scores.csv
     - outputs/results/lm/metrics.json
-  report:
-    cmd: tvec stage report
-    deps:
-    - outputs/settings/all.json
-    - outputs/results/weakness
-    - outputs/results/lm
-    outs:
-    - outputs/report.html
-    - outputs/report-figures
   register:
     cmd: tvec stage register
     deps:
@@ -96,11 +87,12 @@ stages:
     - outputs/vectors/lm
     - outputs/results/weakness
     - outputs/results/lm
-    - outputs/report.html
     outs:
     - mlruns/pipeline.json:
         cache: false
         persist: true
+    - outputs/report.html
+    - outputs/report-figures
 metrics:
 - outputs/results/weakness/metrics.json
 - outputs/results/lm/metrics.json

@@ -43,8 +43,9 @@ def run_stages(project, until="register"):
     stages += [("evaluate", entry) for entry, _ in tasks]
     stages += [("experiment", entry, name) for entry, task in tasks for name in task.experiments]
     stages += [("backtest", entry) for entry, task in tasks if task.backtest]
-    stages += [("report",), ("register",)]
+    stages += [("register",)]
     last = max(number for number, arguments in enumerate(stages) if arguments[0] == until)
+    project.report.unlink(missing_ok=True)  # As DVC does.
     with contextlib.chdir(project.root):
         for arguments in stages[: last + 1]:
             stage(*arguments)

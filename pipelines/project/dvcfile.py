@@ -8,7 +8,6 @@ from pipelines.project.yaml_files import read_yaml, to_yaml
 
 _HEADER = "# Generated from params.yaml, format 3. After adding, removing or renaming a task there, run `tvec init .`\n"
 _HERE = Project()
-_FIGURES = _HERE.outputs / "report-figures"
 
 
 def pipeline(project: Project) -> dict[str, Any]:
@@ -24,10 +23,10 @@ def pipeline(project: Project) -> dict[str, Any]:
     typed = read_yaml(project.root / "params.yaml")["tasks"]
     for entry in entries:
         stages |= _task_stages(project, entry, typed[entry])
-    stages["report"] = _stage("report", [_HERE.settings("all"), *results], [_HERE.report, _FIGURES])
     # DVC's run cache passes over a stage with a persistent output, so an emptied registry is filled again.
     receipt = {_HERE.receipt.as_posix(): {"cache": False, "persist": True}}
-    stages["register"] = _stage("register", [_HERE.settings("all"), *vectors, *results, _HERE.report], [receipt])
+    outs = [receipt, _HERE.report, _HERE.outputs / "report-figures"]
+    stages["register"] = _stage("register", [_HERE.settings("all"), *vectors, *results], outs)
     heatmap = {"template": "heatmap", "x": "eval_period", "y": "train_period"}
     return {
         "stages": stages,
@@ -46,7 +45,8 @@ def misfits(project: Project) -> list[str]:
     """
     have = _stages_in(project.root / "dvc.yaml")
     wanted = pipeline(project)["stages"]
-    wanted["report"]["outs"].remove(_FIGURES.as_posix())  # They are written whether or not DVC tracks them.
+    if _is_ours(have.pop("report", None)):  # In a project of 0.4 or earlier, that stage owns the page.
+        del wanted["register"]["outs"][1:]
     lacking = [name for name, stage in wanted.items() if not _holds(have.get(name), stage)]
     return [*lacking, *(name for name in have.keys() - wanted.keys() if _is_ours(have[name]))]
 

@@ -55,7 +55,8 @@ def register(project: Project) -> None:
             registered += _without_gate(series, trainer, variants, _EXPERIMENT if is_experiment else objection, before)
         if evidence := BacktestOutput.of_project(project, entry):
             record_evidence(backend, evidence)
-    if not (is_experiment or all(version.current for version in registered)):
+    # DVC has removed the page, unless a `report` stage has just written it, taking every output to go live.
+    if not (project.report.exists() and (is_experiment or all(version.current for version in registered))):
         write_report(project, project.report, backend)
     log_report(backend, project, project.report)
     if is_experiment:

@@ -1,4 +1,4 @@
-"""The stage that writes the report."""
+"""Write a project's report."""
 
 from pathlib import Path
 
@@ -15,17 +15,17 @@ from registry.planning.query import Query
 
 
 def report(project: Project) -> None:
-    """Write the page. If the last stage then keeps a new vector out, that writes it again."""
-    write_report(project, project.report, backend_of(project.registry), with_status=False)
+    """The stage that the `dvc.yaml` of a project from 0.4 or earlier runs before `register`."""
+    write_report(project, project.report, backend_of(project.registry))
 
 
-def write_report(project: Project, path: Path, backend: Backend, with_status: bool = True) -> None:
-    """Write the page for all of a project's tasks. A stage that runs before they are registered has no status."""
+def write_report(project: Project, path: Path, backend: Backend) -> None:
+    """Write the page for all of a project's tasks."""
     sections = []
     for entry, task in project.params.tasks.items():
         section = of_task(project, entry, backend)
         base = Trainer.of(project, entry).base.manifest.id
-        if with_status and find_series(backend, query := Query(task.name, domain=task.domain, base=base)):
+        if find_series(backend, query := Query(task.name, domain=task.domain, base=base)):
             section = _opened_by(status_section(backend, query), section)
         sections.append(section)
     write_page(path, project.params.domain, sections)

@@ -54,8 +54,8 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
         page.get_by_role("row").filter(has_text="backtest of the future").filter(has_text="Use the closest vector")
     ).to_be_visible()
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
-    expect(row).to_contain_text(re.compile(r"2012, \d+\.\d macro_f1, retired"))
-    expect(row).to_contain_text(re.compile(r"period.*score.*vector_details", re.DOTALL))
+    expect(row).to_contain_text(re.compile(r"period: 2012.*score: \d+\.\d macro_f1.*vector_details", re.DOTALL))
+    expect(row.get_by_role("status", name="status")).to_have_text("status: retired")
     assert row.bounding_box()["height"] < 200
     row.get_by_role("link", name="Version 1").click()
     exec(page.locator("code").filter(has_text="registry").first.inner_text(), pasted := {})
@@ -93,7 +93,7 @@ def test_the_report_fits_the_screen_and_fetches_nothing(width, page, encoder, re
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.set_viewport_size({"width": width, "height": 800})
-    page.goto(projects.run_stages(project, until="report").report.as_uri())
+    page.goto(projects.run_stages(project).report.as_uri())
     expect(page.get_by_text("What to do.")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     expect(page.get_by_text("Scroll the table sideways").first).to_be_visible(visible=width == 390)

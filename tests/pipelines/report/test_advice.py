@@ -83,10 +83,11 @@ def test_models_that_give_one_answer_get_no_rate():
     assert recommendation(found).sentence.startswith("Do not use")
 
 
+@pytest.mark.filterwarnings("ignore:The analogy")
 def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
     page = project.report.read_text()
     marks = [
-        "The served model, of 2014",
+        f"The served model, {Registry().resolve('side').plan.formula}, scores",
         "What to do",
         "Labels by period",
         "<dt>TD score",

@@ -34,7 +34,7 @@ def runs(experiment):
     }
 
 
-def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, warm_stages):
+def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, tvec, warm_stages):
     fields = projects.params(bases["t5"], side={"kind": "classification", "periods": ["2012"]})
     projects.write(tmp_path, fields, dvc=True)
     assert projects.repro(tmp_path) == [
@@ -43,7 +43,6 @@ def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, warm_stages
         "split-side",
         "train-side@2012",
         "evaluate-side",
-        "report",
         "register",
     ]
     assert projects.repro(tmp_path) == []
@@ -61,6 +60,10 @@ def test_repro_does_what_is_out_of_date_and_no_more(bases, tmp_path, warm_stages
     shutil.rmtree("mlruns")
     assert projects.repro(tmp_path) == ["register"]
     assert current() == before
+
+    assert tvec("retire", "side, 2014").code == tvec("report").code == 0
+    assert [projects.repro(tmp_path), projects.repro(tmp_path)] == [["register"], []]
+    assert "it was retired" in Project().report.read_text()
 
     fields["tasks"]["lm"] = {"periods": ["2012"]}
     Path("params.yaml").write_text(to_yaml(fields))
