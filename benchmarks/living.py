@@ -34,8 +34,6 @@ LATE = 0.1
 WRONG = 0.03
 LATER = 500
 """How many rows of the next year come after training once."""
-SEEDS = (42, 1)
-"""Training once is repeated with each, to show the noise. The first is the default, and is also played forward."""
 RENAMES = {2016: {"CWE-79": "cross-site scripting"}, 2019: {"CWE-119": "memory", "CWE-787": "memory"}}
 """Declared before that year's rows arrive. The second is a merge."""
 Rows = list[dict[str, str]]
@@ -43,14 +41,11 @@ Rows = list[dict[str, str]]
 
 def living(work: Path) -> Iterator[str]:
     """For each step, the served model's accuracy on the next year's rows, before and after. Then both ways' ends."""
-    runs: dict[str, Callable[[], dict[str, Any]]] = {f"played forward {SEEDS[0]}": partial(_forward, SEEDS[0])}
-    runs |= {f"trained once {seed}": partial(_once, seed) for seed in SEEDS}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RegistryWarning)
-        found = shared(FOLDER, runs)
+    with warnings.catch_warnings(action="ignore", category=RegistryWarning):
+        found = shared(FOLDER, {"trained once": _once, "played forward": _forward})
     rows = [
         (s["name"], s["did"], f"{s['before']:.1f}", f"{s['after']:.1f}", f"{s['after'] - s['before']:+.1f}")
-        for s in found[f"played forward {SEEDS[0]}"]["steps"]
+        for s in found["played forward"]["steps"]
     ]
     yield from table(["step", "did", "doing nothing", "served", "gain"], rows).splitlines()
     for name, end in found.items():
@@ -89,9 +84,9 @@ def _arrivals() -> dict[int, Rows]:
     return {year: _named(rows, year) for year, rows in sorted(found.items())}
 
 
-def _forward(seed: int) -> dict[str, Any]:
-    registry = Registry(FOLDER / f"forward-{seed}")
-    path = FOLDER / f"progress-{seed}.json"
+def _forward() -> dict[str, Any]:
+    registry = Registry(FOLDER / "forward")
+    path = FOLDER / "progress.json"
     arrivals = _arrivals()
     progress: dict[str, Any] = read_json(path) if path.exists() else {"steps": []}
 
@@ -114,7 +109,7 @@ def _forward(seed: int) -> dict[str, Any]:
         return pipelines.relabel("weakness", rename=RENAMES[year], registry=registry).notes()[0]
 
     if not progress["steps"]:
-        pipelines.train(arrivals[YEARS[0]], task="weakness", base=MINILM, registry=registry, training={"seed": seed})
+        pipelines.train(arrivals[YEARS[0]], task="weakness", base=MINILM, registry=registry)
     for year in list(arrivals)[1:]:
         if year in RENAMES:
             take(f"labels of {year}", year, partial(relabel, year))
@@ -122,10 +117,10 @@ def _forward(seed: int) -> dict[str, Any]:
     return {"steps": progress["steps"], **_end(registry)}
 
 
-def _once(seed: int) -> dict[str, Any]:
-    registry = Registry(FOLDER / f"once-{seed}")
+def _once() -> dict[str, Any]:
+    registry = Registry(FOLDER / "once")
     rows = [row for year in YEARS for row in _years()[year][0]]
-    pipelines.train(_named(rows, YEARS.stop), task="weakness", base=MINILM, registry=registry, training={"seed": seed})
+    pipelines.train(_named(rows, YEARS.stop), task="weakness", base=MINILM, registry=registry)
     end = _end(registry)
     pipelines.update("weakness", _named(_years()[YEARS.stop][0][:LATER], YEARS.stop), registry=registry)
     return end | {"later": _end(registry)["accuracy"]}
