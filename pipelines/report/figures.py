@@ -69,6 +69,8 @@ def files_of(spec: Chart, for_print: bool = True) -> dict[str, bytes]:
 
 def _size(spec: Chart) -> tuple[float, float]:
     """The inches that leave room for every line of every label."""
+    if isinstance(spec, Curves) and spec.marks:
+        return 8, 3.2
     names = spec.rows if isinstance(spec, Heatmap) else list(spec.values) if isinstance(spec, Bars) else [""]
     large = len(names) > 12 or max(map(len, names)) > 20
     lines = max(_wrapped(name).count("\n") + 1 for name in names) * min(len(names), _MOST_NAMES)
@@ -138,8 +140,9 @@ def _curves(figure: Figure, axes: Axes, spec: Curves) -> None:
         axes.plot(places, [1.02 + 0.05 * number] * len(places), _MARKS[number], label=name, markersize=5, **above)
     if spec.ticks:
         step = -(-len(spec.ticks) // 8)
-        axes.set_xticks(spec.x[::step], spec.ticks[::step], rotation=45 if len(spec.ticks[0]) > 4 else 0)
-    columns = 2 if max(map(len, spec.lines)) > 16 else 3
+        is_crowded = len(spec.ticks[0]) > 4 and not spec.marks
+        axes.set_xticks(spec.x[::step], spec.ticks[::step], rotation=45 if is_crowded else 0)
+    columns = 2 if max(map(len, spec.lines)) > 16 else 3 + len(spec.marks)
     figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
 
 

@@ -40,6 +40,8 @@ class TaskSection(NamedTuple):
     findings: Sequence[Finding]
     experiments: Sequence[Finding] = ()
     methods: Finding | None = None
+    alerts: Sequence[str] = ()
+    """These take the place of the advice."""
 
 
 def figures_of(page: Path) -> Path:

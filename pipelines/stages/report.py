@@ -38,9 +38,8 @@ def status_section(backend: Backend, query: Query) -> TaskSection:
 
 
 def _opened_by(status: TaskSection, own: TaskSection) -> TaskSection:
-    """An alert counts for more than the project's advice."""
     return own._replace(
         standing=f"{status.standing} {own.standing}",
-        advice=status.advice if status.advice and status.advice.commands else own.advice,
+        alerts=status.alerts,
         findings=[*status.findings, *own.findings],
     )

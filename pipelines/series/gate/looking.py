@@ -14,6 +14,7 @@ from pipelines.series.journal.entries import Looked, Trained
 from pipelines.series.journal.steps import answered_by, challenger
 from pipelines.series.opened import OpenSeries
 from registry.tasks.comparison import CLEAR, LIKELY, mean_draws, outcome
+from registry.tasks.labelled import Labelled
 from registry.values.display import LEAST_TO_COMPARE
 from registry.values.period import Period
 from registry.weights.tensor import Array
@@ -97,7 +98,9 @@ def _against_the_staged(series: OpenSeries, staged: Trained, rows: DataFrame) ->
     must_win = series.state.call.promote == "better"
     is_ahead = verdict.gain and (verdict.gain.low > 0 if must_win else verdict.lead and verdict.lead.value > 0)
     if is_ahead and not verdict.objection:
-        note = f"With {len(rows)} rows that came later it is ahead: a gain of {verdict.gain}."
+        by_accuracy = ", by accuracy" if isinstance(series.kind, Labelled) and not must_win else ""
+        gain = f"Its gain in {series.kind.metric.name} is {verdict.gain}."
+        note = f"With {len(rows)} rows that came later it is ahead{by_accuracy}. {gain}"
         return Looked(period=staged.period, verdict="ahead", vector=staged.vector, note=note)
     is_behind = verdict.lead and verdict.lead.high < 0
     if len(rows) < (_ROWS_TO_SETTLE if is_behind else _MOST_ROWS):

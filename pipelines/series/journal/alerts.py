@@ -5,7 +5,7 @@ from datetime import date, datetime
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from pipelines.series.journal.entries import Batch, Trained
+from pipelines.series.journal.entries import Batch, Looked, Trained
 from pipelines.series.journal.state import Arrival, State
 from pipelines.series.journal.steps import Facts, last_tried
 from registry.errors import HeldError
@@ -38,11 +38,7 @@ def alerts_of(state: State, facts: Facts, task: str, name: Callable[[Trained], s
             if any(arrival.status == "accepted" and arrival.entry.number > since for arrival in own.arrivals):
                 yield Alert("pinned", why_pinned(state, period, name), f"tvec resume {task} --period {period}")
         elif tried and tried is not own.live and tried.vector not in own.retired and not state.paused:
-            message = (
-                f"{period} is staged as version {name(tried)}. {own.dismissed.get(tried.vector, tried).note or ''}"
-            )
-            word, _, options = task.partition(" ")
-            yield Alert("staged", message.strip(), f'tvec promote "{word}, {period}@{name(tried)}" {options}'.strip())
+            yield _staged(tried, own.dismissed.get(tried.vector), task, name(tried))
     if state.paused:
         message = f"{state.paused.by} paused it, so new rows are kept and not trained on. {state.paused.note or ''}"
         yield Alert("paused", message.strip(), f"tvec resume {task}")
@@ -50,6 +46,15 @@ def alerts_of(state: State, facts: Facts, task: str, name: Callable[[Trained], s
         yield Alert("failed", f"The last call failed: {state.failed.note}", f"tvec update {task}")
     for finding in state.stale.values():
         yield Alert("stale", finding.note or "The model is stale.", f"tvec update {task} --data LABELLED")
+
+
+def _staged(version: Trained, dismissal: Looked | None, task: str, number: str) -> Alert:
+    word, _, options = task.partition(" ")
+    which = f'"{word}, {version.period}@{number}" {options}'.strip()
+    message = f"{version.period} is staged as version {number}. {(dismissal or version).note or ''}".strip()
+    if dismissal:
+        return Alert("staged", message, f"tvec retire {which}")
+    return Alert("staged", f"{message} Later rows may overturn that, and so may you.", f"tvec promote {which}")
 
 
 def silence(state: State, task: str, now: datetime) -> Iterator[Alert]:

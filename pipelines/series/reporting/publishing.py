@@ -18,13 +18,12 @@ _WEEKS_DRAWN = 156
 
 def section_of(series: OpenSeries, status: Status) -> TaskSection:
     """The report's section for a series."""
-    sentence = " ".join(alert.message for alert in status.alerts) or "Nothing needs you."
-    commands = list(dict.fromkeys(alert.command for alert in status.alerts))
     findings = [Finding(title="What is live", sentence="", tables=_table(status.shown()))]
     if status.trend.weeks:
         findings.insert(0, _on_arrival(series, status))
     standing = " ".join([f"As of {minute(status.as_of)} UTC.", *status.summary()])
-    return TaskSection(series.named, standing, Advice(sentence, commands), findings)
+    alerts = list(map(str, status.alerts))
+    return TaskSection(series.named, standing, Advice("Nothing needs you.", []), findings, alerts=alerts)
 
 
 def publish(series: OpenSeries) -> None:

@@ -3,8 +3,10 @@
 import json
 import random
 import re
+import shlex
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import mlflow
 import pytest
@@ -97,6 +99,15 @@ def test_a_worse_version_gives_way_also_after_gc_and_can_be_promoted_for_good(de
     desk.promote(f"desk, 2020@{worse.number}")
     assert pipelines.update("desk", night(1, 150)).exit_status == 0
     assert live(desk) == worse.number
+
+
+def test_the_command_for_a_version_that_gave_way_ends_the_alert_and_pins_nothing(desk, tvec):
+    sneak_in_a_worse_version()
+    with patch.object(OpenSeries, "least_changes", return_value=10**6):
+        (alert,) = pipelines.update("desk", night(0, 150)).alerts
+        assert tvec(*shlex.split(alert.command)[1:]).code == 0
+        assert pipelines.update("desk", night(1, 5)).exit_status == 0
+    assert live(desk) == 2
 
 
 def test_successors_that_keep_the_fault_do_not_hide_it(desk):
