@@ -20,38 +20,41 @@ from registry import Registry, RegistryWarning
 
 _YEAR = 2016
 _ROWS = 2500
+_CAPS = (600, 500, 400, 300, 200)
 _NIGHT = 20
 _MOST_ROWS = 600
 _RUNS = 10
 
 
 def second_look(work: Path) -> Iterator[str]:
-    """Each run has its own stream of rows."""
+    """Each run draws its own stream from the rows on which the two versions' gap is measured."""
     rows = rows_by_year("cve")[_YEAR]
     known = rows[:_ROWS]
-    to_measure = rows[_ROWS : _ROWS + 1500]
-    stream = rows[_ROWS + 1500 :]
+    stream = rows[_ROWS:]
     with warnings.catch_warnings(action="ignore", category=RegistryWarning):
-        started(known, 0, good := work / "good", "year")
-        best = _accuracy(good, to_measure)
-        gaps = {}
-        for cap in (1500, 1200, 950, 750, 600, 450, 350):
-            worse = _copy(good, work / str(cap))
-            pipelines.train(known, task="task", registry=worse, promote="always", data={"max_rows": {"train": cap}})
-            gaps[worse] = best - _accuracy(worse, to_measure)
-        worse = min(gaps, key=lambda folder: abs(gaps[folder] - 8))
-        yield f"{gaps[worse]:.1f} points worse, gave way after: {_rows_until_another(worse, stream, work)}"
-        lesser = min(gaps, key=lambda folder: abs(gaps[folder] - 4))
-        started(known, 0, staged := work / "staged", "year", int(lesser.name))
-        with patch.object(Candidate, "verdict", return_value=Verdict("It was unlucky.")):
-            pipelines.train(known, task="task", registry=staged, data={"max_rows": {"train": _ROWS}})
+        started(known, 0, work / "good", "year")
+        worse = {}
+        staged = {}
+        for cap in _CAPS:
+            folder = _copy(work / "good", work / f"worse-{cap}")
+            pipelines.train(known, task="task", registry=folder, promote="always", data={"max_rows": {"train": cap}})
+            worse[-_gain(folder, stream)] = folder
+            started(known, 0, folder := work / f"staged-{cap}", "year", cap)
+            with patch.object(Candidate, "verdict", return_value=Verdict("It was unlucky.")):
+                pipelines.train(known, task="task", registry=folder, data={"max_rows": {"train": _ROWS}})
+            staged[_gain(folder, stream)] = folder
+        gap = min(worse, key=lambda points: abs(points - 8))
+        yield f"{gap:.1f} points worse, gave way after: {_rows_until_another(worse[gap], stream, work)}"
+        gap = min(staged, key=lambda points: abs(points - 4))
         # The gate's own rows would show at once what it was made to overlook, so only the later ones count.
         with patch.object(Candidate, "_held_out", lambda candidate, _: list(candidate.later)):
-            yield f"{gaps[lesser]:.1f} points better, went live after: {_rows_until_another(staged, stream, work)}"
+            yield f"{gap:.1f} points better, went live after: {_rows_until_another(staged[gap], stream, work)}"
 
 
-def _accuracy(folder: Path, rows: Rows) -> float:
-    return Registry(folder).resolve("task", _YEAR).score(rows).accuracy or 0
+def _gain(folder: Path, rows: Rows) -> float:
+    """The second version's accuracy, less the first's."""
+    first, second = (Registry(folder).resolve(f"task, {_YEAR}@{n}").score(rows).accuracy or 0 for n in (1, 2))
+    return second - first
 
 
 def _copy(source: Path, target: Path) -> Path:
