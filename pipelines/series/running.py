@@ -99,7 +99,7 @@ def _run(series: OpenSeries, step: Step, opening: Index) -> UpdatedPeriod | None
         assert step.version
         vector = step.version.vector
         if step.action == "restore":
-            series.journal.append(Served(period=period, vector=vector))
+            series.journal.append(Served(period=period, vector=vector, trained=step.version.number))
         elif (
             series.state.is_sound(step.version)
             and not series.has(step.version)
@@ -193,7 +193,9 @@ def offer(
         version = version.noting(candidate.measured([p for p in state.in_order() if p not in later] if is_last else ()))
     live = own.live
     is_live_already = live and live.vector == version.exact and series.has(live)
-    outcome = "repair" if is_live_already or (entry.outcome == "repair" and run) else "live"
+    # As after an undo, `gc` and an accept. It would be restored whatever the gate said now.
+    is_back = not live and any(v.vector == version.exact and state.has_present_rows(v) for v in own.passed)
+    outcome = "repair" if is_live_already or is_back or (entry.outcome == "repair" and run) else "live"
     verdict = Verdict()
     if outcome == "live" and (objection or is_blocked(state, period)):
         verdict = Verdict(objection or _why_blocked(series, period))

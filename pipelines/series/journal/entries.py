@@ -134,6 +134,8 @@ class Served(_Entry):
     vector: str | None
     choice: str | None = None
     """If a person chose, the id of that choice in the registry."""
+    trained: int | None = None
+    """If a version is restored, the number of its entry. Two trainings can give one vector."""
 
 
 class Retired(_Entry):

@@ -294,8 +294,10 @@ class State:
     def _serve(self, entry: Served) -> None:
         """A person who chooses any but the newest version has turned that one down."""
         own = self.periods[entry.period]
-        chosen = own.find(entry.vector)
+        chosen = next((version for version in own.versions if version.number == entry.trained), own.find(entry.vector))
         self.known.add(entry.choice or entry.hash)
+        if chosen and entry.trained:
+            self._by_vector[chosen.vector] = chosen
         if chosen is own.live:
             return
         if entry.choice:

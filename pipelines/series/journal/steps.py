@@ -81,7 +81,7 @@ def last_tried(state: State, facts: Facts, period: str) -> Trained | None:
     """The version that stands for a period's rows: the live one, or a later one that was kept out or turned down."""
     own = state.periods[period]
     for version in reversed(own.versions):
-        if version is own.live or version in own.passed:
+        if (own.live and version.vector == own.live.vector) or version in own.passed:
             break
         if retired := own.retired.get(version.vector):
             counts = bool(retired.choice) and retired.number > own.resumed

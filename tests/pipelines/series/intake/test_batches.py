@@ -11,6 +11,8 @@ import pandas
 import pytest
 
 import pipelines
+from pipelines.series.gate.candidate import Candidate
+from pipelines.series.gate.comparing import Verdict
 from registry import Registry, RegistryError, RegistryWarning
 from registry.data.sampling import text_hash
 from registry.errors import HeldError
@@ -307,6 +309,16 @@ def test_accept_after_undo_brings_the_versions_back_without_training(desk):
     assert served(desk)[0] != before[0]
     assert pipelines.accept("desk", 2).trained == []
     assert served(desk) == before
+
+
+def test_a_version_that_is_trained_again_after_gc_comes_back_whatever_the_gate_says_now(desk, monkeypatch):
+    pipelines.update("desk", more(2021, 90))
+    before = served(desk)
+    pipelines.undo("desk", 2)
+    desk.gc()
+    monkeypatch.setattr(Candidate, "verdict", lambda *_: Verdict("It was unlucky."))
+    report = pipelines.accept("desk", 2)
+    assert (served(desk), list(report.alerts)) == (before, [])
 
 
 def test_a_row_that_gains_or_loses_its_id_is_still_one_row(chain):

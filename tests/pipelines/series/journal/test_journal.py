@@ -6,7 +6,6 @@ registry against those, and not against the journal.
 
 import random
 from contextlib import suppress
-from itertools import count
 
 import pytest
 
@@ -53,7 +52,6 @@ class Series:
         self.own_rows = {}
         self.learnt = {None: frozenset()}
         self.passed = set()
-        self.vectors = (digest(number) for number in count(1))
         self.write(Settings(series=FIRST.series, task={"training": {"start": "previous"}}, period="2001"))
 
     def write(self, entry):
@@ -92,7 +90,7 @@ class Series:
     def run(self, step):
         period = step.period
         if step.action == "restore":
-            self.append(Served(period=period, vector=step.version.vector))
+            self.append(Served(period=period, vector=step.version.vector, trained=step.version.number))
         elif step.action == "look":
             self.append(self.look(period))
         elif step.action == "retire":
@@ -100,11 +98,15 @@ class Series:
         else:
             entry = step.version if step.action == "judge" else self.train(step)
             outcome = "blocked" if steps.is_blocked(self.state, period) else self.rng.choice(["live"] * 3 + ["staged"])
-            outcome = "repair" if step.action == "repair" else outcome
+            live = self.state.periods[period].live
+            is_live_already = live and live.vector == entry.vector and self.has(live)
+            outcome = "repair" if step.action == "repair" or is_live_already else outcome
             if outcome == "live":
                 self.passed |= self.own_rows[entry.vector] | self.ever_before(period, entry.reach)
             self.append(entry.model_copy(update={"outcome": outcome}))
             new = FIRST.but(period=period, vector=entry.vector, lineage={"registered": "now"})
+            if (known := self.index.find(new)) and known.absent:
+                self.index = self.index.with_versions([known.but(absent=None)])
             return self.follow(*([] if self.index.find(new) else [new]))
         return self.follow()
 
@@ -133,11 +135,12 @@ class Series:
         parent = starts[-1].vector if starts else None
         reads = tuple(period for period in PERIODS if period <= step.period)
         labels = [a for a in self.state.arrivals if isinstance(a.entry, Relabelled) and a.status == "accepted"]
-        vector = next(self.vectors)
-        self.own_rows[vector] = self.rows(step.period, reach)
-        self.learnt[vector] = self.learnt[parent].union(
+        learnt = self.learnt[parent].union(
             *(self.rows(period, reach) for period in reads), {("labels", arrival.batch) for arrival in labels}
         )
+        vector = digest([step.period, parent, sorted(map(str, learnt)), sorted(self.rows(step.period, reach))])
+        self.own_rows[vector] = self.rows(step.period, reach)
+        self.learnt[vector] = learnt
         fields = {"period": step.period, "vector": vector, "parent": parent, "reads": reads}
         return Trained(**fields, reach=reach, as_of=length, outcome="live")
 
@@ -311,7 +314,12 @@ def due_whatever_a_person_chose(state, facts, period):
     return own.touched > own.looked and bool(steps.challenger(state, facts, period))
 
 
+def write_without_the_entry(self, entry):
+    WRITE(self, entry.model_copy(update={"trained": None}) if isinstance(entry, Served) else entry)
+
+
 TRAIN = Series.train
+WRITE = Series.write
 FAULTS = {
     "ancestors are not looked at": (state.State, "_ancestry", lambda self, version: [version], "undone or forgotten"),
     "an erasure is not seen": (state.State, "is_erased", lambda self, version: False, "forgotten"),
@@ -325,6 +333,7 @@ FAULTS = {
         "never comes to rest",
     ),
     "a second look overturns a pin": (steps, "_is_due_a_look", due_whatever_a_person_chose, "choice was lifted"),
+    "a restore names only its vector": (Series, "write", write_without_the_entry, "never comes to rest"),
     "a pause blocks nothing": (Paused, "__bool__", lambda self: False, "during a pause"),
 }
 
