@@ -56,7 +56,7 @@ def test_a_newcomer_finds_a_version_its_run_and_the_report(site, page):
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name="Version 1"))
     expect(row).to_contain_text(re.compile(r"period: 2012.*score: \d+\.\d macro_f1.*vector_details", re.DOTALL))
     expect(row.get_by_role("status", name="status")).to_have_text("status: retired")
-    assert row.bounding_box()["height"] < 200
+    assert row.bounding_box()["height"] < 32 * row.get_by_role("status").count(), "a tag takes over one line"
     row.get_by_role("link", name="Version 1").click()
     exec(page.locator("code").filter(has_text="registry").first.inner_text(), pasted := {})
     first = registry.history("side, 2012")[0]

@@ -83,7 +83,7 @@ def test_models_that_give_one_answer_get_no_rate():
     assert recommendation(found).sentence.startswith("Do not use")
 
 
-@pytest.mark.filterwarnings("ignore:The analogy")
+@pytest.mark.filterwarnings("ignore:No lm vector", "ignore:The analogy")
 def test_the_page_opens_with_advice_and_replaces_only_a_report(project, tvec):
     page = project.report.read_text()
     marks = [
