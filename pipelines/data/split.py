@@ -19,7 +19,7 @@ from pandas import DataFrame
 from pipelines.data.overlap import WORDS, Overlap
 from pipelines.data.periods import periods_by
 from pipelines.data.shelf import Shelf, in_parts
-from pipelines.data.table import latest_rows, read_rows, without_repeats
+from pipelines.data.table import latest_rows, read_rows, reorder, without_repeats
 from registry.data.file_names import OVERLAP, SPLITS
 from registry.data.reader import Reader
 from registry.data.sampling import HELD_OUT_TENTHS
@@ -81,8 +81,7 @@ def assign_splits(rows: DataFrame, data: Data) -> DataFrame:
     """
     order = np.lexsort((rows["origin"] * (rows["group"] != 0), rows["day"], rows["text_hash"]))
     rows = rows.reset_index(drop=True)
-    for name in rows:  # One at a time, so that the table is not in memory twice.
-        rows[name] = rows[name].array.take(order)
+    reorder(rows, order)
     del order
     rows["split"] = _splits_of(rows, data).astype(rows["split"].dtype.name)
     rows = without_repeats(rows, data.repeats)

@@ -145,6 +145,12 @@ def without_repeats(rows: DataFrame, repeats: str) -> DataFrame:
     return _without(rows, copies.index.difference(distinct.index[stays]))
 
 
+def reorder(rows: DataFrame, order: "np.ndarray") -> None:
+    """Put rows in an order, one column at a time, so that the table is not in memory twice."""
+    for name in rows:
+        rows[name] = rows[name].array.take(order)
+
+
 def _without(rows: DataFrame, labels: "pandas.Index") -> DataFrame:
     return rows[~rows.index.isin(labels)]
 
@@ -219,8 +225,7 @@ def _in_order(rows: DataFrame, reader: Reader, shelf: Shelf | None) -> DataFrame
     if not named:
         rows["id"] = pandas.Categorical.from_codes(np.zeros(len(rows), np.int8), [""])
     del rows["time"]
-    for name in rows:
-        rows[name] = rows[name].array.take(order)
+    reorder(rows, order)
     return rows
 
 
