@@ -10,6 +10,7 @@ from typing import Any
 from registry.data.tables.cells import ABSENT, AnyOf, Cells, Record, cell_in, check_single, column_key
 from registry.data.tables.fields import Clean, Cleaner, Several, items_in, names_of, text_in
 from registry.data.tables.messages import (
+    REASONING_NAMES,
     Message,
     content_of,
     is_unwanted,
@@ -26,11 +27,10 @@ _PROMPT_COLUMNS = ("prompt", "instruction")
 _ANSWER_COLUMNS = ("completion", "output", "response", "chosen")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _CONTEXT_COLUMNS = ("input", "context", "contexts", "document", "documents", "passage", "passages", "question")
-_REASONING_COLUMNS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 _READ = (
     *(*CONVERSATION_COLUMNS, *_PROMPT_COLUMNS, *_ANSWER_COLUMNS, *_SYSTEM_COLUMNS, *_CONTEXT_COLUMNS),
-    *(*_REASONING_COLUMNS, "history", "tools", "functions"),
+    *(*REASONING_NAMES, "history", "tools", "functions"),
 )
 _PROSE_WORDS = 8
 
@@ -123,7 +123,7 @@ def conversation_in(cells: Mapping[str, Any], text: str | Sequence[str], answer:
     turns = _history(cell("history")) + turns
     if not (turns and turns[-1]["role"] == "assistant"):
         given = _whole(cell(answer, *(_ANSWER_COLUMNS if answer == "summary" else ())), "assistant")
-        if len(given) == 1 and (thought := text_in(cell(*_REASONING_COLUMNS))):
+        if len(given) == 1 and (thought := text_in(cell(*REASONING_NAMES))):
             given = [given[0] | {"reasoning_content": thought} | given[0]]
         is_whole = any(turn["role"] == "user" and turn in turns for turn in given) or not turns
         turns = given if is_whole else turns + given

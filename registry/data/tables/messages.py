@@ -23,6 +23,8 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
+REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+"""What reasoning goes by, in a message or as a column."""
 _LEARNT_IF = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable", "label")
 _SKIPPED_IF = ("mask", "masked")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -155,7 +157,7 @@ def _message(item: Mapping[str, Any]) -> Message:
     message |= {name: text for name, text in (more | {"today": item.get("today")}).items() if text}
     if message["role"] != "assistant":
         return message
-    thoughts = (content_of(item.get(name)) for name in ("reasoning_content", "reasoning", "thinking"))
+    thoughts = (content_of(item.get(name)) for name in REASONING_NAMES)
     if thought := next(filter(None, thoughts), None):
         message["reasoning_content"] = thought
     if text_in(calls) != "" and (listed := [calls] if (own := items_in(calls := parsed(calls))) is None else own):
